@@ -1,0 +1,1 @@
+"""The service: command line, HTTP, codecs, model catalogue, scheduling and metrics."""

@@ -1,0 +1,72 @@
+"""Every error that reaches a user.
+
+UserError                the operator's mistake: printed as one message, with no traceback
+RequestError             ends one request, with a status and an outcome for the metrics
+    Invalid 400, Unauthorized 401, Forbidden 403, NotFound 404, TimedOut 408, TooLarge 413,
+    Unsupported 415, Refused 429, Failed 500, Unavailable 503, Expired 504
+"""
+
+from typing import ClassVar
+
+
+class UserError(Exception):
+    pass
+
+
+class RequestError(Exception):
+    """Its text goes to the client, so it never holds a path, a host name or a traceback."""
+
+    status: ClassVar[int]
+    outcome: ClassVar[str] = "invalid"
+
+
+class Invalid(RequestError):
+    status = 400
+
+
+class Unauthorized(RequestError):
+    status = 401
+
+
+class Forbidden(RequestError):
+    status = 403
+
+
+class NotFound(RequestError):
+    status = 404
+
+
+class TimedOut(RequestError):
+    status = 408
+
+
+class TooLarge(RequestError):
+    status = 413
+
+
+class Unsupported(RequestError):
+    status = 415
+
+
+class Refused(RequestError):
+    status = 429
+    outcome = "refused"
+
+    def __init__(self, text: str, retry_after: float) -> None:
+        super().__init__(text)
+        self.retry_after = retry_after
+
+
+class Failed(RequestError):
+    status = 500
+    outcome = "failed"
+
+
+class Unavailable(RequestError):
+    status = 503
+    outcome = "refused"
+
+
+class Expired(RequestError):
+    status = 504
+    outcome = "expired"

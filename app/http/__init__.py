@@ -1,0 +1,1 @@
+"""The ingress process: connections, routing, and the control routes."""

@@ -1,0 +1,1 @@
+"""An ingress's side of inference: checks tensors, places them in its arena, awaits answers."""

@@ -1,0 +1,1 @@
+"""The cores and GPUs that this process may use, and how workers share them."""

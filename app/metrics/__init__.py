@@ -1,0 +1,1 @@
+"""What the server counts, and the ways in which it shows it."""

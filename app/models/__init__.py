@@ -1,0 +1,1 @@
+"""Finds models, and reads what their files say about them."""

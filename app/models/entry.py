@@ -1,0 +1,78 @@
+"""A model as its files describe it, and as it is served once a worker has studied it."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from workers.findings import Findings, Timing
+from workers.recipe import Recipe
+
+Task = Literal["tensors", "embeddings", "rerank", "transcription", "pipeline"]
+
+
+class QueuePolicy(Struct, frozen=True, kw_only=True):
+    """What a config.pbtxt asks of the queue. Times are in seconds."""
+
+    delay: float = 0.0
+    max_requests: int | None = None
+    timeout: float | None = None
+    allow_timeout_override: bool = True
+
+
+class ModelEntry(Struct, frozen=True, kw_only=True):
+    """One loadable version of a model."""
+
+    name: str
+    version: str = "1"
+    task: Task = "tensors"
+    # Where the files beside the model are: tokenizer, pipeline.py and the like.
+    folder: str
+    # None for a pipeline, which no worker loads.
+    recipe: Recipe | None
+    # The pipeline that a folder's own model belongs to. Such a model is named "pipeline/stem",
+    # and no route reaches it.
+    owner: str | None = None
+    # Devices that it is confined to, as "cpu", "cuda" or "cuda:N". Empty means every worker.
+    devices: tuple[str, ...] = ()
+    queue: QueuePolicy = QueuePolicy()
+    # What its task's handler needs to know, from model.yaml and the files beside the model.
+    task_options: dict[str, Any] = {}
+    # For the operator: settings that were ignored, and the like.
+    warnings: tuple[str, ...] = ()
+
+
+class Port(Struct, frozen=True, kw_only=True):
+    """An input or output as clients see it."""
+
+    name: str
+    datatype: str
+    # -1 is a free dimension; None, an unknown rank.
+    shape: tuple[int, ...] | None
+    # What the graph sees instead, batch dimension included, where the two differ.
+    graph_shape: tuple[int, ...] | None = None
+    optional: bool = False
+    labels: tuple[str, ...] = ()
+    classes: tuple[int | str, ...] | None = None
+
+
+class Signature(Struct, frozen=True, kw_only=True):
+    inputs: dict[str, Port] = {}
+    outputs: dict[str, Port] = {}
+    # Axis 0 of the outputs and the unshared inputs counts rows.
+    batched: bool = False
+    # The most rows that one request may hold: Triton's max_batch_size.
+    max_rows: int | None = None
+    # The reply of the configuration route.
+    config: dict[str, Any] = {}
+
+
+class ServedModel(Struct, frozen=True, kw_only=True):
+    # Never reused, so a request that outlives a reload cannot reach the wrong weights.
+    load: int
+    entry: ModelEntry
+    # Empty for a pipeline.
+    findings: Findings
+    signature: Signature
+    timings: tuple[Timing, ...] = ()
+    # How many workers hold it.
+    workers: int = 1

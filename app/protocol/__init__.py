@@ -1,0 +1,1 @@
+"""Codecs and handlers of the tensor routes."""

@@ -1,0 +1,1 @@
+"""The parent process: starts the others, carries their messages, replaces them."""

@@ -1,0 +1,91 @@
+"""What the first worker learns about a model, which every other process then relies on."""
+
+import math
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+from workers.tensors import Shape
+
+
+class TensorSpec(Struct, frozen=True):
+    name: str
+    datatype: str
+    # A dimension is a size, a symbol or None. The shape is None where even the rank is unknown.
+    shape: tuple[int | str | None, ...] | None
+    # An optional input, or an initializer that may be overridden.
+    optional: bool = False
+    # A sequence of maps travels as [rows, classes]; these are the keys, in column order.
+    classes: tuple[int | str, ...] | None = None
+
+
+class Padding(Struct, frozen=True):
+    """Rows may be lengthened with zeros, the mask's included, and trimmed afterwards."""
+
+    mask: str
+    input_axes: dict[str, int]
+    output_axes: dict[str, tuple[int, ...]]
+
+
+class Finding(Struct, frozen=True):
+    """One line of `ortserve inspect`."""
+
+    question: str
+    answer: str
+    reason: str
+    # The operator should know without asking, so it is logged at load.
+    warning: bool = False
+
+
+class Timing(Struct, frozen=True, array_like=True):
+    """What one batch cost, in the terms of `Findings.measure`."""
+
+    rows: int
+    length: int
+    seconds: float
+
+
+class Findings(Struct, frozen=True, kw_only=True):
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    # Requests may be merged and split along axis 0 of every output and every unshared input.
+    independent_rows: bool = False
+    # Inputs with no batch axis: only requests that give them equal values merge.
+    shared_inputs: tuple[str, ...] = ()
+    padding: Padding | None = None
+    # The lowest and the highest value allowed, for inputs that index a table.
+    index_ranges: dict[str, tuple[int, int]] = {}
+    # The longest that the padded axis may be, where the model has a position table.
+    max_length: int | None = None
+    # For outputs whose size follows from the inputs': each dimension as a size, or as the
+    # (input, axis) that it copies. This sizes slots; a wrong guess costs time, never an answer.
+    output_shapes: dict[str, tuple[int | tuple[str, int], ...]] = {}
+    # The most rows x length that one batch should hold, for its memory.
+    max_units: int = 1 << 20
+    # The shapes of a small request that the model accepts, where one is known.
+    example_shapes: dict[str, Shape] = {}
+    # Which faster form of the model was chosen, so that no other worker repeats the trial.
+    form: str = "plain"
+    report: tuple[Finding, ...] = ()
+
+    def measure(self, shapes: Mapping[str, Shape]) -> tuple[int, int]:
+        """A request's rows, and the length of each: the two numbers that its cost follows.
+
+        Length is the padded axis where there is one, and otherwise the largest product of one
+        input's free dimensions. A request that cannot be merged is one row.
+        """
+        rows = length = 1
+        for spec in self.inputs:
+            shape = shapes.get(spec.name)
+            if shape is None or spec.name in self.shared_inputs:
+                continue
+            first = 0
+            if self.independent_rows:
+                rows, first = shape[0], 1
+            declared = spec.shape or (None,) * len(shape)
+            sizes = zip(shape[first:], declared[first:], strict=False)
+            length = max(length, math.prod(n for n, dim in sizes if not isinstance(dim, int)))
+        if self.padding:
+            mask = self.padding.mask
+            length = max(1, shapes[mask][self.padding.input_axes[mask]])
+        return rows, length

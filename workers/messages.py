@@ -1,0 +1,227 @@
+"""Every message that crosses a process boundary.
+
+    ingress ── Submit, Cancel, Tally, Ask, Switched ──► scheduler ── Load, Unload, Run ──► worker
+            ◄─ Answers, Rejection, Publish, Told, ... ─           ◄─ Loaded, Ran, ... ────
+
+Messages describe tensors and never carry them, small outputs of unforeseen size aside. The
+scheduler passes jobs and results on without decoding them. Times are seconds on the monotonic
+clock, which all processes of a machine share.
+"""
+
+from typing import Literal, TypeAlias
+
+from msgspec import Raw, Struct
+
+from workers.findings import Findings, Timing
+from workers.recipe import Recipe
+from workers.tensors import Shape
+
+
+class Record(Struct, array_like=True, gc=False):
+    pass
+
+
+class Message(Struct, array_like=True, tag=True):
+    pass
+
+
+class Placed(Record):
+    """Where a tensor lies."""
+
+    name: str
+    datatype: str
+    shape: Shape
+    offset: int
+    size: int
+
+
+class Job(Record):
+    """One request's work, as its worker reads it."""
+
+    id: int
+    arena: int
+    inputs: list[Placed]
+    wanted: tuple[str, ...]
+    # The part of the slot that is kept for outputs.
+    room_offset: int
+    room_size: int
+
+
+class Result(Record):
+    """One request's outputs. Offsets count from the start of the place that holds them."""
+
+    outputs: list[Placed]
+    place: Literal["room", "message", "mapping", "too_large"]
+    data: bytes = b""
+
+
+# From an ingress to the scheduler.
+
+
+class Part(Record):
+    """What the scheduler knows of a job."""
+
+    id: int
+    # Only parts with equal keys may share a batch.
+    key: int
+    rows: int
+    length: int
+    job: Raw
+
+
+class Submit(Message):
+    """Parts that are admitted or refused together."""
+
+    load: int
+    deadline: float
+    # False once some of a request's work is done, which a refusal would waste.
+    may_refuse: bool
+    parts: list[Part]
+
+
+class Cancel(Message):
+    ids: list[int]
+
+
+class Ended(Record):
+    """Requests of one model that have ended since the last tally."""
+
+    model: str
+    version: str
+    outcomes: dict[str, int]
+    rows: int
+    # Of those refused, how many never reached the scheduler.
+    unseen: int
+    # For the whole request and for each stage: the count in each bucket, and the sum.
+    seconds: dict[str, tuple[list[int], float]]
+    failed_seconds: float
+
+
+class Tally(Message):
+    ended: list[Ended]
+    cpu_seconds: float
+    connections: int
+    # Of the arena.
+    bytes_held: int
+    # The Flush that asked for this tally, if one did.
+    flush: int = 0
+
+
+class Ask(Message):
+    id: int
+    question: Literal["metrics", "status", "statistics", "index", "load", "unload"]
+    arguments: list[str]
+
+
+class Switched(Message):
+    """The published models are being served, and no request uses an earlier one any more."""
+
+    error: str | None = None
+
+
+FromIngress: TypeAlias = Submit | Cancel | Tally | Ask | Switched
+
+
+# From the scheduler to an ingress. Every part gets exactly one answer or rejection.
+
+
+class Answers(Message):
+    ids: list[int]
+    results: list[Raw]
+    run_seconds: float
+
+
+class Rejection(Message):
+    ids: list[int]
+    kind: Literal[
+        "invalid", "too_large", "refused", "expired", "cancelled", "failed", "unavailable"
+    ]
+    text: str = ""
+    retry_after: float = 0.0
+    # With a refusal: no request of this model that arrives now could finish before this time.
+    earliest_finish: float = 0.0
+
+
+class Publish(Message):
+    # A list of the service's ServedModel, which workers have no need to know.
+    models: Raw
+
+
+class Readiness(Message):
+    # Why the server is not ready; None when it is.
+    problem: str | None
+    # Whether requests get 503, instead of waiting for a worker.
+    refuse: bool
+
+
+class Told(Message):
+    id: int
+    status: int
+    body: bytes
+
+
+class Flush(Message):
+    id: int
+
+
+class Drain(Message):
+    pass
+
+
+ToIngress: TypeAlias = Answers | Rejection | Publish | Readiness | Told | Flush | Drain
+
+
+# Between the scheduler and a worker, which replies in the order that it was asked.
+
+
+class Load(Message):
+    load: int
+    recipe: Recipe
+    # None asks this worker to study the model.
+    findings: Findings | None
+
+
+class Unload(Message):
+    load: int
+
+
+class Run(Message):
+    load: int
+    jobs: list[Raw]
+
+
+ToWorker: TypeAlias = Load | Unload | Run
+
+
+class Started(Message):
+    # Why the device cannot be used; None when it can.
+    problem: str | None
+
+
+class Loaded(Message):
+    findings: Findings
+    timings: list[Timing]
+    depth: int
+
+
+class NotLoaded(Message):
+    problem: str
+
+
+class Ran(Message):
+    results: list[Raw]
+    seconds: float
+
+
+# "rejected": the model refused some input. "memory": the batch did not fit.
+# "device": the process can no longer be trusted, and is about to exit.
+Fault: TypeAlias = Literal["rejected", "memory", "device"]
+
+
+class Raised(Message):
+    fault: Fault
+    # Safe to show to a client.
+    text: str
+
+
+FromWorker: TypeAlias = Started | Loaded | NotLoaded | Ran | Raised

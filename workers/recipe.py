@@ -1,0 +1,47 @@
+"""What a worker needs to be told in order to load a model."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+
+class Declared(Struct, frozen=True, kw_only=True):
+    """Facts that the operator states. Each overrides a finding; None leaves it to the study."""
+
+    independent_rows: bool | None = None
+    harmless_padding: bool | None = None
+    # An .npz file of inputs that the model accepts, for one that random inputs cannot run.
+    sample: str | None = None
+    max_rows: int | None = None
+
+
+class Reduction(Struct, frozen=True, kw_only=True):
+    """An output added to the graph, so that the large one it comes from stays on the device."""
+
+    name: str
+    source: str
+    kind: Literal["max", "argmax", "mean", "top_k", "first_token", "last_token"]
+    axes: tuple[int, ...] = (-1,)
+    k: int = 1
+    # A [rows, length] input whose zeros mark the positions along axis 1 to leave out.
+    mask: str | None = None
+    # Scale each vector of the result to length 1.
+    normalize: bool = False
+    keep_source: bool = False
+    # Kept from clients' view of the model: only a task's handler asks for it.
+    internal: bool = False
+
+
+class Recipe(Struct, frozen=True, kw_only=True):
+    name: str
+    path: str
+    runner: Literal["graph", "whisper"] = "graph"
+    # Further files that the runner needs, by role.
+    companions: dict[str, str] = {}
+    declared: Declared = Declared()
+    reductions: tuple[Reduction, ...] = ()
+    precision: Literal["fp32", "fp16"] = "fp32"
+    tf32: bool = True
+    graph_level: Literal["all", "extended", "basic", "none"] = "all"
+    # ONNX Runtime settings, under the names that Triton's `parameters` give them.
+    parameters: dict[str, str] = {}

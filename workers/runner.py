@@ -1,0 +1,70 @@
+"""The seam between a worker's loop and whatever executes a model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+import numpy as np
+
+from workers.arena import Arena
+from workers.tensors import DTYPES, Array, Shape, Tensors
+
+
+@dataclass(frozen=True)
+class Device:
+    """What this worker computes on. A CUDA worker sees one GPU, as device 0."""
+
+    kind: Literal["cpu", "cuda"]
+    threads: int
+    # Items' inputs, and the outputs that they reserve, usually lie in one of these.
+    arenas: Sequence[Arena] = ()
+
+
+@dataclass(slots=True)
+class Item:
+    """One request of a batch. A runner calls `answer` or `reserve` on it, once."""
+
+    inputs: Tensors
+    wanted: Sequence[str]
+    outputs: Tensors = field(default_factory=dict)
+
+    def answer(self, outputs: Tensors) -> None:
+        """Hand over the wanted outputs, which must stay as they are until the batch finishes."""
+        self.outputs = outputs
+
+    def reserve(self, layout: Sequence[tuple[str, str, Shape]]) -> Tensors:
+        """Contiguous arrays to fill with the wanted numeric outputs: (name, datatype, shape).
+
+        In a worker they lie in the request's slot, which saves the copy that `answer` costs.
+        """
+        self.outputs = {name: np.empty(shape, DTYPES[kind]) for name, kind, shape in layout}
+        return self.outputs
+
+
+class Running(Protocol):
+    """A batch that the device is still working on."""
+
+    def done(self) -> bool: ...
+
+    def finish(self) -> None:
+        """Wait until every item has its outputs."""
+
+
+class Runner(Protocol):
+    """Executes batches of one model. The scheduler has made sure that the items can merge."""
+
+    # How many batches may be started and not yet finished.
+    depth: int
+
+    def start(self, items: Sequence[Item]) -> Running | None:
+        """Run a batch. Returns None when it has already finished."""
+
+    def close(self) -> None: ...
+
+
+def run(runner: Runner, feeds: Sequence[dict[str, Array]], wanted: Sequence[str]) -> list[Tensors]:
+    """One batch, start to finish."""
+    items = [Item(feed, wanted) for feed in feeds]
+    if running := runner.start(items):
+        running.finish()
+    return [item.outputs for item in items]

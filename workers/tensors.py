@@ -1,0 +1,55 @@
+"""Datatypes by their wire names, and the byte form of string tensors."""
+
+import struct
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+Shape: TypeAlias = tuple[int, ...]
+Tensors: TypeAlias = dict[str, Array]
+
+# A BYTES tensor is always an object array of `str`: ONNX Runtime misreads every other form.
+DTYPES: dict[str, np.dtype[Any]] = {
+    "BOOL": np.dtype("?"),
+    "UINT8": np.dtype("<u1"),
+    "UINT16": np.dtype("<u2"),
+    "UINT32": np.dtype("<u4"),
+    "UINT64": np.dtype("<u8"),
+    "INT8": np.dtype("<i1"),
+    "INT16": np.dtype("<i2"),
+    "INT32": np.dtype("<i4"),
+    "INT64": np.dtype("<i8"),
+    "FP16": np.dtype("<f2"),
+    "FP32": np.dtype("<f4"),
+    "FP64": np.dtype("<f8"),
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "BYTES": np.dtype(object),
+}
+DATATYPES: dict[np.dtype[Any], str] = {dtype: name for name, dtype in DTYPES.items()}
+
+_LENGTH = struct.Struct("<I")
+
+
+def pack_strings(strings: Array) -> bytes:
+    """Each element as a four-byte little-endian length, then its UTF-8."""
+    encoded = [text.encode() for text in strings.ravel()]
+    return b"".join(_LENGTH.pack(len(item)) + item for item in encoded)
+
+
+def unpack_strings(packed: bytes | memoryview) -> Array:
+    """The flat array that `pack_strings` wrote. Raises ValueError for anything else."""
+    strings: list[str] = []
+    end = 0
+    while end < len(packed):
+        start = end + _LENGTH.size
+        end = start + int.from_bytes(packed[end:start], "little")
+        if end > len(packed):
+            raise ValueError(f"element {len(strings)} runs past the end of the tensor")
+        try:
+            strings.append(str(packed[start:end], "utf-8"))
+        except UnicodeDecodeError:
+            raise ValueError(f"element {len(strings)} is not UTF-8") from None
+    return np.array(strings, dtype=object)
