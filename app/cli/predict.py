@@ -1,0 +1,119 @@
+"""`ortserve predict` and `ortserve merge`."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from app.bulk.job import Job, Shard
+
+_CSV = "CSV input"
+_SERVER = "Using a running server"
+
+
+class Precision(StrEnum):
+    fp32 = "fp32"
+    fp16 = "fp16"
+
+
+class OnError(StrEnum):
+    stop = "stop"
+    record = "record"
+
+
+def _names(options: list[str] | None) -> tuple[str, ...]:
+    names = (name.strip() for option in options or () for name in option.split(","))
+    return tuple(dict.fromkeys(name for name in names if name))
+
+
+def predict(
+    model: Annotated[
+        str, Argument(help="An .onnx file, a model folder or hf://...; with --url, a model's name.")
+    ],
+    input: Annotated[Path, Option(help="A .npy, .npz, .jsonl, .csv, .tsv or .parquet file.")],
+    output: Annotated[Path, Option(help="A .jsonl, .parquet or .npy file.")],
+    keep: Annotated[
+        list[str] | None, Option(help="Columns to copy to the output, comma-separated.")
+    ] = None,
+    columns: Annotated[
+        list[str] | None,
+        Option(help="The columns that feed a model with one input, comma-separated, in order."),
+    ] = None,
+    outputs: Annotated[
+        list[str] | None, Option(help="The model's outputs to write, comma-separated; else all.")
+    ] = None,
+    on_error: Annotated[
+        OnError, Option(help="Stop at a bad row, or record its error in its place.")
+    ] = OnError.stop,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace a finished output, or another run's progress.")
+    ] = False,
+    shard: Annotated[
+        str | None, Option(metavar="I/N", help="Do part I of N, counted from 0; see `merge`.")
+    ] = None,
+    device: Annotated[str, Option(help="auto, cpu, cuda or cuda:0,2.")] = "auto",
+    workers: Annotated[int | None, Option(min=1, help="Worker processes in total.")] = None,
+    precision: Annotated[
+        Precision, Option(help="fp16 is faster, and less exact.")
+    ] = Precision.fp32,
+    url: Annotated[str | None, Option(help="Its address.", rich_help_panel=_SERVER)] = None,
+    api_key: Annotated[
+        str | None, Option(envvar="ORTSERVE_API_KEY", help="Its key.", rich_help_panel=_SERVER)
+    ] = None,
+    concurrency: Annotated[
+        int, Option(min=1, max=256, help="The most requests in flight.", rich_help_panel=_SERVER)
+    ] = 8,
+    delimiter: Annotated[
+        str | None, Option(help="The character between cells, or 'tab'.", rich_help_panel=_CSV)
+    ] = None,
+    decimal: Annotated[
+        str | None, Option(help="The decimal mark: '.' or ','.", rich_help_panel=_CSV)
+    ] = None,
+    header_line: Annotated[
+        int | None,
+        Option(min=0, help="The line that names the columns; 0 for none.", rich_help_panel=_CSV),
+    ] = None,
+    encoding: Annotated[
+        str, Option(help="Such as cp1252 or utf-16; JSON Lines too.", rich_help_panel=_CSV)
+    ] = "utf-8",
+) -> None:
+    """Run a model over every row of a file, in order. Run it again to resume after a kill."""
+    from app.bulk.run import run
+
+    job = Job(
+        model=model,
+        input=input,
+        output=output,
+        device=device,
+        workers=workers,
+        precision=precision.value,
+        url=url,
+        api_key=api_key,
+        concurrency=concurrency,
+        shard=None if shard is None else Shard.parse(shard),
+        keep=_names(keep),
+        columns=_names(columns),
+        outputs=_names(outputs),
+        record_errors=on_error is OnError.record,
+        overwrite=overwrite,
+        delimiter=delimiter,
+        decimal=decimal,
+        header_line=header_line,
+        encoding=encoding,
+    )
+    run(job)
+
+
+def merge(
+    output: Annotated[Path, Option(help="The --output that the shards were given.")],
+    shards: Annotated[
+        list[Path] | None, Argument(help="The shards, in any order; else those beside --output.")
+    ] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace a finished output.")] = False,
+) -> None:
+    """Join the outputs of `predict --shard` into one file, in order."""
+    from app.bulk.merge import merge_shards
+
+    typer.echo(merge_shards(shards or [], output, overwrite=overwrite), err=True)
