@@ -1,0 +1,105 @@
+"""Turns an uploaded recording into mono samples at the model's rate.
+
+FFmpeg sees the upload's bytes and nothing else: it may open no file and no URL.
+"""
+
+import io
+from collections.abc import Iterator
+from itertools import groupby
+
+import av
+import numpy as np
+from av.container import InputContainer
+
+from app.errors import Invalid, TooLarge
+from workers.tensors import Array
+
+MAX_SECONDS = 30 * 60
+FORMATS = "WAV, MP3, FLAC, Ogg, Opus, M4A, MP4, AAC, WebM, AIFF, CAF, AU, AMR, WMA or MPEG"
+
+_CONFINED = {
+    # Self-contained formats only: playlists and concat scripts name other files.
+    "format_whitelist": "wav,w64,mp3,flac,ogg,mov,aac,matroska,aiff,caf,au,amr,asf,mpeg,mpegts,avi",
+    "protocol_whitelist": "none",
+}
+# Healthy files hold a few undecodable packets: a tag, or the seam between two joined files.
+_MAX_BAD_PACKETS = 4
+
+
+def decode(upload: bytes, rate: int) -> Array:
+    """The first audio track as float32 samples, its channels averaged."""
+    if not upload:
+        raise Invalid("'file' is empty")
+    try:
+        with _open(upload) as container:
+            _refuse_if_long(container)
+        with _open(upload) as container:
+            samples = _gather(_resampled(_frames(container), rate), rate)
+    except (av.FFmpegError, OSError, ValueError):
+        raise Invalid(f"'file' is damaged, or is not a recording in {FORMATS} format") from None
+    if not np.isfinite(samples).all():
+        raise Invalid("'file' holds samples that are NaN or infinite")
+    return samples
+
+
+def _open(upload: bytes) -> InputContainer:
+    container = av.open(
+        io.BytesIO(upload), "r", container_options=_CONFINED, metadata_errors="ignore"
+    )
+    if not container.streams.audio:
+        container.close()
+        raise Invalid("'file' has no audio track")
+    return container
+
+
+def _check_duration(seconds: float) -> None:
+    if seconds > MAX_SECONDS:
+        raise TooLarge(f"'file' lasts over {MAX_SECONDS // 60} minutes: send it in parts")
+
+
+def _refuse_if_long(container: InputContainer) -> None:
+    """Adds up the packets without decoding them. A header's duration may be a guess, or absent."""
+    stream = container.streams.audio[0]
+    tick = float(stream.time_base or 0)
+    ticks = 0
+    for packet in container.demux(stream):
+        ticks += packet.duration or 0
+        # Codecs pad the last packet, and the exact length is checked while decoding.
+        _check_duration(ticks * tick - 1)
+
+
+def _frames(container: InputContainer) -> Iterator[av.AudioFrame]:
+    bad_packets = 0
+    heard = False
+    for packet in container.demux(container.streams.audio[0]):
+        try:
+            frames = packet.decode()
+        except av.InvalidDataError:
+            bad_packets += 1
+            if bad_packets > _MAX_BAD_PACKETS:
+                raise
+            continue
+        heard = heard or bool(frames)
+        yield from frames
+    if bad_packets and not heard:
+        raise ValueError("no packet could be decoded")
+
+
+def _resampled(frames: Iterator[av.AudioFrame], rate: int) -> Iterator[av.AudioFrame]:
+    # A resampler takes one kind of frame, and a stream may change kind midway.
+    for _, alike in groupby(frames, lambda f: (f.format.name, f.layout.name, f.sample_rate)):
+        resampler = av.AudioResampler(format="flt", rate=rate, frame_size=rate)
+        for frame in alike:
+            frame.pts = None
+            yield from resampler.resample(frame)
+        yield from resampler.resample(None)
+
+
+def _gather(frames: Iterator[av.AudioFrame], rate: int) -> Array:
+    pieces = [np.zeros(0, np.float32)]
+    count = 0
+    for frame in frames:
+        count += frame.samples
+        _check_duration(count / rate)
+        pieces.append(frame.to_ndarray().reshape(frame.samples, -1).mean(axis=1))
+    return np.concatenate(pieces)

@@ -1,0 +1,122 @@
+"""The multipart form of a transcription request. Every field is honoured or refused by name."""
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from app.errors import Invalid, Unsupported
+
+_MAX_PARTS = 32
+_MAX_TEXT_BYTES = 16384
+_NO_TIMESTAMPS = "this server gives no timestamps"
+_REASONS = {
+    "timestamp_granularities": _NO_TIMESTAMPS,
+    "chunking_strategy": "long recordings are always cut at quiet points, as with 'auto'",
+    "stream": "the text is sent whole",
+    "temperature": "decoding is greedy, so it can only be 0",
+}
+
+SCHEMA: dict[str, Any] = {
+    "file": {"type": "string", "format": "binary", "description": "The recording."},
+    "model": {"type": "string"},
+    "language": {"type": "string", "description": "An ISO 639-1 code. Detected if left out."},
+    "prompt": {"type": "string", "description": "Text whose spelling and style to follow."},
+    "response_format": {"type": "string", "enum": ["json", "text"], "default": "json"},
+    "temperature": {"type": "number", "enum": [0], "default": 0},
+}
+
+
+@dataclass(frozen=True)
+class Form:
+    file: bytes
+    model: str
+    language: str
+    prompt: str
+    response_format: str
+
+
+def read_form(content_type: bytes, body: bytes | memoryview) -> Form:
+    parts = _parts(content_type, body)
+    file = parts.pop("file", None)
+    if file is None:
+        raise Invalid("the form has no 'file'")
+    # A form in a browser sends the fields that were left blank.
+    fields = {name: text for name, value in parts.items() if (text := _text(name, value))}
+    if "model" not in fields:
+        raise Invalid("the form has no 'model'")
+    form = Form(
+        file=file,
+        model=fields.pop("model"),
+        language=fields.pop("language", ""),
+        prompt=fields.pop("prompt", ""),
+        response_format=fields.pop("response_format", "json"),
+    )
+    if form.response_format not in ("json", "text"):
+        raise Invalid(
+            f"'response_format' must be json or text, not {form.response_format[:40]!r}: "
+            + _NO_TIMESTAMPS
+        )
+    for name, value in fields.items():
+        if not _asks_for_the_default(name, value):
+            reason = _REASONS.get(name.partition("[")[0], "the fields are " + ", ".join(SCHEMA))
+            raise Invalid(f"{name[:40]!r} = {value[:40]!r} is not supported: {reason}")
+    return form
+
+
+def _asks_for_the_default(name: str, value: str) -> bool:
+    if name == "temperature":
+        return re.fullmatch(r"0*\.?0+|0\.", value) is not None
+    return (name, value.lower()) in {("stream", "false"), ("chunking_strategy", "auto")}
+
+
+def _text(name: str, value: bytes) -> str:
+    if len(value) > _MAX_TEXT_BYTES:
+        raise Invalid(f"{name[:40]!r} is longer than {_MAX_TEXT_BYTES} bytes")
+    try:
+        return value.decode().strip()
+    except UnicodeDecodeError:
+        raise Invalid(f"{name[:40]!r} is not UTF-8 text") from None
+
+
+def _parts(content_type: bytes, body: bytes | memoryview) -> dict[str, bytes]:
+    from python_multipart.multipart import Field, File, FormParser, parse_options_header
+
+    kind, options = parse_options_header(content_type)
+    if kind.lower() != b"multipart/form-data":
+        raise Unsupported("Content-Type must be multipart/form-data, with a 'file' and a 'model'")
+    parts: dict[str, bytes] = {}
+    ended: list[bool] = []
+
+    def keep(raw_name: bytes | None, value: bytes) -> None:
+        name = (raw_name or b"").decode(errors="replace")
+        if name in parts and not name.endswith("[]"):
+            raise Invalid(f"the form gives {name[:40]!r} twice")
+        parts[name] = value
+        ended.append(False)
+        if len(ended) > _MAX_PARTS:
+            raise Invalid(f"the form has more than {_MAX_PARTS} parts")
+
+    def on_field(field: Field) -> None:
+        keep(field.field_name, field.value or b"")
+
+    def on_file(file: File) -> None:
+        file.file_object.seek(0)
+        keep(file.field_name, file.file_object.read())
+
+    try:
+        parser = FormParser(
+            "multipart/form-data",
+            on_field,
+            on_file,
+            on_end=lambda: ended.append(True),
+            boundary=options.get(b"boundary"),
+            # The body is in memory already, and the file system may be read-only.
+            config={"MAX_MEMORY_FILE_SIZE": math.inf},
+        )
+        parser.write(bytes(body))
+    except ValueError:
+        raise Invalid("the body is not a multipart form with the boundary that it names") from None
+    if not any(ended):
+        raise Invalid("the multipart form ends before its closing boundary")
+    return parts
