@@ -1,0 +1,111 @@
+"""What the routes that name their model in a JSON body have in common."""
+
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import msgspec
+
+from app.errors import Invalid, NotFound, TooLarge
+from app.inference.call import Call
+from app.inference.model import Model
+from app.models.entry import Task
+
+MAX_TEXTS = 2048
+# Text is tokenised before it is truncated, so this bounds the time that one request can take.
+MAX_CHARACTERS = 16_000_000
+
+Body = TypeVar("Body")
+
+_ERROR = {
+    "type": "object",
+    "required": ["error"],
+    "properties": {
+        "error": {
+            "type": "object",
+            "required": ["message"],
+            "properties": {"message": {"type": "string"}, "type": {"type": "string"}},
+        }
+    },
+}
+_FAILURES = {
+    "400": "The request is wrong",
+    "401": "The bearer token is missing or wrong",
+    "404": "No such model is served",
+    "413": "The request is too large",
+    "415": "The body's encoding is not supported",
+    "429": "The server is too busy to meet the deadline",
+    "500": "The server's fault",
+    "503": "The server is starting or shutting down",
+    "504": "The deadline passed",
+}
+
+
+def decode(decoder: msgspec.json.Decoder[Body], body: bytes | memoryview) -> Body:
+    try:
+        return decoder.decode(body)
+    except msgspec.ValidationError as error:
+        raise Invalid(str(error)) from None
+    except (ValueError, RecursionError) as error:
+        raise Invalid(f"the body is not UTF-8 JSON: {error}") from None
+
+
+def check_size(field: str, texts: int, characters: int) -> None:
+    if texts > MAX_TEXTS:
+        raise Invalid(f"{field} holds {texts} texts, and one request may hold {MAX_TEXTS}")
+    if characters > MAX_CHARACTERS:
+        raise TooLarge(
+            f"the request has {characters} characters to tokenise, and the limit is "
+            f"{MAX_CHARACTERS}"
+        )
+
+
+def names_for(task: Task, models: Iterable[Model]) -> list[str]:
+    return sorted({model.name for model in models if model.entry.task == task})
+
+
+def choose_model(call: Call, task: Task, asked: str | None) -> Model:
+    """The model that a body names, by its served name or its hub id, or else the only one.
+
+    An unknown name is never answered by another model, whose numbers would pass for its own.
+    """
+    models = call.inference.models()
+    names = names_for(task, models)
+    if not asked and len(names) == 1:
+        return call.model(names[0])
+    served = f"served for {task}: {', '.join(names)}" if names else f"no {task} model is served"
+    if not asked:
+        raise Invalid(f"model is required; {served}")
+    last_part = asked.rpartition("/")[2]
+    for name in (asked, last_part):
+        if name in names:
+            return call.model(name)
+    if any(model.name == last_part for model in models):
+        raise Invalid(f"model {last_part!r} does not do {task}; {served}")
+    try:
+        # A model that is still loading is Unavailable, which tells the client to retry.
+        return call.model(last_part)
+    except NotFound:
+        raise NotFound(f"there is no model {asked[:200]!r}; {served}") from None
+
+
+def path_item(
+    operation: str, summary: str, request: dict[str, Any], reply: dict[str, Any]
+) -> dict[str, Any]:
+    def content(schema: dict[str, Any]) -> dict[str, Any]:
+        return {"content": {"application/json": {"schema": schema}}}
+
+    failures = {code: {"description": why, **content(_ERROR)} for code, why in _FAILURES.items()}
+    return {
+        "post": {
+            "operationId": operation,
+            "summary": summary,
+            "tags": ["text"],
+            "requestBody": {"required": True, **content(request)},
+            "responses": {"200": {"description": summary, **content(reply)}, **failures},
+        }
+    }
+
+
+def record(required: dict[str, Any], **optional: Any) -> dict[str, Any]:
+    """The JSON Schema of an object."""
+    return {"type": "object", "required": list(required), "properties": required | optional}
