@@ -1,5 +1,46 @@
 """The ways in which loading or running a model fails, told apart by what to do next."""
 
+import re
+
+from workers.messages import Fault
+
+_OUT_OF_MEMORY = re.compile(
+    r"Failed to allocate memory|Available memory of|bad_alloc|out of memory|_ALLOC_FAILED"
+    r"|ALLOCATION_FAILED|cudaErrorMemoryAllocation"
+)
+_LIBRARY_FAILURE = re.compile(
+    r"\b(?:CUDA|CUBLAS|CUDNN|CUDNN_FE|CURAND|CUFFT|CUSPARSE|NCCL) (?:failure|error) (?:-?\d+|cuda\w+)"
+    r"|\bcudaError[A-Z]\w+"
+)
+# cuDNN's way to turn down a shape, such as an image smaller than the kernel.
+_BAD_SHAPE = re.compile(r"CUDNN_STATUS_(?:BAD_PARAM|NOT_SUPPORTED)")
+
+_NOISE = [
+    (re.compile(pattern, re.DOTALL), replacement)
+    for pattern, replacement in [
+        (r"\[ONNXRuntimeError\] : \d+ : \w+ : |Error in execution: ", ""),
+        (r"\s*Stacktrace:.*| ; GPU=.*", ""),
+        (r"Load model from .*? failed:", ""),
+        (
+            r"Non-zero status code returned while running (\S+) node\. "
+            r"Name:'(.*?)' Status Message:",
+            r"\1 node '\2':",
+        ),
+        (r" node '':", " node:"),
+        # A source location, then the C++ signature or the bare name of the function there.
+        (
+            r"\S+\.(?:cc|cpp|cu|cuh|h|hpp):\d+ "
+            r"(?:[\w:<>,*& ~]*?::[\w:<>,*& ~]*(?:\((?:[^()]|\([^()]*\))*\)[\w:<>]*)+"
+            r"(?: const\b)?(?: \[with (?:[^][]|\[[^][]*\])*\])?|\w+(?:\(\))?)?",
+            "",
+        ),
+        (r"(: |^)[^:]*? was false\.(?=\s*\S)", r"\1"),
+        # A node's name looks like a path too, but stands in single quotes or brackets.
+        (r"(?<![\w'(/.])/(?:[^\s/\"]+/)+", ""),
+        (r"\s+", " "),
+    ]
+]
+
 
 class LoadError(Exception):
     """The model cannot be loaded. The text is for the operator, and names the cause."""
@@ -7,3 +48,26 @@ class LoadError(Exception):
 
 class DeviceError(Exception):
     """The device cannot be used. The text is for the operator, and says what it lacks."""
+
+
+def classify(error: Exception) -> tuple[Fault, str]:
+    """What a batch's exception means for the worker, and words for it that a client may see.
+
+    ONNX Runtime raises the same classes for a bad request and a broken GPU, so the text decides.
+    """
+    text = str(error)
+    if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(text):
+        return "memory", "the model ran out of memory"
+    failure = _LIBRARY_FAILURE.search(text)
+    if isinstance(error, DeviceError) or (failure and not _BAD_SHAPE.search(text)):
+        return "device", f"the device failed ({failure[0]})" if failure else "the device failed"
+    return "rejected", plain_words(error)
+
+
+def plain_words(error: Exception) -> str:
+    """What ONNX Runtime objected to, without its source locations, folders or host name."""
+    # The text may quote a request's strings, so it is bounded before any pattern sees it.
+    text = str(error)[:4000]
+    for pattern, replacement in _NOISE:
+        text = pattern.sub(replacement, text)
+    return text.strip()[:600] or type(error).__name__

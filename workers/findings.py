@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
-from workers.tensors import Shape
+from workers.tensors import Shape, Tensors
 
 
 class TensorSpec(Struct, frozen=True):
@@ -25,6 +25,23 @@ class Padding(Struct, frozen=True):
     mask: str
     input_axes: dict[str, int]
     output_axes: dict[str, tuple[int, ...]]
+
+    def length(self, inputs: Tensors) -> int:
+        """A request's length. Raises ValueError where its padded inputs disagree on it."""
+        length: int = inputs[self.mask].shape[self.input_axes[self.mask]]
+        for name, axis in self.input_axes.items():
+            if name in inputs and inputs[name].shape[axis] != length:
+                raise ValueError(f"inputs {self.mask!r} and {name!r} differ in length")
+        return length
+
+    def suits(self, inputs: Tensors) -> bool:
+        """Whether this request may be lengthened: every row must start with a real position.
+
+        Attention that has nothing to attend to spreads over all positions, added ones included.
+        That happens in a row that is all masked, and on the left of a left-padded causal one.
+        """
+        mask = inputs[self.mask]
+        return mask.size > 0 and all(mask[:, 0].tolist())
 
 
 class Finding(Struct, frozen=True):

@@ -1,0 +1,148 @@
+"""Opens ONNX Runtime sessions that run where they were asked to, or not at all."""
+
+import functools
+from collections import Counter
+
+import onnxruntime as ort
+
+from workers.faults import DeviceError, LoadError, plain_words
+from workers.findings import Finding
+from workers.recipe import Recipe
+from workers.runner import Device
+
+CPU = "CPUExecutionProvider"
+CUDA = "CUDAExecutionProvider"
+
+# A rejected request is the client's news, and ONNX Runtime would log each one as an error.
+_FATAL_ONLY = 4
+_GRAPH_LEVELS = {
+    "all": ort.GraphOptimizationLevel.ORT_ENABLE_ALL,
+    "extended": ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED,
+    "basic": ort.GraphOptimizationLevel.ORT_ENABLE_BASIC,
+    "none": ort.GraphOptimizationLevel.ORT_DISABLE_ALL,
+}
+# Triton's parameters number the choices that the CUDA provider names.
+_CUDA_CHOICES = {
+    "cudnn_conv_algo_search": {"0": "EXHAUSTIVE", "1": "HEURISTIC", "2": "DEFAULT"},
+    "arena_extend_strategy": {"0": "kNextPowerOfTwo", "1": "kSameAsRequested"},
+    "cudnn_conv_use_max_workspace": {},
+    "do_copy_in_default_stream": {},
+    "gpu_mem_limit": {},
+}
+_SHRINKAGE = "memory.enable_memory_arena_shrinkage"
+# ONNX Runtime keeps arithmetic on shapes on the CPU on purpose, where it costs nothing.
+_SHAPE_ARITHMETIC = {
+    *("Shape", "Size", "Gather", "Slice", "Concat", "Squeeze", "Unsqueeze", "Reshape", "Split"),
+    *("Cast", "Add", "Sub", "Mul", "Div", "Equal", "Where", "Identity", "Constant", "Sqrt"),
+}
+
+
+def open_session(
+    model: str | bytes,
+    recipe: Recipe,
+    device: Device,
+    *,
+    provider_options: dict[str, str] | None = None,
+    provider: str | None = None,
+) -> ort.InferenceSession:
+    """A session on `provider`, by default the device's own, to which `provider_options` go.
+
+    Raises LoadError where the model is at fault, and DeviceError where the provider is missing.
+    """
+    providers = _providers(recipe, device, provider, provider_options or {})
+    wanted = providers[0][0]
+    if wanted not in ort.get_available_providers():
+        raise DeviceError(f"this build of ONNX Runtime has no {wanted}")
+    if wanted != CPU:
+        _find_nvidia_libraries()
+    options = _session_options(recipe, device)
+    try:
+        session = ort.InferenceSession(model, options, providers=providers, enable_fallback=0)
+    except Exception as error:  # ONNX Runtime's errors have no common base.
+        raise LoadError(f"ONNX Runtime cannot load it: {plain_words(error)}") from error
+    # A provider whose libraries are missing is dropped with no error, whatever enable_fallback is.
+    if session.get_providers()[0] != wanted:
+        raise DeviceError(f"{wanted} did not start; `ortserve doctor` says what it lacks")
+    return session
+
+
+def run_options(recipe: Recipe) -> ort.RunOptions | None:
+    """What the recipe asks of every run, if anything."""
+    if _SHRINKAGE not in recipe.parameters:
+        return None
+    options = ort.RunOptions()
+    options.log_severity_level = _FATAL_ONLY
+    options.add_run_config_entry(_SHRINKAGE, recipe.parameters[_SHRINKAGE])
+    return options
+
+
+def placement(session: ort.InferenceSession, device: Device) -> Finding:
+    """Where the session's nodes run. Computation left on the CPU of a GPU worker is a warning."""
+    question = "Where do its nodes run?"
+    nodes = [
+        (part.ep_name, node.op_type, node.name)
+        for part in session.get_provider_graph_assignment_info()
+        for node in part.get_nodes()
+    ]
+    if device.kind == "cpu":
+        return Finding(question, f"all {len(nodes)} on the CPU", "the device is the CPU")
+    on_cpu = [(operator, name) for provider, operator, name in nodes if provider == CPU]
+    answer = f"{len(nodes) - len(on_cpu)} on the GPU, {len(on_cpu)} on the CPU"
+    if computing := [f"{op} {name!r}" for op, name in on_cpu if op not in _SHAPE_ARITHMETIC]:
+        more = f" and {len(computing) - 10} more" if len(computing) > 10 else ""
+        reason = f"CUDA does not run {', '.join(computing[:10])}{more}; each costs two copies"
+        return Finding(question, answer, reason, warning=True)
+    counts = ", ".join(f"{n} {op}" for op, n in Counter(op for op, _ in on_cpu).most_common())
+    reason = f"the CPU has only operators that work out shapes: {counts}"
+    return Finding(question, answer, reason if on_cpu else "CUDA has a kernel for every node")
+
+
+@functools.cache
+def _find_nvidia_libraries() -> None:
+    ort.preload_dlls()
+
+
+def _providers(
+    recipe: Recipe, device: Device, provider: str | None, options: dict[str, str]
+) -> list[tuple[str, dict[str, str]]]:
+    provider = provider or (CUDA if device.kind == "cuda" else CPU)
+    cuda = {"device_id": "0", "use_tf32": str(int(recipe.tf32))}
+    for key, choices in _CUDA_CHOICES.items():
+        if (value := recipe.parameters.get(key)) is not None:
+            cuda[key] = choices.get(value, value)
+    if provider == CUDA:
+        return [(CUDA, cuda | options)]
+    if provider == CPU or device.kind == "cpu":
+        return [(provider, options)]
+    # What TensorRT leaves goes to CUDA, on the same stream.
+    stream = {key: value for key, value in options.items() if key == "user_compute_stream"}
+    return [(provider, options), (CUDA, cuda | stream)]
+
+
+def _session_options(recipe: Recipe, device: Device) -> ort.SessionOptions:
+    def number(key: str, default: int) -> int:
+        value = recipe.parameters.get(key, str(default)).strip()
+        if not value.isdecimal():
+            raise LoadError(f"the parameter {key} must be a whole number, not {value!r}")
+        return int(value)
+
+    def threads(key: str, default: int) -> int:
+        # Left at 0, ONNX Runtime would count the host's cores and pin threads outside ours.
+        return min(number(key, 0) or default, device.threads)
+
+    options = ort.SessionOptions()
+    options.log_severity_level = _FATAL_ONLY
+    options.graph_optimization_level = _GRAPH_LEVELS[recipe.graph_level]
+    options.intra_op_num_threads = threads("intra_op_thread_count", device.threads)
+    options.inter_op_num_threads = threads("inter_op_thread_count", 1)
+    if number("execution_mode", 0):
+        options.execution_mode = ort.ExecutionMode.ORT_PARALLEL
+    options.enable_cpu_mem_arena = bool(number("enable_mem_arena", 1))
+    options.enable_mem_pattern = bool(number("enable_mem_pattern", 1))
+    # Threads spin between the nodes of a run, and sleep as soon as it ends.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    for key, value in recipe.parameters.items():
+        if key.startswith("session."):
+            options.add_session_config_entry(key, value)
+    return options
