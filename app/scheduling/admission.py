@@ -1,0 +1,69 @@
+"""The latency model: when a request that arrives now would finish, and whether to let it in.
+
+Only the model's own backlog counts. Counting the others' would starve the model with the
+tightest deadline, whose lanes take their turns whatever else is queued.
+"""
+
+from app.scheduling.fleet import Model, Placement
+from app.scheduling.work import Refusal, Request
+
+# An idle server refuses for at least this long before it tests its prediction.
+_PROBE_SECONDS = 1.0
+
+
+def predicted_wait(model: Model, now: float) -> float:
+    """Until a request with no deadline would start."""
+    serving = model.serving() or model.placements
+    if not serving:
+        return 0.0
+    backlog = model.lanes.backlog + model.lanes.bulk_backlog
+    return _first_free(serving, now) + max(0.0, backlog) / len(serving)
+
+
+def full_queue(model: Model, now: float) -> Refusal:
+    wait = predicted_wait(model, now)
+    return Refusal(wait, wait, now, queue_full=True)
+
+
+def judge(model: Model, parts: list[Request], now: float) -> Refusal | None:
+    """Refuse what would be late, or mark it as a probe."""
+    serving = model.serving()
+    if not serving or not all(placement.costs.curve for placement in serving):
+        return None
+    largest = max(parts, key=lambda part: part.weight * part.length)
+    rows, length = largest.weight, largest.length or 1
+    free = _first_free(serving, now)
+    best = min(serving, key=lambda p: max(p.worker.free_at, now) + p.cautious(rows, length))
+    margin, launch = best.costs.margin, best.costs.launch + best.worker.trip
+    backlog = max(0.0, model.lanes.backlog) / len(serving)
+    own = sum(part.work for part in parts) / len(serving) if len(parts) > 1 else 0.0
+    # Its own length is not added to the backlog, or overload would shut out long rows.
+    behind_queue = free + (backlog + own + launch) * margin
+    alone = max(best.worker.free_at - now, 0.0) + best.cautious(rows, length)
+    wait, allowed = max(behind_queue, alone), parts[0].deadline - now
+    if wait <= allowed:
+        return None
+    if not model.lanes.backlog and any(not placement.worker.flights for placement in serving):
+        if allowed > 0 and _worth_a_try(model, wait / margin, best.costs.slowness, allowed, now):
+            for part in parts:
+                part.probe = True
+            return None
+        return Refusal(wait, 0.0, now, queue_full=False)
+    return Refusal(wait, free + backlog, now + free + backlog, queue_full=False)
+
+
+def _worth_a_try(model: Model, typical: float, slowness: float, allowed: float, now: float) -> bool:
+    """Only a batch can correct a prediction, so an idle server must not refuse for ever."""
+    if typical <= allowed and not model.running:
+        return True
+    if model.doubted_since is None:
+        model.doubted_since = now
+    # Requests that were hopeless even at warm-up speed may take half of one worker at most.
+    if now - model.doubted_since < max(_PROBE_SECONDS, 2 * typical / max(1.0, slowness)):
+        return False
+    model.doubted_since = None
+    return True
+
+
+def _first_free(serving: list[Placement], now: float) -> float:
+    return max(0.0, min(placement.worker.free_at for placement in serving) - now)

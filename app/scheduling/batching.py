@@ -1,0 +1,198 @@
+"""Which requests a worker gets, once it is a lane's turn."""
+
+from bisect import bisect_left, bisect_right
+from itertools import accumulate
+from math import inf
+from operator import attrgetter
+
+from app.scheduling.fleet import LAUNCHES_PER_BATCH, Placement
+from app.scheduling.lanes import Lane, urgency
+from app.scheduling.work import Request
+
+# Sharing work among workers makes no piece shorter than this: its messages would cost more.
+_SMALLEST_SHARE_SECONDS = 3e-4
+
+_deadline, _weight, _length = attrgetter("deadline"), attrgetter("weight"), attrgetter("length")
+_length_class = attrgetter("length_class")
+
+
+def take(
+    placement: Placement, seconds: float, now: float, expired: list[Request]
+) -> tuple[list[Request], float]:
+    """Take a batch of at most `seconds` out of a model's lanes, or say when a delay will end."""
+    model, wake_at = placement.model, inf
+    lanes, passed = model.lanes, set[Lane]()
+    # Expiry drops lanes, so the order is walked afresh after each.
+    while lanes.count:
+        for lane in lanes.by_wait:
+            if lane in passed:
+                continue
+            if model.policy.delay and (until := _held_until(lane, placement)) > now:
+                wake_at = min(wake_at, until)
+                continue
+            break
+        else:
+            break
+        for relative in list(lane.family.values()):
+            _expire(relative, placement, now, expired)
+        if not lane.requests:
+            continue
+        if batch := _form(lane, placement, seconds, now):
+            lanes.serve(lane, batch)
+            return batch, wake_at
+        if placement.worker.flights:
+            break
+        passed.add(lane)
+    return [], wake_at
+
+
+def _form(lane: Lane, placement: Placement, seconds: float, now: float) -> list[Request]:
+    model, worker = placement.model, placement.worker
+    if model.lanes.count == 1 and not worker.flights:
+        request = lane.requests[0]
+        if len(model.placements) == 1 or request.probe or _on_time_alone(request, placement, now):
+            return [request]
+    group = _companions(lane, placement) if len(lane.family) > 1 else [lane]
+    limit = _row_limit(placement, group[-1].longest, seconds)
+    # A second batch is formed early, and so misses later arrivals. It must be worth a launch.
+    enough = min(limit, worker.flights[-1].weight) if worker.flights else 0
+    if enough and sum(each.rows for each in group) < enough:
+        return []
+    batch = _select(group, placement, limit, max(now, worker.free_at))
+    if enough and batch and sum(map(_weight, batch)) + batch[-1].weight <= enough:
+        return []
+    return _without_waste(batch, placement) if model.policy.padded and len(batch) > 1 else batch
+
+
+def is_hopeless(request: Request, placement: Placement, now: float) -> bool:
+    """Late even if it ran alone, on this worker or on any other, as soon as that is free."""
+    if request.probe:
+        return request.deadline <= now
+    if _on_time_alone(request, placement, now):
+        return False
+    return not any(_on_time_alone(request, other, now) for other in placement.model.serving())
+
+
+def _on_time_alone(request: Request, placement: Placement, now: float) -> bool:
+    start = max(now, placement.worker.free_at)
+    return start + placement.cautious(request.weight, request.length or 1) <= request.deadline
+
+
+def _expire(lane: Lane, placement: Placement, now: float, expired: list[Request]) -> None:
+    """Drop the hopeless from the front of a lane. Others are found when they reach it."""
+    run = []
+    for request in lane.requests:
+        if not is_hopeless(request, placement, now):
+            break
+        run.append(request)
+    if run:
+        placement.model.lanes.remove(run)
+        expired += run
+
+
+def _held_until(lane: Lane, placement: Placement) -> float:
+    """When a model with a delay stops waiting for a full batch."""
+    lanes = lane.family.values()
+    length, rows = max(each.longest for each in lanes), sum(each.rows for each in lanes)
+    if rows >= placement.rate(length).rows:
+        return -inf
+    arrival = min(request.arrival for each in lanes for request in each.requests)
+    deadline = min(each.requests[0].deadline for each in lanes)
+    # Timers fire late, so the wait ends well before the deadline forces it to.
+    latest = (arrival + deadline) / 2 - placement.cautious(rows, length, rows)
+    return min(arrival + placement.model.policy.delay, latest)
+
+
+def _companions(chosen: Lane, placement: Placement) -> list[Lane]:
+    """Cut a family into the adjacent groups of least total time, and give the chosen lane's."""
+    lanes = sorted(chosen.family.values(), key=_length_class)
+    least, starts = [0.0], []
+    for end, top in enumerate(lanes):
+        full, launch, row_seconds = placement.rate(top.longest)
+        best, best_start, rows = inf, end, 0
+        for start in range(end, -1, -1):
+            rows += lanes[start].rows
+            seconds = least[start] + rows * row_seconds + launch * max(1.0, rows / full)
+            if seconds <= best:
+                best, best_start = seconds, start
+        least.append(best)
+        starts.append(best_start)
+    position, end = lanes.index(chosen), len(lanes)
+    while starts[end - 1] > position:
+        end = starts[end - 1]
+    return lanes[starts[end - 1] : end]
+
+
+def _row_limit(placement: Placement, length: int, seconds: float) -> int:
+    """The least of a full batch, an even share of the model's work, and what runs in `seconds`."""
+    model = placement.model
+    rows, launch, row_seconds = placement.rate(length)
+    if row_seconds and launch + rows * row_seconds > seconds:
+        rows = int((seconds - launch) / row_seconds)
+    if len(model.placements) > 1 and not model.policy.delay:
+        lanes = model.lanes
+        share = -(-(lanes.rows + model.running_rows) // len(model.serving()))
+        if share < rows and row_seconds:
+            row_seconds += placement.costs.request_seconds * lanes.count / lanes.rows
+            share = max(share, int(_SMALLEST_SHARE_SECONDS / row_seconds))
+        rows = min(rows, share)
+    return max(1, rows)
+
+
+def _select(group: list[Lane], placement: Placement, limit: int, start: float) -> list[Request]:
+    """The largest batch that is on time: pass over the fewest urgent requests that make it so.
+
+    Shrinking a batch to save its oldest request would spiral: smaller batches serve fewer, so the
+    next request is older still. The result is empty if nothing here is on time on this worker.
+    """
+    costs = placement.costs
+    most = limit
+    if costs.request_seconds and costs.curve:
+        budget = LAUNCHES_PER_BATCH * placement.rate(group[-1].longest).launch
+        most = min(limit, max(1, int(budget / costs.request_seconds)))
+    queue = _candidates(group, placement, limit, most, start)
+    ends = [0, *accumulate(map(_weight, queue))]
+
+    def on_time(first: int) -> list[Request]:
+        last = min(bisect_right(ends, ends[first] + limit) - 1, first + most)
+        batch = queue[first : max(last, first + 1)]
+        rows, length = ends[first + len(batch)] - ends[first], max(map(_length, batch)) or 1
+        fits = start + placement.cautious(rows, length, len(batch)) <= batch[0].deadline
+        return batch if fits or batch[0].probe else []
+
+    batch = on_time(0)
+    if batch:
+        return batch
+    low, high = 1, len(queue)
+    while low < high:
+        middle = (low + high) // 2
+        if found := on_time(middle):
+            batch, high = found, middle
+        else:
+            low = middle + 1
+    # Requests of very unequal size can hide every fit from the bisection.
+    return batch or next(([r] for r in queue if _on_time_alone(r, placement, start)), [])
+
+
+def _candidates(
+    group: list[Lane], placement: Placement, limit: int, most: int, start: float
+) -> list[Request]:
+    """In deadline order: all that a full batch might make late, and one batch beyond them."""
+    queue: list[Request] = []
+    for lane in group:
+        requests = lane.requests
+        if len(requests) > most:
+            safe = start + placement.cautious(limit, group[-1].longest, most)
+            requests = requests[: bisect_left(requests, safe, key=_deadline) + most]
+        queue += requests
+    if len(group) > 1:
+        queue.sort(key=urgency)
+    return queue
+
+
+def _without_waste(batch: list[Request], placement: Placement) -> list[Request]:
+    """Only the first request, where padding would cost more than the launches that it saves."""
+    length = max(map(_length, batch)) or 1
+    _, launch, row_seconds = placement.rate(length)
+    padding = sum(request.weight * (length - request.length) for request in batch) / length
+    return batch[:1] if padding * row_seconds > launch * (len(batch) - 1) else batch

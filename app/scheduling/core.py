@@ -1,0 +1,316 @@
+"""The scheduler: what runs where and when, what is refused, and what has expired.
+
+It has no I/O and no clock: time is an argument and decisions are return values. An admitted request
+leaves exactly once: in a batch, as expired, by `cancel` or by `remove_model`. Only `retry` brings
+it back. docs/scheduling.md gives the policy and its reasons.
+"""
+
+from collections import deque
+from collections.abc import Iterable
+from itertools import count
+from math import inf
+
+from app.scheduling import admission, batching
+from app.scheduling.costs import Costs
+from app.scheduling.fleet import Flight, Model, Placement, Worker
+from app.scheduling.lanes import Lane
+from app.scheduling.load import OfferedWork
+from app.scheduling.work import Batch, Policy, Refusal, Request
+
+__all__ = ["Batch", "Policy", "Refusal", "Request", "Scheduler"]
+
+# A model limits its neighbours' batches for this long after its last request.
+_RECENT_SECONDS = 2.0
+
+
+class Scheduler:
+    def __init__(self, request_seconds: float = 4e-6) -> None:
+        """`request_seconds` is what a worker spends on each further request in a batch."""
+        self._request_seconds = request_seconds
+        self._models: dict[int, Model] = {}
+        self._workers: dict[int, Worker] = {}
+        # Models with queued work or recent traffic. The others cost a decision nothing.
+        self._active: dict[int, Model] = {}
+        self._retries: deque[list[Request]] = deque()
+        self._expired: list[Request] = []
+        self._offered = OfferedWork()
+        self._turns = count()
+        self._changed = False
+        self._wake_at = inf
+        # No worker is expected to be busy beyond this time.
+        self._all_free_at = -inf
+
+    def add_model(self, model: int, policy: Policy) -> None:
+        self._models[model] = Model(model, policy, self._turns)
+
+    def remove_model(self, model: int) -> list[Request]:
+        """Forget a model and give back its queued requests. Its running batches still finish."""
+        state = self._models.get(model)
+        if state is None:
+            return []
+        retried = [r for group in self._retries for r in group if r.model == model]
+        for request in retried:
+            self.cancel(request)
+        for placement in state.placements:
+            del placement.worker.placements[model]
+        del self._models[model]
+        self._active.pop(model, None)
+        return retried + state.lanes.drain()
+
+    def place(
+        self, model: int, worker: int, timings: Iterable[tuple[int, int, float]], depth: int = 1
+    ) -> None:
+        """The model is loaded on the worker, which may hold `depth` of its batches at once."""
+        state, host = self._models[model], self._workers[worker]
+        if model in host.placements:
+            state.placements.remove(host.placements[model])
+        placement = Placement(state, host, Costs(timings, self._request_seconds), depth)
+        host.placements[model] = placement
+        state.placements.append(placement)
+        state.forget()
+        self._changed = True
+
+    def add_worker(self, worker: int) -> None:
+        """It starts paused."""
+        self._workers[worker] = Worker(worker)
+
+    def pause(self, worker: int) -> None:
+        self._workers[worker].paused = True
+        self._changed = True
+
+    def resume(self, worker: int, now: float) -> None:
+        host = self._workers[worker]
+        host.paused, host.finished_at = False, now
+        self._changed = True
+
+    def remove_worker(self, worker: int) -> list[Batch]:
+        """Forget a worker and give back its batches, oldest first."""
+        host = self._workers.pop(worker, None)
+        if host is None:
+            return []
+        for placement in host.placements.values():
+            placement.model.placements.remove(placement)
+        self._changed = True
+        return [_land(host).batch for _ in range(len(host.flights))]
+
+    def admit(self, requests: list[Request], now: float, may_refuse: bool) -> Refusal | None:
+        """Queue the parts of one request, all or none. They share a model and a deadline."""
+        deadline = requests[0].deadline
+        model = self._models[requests[0].model]
+        model.timeout = deadline - now
+        if now >= model.stale_at:
+            self._refresh(model, now)
+        price = alone = 0.0
+        for request in requests:
+            request.weight = rows = request.rows or 1
+            request.arrival = now
+            row_work, row_price, row_alone = model.quotes.get(request.length) or model.quote(
+                request.length
+            )
+            request.work = rows * row_work + self._request_seconds
+            price += rows * row_price + self._request_seconds
+            alone += rows * row_alone
+        self._offered.add(price, now)
+        model.mean_price += (price - model.mean_price) / 32 if model.mean_price else price
+        lanes, most = model.lanes, model.policy.max_requests
+        if may_refuse and most is not None and lanes.count >= most:
+            return admission.full_queue(model, now)
+        # Most requests are so far from their deadline that a crude bound settles it.
+        bound = 2 * (lanes.backlog + alone)
+        if now + bound > deadline or self._all_free_at + bound > deadline:
+            refusal = admission.judge(model, requests, now)
+            if refusal and may_refuse:
+                return refusal
+        for request in requests:
+            lanes.add(request)
+        self._changed = True
+        return None
+
+    def offer_unseen(self, model: int, count: int, now: float) -> None:
+        """Count requests that were refused undecoded, at the price of a recent one."""
+        if state := self._models.get(model):
+            self._offered.add(count * state.mean_price, now)
+            if now >= state.stale_at:
+                self._refresh(state, now)
+
+    def cancel(self, request: Request) -> bool:
+        """True if the request was still queued, and is now dropped."""
+        place = request.place
+        if place is None:
+            return False
+        model = self._models[request.model]
+        if isinstance(place, Lane):
+            model.lanes.remove([request])
+        else:
+            place.remove(request)
+            request.place = None
+            model.retrying -= 1
+        self._changed = True
+        return True
+
+    def retry(self, groups: list[list[Request]], last: bool = False) -> None:
+        """Run each group as it is, alone on its worker, ahead of the lanes."""
+        queued = []
+        for group in filter(None, map(list, groups)):
+            model = self._models.get(group[0].model)
+            if model is None:
+                self._expired += group
+                continue
+            for request in group:
+                request.place = group
+            model.retrying += len(group)
+            queued.append(group)
+        if last:
+            self._retries.extend(queued)
+        else:
+            self._retries.extendleft(reversed(queued))
+        self._changed = True
+
+    def schedule(self, now: float) -> tuple[list[Batch], list[Request]]:
+        """The batches to send now, and the requests that can no longer be on time."""
+        if not self._changed and now < self._wake_at:
+            return [], []
+        self._changed, self._wake_at = False, inf
+        batches = []
+        # Every idle worker is served before any gets a second batch.
+        held, workers = 0, list(self._workers.values())
+        while workers:
+            for worker in workers:
+                if len(worker.flights) == held and not worker.paused:
+                    batch = self._next_batch(worker, now)
+                    if batch:
+                        batches.append(batch)
+            held += 1
+            workers = [w for w in workers if w.flights and w.flights[-1].depth > held]
+        expired, self._expired = self._expired, []
+        return batches, expired
+
+    def wake_at(self) -> float | None:
+        """When `schedule` is due though nothing happens. Only a model's delay asks for that."""
+        return None if self._wake_at == inf else self._wake_at
+
+    def finish(self, worker: int, seconds: float | None, now: float) -> Batch:
+        """The worker's oldest batch is back after `seconds` of service, or None if it raised."""
+        host = self._workers[worker]
+        batch, placement, sent, rows, _ = _land(host)
+        if seconds is not None:
+            host.learn_trip(now - max(sent, host.finished_at) - seconds)
+            shape = rows, batch.length or 1, len(batch.requests)
+            if batch.requests[0].probe:
+                placement.costs.believe(*shape, seconds)
+            if placement.costs.learn(*shape, seconds, now) or batch.requests[0].probe:
+                placement.model.forget()
+        host.finished_at = host.free_at = now
+        for flight in host.flights:
+            host.free_at += flight.batch.predicted
+        self._all_free_at = max(self._all_free_at, host.free_at)
+        self._changed = True
+        return batch
+
+    def shrink(self, batch: Batch) -> None:
+        """The batch ran out of device memory: halve the model's limit, to recover slowly."""
+        if model := self._models.get(batch.model):
+            # The end of the present refresh period stands in for the time.
+            model.shrink((batch.rows or 1) * (batch.length or 1), model.stale_at)
+
+    def pending(self, model: int) -> int:
+        """Requests queued or running."""
+        state = self._models.get(model)
+        return state.lanes.count + state.retrying + state.running if state else 0
+
+    def queue_depth(self, model: int) -> int:
+        state = self._models.get(model)
+        return state.lanes.count + state.retrying if state else 0
+
+    def predicted_wait(self, model: int, now: float) -> float:
+        """How long a request that arrives now would wait before it runs."""
+        state = self._models.get(model)
+        return admission.predicted_wait(state, now) if state else 0.0
+
+    def load(self, now: float) -> float:
+        """Work offered per second and worker, refusals included. Above 1 is overload."""
+        return self._offered.per_second(now) / max(1, len(self._workers))
+
+    def _refresh(self, model: Model, now: float) -> None:
+        model.refresh(now)
+        self._active = {
+            number: other
+            for number, other in self._active.items()
+            if other.lanes.count or now < other.stale_at + _RECENT_SECONDS
+        }
+        self._active[model.number] = model
+
+    def _next_batch(self, worker: Worker, now: float) -> Batch | None:
+        while self._retries and (group := self._first_retry(worker)):
+            if worker.flights:
+                return None
+            placement = worker.placements[group[0].model]
+            self._retries.remove(group)
+            placement.model.retrying -= len(group)
+            requests: list[Request] = []
+            for request in group:
+                request.place = None
+                hopeless = batching.is_hopeless(request, placement, now)
+                (self._expired if hopeless else requests).append(request)
+            if requests:
+                return self._send(placement, requests, now, depth=1)
+        return self._from_lanes(worker, now)
+
+    def _first_retry(self, worker: Worker) -> list[Request] | None:
+        while self._retries and not self._retries[0]:
+            self._retries.popleft()
+        return next((g for g in self._retries if g and g[0].model in worker.placements), None)
+
+    def _from_lanes(self, worker: Worker, now: float) -> Batch | None:
+        held = len(worker.flights)
+        placements = [
+            placement
+            for number, model in self._active.items()
+            if model.lanes.count
+            and (placement := worker.placements.get(number))
+            and placement.depth > held
+        ]
+        if len(placements) > 1:
+            placements.sort(key=lambda placement: next(iter(placement.model.lanes.by_wait)).turn)
+        for placement in placements:
+            seconds = self._neighbourly_seconds(placement, now)
+            requests, wake_at = batching.take(placement, seconds, now, self._expired)
+            self._wake_at = min(self._wake_at, wake_at)
+            if requests:
+                return self._send(placement, requests, now, placement.depth)
+        return None
+
+    def _neighbourly_seconds(self, placement: Placement, now: float) -> float:
+        """Half the deadline of any other model that has recent traffic on this worker."""
+        seconds = inf
+        for number, other in self._active.items():
+            recent = now < other.stale_at + _RECENT_SECONDS
+            if recent and other is not placement.model and number in placement.worker.placements:
+                seconds = min(seconds, other.timeout / 2)
+        # A neighbour's one impossible deadline must not end batching altogether.
+        return max(seconds, 2 * placement.costs.launch)
+
+    def _send(self, placement: Placement, requests: list[Request], now: float, depth: int) -> Batch:
+        model, worker, costs = placement.model, placement.worker, placement.costs
+        rows = weight = length = 0
+        for request in requests:
+            rows += request.rows
+            weight += request.weight
+            if request.length > length:
+                length = request.length
+        predicted = costs.typical(weight, length or 1, len(requests))
+        timed = costs.curve is not None
+        batch = Batch(worker.number, model.number, requests, rows, length, predicted, timed)
+        worker.free_at = max(worker.free_at, now + worker.trip) + predicted
+        self._all_free_at = max(self._all_free_at, worker.free_at)
+        worker.flights.append(Flight(batch, placement, now, weight, depth))
+        model.running += len(requests)
+        model.running_rows += weight
+        return batch
+
+
+def _land(worker: Worker) -> Flight:
+    flight = worker.flights.popleft()
+    flight.placement.model.running -= len(flight.batch.requests)
+    flight.placement.model.running_rows -= flight.weight
+    return flight

@@ -1,0 +1,165 @@
+"""Workers, models, and each model's placement on a worker, with the figures derived from costs."""
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from math import inf
+from typing import NamedTuple
+
+from app.scheduling.costs import Costs, length_class
+from app.scheduling.lanes import Lanes
+from app.scheduling.work import Batch, Policy
+
+# A batch this long spends 95% of its time on rows. A longer one would only add waiting.
+LAUNCHES_PER_BATCH = 20
+# How long figures derived from the costs are reused.
+_REFRESH_SECONDS = 0.5
+# After running out of memory, the limit grows back by a quarter this often.
+_RECOVERY_SECONDS = 30.0
+
+
+class Flight(NamedTuple):
+    batch: Batch
+    placement: "Placement"
+    sent: float
+    weight: int
+    # Batches that the worker may hold, this one included.
+    depth: int
+
+
+@dataclass(slots=True, eq=False)
+class Worker:
+    number: int
+    paused: bool = True
+    flights: deque[Flight] = field(default_factory=deque)
+    placements: dict[int, "Placement"] = field(default_factory=dict)
+    # When its batches should all be back; in the past if it has none.
+    free_at: float = -inf
+    finished_at: float = -inf
+    # What a batch takes beyond its service time: the pipes, and both ends waking up.
+    trip: float = 0.0
+
+    def learn_trip(self, seconds: float) -> None:
+        # Clipped, because a stall of the scheduler itself is no cost of the next batch.
+        self.trip += (min(max(seconds, 0.0), 4 * self.trip + 5e-4) - self.trip) / 10
+
+
+class Rate(NamedTuple):
+    """A full batch of one length on one worker, as a straight line."""
+
+    rows: int
+    launch: float
+    row_seconds: float
+
+
+class Quote(NamedTuple):
+    """What a row of one length costs, averaged over the model's workers."""
+
+    # Its share of a full batch.
+    work: float
+    # Its share of the most efficient batch that meets the deadline.
+    price: float
+    # A batch of this row alone on the slowest worker, cautiously.
+    alone: float
+
+
+@dataclass(slots=True, eq=False)
+class Placement:
+    model: "Model"
+    worker: Worker
+    costs: Costs
+    depth: int
+    rates: dict[int, Rate] = field(default_factory=dict)
+    _units_by_class: dict[int, int] = field(default_factory=dict)
+
+    def cautious(self, rows: int, length: int, requests: int = 1) -> float:
+        """From sending a batch to an idle worker until it is back, at a high quantile."""
+        costs = self.costs
+        return (costs.typical(rows, length, requests) + self.worker.trip) * costs.margin
+
+    def rate(self, length: int) -> Rate:
+        rate = self.rates.get(length)
+        if rate is None:
+            costs = self.costs
+            launch = costs.launch + self.worker.trip
+            rows = min(self.model.most_rows(length), max(1, self._units(length, launch) // length))
+            row_seconds = max(0.0, costs.typical(rows, length) - costs.launch) / rows
+            rate = self.rates[length] = Rate(rows, launch, row_seconds)
+        return rate
+
+    def forget(self) -> None:
+        self.rates.clear()
+        self._units_by_class.clear()
+
+    def _units(self, length: int, launch: float) -> int:
+        """The rows x length that run in the time allowed. One search serves a length class."""
+        size = length if length <= 8 else length_class(length)
+        units = self._units_by_class.get(size)
+        if units is None:
+            most = self.model.max_units // size + 1
+            units = size * self.costs.rows_within(LAUNCHES_PER_BATCH * launch, size, most)
+            self._units_by_class[size] = units
+        return units
+
+
+class Model:
+    def __init__(self, number: int, policy: Policy, turns: Iterator[int]) -> None:
+        self.number = number
+        self.policy = policy
+        self.lanes = Lanes(policy.padded and policy.mergeable, turns)
+        self.placements: list[Placement] = []
+        self.max_units = policy.max_units
+        self.running = self.running_rows = self.retrying = 0
+        # The time allowed to its latest request, and the price of a recent one.
+        self.timeout = inf
+        self.mean_price = 0.0
+        self.quotes: dict[int, Quote] = {}
+        self.stale_at = -inf
+        # When an idle server first turned a request away since the last probe.
+        self.doubted_since: float | None = None
+        self._recovers_at = -inf
+
+    def most_rows(self, length: int) -> int:
+        """What memory and the operator allow."""
+        if not self.policy.mergeable:
+            return 1
+        rows = self.max_units // length
+        return max(1, min(rows, self.policy.max_rows or rows))
+
+    def serving(self) -> list[Placement]:
+        return [placement for placement in self.placements if not placement.worker.paused]
+
+    def quote(self, length: int) -> Quote:
+        """Workers are averaged by their speeds, as that is how work divides among them."""
+        timed = [placement for placement in self.placements if placement.costs.curve]
+        work_rate = price_rate = alone = 0.0
+        for placement in timed:
+            rows, launch, row_seconds = placement.rate(length or 1)
+            work_rate += 1 / (row_seconds + launch / rows)
+            # A request waits for one batch and runs in the next, so each has half of its time.
+            spare = self.timeout / 2 - launch
+            if row_seconds * rows > spare:
+                rows = max(1, int(spare / row_seconds)) if spare > 0 else 1
+            price_rate += 1 / (row_seconds + launch / rows)
+            alone = max(alone, placement.cautious(1, length or 1))
+        count = len(timed)
+        quote = Quote(count / work_rate, count / price_rate, alone) if timed else Quote(0, 0, 0)
+        self.quotes[length] = quote
+        return quote
+
+    def shrink(self, units: int, now: float) -> None:
+        self.max_units = max(1, min(self.max_units, units // 2))
+        self._recovers_at = now + _RECOVERY_SECONDS
+        self.forget()
+
+    def refresh(self, now: float) -> None:
+        self.stale_at = now + _REFRESH_SECONDS
+        if self.max_units < self.policy.max_units and now >= self._recovers_at:
+            self.max_units = min(self.policy.max_units, self.max_units * 5 // 4 + 1)
+            self._recovers_at = now + _RECOVERY_SECONDS
+        self.forget()
+
+    def forget(self) -> None:
+        self.quotes.clear()
+        for placement in self.placements:
+            placement.forget()

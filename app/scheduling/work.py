@@ -1,0 +1,65 @@
+"""The plain data that goes in and out of the scheduler. Times are seconds on one clock."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    model: int
+    # Only requests with equal keys share a batch.
+    key: int
+    rows: int
+    length: int
+    deadline: float
+    payload: Any
+    # The rest belongs to the scheduler. While queued: the lane or the retry group that holds it.
+    place: Any = field(default=None, repr=False)
+    # Its rows, but at least one: an empty request still takes a place in a batch.
+    weight: int = 1
+    # Its share of an efficient batch's time, which is what it adds to the backlog.
+    work: float = 0.0
+    arrival: float = 0.0
+    order: int = 0
+    # Let through against the prediction, to find out whether the prediction still holds.
+    probe: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class Batch:
+    worker: int
+    model: int
+    requests: list[Request]
+    rows: int
+    length: int
+    # The typical service time. Deadlines are checked against a higher quantile.
+    predicted: float
+    # False when there was no timing at all to predict from.
+    timed: bool
+
+
+@dataclass(slots=True)
+class Policy:
+    """What a model allows."""
+
+    mergeable: bool
+    padded: bool
+    # The most rows x longest length in a batch.
+    max_units: int
+    max_rows: int | None = None
+    # How long a batch that is not full may wait for company.
+    delay: float = 0.0
+    # The most requests that may be queued.
+    max_requests: int | None = None
+
+
+@dataclass(slots=True)
+class Refusal:
+    # How long the request would have taken to finish.
+    wait: float
+    # How long the present backlog will take to drain.
+    retry_after: float
+    # The time before which no request of this model, however small, is expected to be admitted to
+    # finish. On an idle server it is the present, so refusing by it never shuts out a probe.
+    earliest_finish: float
+    queue_full: bool
