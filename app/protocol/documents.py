@@ -1,0 +1,128 @@
+"""Reads a JSON body into typed structs, leaving each tensor's values as unparsed text.
+
+Beyond strict JSON, a body may have a byte-order mark, comments, and the bare words NaN and
+Infinity. Those cost nothing until the strict parser has failed.
+"""
+
+import asyncio
+import codecs
+import re
+from typing import TypeAlias, TypeVar
+
+import msgspec
+from msgspec.json import Decoder
+
+from app.errors import Invalid
+from app.protocol.wording import clip
+
+T = TypeVar("T")
+Text: TypeAlias = bytes | memoryview | msgspec.Raw
+# The long arrays of numbers that were lifted out of a body, by the text that stands in for each.
+Lifted: TypeAlias = dict[bytes, memoryview]
+
+TOO_DEEP = "the JSON is nested too deeply"
+
+_BLOCK = 1 << 14
+_BLOCKS_PER_TURN = 128
+_STOPS = (b'"', b"{", b"}", b"/")
+# The quote can only close a key, since nothing else may stand before one that opens a string.
+_ARRAY_START = re.compile(rb'[^\\\s,:\[{]"\s*:\s*(\[)')
+_ARRAY_END = re.compile(rb'\]\s*(?:,\s*"|\})')
+_STRING = rb'"(?:[^"\\]++|\\.)*+"?'
+_COMMENT = re.compile(rb"(" + _STRING + rb")|//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
+_WORD = re.compile(_STRING + rb"|NaN|Infinity", re.DOTALL)
+_MASKS = {b"NaN": b"0e0", b"Infinity": b"0e000000"}
+_LONE_SURROGATE = re.compile(
+    rb"\\ud[89ab]..(?!\\ud[c-f])|(?<!\\ud[89ab]..)\\ud[c-f]", re.IGNORECASE
+)
+
+
+async def read_document(
+    body: bytes | memoryview, decoder: Decoder[T], *, lift: bool = True
+) -> tuple[T, Lifted]:
+    """Pass each `Raw` field of the result through `resolve`, unless `lift` is off."""
+    lifted: Lifted = {}
+    if lift and len(body) > 2 * _BLOCK:
+        body = await _lift_arrays(memoryview(body), lifted)
+    try:
+        return decoder.decode(body), lifted
+    except (ValueError, RecursionError):
+        pass
+    if len(body) > _BLOCK:
+        return await asyncio.to_thread(_read_leniently, body, decoder, bool(lifted)), lifted
+    return _read_leniently(body, decoder, bool(lifted)), lifted
+
+
+def resolve(text: Text, lifted: Lifted) -> Text:
+    return lifted.get(bytes(text), text) if lifted and len(text) < 32 else text
+
+
+def explain(error: Exception, text: Text) -> str:
+    """Why a parser failed on `text`."""
+    if isinstance(error, RecursionError):
+        return TOO_DEEP
+    if isinstance(error, UnicodeError):
+        return "the JSON is not UTF-8"
+    if isinstance(error, msgspec.ValidationError):
+        return clip(str(error), 300)
+    if _LONE_SURROGATE.search(text):
+        return "the JSON escapes half of a surrogate pair, which is no character"
+    return "not valid JSON: " + str(error).removeprefix("JSON is malformed: ")
+
+
+def _read_leniently(body: bytes | memoryview, decoder: Decoder[T], shortened: bool) -> T:
+    text = bytes(body).removeprefix(codecs.BOM_UTF8)
+    if not text.strip():
+        raise Invalid("the body is empty, where JSON was expected")
+    if b"\0" in text[:4]:
+        raise Invalid("the body is not JSON in UTF-8; it may be UTF-16 or binary data")
+    if b"//" in text or b"/*" in text:
+        text = _COMMENT.sub(lambda match: match[1] or b" " * len(match[0]), text)
+    masked = bytearray(text)
+    if b"NaN" in text or b"Infinity" in text:
+        masked[:] = _WORD.sub(lambda match: _MASKS.get(match[0], match[0]), text)
+    try:
+        document = decoder.decode(masked)
+    except (ValueError, RecursionError) as error:
+        reason = explain(error, text)
+        raise Invalid(reason.partition(" (byte")[0] if shortened else reason) from None
+    # Raw fields view this buffer, so the words are now back in them.
+    masked[:] = text
+    return document
+
+
+async def _lift_arrays(body: memoryview, lifted: Lifted) -> bytes | memoryview:
+    """The body with its long arrays of numbers replaced by short ones.
+
+    Merely skipping an array holds the parser, and so the event loop, for over a millisecond a
+    megabyte. Finding where it ends is thirty times faster, and can pause.
+    """
+    kept: list[bytes | memoryview] = []
+    done = 0
+    for start, end in await _stretches(body):
+        opening = _ARRAY_START.match(body, max(start - 2, 0), start + 256)
+        tail = max(start, end - _BLOCK)
+        last = tail + bytes(body[tail:end]).rfind(b"]")
+        if opening and _ARRAY_END.match(body, last, end + 1):
+            stand_in = b"[-0.0e-0%d]" % len(lifted)
+            lifted[stand_in] = body[opening.start(1) : last + 1]
+            kept += (body[done : opening.start(1)], stand_in)
+            done = last + 1
+    return b"".join([*kept, body[done:]]) if lifted else body
+
+
+async def _stretches(body: memoryview) -> list[tuple[int, int]]:
+    """The long spans that hold no string, object or comment."""
+    found = []
+    start = 0
+    for turn, offset in enumerate(range(0, len(body), _BLOCK), 1):
+        block = bytes(body[offset : offset + _BLOCK])
+        stops = [stop for stop in _STOPS if stop in block]
+        if stops:
+            end = offset + min(map(block.find, stops))
+            if end - start >= _BLOCK:
+                found.append((start, end))
+            start = offset + max(map(block.rfind, stops)) + 1
+        if turn % _BLOCKS_PER_TURN == 0:
+            await asyncio.sleep(0)
+    return found

@@ -1,0 +1,51 @@
+"""The JSON of an inference request. Unknown fields are ignored, and null means absent."""
+
+from typing import Annotated, Any
+
+from msgspec import Meta, Raw, Struct
+from msgspec.json import Decoder
+
+_INT64 = (1 << 63) - 1
+Count = Annotated[int, Meta(ge=0, le=_INT64)]
+# A negative size is refused later, where the tensor can be named.
+Size = Annotated[int, Meta(ge=-_INT64, le=_INT64)]
+
+
+class InputParameters(Struct, gc=False):
+    binary_data_size: Count | None = None
+    shared_memory_region: Any = None
+
+
+class Input(Struct, gc=False):
+    name: str
+    datatype: str
+    shape: list[Size]
+    data: Raw = Raw()
+    parameters: InputParameters | None = None
+
+
+class OutputParameters(Struct, gc=False):
+    binary_data: bool | None = None
+    classification: Count | None = None
+    shared_memory_region: Any = None
+
+
+class Output(Struct, gc=False):
+    name: str
+    parameters: OutputParameters | None = None
+
+
+class Parameters(Struct, gc=False):
+    binary_data_output: bool | None = None
+    # In microseconds; 0 leaves the deadline as it is.
+    timeout: Count | None = None
+
+
+class Envelope(Struct, gc=False):
+    inputs: list[Input]
+    id: str | None = None
+    outputs: list[Output] | None = None
+    parameters: Parameters | None = None
+
+
+ENVELOPE = Decoder(Envelope)

@@ -1,0 +1,229 @@
+"""POST /v2/models/{name}/infer: the Open Inference Protocol, with Triton's extensions."""
+
+import asyncio
+from typing import Any, TypeAlias
+
+import orjson
+
+from app.errors import Invalid
+from app.inference.model import Model
+from app.models.entry import Port, Signature
+from app.protocol.binary import read_numbers, read_raw, read_strings
+from app.protocol.classification import classify
+from app.protocol.documents import Lifted, read_document, resolve
+from app.protocol.envelope import ENVELOPE, Envelope, Input, Output
+from app.protocol.exchange import Reply, Request
+from app.protocol.ports import check_complete, count_values, from_graph, to_graph, unknown_input
+from app.protocol.reading import read_long_values
+from app.protocol.wording import clip, listed, quoted, shown
+from app.protocol.writing import (
+    SLICE_VALUES,
+    write_binary,
+    write_long_values,
+    write_values,
+)
+from workers.tensors import DATATYPES, Array, Tensors
+
+_HEADER_LENGTH = b"inference-header-content-length"
+_NO_BYTES = memoryview(b"")
+_NO_SHARED_MEMORY = "names a shared memory region, which this server does not support"
+
+# For each output to return: whether in binary, and how many classes (0 for the tensor itself).
+Wanted: TypeAlias = dict[str, tuple[bool, int]]
+
+
+async def infer(request: Request) -> Reply:
+    call = request.call
+    model = call.model(request.model, request.version)
+    signature = model.signature
+    if not signature.outputs:
+        raise Invalid(
+            f"model {quoted(model.name)} declares no tensors; "
+            f"send its rows to /v1/models/{model.name}:predict"
+        )
+    head, tail = request.body, _NO_BYTES
+    if (length := request.headers.get(_HEADER_LENGTH)) is not None:
+        head, tail = _split(request.body, length)
+    if length is not None and not head:
+        call.refuse_if_hopeless(model)
+        request_id, inputs = None, read_raw(tail, signature)
+        wanted = dict.fromkeys(signature.outputs, (True, 0))
+    else:
+        # No value is parsed yet, so a refusal is still cheap, and it knows the timeout.
+        envelope, lifted = await read_document(head, ENVELOPE)
+        if envelope.parameters and envelope.parameters.timeout:
+            call.set_timeout(envelope.parameters.timeout / 1e6)
+        call.refuse_if_hopeless(model)
+        request_id, wanted = envelope.id, _wanted(envelope, signature)
+        inputs = await _read_inputs(envelope.inputs, lifted, tail, signature)
+    if signature.max_rows:
+        _check_rows(inputs, model, signature.max_rows)
+    for name, array in inputs.items():
+        if (port := signature.inputs[name]).graph_shape is not None:
+            inputs[name] = to_graph(array, port)
+    if model.entry.task == "pipeline":
+        outputs = await model.task.infer(call, inputs)
+    else:
+        outputs = await call.infer(model, inputs, tuple(wanted))
+    return await _reply(model, request_id, outputs, wanted)
+
+
+def _split(body: bytes | memoryview, length: bytes) -> tuple[memoryview, memoryview]:
+    length = length.strip()
+    if not length.isdigit() or len(length) > 18 or (size := int(length)) > len(body):
+        raise Invalid(
+            f"Inference-Header-Content-Length must be from 0 to the body's {len(body)} bytes, "
+            f"got {quoted(length.decode('latin-1'))}"
+        )
+    view = memoryview(body)
+    return view[:size], view[size:]
+
+
+def _wanted(envelope: Envelope, signature: Signature) -> Wanted:
+    binary = bool(envelope.parameters and envelope.parameters.binary_data_output)
+    if not envelope.outputs:
+        return dict.fromkeys(signature.outputs, (binary, 0))
+    wanted: Wanted = {}
+    for output in envelope.outputs:
+        if (port := signature.outputs.get(output.name)) is None:
+            raise Invalid(
+                f"unknown output {quoted(output.name)}; the model gives {listed(signature.outputs)}"
+            )
+        wanted.setdefault(output.name, _form(output, port, binary))
+    return wanted
+
+
+def _form(output: Output, port: Port, binary: bool) -> tuple[bool, int]:
+    if (asked := output.parameters) is None:
+        return binary, 0
+    if asked.shared_memory_region is not None:
+        raise Invalid(f"output {quoted(port.name)} {_NO_SHARED_MEMORY}")
+    if asked.classification and port.datatype in ("BYTES", "BOOL"):
+        raise Invalid(f"output {quoted(port.name)} is {port.datatype}, and has no scores to rank")
+    return binary if asked.binary_data is None else asked.binary_data, asked.classification or 0
+
+
+async def _read_inputs(
+    tensors: list[Input], lifted: Lifted, tail: memoryview, signature: Signature
+) -> Tensors:
+    inputs: Tensors = {}
+    for tensor in tensors:
+        name = tensor.name
+        port = signature.inputs.get(name)
+        if port is None or tensor.datatype != port.datatype or name in inputs:
+            raise _misfit(tensor, signature)
+        count = count_values(tensor.shape, port)
+        size = _binary_size(tensor, len(tail)) if tensor.parameters or not tensor.data else None
+        if size is None:
+            data = resolve(tensor.data, lifted) if lifted else tensor.data
+            values = await read_long_values(data, name, port.datatype)
+        else:
+            packed, tail = tail[:size], tail[size:]
+            if port.datatype == "BYTES":
+                values = await read_strings(packed, port)
+            else:
+                values = read_numbers(packed, port, count)
+        if len(values) != count:
+            raise Invalid(
+                f"input {quoted(name)} expects {clip(str(count))} values for its shape "
+                f"{shown(tensor.shape)}, got {len(values)}"
+            )
+        inputs[name] = values.reshape(tensor.shape)
+    if len(inputs) < len(signature.inputs):
+        check_complete(inputs, signature)
+    if tail:
+        raise Invalid(f"the body has {len(tail)} bytes more than its binary_data_size values claim")
+    return inputs
+
+
+def _misfit(tensor: Input, signature: Signature) -> Invalid:
+    if (port := signature.inputs.get(tensor.name)) is None:
+        return unknown_input(tensor.name, signature)
+    if tensor.datatype == port.datatype:
+        return Invalid(f"input {quoted(port.name)} is given twice")
+    return Invalid(
+        f"input {quoted(port.name)} expects datatype {port.datatype}, got {quoted(tensor.datatype)}"
+    )
+
+
+def _binary_size(tensor: Input, available: int) -> int | None:
+    """None for a tensor whose values are in the JSON."""
+    size = None
+    if tensor.parameters:
+        if tensor.parameters.shared_memory_region is not None:
+            raise Invalid(f"input {quoted(tensor.name)} {_NO_SHARED_MEMORY}")
+        size = tensor.parameters.binary_data_size
+    has_data = len(tensor.data) > 4 or bytes(tensor.data) not in (b"", b"null")
+    if has_data == (size is not None):
+        raise Invalid(
+            f"input {quoted(tensor.name)} expects either data or the parameter binary_data_size, "
+            f"got {'both' if has_data else 'neither'}"
+        )
+    if size is not None and size > available:
+        raise Invalid(
+            f"input {quoted(tensor.name)} has a binary_data_size of {size}, but {available} "
+            "bytes are left after Inference-Header-Content-Length and the inputs before it"
+        )
+    return size
+
+
+def _check_rows(inputs: Tensors, model: Model, most: int) -> None:
+    first = None
+    for name, array in inputs.items():
+        if not array.ndim or name in model.findings.shared_inputs:
+            continue
+        rows = len(array)
+        if not 1 <= rows <= most:
+            raise Invalid(
+                f"input {quoted(name)} expects 1 to {most} rows (max_batch_size), got {rows}"
+            )
+        first = first or name
+        if rows != len(inputs[first]):
+            raise Invalid(
+                f"input {quoted(name)} expects {len(inputs[first])} rows, as {quoted(first)} has, "
+                f"got {rows}"
+            )
+
+
+async def _reply(model: Model, request_id: str | None, outputs: Tensors, wanted: Wanted) -> Reply:
+    signature = model.signature
+    described: list[dict[str, Any]] = []
+    blobs: list[bytes | memoryview] = []
+    long: list[Array] = []
+    for name, (binary, top) in wanted.items():
+        array, port = outputs[name], signature.outputs[name]
+        if port.graph_shape is not None:
+            array = from_graph(array, port)
+        if top and array.size <= SLICE_VALUES // 4:
+            array = classify(array, port, top, signature.batched)
+        elif top:
+            array = await asyncio.to_thread(classify, array, port, top, signature.batched)
+        output = {"name": name, "datatype": DATATYPES[array.dtype], "shape": array.shape}
+        described.append(output)
+        if binary:
+            blobs.append(await write_binary(array))
+            described[-1]["parameters"] = {"binary_data_size": len(blobs[-1])}
+        elif array.size <= SLICE_VALUES:
+            described[-1]["data"] = orjson.Fragment(write_values(array.ravel()))
+        else:
+            described[-1]["data"] = _GAP
+            long.append(array.ravel())
+    document = {"model_name": model.name, "model_version": model.version, "outputs": described}
+    head = orjson.dumps({"id": request_id, **document} if request_id else document)
+    chunks = await _fill_gaps(head, long) if long else [head]
+    if not blobs:
+        return Reply(chunks)
+    header = b"inference-header-content-length: %d\r\n" % sum(map(len, chunks))
+    return Reply([*chunks, *blobs], b"application/octet-stream", header)
+
+
+# JSON never holds a NUL byte, so one can mark where a long output's pieces belong.
+_GAP = orjson.Fragment(b"\0")
+
+
+async def _fill_gaps(head: bytes, arrays: list[Array]) -> list[bytes | memoryview]:
+    first, *rest = head.split(b"\0")
+    chunks: list[bytes | memoryview] = [first]
+    for array, after in zip(arrays, rest, strict=True):
+        chunks += [*await write_long_values(array), after]
+    return chunks

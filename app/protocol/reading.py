@@ -1,0 +1,198 @@
+"""From the text of a JSON array to a flat array of one datatype. Nothing is cast or wrapped."""
+
+import asyncio
+import json
+import math
+import struct
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+import numpy as np
+import simdjson
+
+from app.errors import Invalid
+from app.protocol.documents import TOO_DEEP, Text, explain
+from app.protocol.wording import clip, quoted
+from workers.tensors import DTYPES, Array
+
+# About a third of a millisecond of parsing, after which other requests get a turn.
+SLICE_BYTES = 1 << 17
+# Below this, a list of Python numbers is cheaper than NumPy's fixed cost for a range check.
+_SHORT_BYTES = 768
+_MAX_DEPTH = 1000
+
+_FLOATS = {"FP16", "FP32", "FP64", "BF16"}
+_LIMITS = {
+    name: (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max))
+    for name, dtype in DTYPES.items()
+    if "INT" in name
+}
+_FORMATS = {
+    **{"UINT8": "B", "UINT16": "H", "UINT32": "I", "UINT64": "Q"},
+    **{"INT8": "b", "INT16": "h", "INT32": "i", "INT64": "q"},
+    **{"FP16": "e", "FP32": "f", "FP64": "d"},
+}
+_KINDS: dict[str, type] = {
+    **dict.fromkeys(_LIMITS, int),
+    **dict.fromkeys(_FLOATS, float),
+    "BOOL": bool,
+    "BYTES": str,
+}
+_EXPECTED = {int: "integers", float: "numbers", bool: "true or false", str: "strings"}
+_FLAT = {name: msgspec.json.Decoder(list[kind]) for name, kind in _KINDS.items()}  # type: ignore[valid-type]
+_PARSER = simdjson.Parser()
+
+
+def read_values(text: Text, name: str, datatype: str) -> Array:
+    """The values of a flat or nested JSON array, in order, for the input `name`."""
+    try:
+        code = _FORMATS.get(datatype)
+        if code is None:
+            if datatype != "BF16":
+                return np.array(_FLAT[datatype].decode(text), DTYPES[datatype])
+        elif len(text) < _SHORT_BYTES:
+            values = _FLAT[datatype].decode(text)
+            return np.frombuffer(struct.pack(f"<{len(values)}{code}", *values), DTYPES[datatype])
+    except (ValueError, OverflowError, struct.error):
+        pass
+    text = bytes(text)
+    array = _read_numbers(text, datatype)
+    return _read_one_by_one(text, name, datatype) if array is None else array
+
+
+async def read_long_values(text: Text, name: str, datatype: str) -> Array:
+    """As `read_values`, giving other requests a turn after each slice."""
+    if len(text) <= SLICE_BYTES:
+        return read_values(text, name, datatype)
+    if datatype == "BYTES":
+        # A comma may lie inside a string, so there is no cheap place to cut.
+        return await asyncio.to_thread(read_values, text, name, datatype)
+    parts = []
+    for piece in _slices(memoryview(text), name):
+        parts.append(read_values(piece, name, datatype))
+        await asyncio.sleep(0)
+    if len(parts) < 16:
+        return np.concatenate(parts)
+    return await asyncio.to_thread(np.concatenate, parts)
+
+
+def _slices(text: memoryview, name: str) -> Iterator[bytes]:
+    """Cuts at commas, and closes and reopens the brackets, so that each slice is JSON itself."""
+    start = depth = 0
+    while start <= len(text):
+        size = SLICE_BYTES
+        while b"," not in (piece := bytes(text[start : start + size])) and len(piece) == size:
+            size *= 8
+        last = start + size >= len(text)
+        if not last:
+            piece = piece[: piece.rfind(b",")]
+        if b'"' in piece or b"{" in piece:
+            raise Invalid(f"input {quoted(name)} has a string or an object among its values")
+        opened = depth
+        if b"[" in piece or b"]" in piece:
+            depth += piece.count(b"[") - piece.count(b"]")
+        if depth > _MAX_DEPTH:
+            raise Invalid(f"input {quoted(name)}: {TOO_DEEP}")
+        bare = piece.strip()
+        if last != (depth == 0) or depth < 0 or bare[:1] in b"]" or bare.endswith(b"["):
+            raise Invalid(f"input {quoted(name)}: not valid JSON: a stray comma or bracket")
+        yield b"".join((b"[" * opened, piece, b"]" * depth))
+        start += len(piece) + 1
+
+
+def _read_numbers(text: bytes, datatype: str) -> Array | None:
+    """With no Python object for each number. None where a value is unusual or wrong."""
+    if datatype in _FLOATS:
+        code, wide = "d", "<f8"
+    elif datatype in _LIMITS:
+        code, wide = ("u", "<u8") if datatype == "UINT64" else ("i", "<i8")
+    else:
+        return None
+    # A parser keeps the memory of the largest text that it has seen.
+    parser = _PARSER if len(text) <= 2 * SLICE_BYTES else simdjson.Parser()
+    try:
+        values = np.frombuffer(parser.parse(text).as_buffer(of_type=code), wide)  # type: ignore
+    except (ValueError, TypeError, RuntimeError, AttributeError):
+        return None
+    if values.dtype == DTYPES[datatype] or not values.size:
+        return values.astype(DTYPES[datatype], copy=False)
+    if datatype in _LIMITS:
+        low, high = _LIMITS[datatype]
+        fits = low <= values.min() and values.max() <= high
+        return values.astype(DTYPES[datatype]) if fits else None
+    with np.errstate(over="ignore"):
+        narrow = values.astype(DTYPES[datatype])
+    return None if np.isinf(narrow).any() else narrow
+
+
+def _read_one_by_one(text: bytes, name: str, datatype: str) -> Array:
+    """Reads NaN, Infinity and nested strings or booleans, and names the value that is wrong."""
+    try:
+        nested = json.loads(text.decode(), parse_float=_finite)
+    except (ValueError, RecursionError) as error:
+        reason = error.msg if isinstance(error, json.JSONDecodeError) else None
+        raise Invalid(f"input {quoted(name)}: {explain(_plain(error, reason), text)}") from None
+    if not isinstance(nested, list):
+        raise Invalid(f"input {quoted(name)} expects an array of values, got {_spelt(nested)}")
+    values = _flattened(nested)
+    kind = _KINDS[datatype]
+    for value in values:
+        if type(value) is not kind and not (kind is float and type(value) is int):
+            expected = f"{_EXPECTED[kind]} ({datatype})"
+            raise Invalid(f"input {quoted(name)} expects {expected}, got {_spelt(value)}")
+    if kind is int:
+        low, high = _LIMITS[datatype]
+        for value in values:
+            if not low <= value <= high:
+                expected = f"{datatype} values from {low} to {high}"
+                raise Invalid(f"input {quoted(name)} expects {expected}, got {_spelt(value)}")
+    if kind is float:
+        return _narrowed(values, name, datatype)
+    return np.array(values, DTYPES[datatype])
+
+
+def _finite(number: str) -> float:
+    if math.isinf(value := float(number)):
+        raise msgspec.ValidationError(f"{clip(number)} is too large for any datatype")
+    return value
+
+
+def _plain(error: Exception, reason: str | None) -> Exception:
+    """Without the position, which would count from a slice and not from the body."""
+    if reason is not None:
+        return ValueError(reason)
+    return ValueError("a number has too many digits") if type(error) is ValueError else error
+
+
+def _flattened(nested: list[Any]) -> list[Any]:
+    values = []
+    open_lists = [iter(nested)]
+    while open_lists:
+        for value in open_lists[-1]:
+            if type(value) is list:
+                open_lists.append(iter(value))
+                break
+            values.append(value)
+        else:
+            open_lists.pop()
+    return values
+
+
+def _narrowed(values: list[float], name: str, datatype: str) -> Array:
+    try:
+        wide = np.array(values, np.float64)
+    except OverflowError:
+        culprit = max((value for value in values if type(value) is int), key=abs)
+    else:
+        with np.errstate(over="ignore", invalid="ignore"):
+            narrow = wide.astype(DTYPES[datatype])
+            overflowed = np.isinf(narrow) & np.isfinite(wide)
+        if not overflowed.any():
+            return narrow
+        culprit = values[overflowed.argmax()]
+    raise Invalid(f"input {quoted(name)} got {_spelt(culprit)}, which is too large for {datatype}")
+
+
+def _spelt(value: object) -> str:
+    return "an object" if isinstance(value, dict) else clip(json.dumps(value), 40)
