@@ -1,0 +1,110 @@
+"""Serves a folder's `predict` function: on rows, on tensors, and to other pipelines."""
+
+import asyncio
+import inspect
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from app.errors import Invalid, UserError
+from app.inference.call import Call
+from app.models.entry import ServedModel
+from app.tasks.pipeline_faults import contained
+from app.tasks.pipeline_import import import_pipeline
+from app.tasks.pipeline_models import Misuse, Models
+from app.tasks.pipeline_types import Schema, Types
+from app.tasks.pipeline_values import to_json, to_tensor
+from workers.tensors import Tensors
+
+# Of one request. Enough to fill batches, while what they have decoded still fits in memory.
+ROWS_IN_FLIGHT = 64
+
+
+class Pipeline:
+    def __init__(self, served: ServedModel) -> None:
+        folder = Path(served.entry.folder).absolute()
+        self._name = served.entry.name
+        self._stems = sorted(file.stem for file in folder.glob("*.onnx"))
+        self._outputs = served.signature.outputs
+        predict = getattr(import_pipeline(folder, self), "predict", None)
+        if not inspect.isfunction(predict):
+            raise UserError(f"{folder / 'pipeline.py'} has no `async def predict(models, ...)`")
+        code = inspect.unwrap(predict).__code__
+        place = f"{code.co_filename}, line {code.co_firstlineno}"
+        if not inspect.iscoroutinefunction(predict):
+            raise UserError(f"{place}: predict must be an `async def` that returns its result")
+        try:
+            self._types = Types(predict, served.signature.inputs)
+        except Exception as error:
+            raise UserError(f"{place}: the signature of predict: {error}") from None
+        self._predict = predict
+
+    def schemas(self) -> tuple[Schema, Schema]:
+        """The JSON Schemas of one row in, and of one row out."""
+        return self._types.schemas
+
+    async def predict_rows(self, call: Call, rows: list[Any]) -> list[Any]:
+        """Every row is validated before any runs, and the first to fail ends them all."""
+        prefixes = [f"row {index}: " for index in range(len(rows))] if len(rows) > 1 else [""]
+        arguments = []
+        for prefix, row in zip(prefixes, rows, strict=False):
+            with contained(self._name, prefix):
+                arguments.append(self._types.arguments(row))
+        results: list[Any] = [None] * len(rows)
+        waiting = enumerate(arguments)
+
+        async def take_rows() -> None:
+            for index, keywords in waiting:
+                with contained(self._name, prefixes[index]):
+                    results[index] = self._row_out(await self._run(call, keywords))
+
+        tasks = [asyncio.create_task(take_rows()) for _ in arguments[:ROWS_IN_FLIGHT]]
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+        return results
+
+    async def infer(self, call: Call, inputs: Tensors) -> Tensors:
+        if not self._outputs:
+            raise Invalid(
+                f"pipeline {self._name!r} declares no tensors; "
+                f"use POST /v1/models/{self._name}:predict"
+            )
+        with contained(self._name):
+            keywords = self._types.arguments(self._types.row_from(inputs))
+            return self._tensors_out(await self._run(call, keywords))
+
+    async def serve_another(self, call: Call, values: dict[str, Any], depth: int) -> Any:
+        """For another pipeline, which gets exceptions and results as they are."""
+        result = await self._run(call, self._types.arguments(values), depth)
+        return self._tensors_out(result) if self._outputs else result
+
+    async def _run(self, call: Call, keywords: dict[str, Any], depth: int = 0) -> Any:
+        with Models(call, self._name, self._stems, depth) as models:
+            return await self._predict(models, **keywords)
+
+    def _row_out(self, result: Any) -> Any:
+        try:
+            plain = to_json(result)
+        except ValueError as error:
+            raise Misuse(f"what predict returned has no JSON form: {error}") from None
+        try:
+            self._types.check_result(result)
+        except ValueError as error:
+            raise Misuse(f"predict did not return what its annotation says: {error}") from None
+        return plain
+
+    def _tensors_out(self, result: Any) -> Tensors:
+        if not isinstance(result, Mapping) and len(self._outputs) == 1:
+            result = dict.fromkeys(self._outputs, result)
+        tensors = {}
+        for name, port in self._outputs.items():
+            if not isinstance(result, Mapping) or name not in result:
+                raise Misuse(f"predict must return a dict with the output {name!r} in it")
+            try:
+                tensors[name] = to_tensor(result[name], port)
+            except ValueError as error:
+                raise Misuse(f"output {name!r} is not as model.yaml declares it: {error}") from None
+        return tensors

@@ -1,0 +1,110 @@
+"""The `models` that a pipeline's `predict` is given."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from app.errors import Invalid, NotFound
+from app.inference.call import Call
+from app.inference.model import Model
+from app.tasks.pipeline_values import to_array
+from workers.findings import TensorSpec
+from workers.tensors import DTYPES, Array, Tensors
+
+Caller: TypeAlias = Callable[..., Awaitable[Any]]
+
+# Pipelines that call each other in a circle end here.
+MAX_DEPTH = 16
+
+
+class Misuse(Exception):
+    """The pipeline's own mistake, in words that are safe to send to a client."""
+
+
+class NoSuchModel(Misuse, KeyError):
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class Models(Mapping[str, Caller]):
+    """One request's view: the folder's own models by stem, then every served model by name."""
+
+    def __init__(self, call: Call, pipeline: str, stems: list[str], depth: int = 0) -> None:
+        self._call = call
+        self._pipeline = pipeline
+        self._stems = stems
+        self._depth = depth
+        self._found: dict[str, Model] = {}
+        self._ended = False
+
+    def __enter__(self) -> "Models":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._ended = True
+
+    def __getitem__(self, name: str) -> Caller:
+        if name not in self._found:
+            self._found[name] = self._find(name)
+        return partial(self._run, name)
+
+    def __iter__(self) -> Iterator[str]:
+        served = (model.name for model in self._call.inference.models())
+        return iter(dict.fromkeys([*self._stems, *served]))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def _find(self, name: str) -> Model:
+        try:
+            if name in self._stems:
+                return self._call.inference.find(f"{self._pipeline}/{name}", owned=True)
+            return self._call.inference.find(name)
+        except NotFound:
+            raise NoSuchModel(f"there is no models[{name!r}], only {', '.join(self)}") from None
+
+    async def _run(self, name: str, /, *unnamed: Any, **values: Any) -> Any:
+        if self._ended:
+            # `gather` leaves the other branches running when one fails.
+            raise asyncio.CancelledError
+        if unnamed:
+            raise Misuse(f"models[{name!r}] takes its inputs by name")
+        model = self._found[name]
+        if model.entry.task == "pipeline":
+            if self._depth >= MAX_DEPTH:
+                raise Misuse(f"pipelines call each other more than {MAX_DEPTH} deep")
+            pipeline: Any = model.task
+            return await pipeline.serve_another(self._call, values, self._depth + 1)
+        try:
+            return await self._call.infer(model, _tensors(name, model, values))
+        except Invalid as error:
+            # Sizes and values usually come from the request, and the pipeline may catch this.
+            raise ValueError(f"the pipeline's call of models[{name!r}]: {error}") from None
+
+
+def _tensors(name: str, model: Model, values: dict[str, Any]) -> Tensors:
+    """Names, types and ranks are written in the code, so a wrong one is not the caller's fault."""
+    specs = {spec.name: spec for spec in model.findings.inputs}
+    required = [spec.name for spec in specs.values() if not spec.optional]
+    if not set(required) <= values.keys() <= specs.keys():
+        given = ", ".join(values) or "nothing"
+        raise Misuse(f"models[{name!r}] takes {', '.join(required)}, and was given {given}")
+    return {key: _tensor(name, specs[key], value) for key, value in values.items()}
+
+
+def _tensor(name: str, spec: TensorSpec, value: Any) -> Array:
+    dtype = DTYPES[spec.datatype]
+    place = f"input {spec.name!r} of models[{name!r}]"
+    if isinstance(value, np.ndarray) and value.dtype != dtype and spec.datatype != "BYTES":
+        raise Misuse(f"{place} takes {dtype}, and was given {value.dtype}")
+    try:
+        array = to_array(value, dtype)
+    except ValueError as error:
+        raise ValueError(f"{place}: {error}") from None
+    if spec.shape is not None and array.ndim != len(spec.shape):
+        wanted = ", ".join(str(-1 if size is None else size) for size in spec.shape)
+        raise Misuse(f"{place} takes shape [{wanted}], and was given {list(array.shape)}")
+    return array

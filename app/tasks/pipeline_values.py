@@ -1,0 +1,73 @@
+"""Converts between what travels (JSON, tensors) and what a pipeline's code holds."""
+
+import base64
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
+
+from app.models.entry import Port
+from workers.tensors import DTYPES, Array
+
+_URL_SAFE = str.maketrans("-_", "+/", " \t\r\n=")
+
+
+def from_base64(text: str) -> bytes:
+    """Either alphabet, wrapped or not, padded or not. Raises ValueError."""
+    bare = text.translate(_URL_SAFE)
+    return base64.b64decode(bare + "=" * (-len(bare) % 4), validate=True)
+
+
+def to_json(value: Any) -> Any:
+    """Plain lists, dicts and scalars. Raises for a value that has no JSON form."""
+    if value is None or type(value) in (str, int, float, bool):
+        return value
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist() if value.dtype.kind in "biuf" else to_json(value.tolist())
+    if isinstance(value, bytes | bytearray | memoryview):
+        return base64.b64encode(value).decode()
+    if isinstance(value, Mapping):
+        return {str(to_json(key)): to_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        return [to_json(item) for item in value]
+    if isinstance(value, BaseModel):
+        return to_json(value.model_dump(by_alias=True))
+    if dataclasses.is_dataclass(value):
+        return {f.name: to_json(getattr(value, f.name)) for f in dataclasses.fields(value)}
+    return to_jsonable_python(value)
+
+
+def to_array(value: Any, dtype: np.dtype[Any] | None) -> Array:
+    """An array of `dtype`, with no value changed beyond rounding. Raises ValueError."""
+    if dtype is not None and dtype.kind in "OU":
+        strings = np.asarray(value, object)
+        if not all(isinstance(item, str) for item in strings.flat):
+            raise ValueError("expected strings, in rows of equal length")
+        return strings
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        raise ValueError("its rows differ in length") from None
+    if dtype is None or array.dtype == dtype:
+        return array
+    if array.dtype.kind in "OUSc":
+        raise ValueError(f"expected numbers of type {dtype}")
+    with np.errstate(all="ignore"):
+        cast = array.astype(dtype)
+    if dtype.kind in "biu" and not np.array_equal(cast, array):
+        raise ValueError(f"it holds values that {dtype} cannot")
+    return cast
+
+
+def to_tensor(value: Any, port: Port) -> Array:
+    """An array as model.yaml declares it. Raises ValueError."""
+    array = to_array(value, DTYPES[port.datatype])
+    if port.shape is not None and (
+        array.ndim != len(port.shape)
+        or any(want not in (-1, got) for want, got in zip(port.shape, array.shape, strict=True))
+    ):
+        raise ValueError(f"expected shape {list(port.shape)}, got {list(array.shape)}")
+    return array
