@@ -28,9 +28,9 @@ _STOPS = (b'"', b"{", b"}", b"/")
 # The quote can only close a key, since nothing else may stand before one that opens a string.
 _ARRAY_START = re.compile(rb'[^\\\s,:\[{]"\s*:\s*(\[)')
 _ARRAY_END = re.compile(rb'\]\s*(?:,\s*"|\})')
-_STRING = rb'"(?:[^"\\]++|\\.)*+"?'
-_COMMENT = re.compile(rb"(" + _STRING + rb")|//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
-_WORD = re.compile(_STRING + rb"|NaN|Infinity", re.DOTALL)
+STRING = rb'"(?:[^"\\]++|\\.)*+"?'
+_COMMENT = re.compile(rb"(" + STRING + rb")|//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
+_WORD = re.compile(STRING + rb"|NaN|Infinity", re.DOTALL)
 _MASKS = {b"NaN": b"0e0", b"Infinity": b"0e000000"}
 _LONE_SURROGATE = re.compile(
     rb"\\ud[89ab]..(?!\\ud[c-f])|(?<!\\ud[89ab]..)\\ud[c-f]", re.IGNORECASE

@@ -28,10 +28,11 @@ _LIMITS = {
     for name, dtype in DTYPES.items()
     if "INT" in name
 }
+# NumPy's type codes are also those of `struct`, once the sizes of C's long are pinned.
 _FORMATS = {
-    **{"UINT8": "B", "UINT16": "H", "UINT32": "I", "UINT64": "Q"},
-    **{"INT8": "b", "INT16": "h", "INT32": "i", "INT64": "q"},
-    **{"FP16": "e", "FP32": "f", "FP64": "d"},
+    name: {"l": "q", "L": "Q"}.get(dtype.char, dtype.char)
+    for name, dtype in DTYPES.items()
+    if name.startswith(("INT", "UINT", "FP"))
 }
 _KINDS: dict[str, type] = {
     **dict.fromkeys(_LIMITS, int),
@@ -129,10 +130,9 @@ def _read_numbers(text: bytes, datatype: str) -> Array | None:
 def _read_one_by_one(text: bytes, name: str, datatype: str) -> Array:
     """Reads NaN, Infinity and nested strings or booleans, and names the value that is wrong."""
     try:
-        nested = json.loads(text.decode(), parse_float=_finite)
+        nested = read_plain(text)
     except (ValueError, RecursionError) as error:
-        reason = error.msg if isinstance(error, json.JSONDecodeError) else None
-        raise Invalid(f"input {quoted(name)}: {explain(_plain(error, reason), text)}") from None
+        raise Invalid(f"input {quoted(name)}: {explain(error, text)}") from None
     if not isinstance(nested, list):
         raise Invalid(f"input {quoted(name)} expects an array of values, got {_spelt(nested)}")
     values = _flattened(nested)
@@ -152,17 +152,25 @@ def _read_one_by_one(text: bytes, name: str, datatype: str) -> Array:
     return np.array(values, DTYPES[datatype])
 
 
+def read_plain(text: Text) -> Any:
+    """As Python objects, NaN and Infinity included. Raises what `explain` can put in words."""
+    try:
+        return json.loads(str(text, "utf-8"), parse_float=_finite, parse_int=_whole)
+    except json.JSONDecodeError as error:
+        # Its position would count from the start of `text`, and not of the body.
+        raise ValueError(error.msg) from None
+
+
+def _whole(number: str) -> int:
+    if len(number) > 400:
+        raise msgspec.ValidationError(f"{clip(number)} is too large for any datatype")
+    return int(number)
+
+
 def _finite(number: str) -> float:
     if math.isinf(value := float(number)):
         raise msgspec.ValidationError(f"{clip(number)} is too large for any datatype")
     return value
-
-
-def _plain(error: Exception, reason: str | None) -> Exception:
-    """Without the position, which would count from a slice and not from the body."""
-    if reason is not None:
-        return ValueError(reason)
-    return ValueError("a number has too many digits") if type(error) is ValueError else error
 
 
 def _flattened(nested: list[Any]) -> list[Any]:

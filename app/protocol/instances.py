@@ -1,0 +1,223 @@
+"""From the rows of a request to the tensors that the model is fed. Knows nothing of HTTP.
+
+Rows go in one feed where they can: where their shapes are equal, they give equal values to the
+inputs that have no batch axis, and the model has a batch axis at all.
+"""
+
+import asyncio
+import re
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import msgspec
+import numpy as np
+from msgspec import Raw
+
+from app.errors import Invalid, TooLarge
+from app.models.entry import Port, Signature
+from app.protocol.documents import Lifted, Text, read_document, resolve
+from app.protocol.nesting import read_nested
+from app.protocol.ports import MAX_RANK, check_complete, fits, to_graph, unknown_input
+from app.protocol.wording import listed, quoted, shown
+from workers.tensors import Array, Shape, Tensors
+
+Row = TypeVar("Row")
+
+MAX_FEEDS = 4096
+# Of rows that are handled one at a time: objects, and rows of unequal shapes.
+MAX_INSTANCES = 100_000
+ROWS_PER_TURN = 256
+
+_OPENING = re.compile(rb"\[\s*(.)")
+_VALUES = msgspec.json.Decoder(list[Raw])
+_OBJECTS = msgspec.json.Decoder(list[dict[str, Raw]])
+
+
+@dataclass(slots=True)
+class Feed:
+    # Which of the request's rows it holds.
+    rows: Sequence[int]
+    # In the graph's shapes.
+    tensors: Tensors
+    # Axis 0 counts rows. Otherwise the feed is one instance, and its tensors are whole.
+    stacked: bool = True
+
+
+def row_shape(port: Port, signature: Signature, shared: Collection[str] = ()) -> Shape | None:
+    """What one row holds of a tensor."""
+    if port.shape is None or _is_whole(port, signature, shared):
+        return port.shape
+    return port.shape[1:]
+
+
+def bare_input(signature: Signature) -> Port | None:
+    """The input that a row stands for when it is not an object."""
+    ports = list(signature.inputs.values())
+    ports = [port for port in ports if not port.optional] or ports
+    return ports[0] if len(ports) == 1 else None
+
+
+def _is_whole(port: Port, signature: Signature, shared: Collection[str]) -> bool:
+    return not signature.batched or port.name in shared or port.shape == ()
+
+
+async def read_instances(
+    text: Text, signature: Signature, shared: Collection[str], lifted: Lifted | None = None
+) -> list[Feed]:
+    """`text` is a JSON array of rows, and `shared` names the inputs with no batch axis."""
+    text = resolve(text, lifted or {})
+    opening = _OPENING.match(text)
+    if opening is None:
+        raise Invalid("instances must be an array, with one entry for each row")
+    if opening[1] == b"]":
+        return []
+    if opening[1] == b"{":
+        objects = await _split(text, _OBJECTS)
+        feeds = None if lifted else await _stack_objects(objects, signature, shared)
+    else:
+        if (port := bare_input(signature)) is None:
+            names = listed(signature.inputs)
+            raise Invalid(f"each instance must be an object, with the inputs as keys: {names}")
+        if feeds := await _stack({port.name: text}, signature, shared):
+            return feeds
+        objects = [{port.name: cell} for cell in await _split(text, _VALUES)]
+    return feeds or await _group(objects, signature, shared, lifted or {})
+
+
+async def _split(text: Text, decoder: msgspec.json.Decoder[list[Row]]) -> list[Row]:
+    try:
+        rows, _ = await read_document(memoryview(text), decoder, lift=False)
+    except Invalid as error:
+        raise Invalid(f"instances: {error}") from None
+    if len(rows) > MAX_INSTANCES:
+        raise TooLarge(f"a request may hold {MAX_INSTANCES} such instances, got {len(rows)}")
+    return rows
+
+
+async def _stack_objects(
+    objects: list[dict[str, Raw]], signature: Signature, shared: Collection[str]
+) -> list[Feed] | None:
+    names = objects[0].keys()
+    if not names or not names <= signature.inputs.keys() or any(o.keys() != names for o in objects):
+        return None
+    check_complete(names, signature)
+    columns = {name: b"[%b]" % b",".join([cells[name] for cells in objects]) for name in names}
+    return await _stack(columns, signature, shared)
+
+
+async def _stack(
+    columns: Mapping[str, Text], signature: Signature, shared: Collection[str]
+) -> list[Feed] | None:
+    """The usual case, with no step for each row. None where the rows must be looked at singly."""
+    if any(_is_whole(signature.inputs[name], signature, shared) for name in columns):
+        return None
+    tensors: Tensors = {}
+    for name, text in columns.items():
+        port = signature.inputs[name]
+        if (array := await read_nested(text, port)) is None:
+            return None
+        shape = _fitted(array.shape[1:], port, row_shape(port, signature), False)
+        tensors[name] = array.reshape(len(array), *shape)
+    return _feeds(range(len(tensors[name])), tensors, signature, ())
+
+
+def _fitted(shape: Shape, port: Port, pattern: Shape | None, whole: bool) -> Shape:
+    """A bare value may stand for [value], and a whole tensor may leave out a first axis of 1."""
+    if fits(shape, pattern):
+        return shape
+    if pattern is not None and (whole or not shape) and fits((1, *shape), pattern):
+        return (1, *shape)
+    expected = f"at most {MAX_RANK} dimensions" if pattern is None else f"shape {shown(pattern)}"
+    raise Invalid(f"input {quoted(port.name)} expects {expected} in each row, got {shown(shape)}")
+
+
+async def _group(
+    objects: list[dict[str, Raw]], signature: Signature, shared: Collection[str], lifted: Lifted
+) -> list[Feed]:
+    whole = {name for name, port in signature.inputs.items() if _is_whole(port, signature, shared)}
+    groups: dict[Hashable, dict[int, Tensors]] = {}
+    shortened = set()
+    for index, cells in enumerate(objects):
+        try:
+            row, lacks_axis = await _read_row(cells, signature, shared, lifted)
+        except Invalid as error:
+            raise Invalid(f"instance {index}: {error}") from None
+        if lacks_axis:
+            shortened.add(index)
+        stackable = not whole.issuperset(row)
+        groups.setdefault(_key(row, whole) if stackable else index, {})[index] = row
+        _check_feeds(len(groups))
+        if lifted or index % ROWS_PER_TURN == ROWS_PER_TURN - 1:
+            await asyncio.sleep(0)
+    feeds = []
+    for rows in groups.values():
+        index, first = next(iter(rows.items()))
+        if whole.issuperset(first):
+            feeds.append(Feed([index], _for_graph(first, signature), index in shortened))
+            continue
+        stacked = {
+            name: np.stack([row[name] for row in rows.values()]) for name in first.keys() - whole
+        }
+        feeds += _feeds(list(rows), first | stacked, signature, whole)
+    _check_feeds(len(feeds))
+    return feeds
+
+
+async def _read_row(
+    cells: dict[str, Raw], signature: Signature, shared: Collection[str], lifted: Lifted
+) -> tuple[Tensors, bool]:
+    """The row's tensors, and whether any of them left out its first axis."""
+    row: Tensors = {}
+    lacks_axis = False
+    for name, cell in cells.items():
+        if (port := signature.inputs.get(name)) is None:
+            raise unknown_input(name, signature)
+        if port.optional and len(cell) == 4 and bytes(cell) == b"null":
+            continue
+        if (array := await read_nested(resolve(cell, lifted), port)) is None:
+            raise Invalid(
+                f"input {quoted(name)} expects lists of equal lengths, at most {MAX_RANK} deep"
+            )
+        whole = _is_whole(port, signature, shared)
+        shape = _fitted(array.shape, port, row_shape(port, signature, shared), whole)
+        lacks_axis |= shape != array.shape
+        row[name] = array.reshape(shape)
+    check_complete(row, signature)
+    return row, lacks_axis
+
+
+def _key(row: Tensors, whole: Collection[str]) -> Hashable:
+    return frozenset(
+        (name, array.shape, _contents(array) if name in whole else None)
+        for name, array in row.items()
+    )
+
+
+def _contents(array: Array) -> Hashable:
+    return tuple(array.flat) if array.dtype.hasobject else array.tobytes()
+
+
+def _feeds(
+    rows: Sequence[int], tensors: Tensors, signature: Signature, whole: Collection[str]
+) -> list[Feed]:
+    step = signature.max_rows or len(rows)
+    _check_feeds(-(-len(rows) // step))
+    feeds = []
+    for start in range(0, len(rows), step):
+        span = slice(start, start + step)
+        part = {name: array if name in whole else array[span] for name, array in tensors.items()}
+        feeds.append(Feed(rows[span], _for_graph(part, signature)))
+    return feeds
+
+
+def _for_graph(tensors: Tensors, signature: Signature) -> Tensors:
+    return {name: to_graph(array, signature.inputs[name]) for name, array in tensors.items()}
+
+
+def _check_feeds(count: int) -> None:
+    if count > MAX_FEEDS:
+        raise TooLarge(
+            f"these instances need more than {MAX_FEEDS} separate runs of the model; "
+            "send fewer in one request"
+        )

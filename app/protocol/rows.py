@@ -1,0 +1,58 @@
+"""POST /v1/models/{name}:predict: rows in, rows out, as TensorFlow Serving and KServe v1."""
+
+import asyncio
+import json
+
+import msgspec
+
+from app.errors import Invalid
+from app.inference.model import Model
+from app.protocol.documents import explain, read_document
+from app.protocol.exchange import Reply, Request
+from app.protocol.instances import read_instances
+from app.protocol.predictions import write_predictions
+from app.protocol.reading import SLICE_BYTES, read_plain
+
+
+class Body(msgspec.Struct, gc=False):
+    instances: msgspec.Raw
+
+
+_BODY = msgspec.json.Decoder(Body)
+
+
+async def predict(request: Request) -> Reply:
+    call = request.call
+    model = call.model(request.model, request.version)
+    if model.entry.task == "pipeline":
+        return await _predict_with_pipeline(request, model)
+    call.refuse_if_hopeless(model)
+    signature = model.signature
+    body, lifted = await read_document(request.body, _BODY)
+    feeds = await read_instances(body.instances, signature, model.findings.shared_inputs, lifted)
+    if not feeds:
+        return Reply([b'{"predictions":[]}'])
+    wanted = tuple(signature.outputs)
+    if len(feeds) == 1:
+        results = [await call.infer(model, feeds[0].tensors, wanted)]
+    else:
+        results = await call.infer_all(model, [feed.tensors for feed in feeds], wanted)
+    pieces = [b'{"predictions":', *await write_predictions(feeds, results, signature), b"}"]
+    return Reply(pieces if len(pieces) > 3 else [b"".join(pieces)])
+
+
+async def _predict_with_pipeline(request: Request, model: Model) -> Reply:
+    body, _ = await read_document(request.body, _BODY, lift=False)
+    try:
+        rows = read_plain(body.instances)
+    except (ValueError, RecursionError) as error:
+        raise Invalid(f"instances: {explain(error, body.instances)}") from None
+    if not isinstance(rows, list):
+        raise Invalid("instances must be an array, with one entry for each row")
+    # The standard library's encoder, because it alone writes NaN and integers of any size.
+    pieces = []
+    for prediction in await model.task.predict_rows(request.call, rows):
+        pieces.append(json.dumps(prediction, separators=(",", ":")).encode())
+        if len(pieces[-1]) > SLICE_BYTES // 8:
+            await asyncio.sleep(0)
+    return Reply([b'{"predictions":[%b]}' % b",".join(pieces)])
