@@ -79,6 +79,9 @@ class Findings(Struct, frozen=True, kw_only=True):
     output_shapes: dict[str, tuple[int | tuple[str, int], ...]] = {}
     # The most rows x length that one batch should hold, for its memory.
     max_units: int = 1 << 20
+    # How far past its prediction an honest batch may run, where cost follows the data and not the
+    # shapes, as in a decoding loop. The watchdog waits this much longer.
+    overrun_seconds: float = 0.0
     # The shapes of a small request that the model accepts, where one is known.
     example_shapes: dict[str, Shape] = {}
     # Which faster form of the model was chosen, so that no other worker repeats the trial.
