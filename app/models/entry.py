@@ -19,6 +19,26 @@ class QueuePolicy(Struct, frozen=True, kw_only=True):
     allow_timeout_override: bool = True
 
 
+class Port(Struct, frozen=True, kw_only=True):
+    """An input or output as clients see it."""
+
+    name: str
+    datatype: str
+    # -1 is a free dimension; None, an unknown rank.
+    shape: tuple[int, ...] | None
+    # What the graph sees instead, batch dimension included, where the two differ.
+    graph_shape: tuple[int, ...] | None = None
+    optional: bool = False
+    labels: tuple[str, ...] = ()
+    classes: tuple[int | str, ...] | None = None
+
+
+class LabelFile(Struct, frozen=True):
+    name: str
+    # Blank lines and comments included: only the model can say whether they name classes.
+    lines: tuple[str, ...]
+
+
 class ModelEntry(Struct, frozen=True, kw_only=True):
     """One loadable version of a model."""
 
@@ -37,22 +57,15 @@ class ModelEntry(Struct, frozen=True, kw_only=True):
     queue: QueuePolicy = QueuePolicy()
     # What its task's handler needs to know, from model.yaml and the files beside the model.
     task_options: dict[str, Any] = {}
+    # By output name.
+    labels: dict[str, LabelFile] = {}
+    # The tensors that a pipeline's model.yaml declares.
+    inputs: tuple[Port, ...] = ()
+    outputs: tuple[Port, ...] = ()
+    # Its config.pbtxt as JSON, defaults filled in. None outside a Triton repository.
+    triton: dict[str, Any] | None = None
     # For the operator: settings that were ignored, and the like.
     warnings: tuple[str, ...] = ()
-
-
-class Port(Struct, frozen=True, kw_only=True):
-    """An input or output as clients see it."""
-
-    name: str
-    datatype: str
-    # -1 is a free dimension; None, an unknown rank.
-    shape: tuple[int, ...] | None
-    # What the graph sees instead, batch dimension included, where the two differ.
-    graph_shape: tuple[int, ...] | None = None
-    optional: bool = False
-    labels: tuple[str, ...] = ()
-    classes: tuple[int | str, ...] | None = None
 
 
 class Signature(Struct, frozen=True, kw_only=True):

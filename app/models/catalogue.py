@@ -1,0 +1,233 @@
+"""Every model that the command line names, wherever it lies.
+
+A name is only ever looked up among the folders that exist, and never joined to a path.
+"""
+
+import contextlib
+import os
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from app.errors import NotFound, UserError
+from app.models import folder, hub, repository, triton_config
+from app.models.entry import ModelEntry
+from app.models.files import stamp, visible
+from app.models.folder import Precision
+from app.models.manifest import FILENAME, Manifest, read_manifest
+
+
+@dataclass(frozen=True)
+class _Source:
+    # As the operator would know it.
+    origin: str
+    path: Path
+    # A "directory" is a plain folder or a Triton model, by what it holds when it is read.
+    kind: Literal["file", "directory", "hub"]
+    # The graph in a snapshot from the Hub.
+    model: Path | None = None
+
+
+class Catalogue:
+    def __init__(
+        self, arguments: Sequence[str], precision: Precision = "fp32", *, allow_empty: bool = False
+    ) -> None:
+        """`allow_empty` takes a folder with no model for a repository that will be filled."""
+        self._precision = precision
+        self._named: list[tuple[str, _Source]] = []
+        self._repositories: list[Path] = []
+        # The versions that each model's last reading chose, under whatever config it was given.
+        self._selected: dict[str, list[str]] = {}
+        with _reporting_os_errors():
+            for argument in arguments:
+                self._add(argument, allow_empty)
+            for name in self.names():
+                self._find(name)
+
+    def names(self) -> list[str]:
+        found = [name for name, _ in self._named]
+        for root in self._repositories:
+            found += [path.name for path in _children(root) if _holds_model(path)]
+        return list(dict.fromkeys(found))
+
+    def read(self, name: str, config: str | None = None) -> list[ModelEntry]:
+        """Each selected version, the lowest first; or a pipeline's models, then the pipeline.
+
+        `config` is JSON that takes the place of config.pbtxt.
+        """
+        with _reporting_os_errors():
+            source = self._find(name)
+            if _is_triton(source):
+                entries = repository.read_versions(name, source.path, self._precision, config)
+                self._selected[name] = [entry.version for entry in entries]
+                return entries
+            if config is not None:
+                raise UserError(f"{name!r} takes no config: it is not in a Triton repository")
+            return self._read_plain(name, source)
+
+    def fingerprint(self, name: str) -> Hashable:
+        """Changes when the model's files do. None for a model that is gone."""
+        try:
+            source = self._find(name)
+            if source.kind == "hub":
+                return str(source.path)
+            watched = repository.watched_files if _is_triton(source) else folder.watched_files
+            return tuple((str(path), stamp(path)) for path in watched(source.path))
+        except (NotFound, UserError, OSError):
+            return None
+
+    def unselected_versions(self, name: str) -> list[str]:
+        """Versions on disk that the policy leaves out. A model that cannot be read has none."""
+        try:
+            source = self._find(name)
+            if not _is_triton(source):
+                return []
+            selected = self._selected.get(name) or repository.select_versions(
+                source.path, triton_config.read_config(source.path, None)[0]
+            )
+            return [v for v in repository.versions_on_disk(source.path) if v not in selected]
+        except (NotFound, UserError, OSError):
+            return []
+
+    def roots(self) -> list[str]:
+        """The folders that messages may name, links resolved and not, the longest first."""
+        folders = list(self._repositories)
+        for _, source in self._named:
+            folders.append(
+                folder.task_folder(source.path) if source.kind == "file" else source.path
+            )
+            if source.kind == "hub":
+                folders.append(source.path.parents[1])
+        both = {str(form) for path in folders for form in (path, path.resolve())}
+        return sorted(both - {os.sep}, key=len, reverse=True)
+
+    def _add(self, argument: str, allow_empty: bool) -> None:
+        name, target = _split(argument)
+        if target.startswith(hub.SCHEME):
+            address = hub.Address.parse(target)
+            snapshot, model = hub.download(address)
+            source = _Source(target, snapshot, "hub", model)
+            self._name(name or address.repository.partition("/")[2], source)
+            return
+        # Links stay as they are: weights and tokenizers lie beside the link, not its target.
+        path = Path(os.path.abspath(os.path.expanduser(target)))
+        if not target or not path.exists():
+            raise UserError(_missing(target, path))
+        if not path.is_dir():
+            if path.name in (FILENAME, triton_config.FILENAME, folder.PIPELINE):
+                raise UserError(f"{target} is not a model: name its folder, {path.parent}")
+            self._name(name or path.stem, _Source(target, path, "file"))
+        elif _is_one_model(path):
+            stated = name or read_manifest(path).name or path.name
+            self._name(stated, _Source(target, path, "directory"))
+        elif not allow_empty and not any(map(_holds_model, _children(path))):
+            raise UserError(
+                f"{target} holds no model: no .onnx file, no {folder.PIPELINE}, "
+                "and no NAME/VERSION/model.onnx as in a Triton repository"
+            )
+        elif name:
+            raise UserError(f"{target} is a repository, so it cannot be given the name {name!r}")
+        else:
+            self._repositories.append(path)
+
+    def _name(self, name: str, source: _Source) -> None:
+        if "/" in name or name in ("", ".", "..") or not name.isprintable():
+            raise UserError(f"{name!r} cannot name a model in a URL; give it another: NAME=MODEL")
+        self._named.append((name, source))
+
+    def _find(self, name: str) -> _Source:
+        found = [source for known, source in self._named if known == name]
+        for root in self._repositories:
+            if name in _listing(root) and _holds_model(root / name):
+                found.append(_Source(str(root / name), root / name, "directory"))
+        if not found:
+            raise NotFound(f"there is no model named {name[:200]!r}")
+        if len(found) > 1:
+            raise UserError(
+                f"two models are named {name!r}: {found[0].origin} and {found[1].origin}. "
+                "Rename one, as in NAME=MODEL"
+            )
+        return found[0]
+
+    def _read_plain(self, name: str, source: _Source) -> list[ModelEntry]:
+        path, precision = source.path, self._precision
+        if source.kind == "file":
+            return [folder.read_file(name, path, precision)]
+        if source.kind == "directory":
+            return folder.read_folder(name, path, precision)
+        if source.model is None:
+            return [folder.read_whisper(name, path, Manifest(), precision)]
+        return [folder.read_model(name, source.model, path, Manifest(), precision, path)]
+
+
+@contextlib.contextmanager
+def _reporting_os_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"{error.filename} cannot be read: {error.strerror}") from None
+
+
+def _split(argument: str) -> tuple[str | None, str]:
+    """NAME=MODEL, unless the sign is part of a path."""
+    name, sign, target = argument.partition("=")
+    if not sign or not name or os.path.lexists(argument):
+        return None, argument
+    if "/" in name and not (target.startswith(hub.SCHEME) or os.path.lexists(target)):
+        return None, argument
+    return name, target
+
+
+def _missing(target: str, path: Path) -> str:
+    if path.is_symlink():
+        return f"{target} is a link to {path.readlink()}, which does not exist"
+    if "://" in target:
+        return f"{target}: only local paths and hf://owner/name can be served"
+    if target.count("/") == 1 and not path.suffix == ".onnx" and not path.parent.exists():
+        return f"{target} does not exist. For a model on Hugging Face, write hf://{target}"
+    return f"{target or repr(target)} does not exist"
+
+
+def _listing(root: Path) -> list[str]:
+    try:
+        return [name for name in os.listdir(root) if name[0] != "." and name.isprintable()]
+    except OSError:
+        return []
+
+
+def _children(root: Path) -> list[Path]:
+    return [root / name for name in sorted(_listing(root))]
+
+
+def _is_triton(source: _Source) -> bool:
+    path = source.path
+    if source.kind != "directory" or (path / folder.PIPELINE).exists():
+        return False
+    if (path / triton_config.FILENAME).exists():
+        return True
+    if folder.onnx_files(path):
+        return False
+    return bool(repository.versions_on_disk(path)) or not (path / FILENAME).exists()
+
+
+def _is_one_model(path: Path) -> bool:
+    marks = (FILENAME, folder.PIPELINE, "model.onnx", "onnx/model.onnx")
+    if any((path / mark).is_file() for mark in marks) or repository.is_triton_model(path):
+        return True
+    # A stray file does not make a repository a model.
+    return bool(folder.onnx_files(path)) and not any(
+        _holds_model(child) and repository.is_triton_model(child) for child in _children(path)
+    )
+
+
+def _holds_model(path: Path) -> bool:
+    """Also true of a model that is laid out wrongly, so that reading it says what is wrong."""
+    if not os.path.isdir(path) or not os.access(path, os.R_OK | os.X_OK):
+        return False
+    marks = (triton_config.FILENAME, FILENAME, folder.PIPELINE)
+    return (
+        any((path / mark).exists() for mark in marks)
+        or bool(repository.versions_on_disk(path))
+        or bool(visible(path, "*.onnx") or visible(path, "*/*.onnx"))
+    )

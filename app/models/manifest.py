@@ -1,0 +1,210 @@
+"""model.yaml: what an operator may state about a model.
+
+A file that is valid today stays valid: keys are only ever added, and a change of meaning takes a
+new `format`. `python -m app.models.manifest` prints the JSON Schema.
+"""
+
+import difflib
+import json
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args
+
+import yaml
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import ErrorDetails
+
+from app.errors import UserError
+from app.models.entry import Task
+from app.models.files import read_text
+
+FILENAME = "model.yaml"
+FORMAT = 1
+
+Pooling = Literal["mean", "max", "first_token", "last_token"]
+Datatype = Literal[
+    "BOOL", "UINT8", "UINT16", "UINT32", "UINT64", "INT8", "INT16", "INT32", "INT64",
+    "FP16", "FP32", "FP64", "BF16", "BYTES",
+]  # fmt: skip
+Device = Annotated[str, Field(pattern=r"^(cpu|cuda|cuda:(0|[1-9][0-9]*))$")]
+Text = Annotated[str, Field(min_length=1)]
+Count = Annotated[int, Field(ge=1, lt=1 << 31)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        strict=True, extra="forbid", frozen=True, use_attribute_docstrings=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _skip_empty_keys(cls, given: Any) -> Any:
+        """A key whose entries are all commented out is as good as absent."""
+        if not isinstance(given, dict):
+            return given
+        return {k: v for k, v in given.items() if v is not None or k not in cls.model_fields}
+
+
+class ReductionSection(Section):
+    """An output computed inside the graph, so that the large one stays on the device."""
+
+    name: Text
+    """The new output."""
+    source: Text
+    """The output that it is computed from."""
+    kind: Literal["max", "argmax", "mean", "top_k", "first_token", "last_token"]
+    axes: Annotated[list[Annotated[int, Field(ge=-64, lt=64)]], Field(min_length=1)] = [-1]
+    """The axes to reduce."""
+    k: Count = 1
+    """How many values top_k keeps."""
+    mask: Text | None = None
+    """A [rows, length] input whose zeros mark the positions to leave out."""
+    normalize: bool = False
+    """Scale each vector of the result to length 1."""
+    keep_source: bool = False
+    """Go on serving the source too."""
+
+
+class TensorSection(Section):
+    """A tensor that a pipeline takes or returns on /v2."""
+
+    name: Text
+    datatype: Datatype
+    shape: list[Annotated[int, Field(ge=-1, lt=1 << 62)]]
+    """-1 is a free dimension."""
+
+
+class ModelSection(Section):
+    """What can be stated about one ONNX model."""
+
+    file: Text | None = None
+    """The ONNX file, relative to the folder."""
+    devices: list[Device] = []
+    """Load only on these: cpu, cuda or cuda:N. By default, on every worker."""
+    precision: Literal["fp32", "fp16"] | None = None
+    """Takes the place of --precision."""
+    tf32: bool = True
+    """Whether a GPU may use TF32 for float32 products."""
+    sample: Text | None = None
+    """An .npz file of inputs, for a model that random inputs cannot run."""
+    independent_rows: bool | None = None
+    """Whether requests may be merged and split. By default this is measured."""
+    harmless_padding: bool | None = None
+    """Whether rows of different lengths may share a batch. By default this is measured."""
+    max_rows: Count | None = None
+    """The most rows in one batch."""
+    labels: dict[str, Text] = {}
+    """For each output, a text file whose line n names class n."""
+    reductions: list[ReductionSection] = []
+
+
+class Manifest(ModelSection):
+    """What an operator may state about a model. Every key is optional."""
+
+    model_config = ConfigDict(title="ortserve model.yaml")
+
+    format: Literal[1] = 1
+    """The version of this file's format."""
+    name: Text | None = None
+    """The name to serve it under. By default, the folder's."""
+    task: Task | None = None
+    """By default this is read from the files beside the model."""
+    pooling: Pooling | None = None
+    """Embeddings: how tokens become one vector."""
+    normalize: bool | None = None
+    """Embeddings: whether vectors are scaled to length 1."""
+    max_length: Count | None = None
+    """Embeddings and reranking: the most tokens of one text or pair."""
+    inputs: list[TensorSection] = []
+    """A pipeline's input tensors."""
+    outputs: list[TensorSection] = []
+    """A pipeline's output tensors."""
+    models: dict[str, ModelSection] = {}
+    """A pipeline's own models, by the stem of their file."""
+
+
+def read_manifest(folder: Path) -> Manifest:
+    """The folder's model.yaml, or the defaults where it has none."""
+    path = folder / FILENAME
+    if not path.exists():
+        if (near_miss := path.with_suffix(".yml")).exists():
+            raise UserError(f"{near_miss} would be ignored: rename it to {FILENAME}")
+        return Manifest()
+    document = _parse(path)
+    if isinstance(version := document.get("format"), int) and version > FORMAT:
+        raise UserError(f"{path} has format {version}, which needs a later release of ortserve")
+    try:
+        return Manifest.model_validate(document)
+    except ValidationError as error:
+        # A misspelt key also makes the right one missing; the misspelling is the cause.
+        first = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
+        raise UserError(f"{path}: {_explain(first)}") from None
+
+
+def json_schema() -> str:
+    schema = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+    return json.dumps(schema | Manifest.model_json_schema(), indent=2) + "\n"
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a key given twice, where PyYAML keeps the last and says nothing."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        seen: set[str] = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    problem = f"the key {key.value!r} is given twice"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                seen.add(key.value)
+        return node
+
+
+def _parse(path: Path) -> dict[Any, Any]:
+    try:
+        document = yaml.load(read_text(path), _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        tab = "'\\t'" in str(error.problem)
+        problem = "YAML allows no tabs here; use spaces" if tab else error.problem
+        raise UserError(f"{path}{line}: {problem}") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid YAML: {str(error).splitlines()[0]}") from None
+    if document is None:
+        return {}
+    if not isinstance(document, dict):
+        raise UserError(f"{path} must hold lines of `key: value`, with a space after the colon")
+    return document
+
+
+def _explain(fault: ErrorDetails) -> str:
+    location = fault["loc"]
+    key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location)[1:]
+    if fault["type"] == "extra_forbidden":
+        valid = _section_at(location[:-1]).model_fields
+        (nearest,) = difflib.get_close_matches(str(location[-1]).lower(), valid, n=1, cutoff=0)
+        return f"unknown key {key!r}; the nearest valid one is {nearest!r}"
+    if fault["type"] == "missing":
+        return f"the key {key!r} is missing"
+    given = fault["input"]
+    shown = f"a {type(given).__name__}" if isinstance(given, list | dict) else repr(given)[:80]
+    expected = {
+        "string_pattern_mismatch": "should be cpu, cuda or cuda:N",
+        "model_type": "should hold keys and values",
+        "list_type": "should be a list, such as [a, b]",
+    }.get(fault["type"], fault["msg"].removeprefix("Input "))
+    if fault["type"] == "invalid_key":
+        return f"unknown key {shown}"
+    return f"{key} {expected}, but is {shown}"
+
+
+def _section_at(location: tuple[int | str, ...]) -> type[Section]:
+    """Sections nest only in lists and maps, so a location alternates keys and positions."""
+    section: type[Section] = Manifest
+    for key in location[::2]:
+        section = get_args(section.model_fields[str(key)].annotation)[-1]
+    return section
+
+
+if __name__ == "__main__":
+    print(json_schema(), end="")

@@ -1,0 +1,100 @@
+"""The little that must be known of a graph before any worker opens it."""
+
+import functools
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from google.protobuf.message import DecodeError
+
+from app.errors import UserError
+from app.models.files import Stamp, inside, stamp
+
+_LFS_POINTER = b"version https://git-lfs"
+_LOCATION = "location"
+
+
+@dataclass(frozen=True)
+class Outline:
+    # Those that a request must give.
+    inputs: tuple[str, ...]
+    # Each output's rank, where the graph states it.
+    outputs: dict[str, int | None]
+    # Files of external weights, relative to the model's folder.
+    weights: tuple[str, ...]
+
+
+def outline(model: Path) -> Outline:
+    return _outline(model, stamp(model))
+
+
+def weight_files(model: Path) -> tuple[str, ...]:
+    return _weight_files(model, stamp(model))
+
+
+def check_complete(model: Path) -> None:
+    """Name what is missing, which ONNX Runtime's own errors do poorly."""
+    if not model.is_file():
+        raise UserError(f"{model} does not exist")
+    _refuse_placeholder(model)
+    for name in weight_files(model):
+        path = inside(model.parent, name, f"{model}: the location of external weights")
+        if not os.path.isfile(path):
+            raise UserError(f"{model} keeps its weights in {name!r}, and that file is missing")
+        _refuse_placeholder(path)
+
+
+def _refuse_placeholder(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise UserError(f"{path} is only a Git LFS pointer; run `git lfs pull` to fetch it")
+
+
+@functools.lru_cache(maxsize=4096)
+def _weight_files(model: Path, version: Stamp) -> tuple[str, ...]:
+    # Most models have none, and a search for the key spares them a parse.
+    key = _LOCATION.encode()
+    with model.open("rb") as file:
+        tail = b""
+        while chunk := file.read(1 << 20):
+            if key in tail + chunk:
+                return _outline(model, version).weights
+            tail = chunk[-len(key) :]
+    return ()
+
+
+@functools.lru_cache(maxsize=256)
+def _outline(model: Path, version: Stamp) -> Outline:
+    import onnx
+
+    try:
+        proto = onnx.load(model, format="protobuf", load_external_data=False)
+    except DecodeError:
+        raise UserError(f"{model} is not an ONNX model, or is damaged or incomplete") from None
+    graph = proto.graph
+    constants = {tensor.name for tensor in graph.initializer}
+    types = {output.name: output.type.tensor_type for output in graph.output}
+    locations = {
+        entry.value
+        for tensor in _tensors(graph)
+        if tensor.data_location == onnx.TensorProto.EXTERNAL
+        for entry in tensor.external_data
+        if entry.key == _LOCATION
+    }
+    return Outline(
+        inputs=tuple(value.name for value in graph.input if value.name not in constants),
+        outputs={n: len(t.shape.dim) if t.HasField("shape") else None for n, t in types.items()},
+        weights=tuple(sorted(locations)),
+    )
+
+
+def _tensors(graph: Any) -> Iterator[Any]:
+    yield from graph.initializer
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("t"):
+                yield attribute.t
+            elif attribute.HasField("g"):
+                yield from _tensors(attribute.g)

@@ -1,0 +1,137 @@
+"""One model's directory in a Triton repository: its versions, under its config.pbtxt."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from app.errors import UserError
+from app.models import triton_config
+from app.models.entry import ModelEntry
+from app.models.files import inside, visible
+from app.models.folder import Precision, read_model
+from app.models.labels import read_labels
+from app.models.manifest import FILENAME, Manifest, read_manifest
+from app.models.triton_config import Config
+
+_VERSION = re.compile(r"0|[1-9][0-9]{0,17}")
+_DEFAULT_FILE = "model.onnx"
+
+
+def is_triton_model(folder: Path) -> bool:
+    if (folder / triton_config.FILENAME).exists():
+        return True
+    return any(visible(folder / version, "*.onnx") for version in versions_on_disk(folder))
+
+
+def versions_on_disk(folder: Path) -> list[str]:
+    return sorted((name for name in _subfolders(folder) if _VERSION.fullmatch(name)), key=int)
+
+
+def select_versions(folder: Path, config: Config) -> list[str]:
+    present = versions_on_disk(folder)
+    policy = config.get("version_policy", {})
+    if "all" in policy:
+        return present
+    if "specific" in policy:
+        return [version for version in present if int(version) in policy["specific"]["versions"]]
+    return present[-(policy.get("latest", {}).get("num_versions") or 1) :]
+
+
+def read_versions(
+    name: str, folder: Path, precision: Precision, override: str | None
+) -> list[ModelEntry]:
+    """An entry for each version that the policy selects, the lowest first."""
+    config, where = triton_config.read_config(folder, override)
+    manifest = _read_manifest(folder)
+    versions = select_versions(folder, config)
+    if not versions:
+        if present := versions_on_disk(folder):
+            raise UserError(f"{where}: version_policy selects none of {', '.join(present)}")
+        raise UserError(f"{folder} has no version: the model belongs in 1/{_DEFAULT_FILE} there")
+    labels = {
+        output["name"]: read_labels(folder, output["label_filename"], f"{where}: label_filename")
+        for output in config["output"]
+        if output["label_filename"]
+    }
+    warnings = (*triton_config.ignored(config), *_skipped_versions(folder, config))
+    entries = []
+    for version in versions:
+        model = _model_file(folder / version, config, manifest, where)
+        beside = model.parent if (model.parent / "tokenizer.json").exists() else folder
+        entry = _configure(
+            read_model(name, model, folder, manifest, precision, beside), config, where
+        )
+        # What holds for every version is said once.
+        said = entry.warnings + (warnings if version == versions[-1] else ())
+        entries.append(replace(entry, version=version, labels=labels | entry.labels, warnings=said))
+    return entries
+
+
+def watched_files(folder: Path) -> Iterator[Path]:
+    for parent, subfolders, files in os.walk(folder, followlinks=True):
+        # The bound on depth ends a loop of links.
+        deep = len(Path(parent).relative_to(folder).parts) >= 3
+        subfolders[:] = [] if deep else sorted(n for n in subfolders if not n.startswith("."))
+        yield from (Path(parent, name) for name in sorted(files) if not name.startswith("."))
+
+
+def _subfolders(folder: Path) -> list[str]:
+    return [path.name for path in visible(folder, "*") if path.is_dir()]
+
+
+def _read_manifest(folder: Path) -> Manifest:
+    manifest = read_manifest(folder)
+    if manifest.task in ("pipeline", "transcription"):
+        raise UserError(
+            f"{folder / FILENAME}: the task {manifest.task} needs a plain folder, "
+            f"with no versions and no {triton_config.FILENAME}"
+        )
+    return manifest
+
+
+def _model_file(version: Path, config: Config, manifest: Manifest, where: str) -> Path:
+    if manifest.file:
+        path = inside(version, manifest.file, f"{version.parent / FILENAME}: file")
+    else:
+        filename = config["default_model_filename"] or _DEFAULT_FILE
+        path = inside(version, filename, f"{where}: default_model_filename")
+    # A model with external weights may be a directory.
+    path = path / _DEFAULT_FILE if os.path.isdir(path) else path
+    if not os.path.isfile(path):
+        held = ", ".join(found.name for found in visible(version, "*")[:8]) or "nothing"
+        raise UserError(f"{version} has no {path.relative_to(version)}; it holds {held}")
+    return path
+
+
+def _configure(entry: ModelEntry, config: Config, where: str) -> ModelEntry:
+    """Add what config.pbtxt says. Where model.yaml speaks too, it has the last word."""
+    assert entry.recipe
+    declared = entry.recipe.declared
+    if declared.independent_rows is None:
+        declared = replace(declared, independent_rows=triton_config.rows_may_merge(config))
+    declared = replace(declared, max_rows=declared.max_rows or config["max_batch_size"] or None)
+    recipe = replace(
+        entry.recipe,
+        declared=declared,
+        graph_level=triton_config.graph_level(config),
+        parameters=triton_config.parameters(config, where),
+    )
+    return replace(
+        entry,
+        recipe=recipe,
+        devices=entry.devices or triton_config.devices(config),
+        queue=triton_config.queue_policy(config),
+        triton=config,
+    )
+
+
+def _skipped_versions(folder: Path, config: Config) -> Iterator[str]:
+    for name in _subfolders(folder):
+        if not _VERSION.fullmatch(name) and name != "warmup" and not name.endswith("_Pooling"):
+            yield f"skipping the folder {name!r}: a version is a whole number with no leading zero"
+    listed = config.get("version_policy", {}).get("specific", {}).get("versions", ())
+    for version in sorted(set(listed) - set(map(int, versions_on_disk(folder)))):
+        yield f"version_policy lists version {version}, which does not exist"

@@ -1,0 +1,112 @@
+"""A model as its clients see it."""
+
+import copy
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from app.errors import UserError
+from app.models import triton_ports
+from app.models.entry import ModelEntry, Port, Signature
+from app.models.labels import labels_for
+from app.models.triton_config import BACKEND, PLATFORM, Config, is_complete
+from app.models.triton_schema import CONFIG_TYPES, as_json, new_config
+from workers.findings import Findings, TensorSpec
+
+
+def describe(entry: ModelEntry, findings: Findings) -> Signature:
+    """Raises UserError where the model's files contradict its graph."""
+    hidden = {r.name for r in entry.recipe.reductions if r.internal} if entry.recipe else set()
+    specs = [spec for spec in findings.outputs if spec.name not in hidden]
+    limit = 0
+    if entry.recipe is None:
+        inputs, outputs, batched = list(entry.inputs), list(entry.outputs), False
+    elif entry.triton is None:
+        inputs, outputs = list(map(_port, findings.inputs)), list(map(_port, specs))
+        batched = findings.independent_rows or _share_rows(findings.inputs, specs)
+    else:
+        limit = triton_ports.max_batch_size(entry.triton, findings.inputs, specs)
+        batched = limit > 0
+        inputs = triton_ports.ports(entry.triton, "input", findings.inputs, batched)
+        outputs = triton_ports.ports(entry.triton, "output", specs, batched)
+    return Signature(
+        inputs={port.name: port for port in inputs},
+        outputs=_labelled(entry, outputs),
+        batched=batched,
+        max_rows=limit or None,
+        config=_config(entry, inputs, outputs, limit, findings.independent_rows),
+    )
+
+
+def _port(spec: TensorSpec) -> Port:
+    return Port(
+        name=spec.name,
+        datatype=spec.datatype,
+        shape=triton_ports.graph_shape(spec),
+        optional=spec.optional,
+        classes=spec.classes,
+    )
+
+
+def _share_rows(inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> bool:
+    """Whether the graph gives every tensor the same named first dimension."""
+    specs = [*(spec for spec in inputs if not spec.optional), *outputs]
+    firsts = {spec.shape[0] if spec.shape else None for spec in specs}
+    return bool(inputs) and len(firsts) == 1 and isinstance(firsts.pop(), str)
+
+
+def _labelled(entry: ModelEntry, outputs: list[Port]) -> dict[str, Port]:
+    ports = {port.name: port for port in outputs}
+    for name, file in entry.labels.items():
+        if name not in ports:
+            known = ", ".join(ports) or "none"
+            raise UserError(f"model.yaml: labels names {name!r}, but the outputs are {known}")
+        labels = labels_for(ports[name], file, exact=entry.triton is None)
+        ports[name] = replace(ports[name], labels=labels)
+    return ports
+
+
+def _config(
+    entry: ModelEntry, inputs: list[Port], outputs: list[Port], limit: int, merges: bool
+) -> Config:
+    """Triton's form of the configuration.
+
+    Outside a repository max_batch_size is 0, which tells clients that shapes are literal and that
+    no limit on rows applies.
+    """
+    blank = new_config()
+    blank.dynamic_batching.SetInParent()
+    templates = {"input": as_json(blank.input.add()), "output": as_json(blank.output.add())}
+    config = copy.deepcopy(entry.triton) if entry.triton else as_json(new_config())
+    if limit and merges and not is_complete(config):
+        config.setdefault("dynamic_batching", as_json(blank.dynamic_batching))
+    for side, ports in (("input", inputs), ("output", outputs)):
+        written = {tensor["name"]: tensor for tensor in config[side]}
+        config[side] = [
+            written.get(port.name, templates[side]) | _tensor(port, side, limit > 0)
+            for port in ports
+        ]
+    config["version_policy"] = config.get("version_policy") or {"latest": {"num_versions": 1}}
+    if entry.recipe:
+        config |= {"platform": PLATFORM, "backend": BACKEND}
+        filename = "model.onnx" if entry.triton else Path(entry.recipe.path).name
+        config["default_model_filename"] = config["default_model_filename"] or filename
+    else:
+        config["backend"] = "python"
+    return config | {"name": entry.name, "max_batch_size": limit}
+
+
+def _tensor(port: Port, side: str, batched: bool) -> dict[str, Any]:
+    first = int(batched)
+    tensor: dict[str, Any] = {
+        "name": port.name,
+        "data_type": CONFIG_TYPES.get(port.datatype, "TYPE_INVALID"),
+        "dims": [-1] if port.shape is None else list(port.shape[first:]),
+    }
+    if port.graph_shape is not None:
+        tensor["reshape"] = {"shape": list(port.graph_shape[first:])}
+    if side == "input":
+        tensor["optional"] = port.optional
+    return tensor
