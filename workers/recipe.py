@@ -42,6 +42,8 @@ class Recipe(Struct, frozen=True, kw_only=True):
     reductions: tuple[Reduction, ...] = ()
     precision: Literal["fp32", "fp16"] = "fp32"
     tf32: bool = True
+    # Which faster forms to try: "auto" is all of them on a GPU, and none on a CPU.
+    forms: Literal["auto", "all", "none"] = "auto"
     graph_level: Literal["all", "extended", "basic", "none"] = "all"
     # ONNX Runtime settings, under the names that Triton's `parameters` give them.
     parameters: dict[str, str] = {}
