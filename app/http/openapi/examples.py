@@ -1,0 +1,73 @@
+"""Requests that a model accepts, small enough to read."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from app.errors import Invalid
+from app.http.openapi.schemas import Json
+from app.models.entry import ModelEntry, Signature
+from app.protocol.instances import row_shape
+from app.protocol.ports import fits, from_graph
+from workers.findings import Findings
+from workers.study.samples import make_inputs, make_shapes
+from workers.tensors import Array, Tensors
+
+# A 28 x 28 digit is shown, and a photograph is not.
+_MAX_VALUES = 1024
+
+
+def examples(
+    findings: Findings, signature: Signature, entry: ModelEntry
+) -> tuple[Json | None, Json | None]:
+    """A request for the tensor route and one for the row route, where there are such."""
+    tensors = None if entry.task == "pipeline" else _sample(findings, signature)
+    if tensors is None:
+        return None, None
+    inputs = []
+    columns = {}
+    for name, array in tensors.items():
+        port = signature.inputs[name]
+        described = {"name": name, "datatype": port.datatype, "shape": list(array.shape)}
+        inputs.append(described | {"data": _plain(array.ravel())})
+        whole = row_shape(port, signature, findings.shared_inputs) == port.shape
+        whole &= port.shape is not None or not signature.batched
+        columns[name] = [_plain(array)] if whole else _plain(array)
+    instances: list[Any] = [
+        {name: column[index % len(column)] for name, column in columns.items()}
+        for index in range(max(map(len, columns.values()), default=1))
+    ]
+    if len(signature.inputs) == len(columns) == 1:
+        (instances,) = columns.values()
+    return {"inputs": inputs}, {"instances": instances}
+
+
+def _sample(findings: Findings, signature: Signature) -> Tensors | None:
+    """In the shapes that clients see. None unless the study ran the model on such shapes."""
+    if findings.inputs and not findings.example_shapes:
+        return None
+    if sum(map(math.prod, make_shapes(findings, 1, None).values())) > _MAX_VALUES:
+        return None
+    sample = make_inputs(findings, 1, None, np.random.default_rng(0))
+    tensors = {}
+    for name, port in signature.inputs.items():
+        if name not in sample:
+            continue
+        try:
+            array = from_graph(sample[name], port)
+        except Invalid:
+            return None
+        if port.shape is not None and not fits(array.shape, port.shape):
+            # The configuration has fixed a dimension that the graph leaves free.
+            sizes = zip(array.shape, port.shape, strict=True)
+            shape = [size if fixed == -1 else fixed for size, fixed in sizes]
+            if math.prod(shape) > _MAX_VALUES:
+                return None
+            array = np.resize(array, shape)
+        tensors[name] = array
+    return tensors
+
+
+def _plain(array: Array) -> Any:
+    return (array if array.dtype.kind in "biuO" else array.astype(float).round(2)).tolist()

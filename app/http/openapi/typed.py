@@ -1,0 +1,146 @@
+"""The operations of each loaded model, with its own tensor names, types and sizes."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from typing import Any, Protocol
+from urllib.parse import quote
+
+import numpy as np
+
+from app.http.openapi.examples import examples
+from app.http.openapi.operations import INFERENCE_ERRORS, infer_operation, operation
+from app.http.openapi.schemas import BOOLEAN, STRING, Json, array, record, ref
+from app.models.entry import ModelEntry, Port, Signature
+from app.protocol.instances import bare_input, row_shape
+from app.protocol.wording import listed
+from workers.findings import Findings
+from workers.tensors import DTYPES, Shape
+
+
+class Described(Protocol):
+    """A served model, in an ingress or in `ortserve openapi`."""
+
+    @property
+    def entry(self) -> ModelEntry: ...
+    @property
+    def findings(self) -> Findings: ...
+    @property
+    def signature(self) -> Signature: ...
+    @property
+    def task(self) -> Any: ...
+
+
+def typed_paths(models: Sequence[Described]) -> tuple[Json, dict[str, Json]]:
+    """The paths, and the named schemas that they refer to."""
+    paths: Json = {}
+    schemas: dict[str, Json] = {}
+    taken = {"version"}
+    ordered = sorted(models, key=lambda m: (m.entry.name, len(m.entry.version), m.entry.version))
+    # A path with no version reaches the highest.
+    for name, model in {model.entry.name: model for model in ordered}.items():
+        identifier = _identifier(name, taken)
+        tensors, rows = examples(model.findings, model.signature, model.entry)
+        reply, body = _name_schemas(model, identifier.title().replace("_", ""), schemas)
+        predict = operation(
+            f"predict_{identifier}",
+            f"Rows through {name}",
+            reply,
+            body,
+            example=rows,
+            errors=INFERENCE_ERRORS,
+        )
+        segment = quote(name, safe="")
+        paths[f"/v1/models/{segment}:predict"] = {"post": predict | {"tags": ["Models"]}}
+        if model.signature.outputs:
+            infer = infer_operation(f"infer_{identifier}", f"Tensors through {name}", tensors)
+            infer["description"] = f"{_tensor_table(model.signature)}\n\n{infer['description']}"
+            paths[f"/v2/models/{segment}/infer"] = {"post": infer | {"tags": ["Models"]}}
+    return paths, schemas
+
+
+def _identifier(name: str, taken: set[str]) -> str:
+    """A name that is legal, and stays distinct, in every language and letter case."""
+    plain = unicodedata.normalize("NFKD", name).encode("ascii", "ignore").decode()
+    stem = "_".join(re.findall(r"[a-z0-9]+", plain.lower())) or "model"
+    stem = stem if stem[0].isalpha() else f"model_{stem}"
+    identifier, count = stem, 1
+    while identifier.replace("_", "") in taken:
+        count += 1
+        identifier = f"{stem}_{count}"
+    taken.add(identifier.replace("_", ""))
+    return identifier
+
+
+def _name_schemas(model: Described, prefix: str, schemas: dict[str, Json]) -> tuple[Json, Json]:
+    """Adds the model's schemas, and gives references to those of its reply and its request."""
+    pipeline = model.entry.task == "pipeline"
+    instance, prediction = model.task.schemas() if pipeline else _row_schemas(model)
+    for kind, key, row in (
+        ("Instance", "instances", instance),
+        ("Prediction", "predictions", prediction),
+    ):
+        if "properties" in row:
+            schemas[prefix + kind] = row
+            row = ref(prefix + kind)
+        schemas[f"{prefix}{kind}s"] = record({key: array(row)})
+    return ref(f"{prefix}Predictions"), ref(f"{prefix}Instances")
+
+
+def _row_schemas(model: Described) -> tuple[Json, Json]:
+    signature, findings = model.signature, model.findings
+    required: Json = {}
+    optional: Json = {}
+    for name, port in signature.inputs.items():
+        value = _value(port, findings.index_ranges.get(name))
+        shape = row_shape(port, signature, findings.shared_inputs)
+        (optional if port.optional else required)[name] = _nested(value, shape)
+    bare = bare_input(signature)
+    is_bare = bare is not None and len(signature.inputs) == 1
+    instance = next(iter((required | optional).values())) if is_bare else record(required, optional)
+    outputs = {name: _output(port, signature) for name, port in signature.outputs.items()}
+    return instance, next(iter(outputs.values())) if len(outputs) == 1 else record(outputs)
+
+
+def _output(port: Port, signature: Signature) -> Json:
+    shape = row_shape(port, signature)
+    if port.classes is None or shape is None:
+        return _nested(_value(port), shape)
+    description = f"A score for each class: {listed(map(str, port.classes))}"
+    scores = {"type": "object", "additionalProperties": _value(port), "description": description}
+    return _nested(scores, shape[:-1])
+
+
+def _value(port: Port, limits: tuple[int, int] | None = None) -> Json:
+    if port.datatype in ("BOOL", "BYTES"):
+        return BOOLEAN if port.datatype == "BOOL" else STRING
+    if "INT" not in port.datatype:
+        return {"type": "number", "format": "double" if port.datatype == "FP64" else "float"}
+    info = np.iinfo(DTYPES[port.datatype])
+    schema: Json = {"type": "integer", "format": "int32" if info.max < 1 << 31 else "int64"}
+    low, high = limits or (info.min, info.max)
+    # A bound that the format implies is left out: some generators read bounds as doubles.
+    if (low := max(low, info.min)) > -(1 << 31):
+        schema["minimum"] = low
+    if (high := min(high, info.max)) < 1 << 32 and high != (1 << 31) - 1:
+        schema["maximum"] = high
+    return schema
+
+
+def _nested(value: Json, shape: Shape | None) -> Json:
+    if shape is None:
+        return {"description": "A value or nested arrays of values, of any rank"}
+    for size in reversed(shape):
+        value = array(value) | ({} if size == -1 else {"minItems": size, "maxItems": size})
+    return value
+
+
+def _tensor_table(signature: Signature) -> str:
+    lines = ["| | Name | Datatype | Shape |", "|---|---|---|---|"]
+    for side, ports in (("Input", signature.inputs), ("Output", signature.outputs)):
+        for port in ports.values():
+            name = re.sub(r"[`|\n]", " ", port.name)
+            shape = "any" if port.shape is None else list(port.shape)
+            kind = "Optional input" if port.optional else side
+            lines.append(f"| {kind} | `{name}` | {port.datatype} | {shape} |")
+    return "\n".join(lines)
