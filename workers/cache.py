@@ -14,7 +14,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 
-def cached(source_path: str | Path, *key_parts: object, build: Callable[[Path], None]) -> Path:
+def cached(
+    source_path: str | Path,
+    *key_parts: object,
+    build: Callable[[Path], None],
+    name: str = "model.onnx",
+) -> Path:
     """The file that `build` derives from a model. It is built once, whoever asks.
 
     `build` writes the path that it is given, and may put companions beside it. The key parts must
@@ -22,7 +27,7 @@ def cached(source_path: str | Path, *key_parts: object, build: Callable[[Path], 
     """
     key = hashlib.sha256(repr((content_digest(source_path), key_parts)).encode()).hexdigest()[:32]
     entry = folder() / key
-    result = entry / "model.onnx"
+    result = entry / name
     if result.exists():
         return result
     with entry.with_suffix(".lock").open("w") as lock:

@@ -1,0 +1,135 @@
+"""`ortserve doctor`: what this machine offers the server, and what it lacks."""
+
+import os
+import platform
+import resource
+import subprocess
+import sys
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+import typer
+
+from app.errors import UserError
+
+_PROBE = """
+import sys
+from workers import gpu
+from workers.faults import DeviceError
+try:
+    gpu.prepare()
+except DeviceError as error:
+    print(error)
+    sys.exit(1)
+"""
+_PROBE_SECONDS = 120
+_FEW_FILES = 4096
+_COLOURS = {"ok": "green", "note": "yellow", "problem": "red"}
+
+
+class Check(NamedTuple):
+    state: Literal["ok", "note", "problem"]
+    subject: str
+    text: str
+
+
+def doctor() -> None:
+    """Check drivers, libraries, wheels, cores and limits. Exits with 1 if there is a problem."""
+    healthy = True
+    for group in (_software, _cores, _limits, _gpus):
+        for state, subject, text in group():
+            typer.echo(f"{typer.style(f'{state:8}', fg=_COLOURS[state])}{subject:14}{text}")
+            healthy &= state != "problem"
+    raise typer.Exit(0 if healthy else 1)
+
+
+def _software() -> Iterator[Check]:
+    from workers import cache
+    from workers.gpu import readiness
+
+    system = f"{platform.system()} {platform.machine()}"
+    yield Check("ok", "Python", f"{platform.python_version()} on {system}, {sys.executable}")
+    wheels = ", ".join(
+        f"{name} {version}" for name, version in readiness.installed_wheels().items()
+    )
+    if problem := readiness.wheel_problem():
+        yield Check("problem", "ONNX Runtime", problem)
+    else:
+        yield Check("ok" if wheels else "problem", "ONNX Runtime", wheels or "is not installed")
+    yield Check("ok", "Cache", str(cache.folder()))
+
+
+def _cores() -> Iterator[Check]:
+    from app.machine.cores import read_cores
+
+    cores = read_cores()
+    quota = f"a cgroup quota of {cores.quota:g}" if cores.quota else "no cgroup quota"
+    allowed = f"{_spans(cores.allowed)} allowed of {os.cpu_count()}"
+    yield Check("ok", "Cores", f"{cores.count} usable ({allowed}; {quota})")
+
+
+def _limits() -> Iterator[Check]:
+    import psutil
+
+    memory = psutil.virtual_memory()
+    sizes = f"{memory.available / 2**30:.1f} GiB available of {memory.total / 2**30:.1f}"
+    yield Check("ok", "Memory", f"{sizes} on the machine")
+    _, files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if files == resource.RLIM_INFINITY:
+        yield Check("ok", "Open files", "no limit")
+    elif files < _FEW_FILES:
+        yield Check("note", "Open files", f"at most {files}, one for each connection (ulimit -Hn)")
+    else:
+        yield Check("ok", "Open files", f"at most {files}")
+
+
+def _gpus() -> Iterator[Check]:
+    from app.machine import gpus
+    from app.machine.placement import plan
+
+    try:
+        found, placement = gpus.survey(), plan("auto", None, None)
+    except UserError as error:
+        yield Check("problem", "GPU", str(error))
+        return
+    if found.gpus:
+        version, cuda = gpus.driver()
+        yield Check("ok", "Driver", f"{version}, for CUDA up to {cuda // 1000}.{cuda % 1000 // 10}")
+    else:
+        yield Check("note", "GPU", f"none, so models run on the CPU: {found.lack}")
+    for gpu, usage, seat in zip(found.gpus, gpus.usage(), placement.workers, strict=False):
+        memory = f", {usage.memory_total / 2**30:.0f} GiB" if usage.memory_total else ""
+        problem = _probe(seat.environment)
+        text = f"{gpu.name}{memory}, {gpu.uuid}: {problem or 'ONNX Runtime computes on it'}"
+        yield Check("problem" if problem else "ok", seat.device, text)
+    for number, seat in enumerate(placement.workers):
+        text = f"{seat.device}, cores {_spans(seat.cores)}, threads {seat.threads}"
+        yield Check("ok", f"Worker {number}", text)
+    yield Check(
+        "ok", "HTTP workers", f"{placement.ingresses}, cores {_spans(placement.front_cores)}"
+    )
+
+
+def _probe(environment: dict[str, str]) -> str | None:
+    """What a worker on this GPU would fail with. CUDA may crash or hang, so not in this process."""
+    try:
+        probe = subprocess.run(
+            [sys.executable, "-P", "-c", _PROBE],
+            env=os.environ | environment,
+            capture_output=True,
+            text=True,
+            timeout=_PROBE_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        return f"CUDA did not start within {_PROBE_SECONDS} s"
+    if probe.returncode == 0:
+        return None
+    lines = probe.stdout.strip().splitlines() or probe.stderr.strip().splitlines()
+    return lines[-1] if lines else f"starting CUDA ended with status {probe.returncode}"
+
+
+def _spans(cores: tuple[int, ...]) -> str:
+    """As taskset writes them: 0-3,8."""
+    starts = [core for core in sorted(cores) if core - 1 not in cores]
+    ends = [core for core in sorted(cores) if core + 1 not in cores]
+    return ",".join(f"{a}-{b}" if a < b else str(a) for a, b in zip(starts, ends, strict=True))
