@@ -40,6 +40,20 @@ def shards_beside(whole: Path) -> list[Path]:
     return [whole.with_name(name) for name in sorted(names)]
 
 
+# The options that change what is written for a row that succeeds.
+_DECISIVE = (
+    "precision",
+    "keep",
+    "columns",
+    "outputs",
+    "empty_as_nan",
+    "delimiter",
+    "decimal",
+    "header_line",
+    "encoding",
+)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Job:
     # A MODEL argument or, with `url`, the name of a model on that server.
@@ -58,6 +72,7 @@ class Job:
     columns: tuple[str, ...] = ()
     # The outputs to write; empty means all.
     outputs: tuple[str, ...] = ()
+    empty_as_nan: bool = False
     record_errors: bool = False
     overwrite: bool = False
     # How a CSV file is laid out, where the file does not show it.
@@ -69,3 +84,12 @@ class Job:
     @property
     def destination(self) -> Path:
         return self.shard.path(self.output) if self.shard else self.output
+
+    def decisive_options(self) -> dict[str, str]:
+        """By flag, and only where they are not at their default."""
+        values = {name: getattr(self, name) for name in _DECISIVE}
+        return {
+            "--" + name.replace("_", "-"): ",".join(v) if isinstance(v, tuple) else str(v)
+            for name, v in values.items()
+            if v != getattr(Job, name)
+        }

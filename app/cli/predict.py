@@ -44,6 +44,9 @@ def predict(
     outputs: Annotated[
         list[str] | None, Option(help="The model's outputs to write, comma-separated; else all.")
     ] = None,
+    empty_as_nan: Annotated[
+        bool, Option("--empty-as-nan", help="Give the model NaN for a missing number.")
+    ] = False,
     on_error: Annotated[
         OnError, Option(help="Stop at a bad row, or record its error in its place.")
     ] = OnError.stop,
@@ -96,6 +99,7 @@ def predict(
         keep=_names(keep),
         columns=_names(columns),
         outputs=_names(outputs),
+        empty_as_nan=empty_as_nan,
         record_errors=on_error is OnError.record,
         overwrite=overwrite,
         delimiter=delimiter,

@@ -1,0 +1,44 @@
+"""The seam between a run and its model, which is in this machine's workers or behind a URL."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from app.errors import Failed, Invalid, TooLarge
+from app.models.entry import Port, Task
+from workers.tensors import Array, Tensors
+
+# What a backend raises when some row of a call is to blame. Anything else ends the run.
+ROW_FAULTS = (Invalid, TooLarge, Failed)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Description:
+    name: str
+    task: Task
+    # Changes whenever the answers may.
+    digest: str
+    # In the shapes that `Backend.tensors` takes and gives.
+    inputs: dict[str, Port]
+    outputs: dict[str, Port]
+    # Rows may be stacked along axis 0 without changing each other's answers.
+    stacks: bool
+    shared_inputs: tuple[str, ...] = ()
+    # The JSON Schema of a pipeline's row.
+    parameters: dict[str, Any] = field(default_factory=dict)
+    # The most rows, and bytes of input, that one call may hold.
+    max_rows: int = 1 << 30
+    max_bytes: int = 1 << 62
+    # How many windows to have in flight, and the fewest rows in flight that leave no worker idle.
+    windows: int = 3
+    least_rows: int = 1
+
+
+class Backend(Protocol):
+    description: Description
+
+    async def tensors(self, feeds: Sequence[Tensors], wanted: tuple[str, ...]) -> list[Tensors]: ...
+
+    async def embed(self, texts: list[str]) -> Array: ...
+
+    async def pipeline(self, rows: list[dict[str, Any]]) -> list[Any]: ...

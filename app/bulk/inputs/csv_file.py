@@ -1,0 +1,95 @@
+"""CSV input. Records are cut here, so that each has a line number; Arrow splits their cells."""
+
+import csv
+from collections.abc import Collection, Iterator, Sequence
+from itertools import chain, islice
+
+import pyarrow as pa
+import pyarrow.csv
+
+from app.bulk.inputs.csv_layout import UNNAMED, find_layout
+from app.bulk.inputs.text import Record, open_text, runs_of
+from app.bulk.inputs.window import Cells, Column, Limit, Window
+from app.bulk.job import Job
+
+
+class CsvFile:
+    def __init__(self, job: Job, expected: Collection[str]) -> None:
+        self._job = job
+        self._layout = find_layout(job, expected)
+        self.names = self._layout.names
+        self.notes = list(self._layout.notes)
+        self._empty_lines = 0
+        self.rows = sum(1 for _ in self._records())
+        if self._empty_lines:
+            self.notes.append(f"lines with no values are not rows: {self._empty_lines} skipped")
+
+    def read(self, span: range, names: Sequence[str], limit: Limit) -> Iterator[Window]:
+        delimiter = self._layout.delimiter
+        blank = delimiter.join(['""'] * len(self.names))
+        for first, run in runs_of(self._records(), span, limit):
+            # Arrow drops a byte-order mark at the very start, which here would be a cell's.
+            data = "\n".join(["", *(blank if r.fault else r.text for r in run), ""]).encode()
+            table = pyarrow.csv.read_csv(
+                pa.BufferReader(data),
+                pyarrow.csv.ReadOptions(
+                    column_names=self.names, use_threads=False, block_size=len(data) + 1
+                ),
+                pyarrow.csv.ParseOptions(delimiter=delimiter, newlines_in_values=True),
+                pyarrow.csv.ConvertOptions(
+                    column_types=dict.fromkeys(names, pa.string()), include_columns=names
+                ),
+            )
+            columns: dict[str, Column] = {
+                name: Cells(table[name].combine_chunks(), self._layout.decimal) for name in names
+            }
+            faults = {place: record.fault for place, record in enumerate(run) if record.fault}
+            yield Window(first, len(run), columns, faults, [record.line for record in run])
+
+    def _records(self) -> Iterator[Record]:
+        """Each row as text that has the header's number of cells, or with its fault."""
+        delimiter, number = self._layout.delimiter, self._layout.lines_above
+        width, padding = len(self.names), f"{delimiter} \t\r\n"
+        header = delimiter.join("" if name.startswith(UNNAMED) else name for name in self.names)
+        with open_text(self._job) as file:
+            for line in islice(file, number, None):
+                number += 1
+                text = line.rstrip("\r\n")
+                if not text.lstrip(padding):
+                    self._empty_lines += 1
+                elif '"' not in text and text.count(delimiter) == width - 1:
+                    repeated = width > 1 and text.lstrip("\ufeff") == header
+                    yield Record(number, text, "it repeats the header" if repeated else None)
+                else:
+                    cells, lines = self._cells(chain([line], file), number)
+                    if width == 1 or any(cells):
+                        yield self._record(number, cells)
+                    else:
+                        self._empty_lines += 1
+                    number += lines - 1
+
+    def _cells(self, lines: Iterator[str], number: int) -> tuple[list[str], int]:
+        delimiter = self._layout.delimiter
+        reader = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True)
+        try:
+            return next(reader), reader.line_num
+        except csv.Error as error:
+            # Where this row ends is unknown, so no later row can be numbered.
+            raise ValueError(
+                f"the quotes of the row on line {number} do not pair up ({error})."
+                ' A quote inside a quoted cell is written ""'
+            ) from None
+
+    def _record(self, number: int, cells: list[str]) -> Record:
+        width = len(self.names)
+        # Spreadsheets add and drop empty cells at the end of a line.
+        if not "".join(cells[width:]).strip() and all(
+            name.startswith(UNNAMED) for name in self.names[len(cells) :]
+        ):
+            cells = [*cells, *[""] * width][:width]
+        if len(cells) != width:
+            return Record(number, "", f"it has {len(cells)} cells, and the header has {width}")
+        if width > 1 and cells == self.names:
+            return Record(number, "", "it repeats the header")
+        quoted = ('"' + cell.replace('"', '""').replace("\r\n", "\n") + '"' for cell in cells)
+        return Record(number, self._layout.delimiter.join(quoted))

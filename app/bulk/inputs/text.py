@@ -1,0 +1,41 @@
+"""What the two text formats share: decoding, and cutting numbered records into windows."""
+
+import codecs
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import NamedTuple, TextIO
+
+from app.bulk.inputs.window import Limit
+from app.bulk.job import Job
+from app.errors import UserError
+
+
+class Record(NamedTuple):
+    line: int
+    text: str
+    fault: str | None = None
+
+
+def open_text(job: Job) -> TextIO:
+    try:
+        encoding = "utf-8-sig" if codecs.lookup(job.encoding).name == "utf-8" else job.encoding
+        return job.input.open(encoding=encoding, newline="")
+    except LookupError:
+        raise UserError(f"--encoding {job.encoding!r} is not a known text encoding") from None
+
+
+def runs_of(
+    records: Iterable[Record], span: range, limit: Limit
+) -> Iterator[tuple[int, list[Record]]]:
+    """The records of each window in `span`, after the number of its first row."""
+    first, size = span.start, 0
+    run: list[Record] = []
+    for record in islice(records, span.start, span.stop):
+        run.append(record)
+        # Parsed, text takes several times its room.
+        size += 4 * len(record.text)
+        if len(run) >= limit.rows or size >= limit.bytes:
+            yield first, run
+            first, size, run = first + len(run), 0, []
+    if run:
+        yield first, run

@@ -1,0 +1,20 @@
+"""Writes each output format as a stream of chunks."""
+
+from pathlib import Path
+
+from app.bulk.outputs.format import Format
+from app.bulk.outputs.json_lines import JsonLines
+from app.bulk.outputs.npy import Npy
+from app.bulk.outputs.parquet import Parquet
+from app.errors import UserError
+
+
+def format_of(path: Path, *, record_errors: bool = False) -> Format:
+    match path.suffix.lower():
+        case ".jsonl" | ".ndjson":
+            return JsonLines()
+        case ".parquet":
+            return Parquet(record_errors)
+        case ".npy":
+            return Npy()
+    raise UserError(f"the name of the output {path} must end in .jsonl, .parquet or .npy")

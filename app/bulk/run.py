@@ -1,0 +1,199 @@
+"""One run of `ortserve predict`, from its checks to its summary."""
+
+import asyncio
+import contextlib
+import signal
+from collections.abc import Iterator
+from pathlib import Path
+
+import uvloop
+
+from app.bulk import stored
+from app.bulk.backend import Backend
+from app.bulk.columns import Columns
+from app.bulk.flow import Flow, check_names
+from app.bulk.inputs import check_input, open_source, reading
+from app.bulk.inputs.window import Source, Window
+from app.bulk.job import Job
+from app.bulk.outputs import format_of
+from app.bulk.outputs.format import ERROR, Chunk
+from app.bulk.pace import Pace
+from app.bulk.progress import STATE, Progress, claim, writing
+from app.bulk.questions import expected_names, question_for
+from app.bulk.report import Report, say
+from app.bulk.stored import Identity, Receipt
+from app.errors import RequestError, UserError
+from app.protocol.wording import listed
+
+
+def run(job: Job) -> None:
+    _check(job)
+    with claim(job.destination) as folder:
+        # A shard may prove to be this very run's, and so may an output beside its progress.
+        if not job.shard and not (folder / STATE).exists():
+            _refuse_to_overwrite(job)
+        uvloop.run(Run(job, folder).to_the_end())
+
+
+def _check(job: Job) -> None:
+    check_input(job.input)
+    format_of(job.output)
+    if job.output.exists() and job.output.samefile(job.input):
+        raise UserError("--output is the input file")
+    if job.output.suffix.lower() == ".npy" and (job.keep or job.record_errors):
+        raise UserError(
+            "an .npy file has no place for --keep or --on-error record; write .jsonl or .parquet"
+        )
+    if job.url and (job.device, job.workers, job.precision) != ("auto", None, "fp32"):
+        raise UserError("with --url, the server decides --device, --workers and --precision")
+
+
+def _refuse_to_overwrite(job: Job) -> None:
+    if job.destination.exists() and not job.overwrite:
+        raise UserError(f"{job.destination} exists. Pass --overwrite to replace it")
+
+
+class Run:
+    def __init__(self, job: Job, folder: Path) -> None:
+        self._job, self._folder = job, folder
+        self._form = format_of(job.output, record_errors=job.record_errors)
+        self._stamp = self._input_stamp()
+        self._progress: Progress | None = None
+
+    async def to_the_end(self) -> None:
+        task = asyncio.create_task(self._start())
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+        try:
+            await task
+        except asyncio.CancelledError:
+            raise UserError(f"interrupted{self._what_is_kept()}") from None
+        except (UserError, RequestError) as error:
+            raise UserError(f"{error}{self._what_is_kept()}") from None
+
+    async def _start(self) -> None:
+        job = self._job
+        hashing = asyncio.create_task(asyncio.to_thread(self._input_digest))
+        try:
+            async with self._backend() as backend:
+                identity = Identity(
+                    input=await hashing,
+                    model=backend.description.digest,
+                    options=job.decisive_options(),
+                )
+                if await asyncio.to_thread(self._is_finished_shard, identity):
+                    say(f"{job.destination} is already finished")
+                else:
+                    await self._predict(backend, identity)
+        finally:
+            hashing.cancel()
+
+    def _backend(self) -> contextlib.AbstractAsyncContextManager[Backend]:
+        if self._job.url:
+            from app.bulk.remote import remote_backend
+
+            return remote_backend(self._job)
+        from app.bulk.local import local_backend
+
+        return local_backend(self._job)
+
+    async def _predict(self, backend: Backend, identity: Identity) -> None:
+        job = self._job
+        source, flow = await asyncio.to_thread(self._plan, backend)
+        span = job.shard.span(source.rows) if job.shard else range(source.rows)
+        progress = await asyncio.to_thread(self._resume, identity)
+        report = Report(progress.state.rows, len(span))
+
+        def append(chunk: Chunk) -> None:
+            progress.append(chunk)
+            report.advance(chunk.rows)
+
+        with report.showing():
+            await flow.run(self._windows(source, span[progress.state.rows :], flow), append)
+            if not progress.state.layout and not span:
+                progress.append(flow.no_rows())
+            await asyncio.to_thread(progress.finish, job.shard)
+        self._progress = None
+        say(report.summary(job.destination, progress.state.errors))
+
+    def _plan(self, backend: Backend) -> tuple[Source, Flow]:
+        job, model = self._job, backend.description
+        source = open_source(job, expected_names(model, job))
+        for note in source.notes:
+            say(f"{job.input}: {note}")
+        with reading(job):
+            columns = Columns(source, job)
+            question = question_for(backend, columns, job)
+        for name, sources in question.mapping.items():
+            say(f"Input {name!r} <- column{'s' * (len(sources) > 1)} {listed(sources)}")
+        if model.task != "pipeline":
+            check_names([*columns.kept, *question.nothing, *[ERROR] * job.record_errors])
+        flow = Flow(
+            question=question,
+            form=self._form,
+            kept=columns.kept,
+            record_errors=job.record_errors,
+            pace=Pace(model.windows, model.least_rows),
+            windows_in_flight=model.windows,
+        )
+        return source, flow
+
+    def _resume(self, identity: Identity) -> Progress:
+        job = self._job
+        progress = Progress(
+            self._folder, job.destination, self._form, identity, overwrite=job.overwrite
+        )
+        if not progress.is_published:
+            _refuse_to_overwrite(job)
+        if progress.state.rows:
+            say(f"Resuming after {progress.state.rows:,} finished rows")
+        self._progress = progress
+        return progress
+
+    def _windows(self, source: Source, span: range, flow: Flow) -> Iterator[Window]:
+        if not span:
+            return
+        fed = (column for columns in flow.question.mapping.values() for column in columns)
+        names = list(dict.fromkeys([*fed, *flow.kept.values()]))
+        with reading(self._job):
+            try:
+                for window in source.read(span, names, flow.pace.limit):
+                    self._check_input_is_unchanged()
+                    yield window
+            except Exception:
+                self._check_input_is_unchanged()
+                raise
+        self._check_input_is_unchanged()
+
+    def _is_finished_shard(self, identity: Identity) -> bool:
+        job = self._job
+        if not job.shard or job.overwrite or not job.destination.exists():
+            return False
+        with writing(job.destination):
+            receipt = stored.load(stored.receipt_path(job.destination), Receipt)
+            if receipt and (difference := receipt.identity.difference(identity)):
+                raise UserError(
+                    f"{job.destination} comes from {difference}. Pass --overwrite to replace it"
+                )
+            if receipt is None or receipt.sha256 != stored.digest(job.destination):
+                _refuse_to_overwrite(job)
+        # A state here means a kill before tidying up, which resuming completes.
+        return not (self._folder / STATE).exists()
+
+    def _input_digest(self) -> str:
+        with reading(self._job):
+            return stored.digest(self._job.input)
+
+    def _input_stamp(self) -> tuple[int, ...]:
+        with reading(self._job):
+            status = self._job.input.stat()
+        return status.st_ino, status.st_size, status.st_mtime_ns
+
+    def _check_input_is_unchanged(self) -> None:
+        if self._input_stamp() != self._stamp:
+            raise UserError(f"{self._job.input} changed while it was being read")
+
+    def _what_is_kept(self) -> str:
+        if not self._progress or not self._progress.state.rows:
+            return ""
+        return f"\n{self._progress.state.rows:,} finished rows are kept in {self._folder}"
