@@ -24,6 +24,8 @@ _CONFINED = {
 }
 # Healthy files hold a few undecodable packets: a tag, or the seam between two joined files.
 _MAX_BAD_PACKETS = 4
+# Beyond these lies no speech, and resampling a tiny file could take gigabytes.
+_LOWEST_RATE, _HIGHEST_RATE = 1000, 1_536_000
 
 
 def decode(upload: bytes, rate: int) -> Array:
@@ -87,7 +89,13 @@ def _frames(container: InputContainer) -> Iterator[av.AudioFrame]:
 
 def _resampled(frames: Iterator[av.AudioFrame], rate: int) -> Iterator[av.AudioFrame]:
     # A resampler takes one kind of frame, and a stream may change kind midway.
-    for _, alike in groupby(frames, lambda f: (f.format.name, f.layout.name, f.sample_rate)):
+    kinds = groupby(frames, lambda frame: (frame.rate, frame.format.name, frame.layout.name))
+    for (source_rate, _, _), alike in kinds:
+        if not _LOWEST_RATE <= source_rate <= _HIGHEST_RATE:
+            raise Invalid(
+                f"'file' has a sample rate of {source_rate} Hz; "
+                f"it must be from {_LOWEST_RATE} to {_HIGHEST_RATE}"
+            )
         resampler = av.AudioResampler(format="flt", rate=rate, frame_size=rate)
         for frame in alike:
             frame.pts = None

@@ -9,8 +9,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from workers.tensors import Array
 
-# Whisper makes words up when it hears nothing. This is -60 dBFS, far below the quietest speech.
-_SILENT_AMPLITUDE = 1e-3
+# Whisper makes words up when it hears nothing. This is -70 dBFS, or ten steps of 16-bit audio.
+_SILENT_AMPLITUDE = 3e-4
 # Longer than the gap inside a word, and shorter than a pause for breath.
 _PAUSE_SECONDS = 0.2
 _POWER_FLOOR = 1e-10

@@ -43,11 +43,9 @@ def read_form(content_type: bytes, body: bytes | memoryview) -> Form:
         raise Invalid("the form has no 'file'")
     # A form in a browser sends the fields that were left blank.
     fields = {name: text for name, value in parts.items() if (text := _text(name, value))}
-    if "model" not in fields:
-        raise Invalid("the form has no 'model'")
     form = Form(
         file=file,
-        model=fields.pop("model"),
+        model=fields.pop("model", ""),
         language=fields.pop("language", ""),
         prompt=fields.pop("prompt", ""),
         response_format=fields.pop("response_format", "json"),
@@ -84,7 +82,7 @@ def _parts(content_type: bytes, body: bytes | memoryview) -> dict[str, bytes]:
 
     kind, options = parse_options_header(content_type)
     if kind.lower() != b"multipart/form-data":
-        raise Unsupported("Content-Type must be multipart/form-data, with a 'file' and a 'model'")
+        raise Unsupported("Content-Type must be multipart/form-data, with the recording as 'file'")
     parts: dict[str, bytes] = {}
     ended: list[bool] = []
 

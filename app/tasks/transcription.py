@@ -10,18 +10,20 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import orjson
 
-from app.errors import Expired, Invalid, Refused
+from app.errors import Expired, Invalid, Refused, UserError
+from app.inference.model import Model
 from app.models.entry import ServedModel
 from app.protocol.exchange import Reply, Request
+from app.tasks import text_routes
 from app.tasks.audio_features import Spectrogram, is_silent
 from app.tasks.audio_form import SCHEMA, Form, read_form
+from workers.faults import LoadError
 from workers.tensors import Array, Tensors
 from workers.whisper.vocabulary import DETECT, Vocabulary, read_settings, read_vocabulary
 
 if TYPE_CHECKING:
-    from tokenizers import Tokenizer
+    from tokenizers import CompiledTokenizer
 
-    from app.inference.model import Model
 
 # ISO 639-1 codes that Whisper spells otherwise.
 _WHISPER_CODES = {"jv": "jw", "nb": "no"}
@@ -34,7 +36,7 @@ class Transcriber:
 
     spectrogram: Spectrogram
     vocabulary: Vocabulary
-    tokenizer: "Tokenizer"
+    tokenizer: "CompiledTokenizer"
 
     def feeds(self, form: Form) -> list[Tensors]:
         """One feed for each window of the recording in which something can be heard."""
@@ -69,31 +71,38 @@ class Transcriber:
         return token
 
     def _prompt_tokens(self, prompt: str) -> Array:
-        # Not through `encode`, which would read "<|endoftext|>" in the text as that token.
-        pieces = self.tokenizer.pre_tokenizer.pre_tokenize_str(" " + prompt)
-        tokens = [token.id for piece, _ in pieces for token in self.tokenizer.model.tokenize(piece)]
-        return np.array(tokens[-self.vocabulary.longest_prompt :], np.int64)
+        # "<|endoftext|>" in a prompt is text. Timestamps are no special tokens, and are left out.
+        tokens = self.tokenizer.encode(
+            " " + prompt, add_special_tokens=False, encode_special_tokens=True
+        ).ids
+        words = [token for token in tokens if token < self.vocabulary.end]
+        return np.array(words[-self.vocabulary.longest_prompt :], np.int64)
 
 
 def prepare(served: ServedModel) -> object:
-    from tokenizers import Tokenizer
+    import tokenizers
 
-    assert served.entry.recipe
-    folder = Path(served.entry.recipe.companions["folder"])
-    return Transcriber(
-        read_settings(folder / "preprocessor_config.json", Spectrogram),
-        read_vocabulary(folder),
-        Tokenizer.from_file(str(folder / "tokenizer.json")),
-    )
+    tokenizers.set_max_threads(1)
+    entry = served.entry
+    assert entry.recipe
+    folder = Path(entry.recipe.companions["folder"])
+    try:
+        tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+        tokenizer.padding = tokenizer.truncation = None
+        spectrogram = read_settings(folder / "preprocessor_config.json", Spectrogram)
+        return Transcriber(spectrogram, read_vocabulary(folder), tokenizer.compile())
+    except LoadError as error:
+        raise UserError(f"{entry.name}: {error}") from None
+    except (OSError, ValueError) as error:
+        raise UserError(f"{entry.name}: tokenizer.json cannot be read: {error}") from None
 
 
 async def transcribe(request: Request) -> Reply:
     content_type = request.headers.get(b"content-type", b"")
     form = await asyncio.to_thread(read_form, content_type, request.body)
-    model = request.call.model(form.model)
+    model = text_routes.choose_model(request.call, "transcription", form.model)
     transcriber = model.task
-    if not isinstance(transcriber, Transcriber):
-        raise Invalid(f"model {model.name!r} does not transcribe speech")
+    assert isinstance(transcriber, Transcriber)
     request.call.refuse_if_hopeless(model)
     feeds = await asyncio.to_thread(transcriber.feeds, form)
     advice = _MORE_TIME if len(feeds) > 1 else ""
@@ -109,34 +118,18 @@ async def transcribe(request: Request) -> Reply:
     return Reply([orjson.dumps({"text": text})])
 
 
-def openapi_paths(models: Iterable["Model | ServedModel"]) -> dict[str, Any]:
-    names = sorted({model.entry.name for model in models if model.entry.task == "transcription"})
+def openapi_paths(models: Iterable[Model]) -> dict[str, Any]:
+    names = text_routes.names_for("transcription", models)
     if not names:
         return {}
-    fields = {**SCHEMA, "model": {"type": "string", "enum": names}}
-    form = {"type": "object", "required": ["file", "model"], "properties": fields}
-    error = _object("error", _object("message", {"type": "string"}))
-    operation = {
-        "operationId": "create_transcription",
-        "summary": "Transcribe a recording",
-        "tags": ["OpenAI"],
-        "requestBody": {"required": True, "content": {"multipart/form-data": {"schema": form}}},
-        "responses": {
-            "200": {
-                "description": "The words that were spoken. Silence gives an empty text.",
-                "content": {
-                    "application/json": {"schema": _object("text", {"type": "string"})},
-                    "text/plain": {"schema": {"type": "string"}},
-                },
-            },
-            "default": {
-                "description": "What went wrong.",
-                "content": {"application/json": {"schema": error}},
-            },
-        },
-    }
-    return {"/v1/audio/transcriptions": {"post": operation}}
-
-
-def _object(key: str, value: dict[str, Any]) -> dict[str, Any]:
-    return {"type": "object", "required": [key], "properties": {key: value}}
+    string = {"type": "string"}
+    fields = SCHEMA | {"model": string | {"description": f"One of: {', '.join(names)}"}}
+    form = {"type": "object", "required": ["file"], "properties": fields}
+    item = text_routes.path_item(
+        "transcribe", "Transcribe a recording", form, text_routes.record({"text": string})
+    )
+    operation = item["post"]
+    operation["tags"] = ["speech"]
+    operation["requestBody"]["content"] = {"multipart/form-data": {"schema": form}}
+    operation["responses"]["200"]["content"]["text/plain"] = {"schema": string}
+    return {"/v1/audio/transcriptions": item}

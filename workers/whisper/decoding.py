@@ -5,6 +5,7 @@ no row can see another.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import onnxruntime as ort
@@ -16,6 +17,19 @@ from workers.whisper.vocabulary import DETECT, Vocabulary
 
 # Dropping rows copies the cache of those that stay, which costs about as much as two steps.
 _DROP_AT_SHARE_FINISHED = 0.25
+# Whisper makes words up for noise. Where it expects no speech, its text is discarded if it was
+# unsure of it (these are its authors' thresholds) or wrote one token: hiss gives a firm "you".
+_NO_SPEECH_PROBABILITY = 0.6
+_UNSURE_LOG_PROBABILITY = -1.0
+
+
+class _Opened(NamedTuple):
+    """A batch that is about to choose its first tokens."""
+
+    logits: Array
+    cache: Cache
+    # The logits that followed the start token, where the model says whether it hears speech.
+    at_start: Array
 
 
 class WhisperRunner:
@@ -36,7 +50,7 @@ class WhisperRunner:
         )
         if len(features):
             heard = self._network.encode(features)
-            self._write(tokens, *self._open(heard, languages, prompt))
+            self._write(tokens, self._open(heard, languages, prompt))
         ends = np.cumsum([len(item.inputs["features"]) for item in items])
         for item, first, end in zip(items, [0, *ends], ends, strict=False):
             outputs = {"tokens": tokens[first:end], "spoken_language": languages[first:end]}
@@ -51,7 +65,7 @@ class WhisperRunner:
         if len(prompt) > (longest := self._vocabulary.longest_prompt):
             raise ValueError(f"'prompt' may hold {longest} tokens, and has {len(prompt)}")
 
-    def _open(self, heard: ort.OrtValue, languages: Array, prompt: Array) -> tuple[Array, Cache]:
+    def _open(self, heard: ort.OrtValue, languages: Array, prompt: Array) -> _Opened:
         """Feed all that comes before the text. Languages left to detect are filled in."""
         network, vocabulary, rows = self._network, self._vocabulary, len(languages)
         opening = [vocabulary.start_of_prompt, *prompt] if len(prompt) else []
@@ -64,19 +78,23 @@ class WhisperRunner:
         if len(self._languages) and (languages == DETECT).any():
             # The language is read from the start token alone, so that no prompt sways it.
             logits, cache = network.begin(heard, np.full((rows, 1), vocabulary.start, np.int64))
-            likeliest = self._languages[logits[:, 0, self._languages].argmax(axis=1)]
+            at_start = logits[:, 0]
+            likeliest = self._languages[at_start[:, self._languages].argmax(axis=1)]
             np.copyto(languages, likeliest, where=languages == DETECT)
             if not len(prompt):
                 # Three steps cost less than projecting the audio for the cache a second time.
                 for column in columns[1:]:
                     logits = network.step(cache, column)
-                return logits, cache
+                return _Opened(logits, cache, at_start)
         logits, cache = network.begin(heard, np.stack(columns, axis=1))
-        return logits[:, -1], cache
+        return _Opened(logits[:, -1], cache, logits[:, len(opening) - 1])
 
-    def _write(self, tokens: Array, logits: Array, cache: Cache) -> None:
+    def _write(self, tokens: Array, opened: _Opened) -> None:
         """Fill in each row's tokens, until it ends or the decoder can see no further."""
         vocabulary = self._vocabulary
+        logits, cache, at_start = opened
+        no_speech = np.exp(_log_softmax(at_start)[:, vocabulary.no_speech]) > _NO_SPEECH_PROBABILITY
+        confidence = np.zeros(len(tokens))
         # For each row of the cache: the row of `tokens` that it writes, and whether it still does.
         rows = np.arange(len(tokens))
         writing = np.ones(len(tokens), bool)
@@ -85,11 +103,22 @@ class WhisperRunner:
         for position in range(room):
             logits[:, vocabulary.suppressed] = -np.inf
             chosen = logits.argmax(axis=1)
+            if (doubted := writing & no_speech[rows]).any():
+                confidence[rows[doubted]] += _log_softmax(logits[doubted]).max(axis=1)
             writing &= chosen != vocabulary.end
             tokens[rows[writing], position] = chosen[writing]
             if not writing.any() or position == room - 1:
-                return
+                break
             if 1 - writing.mean() >= _DROP_AT_SHARE_FINISHED:
                 self._network.keep(cache, np.flatnonzero(writing))
                 rows, chosen, writing = rows[writing], chosen[writing], writing[writing]
             logits = self._network.step(cache, chosen)
+        lengths = (tokens != vocabulary.end).sum(axis=1)
+        unsure = confidence / (lengths + 1) < _UNSURE_LOG_PROBABILITY
+        tokens[no_speech & (unsure | (lengths == 1))] = vocabulary.end
+
+
+def _log_softmax(logits: Array) -> Array:
+    shifted = logits - logits.max(axis=1, keepdims=True)
+    result: Array = shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+    return result

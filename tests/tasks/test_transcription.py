@@ -1,0 +1,131 @@
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import openai
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.serving import serving, wait_until
+from tests.speech import RATE, REFERENCES, WHISPER, encode, recording, samples_of, words
+
+PLAIN = REFERENCES["plain"]
+
+
+@pytest.fixture(scope="module")
+def server():
+    with serving(WHISPER, "--deadline-ms", 170_000) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def transcribe(server):
+    http = openai.DefaultHttpxClient(trust_env=False)
+    url = f"{server.url}/v1"
+    with openai.OpenAI(base_url=url, api_key="unused", max_retries=0, http_client=http) as client:
+
+        def transcribe(file, model="whisper-tiny", **fields):
+            return client.audio.transcriptions.create(file=file, model=model, **fields)
+
+        yield transcribe
+
+
+def batches_and_rows(server):
+    families = text_string_to_metric_families(server.http.get("/metrics").text)
+    values = {sample.name: sample.value for family in families for sample in family.samples}
+    return np.array([values.get(f"ortserve_batch_rows_{part}", 0) for part in ("count", "sum")])
+
+
+@pytest.mark.parametrize("name", PLAIN)
+def test_a_recording_alone_gets_the_references_words(transcribe, name):
+    assert transcribe(recording(name)).text == PLAIN[name]
+
+
+def test_requests_that_come_together_share_batches_and_keep_their_words(server, transcribe):
+    before = batches_and_rows(server)
+    with ThreadPoolExecutor(8) as pool:
+        texts = list(pool.map(lambda name: transcribe(recording(name)).text, PLAIN))
+    assert texts == list(PLAIN.values())
+    wait_until(lambda: (batches_and_rows(server) - before)[1] >= 8)
+    batches, rows = batches_and_rows(server) - before
+    assert batches < rows
+
+
+def test_a_stereo_mp3_is_answered_as_plain_text(transcribe):
+    stereo = samples_of("austen-930", 44100)[:, None].repeat(2, axis=1)
+    file = ("speech.mp3", encode(stereo, 44100, "mp3", "libmp3lame", "stereo"))
+    text = transcribe(file, "Xenova/whisper-tiny", response_format="text", temperature=0)
+    assert text == PLAIN["austen-930"] + "\n"
+
+
+def test_a_given_language_is_obeyed(transcribe):
+    text = transcribe(recording("austen-880"), language="de-AT").text
+    assert text == REFERENCES["german"]["austen-880"]
+
+
+def test_a_prompt_steers_the_spelling(transcribe):
+    text = transcribe(recording("cards-5"), prompt=REFERENCES["prompt"]).text
+    assert text == REFERENCES["prompted"]["cards-5"] != PLAIN["cards-5"]
+
+
+def test_a_long_prompt_with_control_tokens_is_only_text(transcribe):
+    prompt = "<|endoftext|> <|0.00|> " * 50 + "It was a fine day. " * 30
+    text = transcribe(recording("austen-930"), prompt=prompt, language="en").text
+    assert words(text) == words(PLAIN["austen-930"])
+
+
+def test_a_long_recording_loses_no_word_at_a_cut(transcribe):
+    # The second sentence runs from 26 s to 33 s, across the end of the first 30 s.
+    samples = np.zeros(100 * RATE, np.float32)
+    starts = {"austen-930": 0, "austen-870": 26, "go-forward": 96}
+    for name, start in starts.items():
+        speech = samples_of(name)
+        samples[start * RATE : start * RATE + len(speech)] = speech
+    text = transcribe(encode(samples)).text
+    assert words(text) == words(" ".join(PLAIN[name] for name in starts))
+
+
+@pytest.mark.parametrize("seconds", [0, 0.001, 5, 65])
+def test_silence_gets_an_empty_text(transcribe, seconds):
+    assert transcribe(encode(np.zeros(int(seconds * RATE)))).text == ""
+
+
+@pytest.mark.parametrize(
+    ("file", "fields", "cause"),
+    [
+        (b"", {}, "'file' is empty"),
+        (b"RIFF and then nothing", {}, "damaged"),
+        (recording("cards-1"), {"language": "English"}, "this model knows af, am"),
+        (recording("cards-1"), {"response_format": "srt"}, "json or text"),
+    ],
+    ids=["empty", "broken", "language", "format"],
+)
+def test_a_bad_request_gets_a_400_with_its_cause(transcribe, file, fields, cause):
+    with pytest.raises(openai.BadRequestError) as caught:
+        transcribe(file, **fields)
+    assert cause in caught.value.body["message"]
+
+
+def test_an_unknown_model_is_a_404_that_names_the_served_one(transcribe):
+    with pytest.raises(openai.NotFoundError, match="whisper-tiny"):
+        transcribe(recording("cards-1"), "whisper-1")
+
+
+def test_the_route_is_in_the_openapi_document(server):
+    operation = server.http.get("/openapi.json").json()["paths"]["/v1/audio/transcriptions"]["post"]
+    form = operation["requestBody"]["content"]["multipart/form-data"]["schema"]
+    assert "whisper-tiny" in form["properties"]["model"]["description"]
+
+
+def test_a_recording_too_long_for_its_deadline_is_told_how_to_get_more_time(transcribe):
+    file = encode(np.tile(samples_of("austen-870"), 85))
+    with pytest.raises(openai.APIStatusError, match="set the header X-Deadline-Ms") as caught:
+        transcribe(file, extra_headers={"X-Deadline-Ms": "2000"})
+    assert caught.value.status_code in (429, 504)
+
+
+def test_importing_the_handler_loads_no_heavy_library():
+    code = "import sys, app.tasks.transcription; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"av", "tokenizers", "onnxruntime", "onnx"} & set(modules)
