@@ -9,6 +9,8 @@ from app.scheduling.work import Refusal, Request
 
 # An idle server refuses for at least this long before it tests its prediction.
 _PROBE_SECONDS = 1.0
+# One refusal shuts the door on requests like it for at most this long.
+_DOOR_SECONDS = 0.25
 
 
 def predicted_wait(model: Model, now: float) -> float:
@@ -43,18 +45,22 @@ def judge(model: Model, parts: list[Request], now: float) -> Refusal | None:
     wait, allowed = max(behind_queue, alone), parts[0].deadline - now
     if wait <= allowed:
         return None
-    if not model.lanes.backlog and any(not placement.worker.flights for placement in serving):
-        if allowed > 0 and _worth_a_try(model, wait / margin, best.costs.slowness, allowed, now):
-            for part in parts:
-                part.probe = True
-            return None
-        return Refusal(wait, 0.0, now, queue_full=False)
-    return Refusal(wait, free + backlog, now + free + backlog, queue_full=False)
+    if allowed > 0 and not model.lanes.backlog and _worth_a_try(best, wait / margin, allowed, now):
+        for part in parts:
+            part.probe = True
+        return None
+    # The door refuses by this figure without asking, so a doubtful prediction must not be in it.
+    doubtful = any(f.batch.requests[0].probe for p in serving for f in p.worker.flights)
+    earliest = 0.0 if doubtful else min(free + backlog, max(allowed, 0.0) + _DOOR_SECONDS)
+    return Refusal(wait, free + backlog, now + earliest, queue_full=False)
 
 
-def _worth_a_try(model: Model, typical: float, slowness: float, allowed: float, now: float) -> bool:
-    """Only a batch can correct a prediction, so an idle server must not refuse for ever."""
-    if typical <= allowed and not model.running:
+def _worth_a_try(best: Placement, typical: float, allowed: float, now: float) -> bool:
+    """Only a batch can correct a prediction, so a model with none must not refuse for ever."""
+    model, slowness = best.model, best.costs.slowness
+    if model.running and best.worker.flights:
+        return False
+    if typical <= allowed and not model.running and not best.worker.flights:
         return True
     if model.doubted_since is None:
         model.doubted_since = now

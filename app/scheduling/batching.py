@@ -11,6 +11,7 @@ from app.scheduling.work import Request
 
 # Sharing work among workers makes no piece shorter than this: its messages would cost more.
 _SMALLEST_SHARE_SECONDS = 3e-4
+_MOST_LANES_PASSED = 16
 
 _deadline, _weight, _length = attrgetter("deadline"), attrgetter("weight"), attrgetter("length")
 _length_class = attrgetter("length_class")
@@ -21,7 +22,8 @@ def take(
 ) -> tuple[list[Request], float]:
     """Take a batch of at most `seconds` out of a model's lanes, or say when a delay will end."""
     model, wake_at = placement.model, inf
-    lanes, passed = model.lanes, set[Lane]()
+    lanes = model.lanes
+    passed: list[Lane] = []
     # Expiry drops lanes, so the order is walked afresh after each.
     while lanes.count:
         for lane in lanes.by_wait:
@@ -40,9 +42,10 @@ def take(
         if batch := _form(lane, placement, seconds, now):
             lanes.serve(lane, batch)
             return batch, wake_at
-        if placement.worker.flights:
+        # What is late on this worker is left to a faster one.
+        if placement.worker.flights or len(passed) == _MOST_LANES_PASSED:
             break
-        passed.add(lane)
+        passed.append(lane)
     return [], wake_at
 
 
@@ -52,6 +55,8 @@ def _form(lane: Lane, placement: Placement, seconds: float, now: float) -> list[
         request = lane.requests[0]
         if len(model.placements) == 1 or request.probe or _on_time_alone(request, placement, now):
             return [request]
+    if not worker.flights and _is_small(lane, placement, seconds, now):
+        return lane.requests[:]
     group = _companions(lane, placement) if len(lane.family) > 1 else [lane]
     limit = _row_limit(placement, group[-1].longest, seconds)
     # A second batch is formed early, and so misses later arrivals. It must be worth a launch.
@@ -62,6 +67,20 @@ def _form(lane: Lane, placement: Placement, seconds: float, now: float) -> list[
     if enough and batch and sum(map(_weight, batch)) + batch[-1].weight <= enough:
         return []
     return _without_waste(batch, placement) if model.policy.padded and len(batch) > 1 else batch
+
+
+def _is_small(lane: Lane, placement: Placement, seconds: float, now: float) -> bool:
+    """A short cut for tiny models, where deciding would take longer than running."""
+    requests, rate = lane.requests, placement.rate(lane.longest)
+    if len(lane.family) > 1 or lane.rows > rate.rows:
+        return False
+    variable = lane.rows * rate.row_seconds + len(requests) * placement.costs.request_seconds
+    ample = 4 * (rate.launch + variable)
+    return (
+        rate.row_seconds > 0
+        and variable < _SMALLEST_SHARE_SECONDS
+        and ample < min(seconds, requests[0].deadline - now)
+    )
 
 
 def is_hopeless(request: Request, placement: Placement, now: float) -> bool:
@@ -132,8 +151,8 @@ def _row_limit(placement: Placement, length: int, seconds: float) -> int:
     if len(model.placements) > 1 and not model.policy.delay:
         lanes = model.lanes
         share = -(-(lanes.rows + model.running_rows) // len(model.serving()))
-        if share < rows and row_seconds:
-            row_seconds += placement.costs.request_seconds * lanes.count / lanes.rows
+        row_seconds += placement.costs.request_seconds * lanes.count / lanes.rows
+        if row_seconds and placement.costs.curve:
             share = max(share, int(_SMALLEST_SHARE_SECONDS / row_seconds))
         rows = min(rows, share)
     return max(1, rows)

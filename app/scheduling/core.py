@@ -35,6 +35,7 @@ class Scheduler:
         self._expired: list[Request] = []
         self._offered = OfferedWork()
         self._turns = count()
+        self._deepest = 1
         self._changed = False
         self._wake_at = inf
         # No worker is expected to be busy beyond this time.
@@ -68,6 +69,7 @@ class Scheduler:
         host.placements[model] = placement
         state.placements.append(placement)
         state.forget()
+        self._deepest = max(self._deepest, depth)
         self._changed = True
 
     def add_worker(self, worker: int) -> None:
@@ -104,19 +106,17 @@ class Scheduler:
         for request in requests:
             request.weight = rows = request.rows or 1
             request.arrival = now
-            row_work, row_price, row_alone = model.quotes.get(request.length) or model.quote(
-                request.length
-            )
-            request.work = rows * row_work + self._request_seconds
-            price += rows * row_price + self._request_seconds
-            alone += rows * row_alone
+            quote = model.quotes.get(request.length) or model.quote(request.length)
+            request.work = rows * quote.work + self._request_seconds
+            price += rows * quote.price + self._request_seconds
+            alone += rows * quote.alone
         self._offered.add(price, now)
-        model.mean_price += (price - model.mean_price) / 32 if model.mean_price else price
+        model.mean_price += (price - model.mean_price) / 32.0 if model.mean_price else price
         lanes, most = model.lanes, model.policy.max_requests
         if may_refuse and most is not None and lanes.count >= most:
             return admission.full_queue(model, now)
         # Most requests are so far from their deadline that a crude bound settles it.
-        bound = 2 * (lanes.backlog + alone)
+        bound = 2.0 * (lanes.backlog + alone)
         if now + bound > deadline or self._all_free_at + bound > deadline:
             refusal = admission.judge(model, requests, now)
             if refusal and may_refuse:
@@ -173,15 +173,14 @@ class Scheduler:
         self._changed, self._wake_at = False, inf
         batches = []
         # Every idle worker is served before any gets a second batch.
-        held, workers = 0, list(self._workers.values())
-        while workers:
+        workers = self._workers.values()
+        for held in range(self._deepest):
             for worker in workers:
-                if len(worker.flights) == held and not worker.paused:
-                    batch = self._next_batch(worker, now)
-                    if batch:
-                        batches.append(batch)
-            held += 1
-            workers = [w for w in workers if w.flights and w.flights[-1].depth > held]
+                flights = worker.flights
+                if len(flights) != held or worker.paused or (held and flights[-1].depth <= held):
+                    continue
+                if batch := self._next_batch(worker, now):
+                    batches.append(batch)
         expired, self._expired = self._expired, []
         return batches, expired
 
@@ -192,10 +191,11 @@ class Scheduler:
     def finish(self, worker: int, seconds: float | None, now: float) -> Batch:
         """The worker's oldest batch is back after `seconds` of service, or None if it raised."""
         host = self._workers[worker]
-        batch, placement, sent, rows, _ = _land(host)
+        landed = _land(host)
+        batch, placement = landed.batch, landed.placement
         if seconds is not None:
-            host.learn_trip(now - max(sent, host.finished_at) - seconds)
-            shape = rows, batch.length or 1, len(batch.requests)
+            host.learn_trip(now - max(landed.sent, host.finished_at) - seconds)
+            shape = landed.weight, batch.length or 1, len(batch.requests)
             if batch.requests[0].probe:
                 placement.costs.believe(*shape, seconds)
             if placement.costs.learn(*shape, seconds, now) or batch.requests[0].probe:
@@ -263,13 +263,11 @@ class Scheduler:
 
     def _from_lanes(self, worker: Worker, now: float) -> Batch | None:
         held = len(worker.flights)
-        placements = [
-            placement
-            for number, model in self._active.items()
-            if model.lanes.count
-            and (placement := worker.placements.get(number))
-            and placement.depth > held
-        ]
+        placements = []
+        for number, model in self._active.items():
+            placement = worker.placements.get(number) if model.lanes.count else None
+            if placement and placement.depth > held:
+                placements.append(placement)
         if len(placements) > 1:
             placements.sort(key=lambda placement: next(iter(placement.model.lanes.by_wait)).turn)
         for placement in placements:
@@ -288,7 +286,7 @@ class Scheduler:
             if recent and other is not placement.model and number in placement.worker.placements:
                 seconds = min(seconds, other.timeout / 2)
         # A neighbour's one impossible deadline must not end batching altogether.
-        return max(seconds, 2 * placement.costs.launch)
+        return max(seconds, 3 * placement.costs.launch)
 
     def _send(self, placement: Placement, requests: list[Request], now: float, depth: int) -> Batch:
         model, worker, costs = placement.model, placement.worker, placement.costs

@@ -18,7 +18,8 @@ _REFRESH_SECONDS = 0.5
 _RECOVERY_SECONDS = 30.0
 
 
-class Flight(NamedTuple):
+@dataclass(slots=True)
+class Flight:
     batch: Batch
     placement: "Placement"
     sent: float
@@ -52,7 +53,8 @@ class Rate(NamedTuple):
     row_seconds: float
 
 
-class Quote(NamedTuple):
+@dataclass(slots=True)
+class Quote:
     """What a row of one length costs, averaged over the model's workers."""
 
     # Its share of a full batch.

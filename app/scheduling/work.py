@@ -59,7 +59,7 @@ class Refusal:
     wait: float
     # How long the present backlog will take to drain.
     retry_after: float
-    # The time before which no request of this model, however small, is expected to be admitted to
-    # finish. On an idle server it is the present, so refusing by it never shuts out a probe.
+    # A request of this model with an earlier deadline would be refused too, however small. On an
+    # idle server it is the present, so refusing by it never shuts out a probe.
     earliest_finish: float
     queue_full: bool

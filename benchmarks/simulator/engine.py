@@ -1,0 +1,63 @@
+"""Run a scenario through the real scheduler core, with simulated workers and clients."""
+
+import random
+from heapq import heappop, heappush
+from itertools import cycle
+from math import inf
+
+from app.scheduling.core import Batch, Policy, Request, Scheduler
+from app.scheduling.costs import length_class
+from benchmarks.simulator.scenario import NOISE, TURNAROUND, Scenario, Score
+
+
+def simulate(scenario: Scenario, one_lane_a_batch: bool = False) -> Score:
+    table, score = scenario.table, Score(scenario)
+    draw, lengths = random.Random(scenario.seed + 2), cycle(scenario.lengths)
+    scheduler = _scheduler(scenario)
+    arrivals = [*scenario.arrivals, inf]
+    running: list[tuple[float, int, float]] = [(inf, -1, 0.0)]
+    while (now := min(arrivals[0], running[0][0])) < scenario.duration:
+        ended = 0
+        if now == arrivals[0]:
+            heappop(arrivals)
+            length = next(lengths)
+            key = length_class(length) if one_lane_a_batch else 0
+            request = Request(0, key, 1, length, now + scenario.deadline, now)
+            ended += scheduler.admit([request], now, may_refuse=True) is not None
+        else:
+            _, worker, seconds = heappop(running)
+            batch = scheduler.finish(worker, seconds, now)
+            ended += len(batch.requests)
+            if now >= scenario.scored_from:
+                _record(score, batch, seconds, now)
+        if len(running) <= scenario.workers:
+            batches, expired = scheduler.schedule(now)
+            ended += len(expired)
+            for batch in batches:
+                seconds = table.seconds(batch.rows, batch.length) * draw.gauss(1, NOISE)
+                heappush(running, (now + seconds + table.trip, batch.worker, seconds))
+        for _ in range(ended if scenario.clients else 0):
+            heappush(arrivals, now + draw.uniform(*TURNAROUND))
+    score.reported_load = scheduler.load(scenario.duration)
+    return score
+
+
+def _scheduler(scenario: Scenario) -> Scheduler:
+    # Cost tables hold no time for each request, only for rows.
+    scheduler = Scheduler(request_seconds=0.0)
+    scheduler.add_model(0, Policy(True, scenario.table.padded, max_units=1 << 20))
+    for worker in range(scenario.workers):
+        scheduler.add_worker(worker)
+        scheduler.place(0, worker, scenario.table.warm_up())
+        scheduler.resume(worker, 0.0)
+    return scheduler
+
+
+def _record(score: Score, batch: Batch, seconds: float, now: float) -> None:
+    score.ratios.append(seconds / batch.predicted)
+    for request in batch.requests:
+        score.latencies.append(now - request.payload)
+        if now <= request.deadline:
+            score.on_time_work += score.scenario.table.work(request.length)
+        else:
+            score.late += 1
