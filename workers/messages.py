@@ -107,9 +107,12 @@ class Tally(Message):
     flush: int = 0
 
 
+Question: TypeAlias = Literal["metrics", "status", "statistics", "index", "load", "unload"]
+
+
 class Ask(Message):
     id: int
-    question: Literal["metrics", "status", "statistics", "index", "load", "unload"]
+    question: Question
     arguments: list[str]
 
 
@@ -138,7 +141,8 @@ class Rejection(Message):
     ]
     text: str = ""
     retry_after: float = 0.0
-    # With a refusal: no request of this model that arrives now could finish before this time.
+    # With a refusal: when this request would have finished, and when the smallest would.
+    finish: float = 0.0
     earliest_finish: float = 0.0
 
 

@@ -1,0 +1,88 @@
+"""Validation at the door, so that a bad request never reaches a batch."""
+
+from collections.abc import Iterable
+
+from app.errors import Invalid
+from workers.findings import Findings, TensorSpec
+from workers.tensors import DATATYPES, DTYPES, Array, Tensors
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(f"'{name}'" for name in names) or "none"
+
+
+def check_outputs(findings: Findings, wanted: Iterable[str]) -> None:
+    known = [spec.name for spec in findings.outputs]
+    for name in wanted:
+        if name not in known:
+            raise Invalid(f"unknown output '{name[:100]}': expected one of {_listed(known)}")
+
+
+def check_inputs(findings: Findings, inputs: Tensors) -> None:
+    """Everything that follows from names, datatypes and shapes."""
+    specs = {spec.name: spec for spec in findings.inputs}
+    for name in inputs:
+        if name not in specs:
+            raise Invalid(f"unknown input '{name[:100]}': expected {_listed(specs)}")
+    for name, spec in specs.items():
+        if name in inputs:
+            _check_tensor(spec, inputs[name])
+        elif not spec.optional:
+            raise Invalid(f"input '{name}' is missing: got {_listed(inputs)}")
+    if findings.padding and findings.max_length is not None:
+        for name, axis in findings.padding.input_axes.items():
+            if name in inputs and (length := inputs[name].shape[axis]) > findings.max_length:
+                raise Invalid(
+                    f"input '{name}': expected a length of at most {findings.max_length}, "
+                    f"got {length}"
+                )
+
+
+def _check_tensor(spec: TensorSpec, array: Array) -> None:
+    if array.dtype != DTYPES[spec.datatype]:
+        came = DATATYPES.get(array.dtype, array.dtype)
+        raise Invalid(f"input '{spec.name}': expected datatype {spec.datatype}, got {came}")
+    if spec.shape is None:
+        return
+    expected = [dim if isinstance(dim, int) else -1 for dim in spec.shape]
+    if len(expected) != array.ndim or any(
+        dim not in (-1, size) for dim, size in zip(expected, array.shape, strict=True)
+    ):
+        raise Invalid(f"input '{spec.name}': expected shape {expected}, got {list(array.shape)}")
+
+
+def sizes_agree(findings: Findings, inputs: Tensors, axes: dict[str, int]) -> bool:
+    """Whether the given axes are equally long.
+
+    ONNX Runtime would broadcast 1 against 2 in silence, so where the model gives the axes one
+    name, a difference is the caller's mistake.
+    """
+    sizes: dict[int, str] = {}
+    by_symbol: dict[str, tuple[str, int]] = {}
+    for spec in findings.inputs:
+        if spec.name not in axes or spec.name not in inputs:
+            continue
+        axis, shape = axes[spec.name], inputs[spec.name].shape
+        if axis >= len(shape):
+            return False
+        sizes[shape[axis]] = spec.name
+        if spec.shape and isinstance(symbol := spec.shape[axis], str):
+            other, size = by_symbol.setdefault(symbol, (spec.name, shape[axis]))
+            if size != shape[axis]:
+                raise Invalid(
+                    f"input '{spec.name}': expected dimension {axis} ({symbol}) to be {size}, "
+                    f"as in '{other}', got {shape[axis]}"
+                )
+    return len(sizes) == 1 and 0 not in sizes
+
+
+def check_indices(findings: Findings, inputs: Tensors) -> None:
+    """CUDA raises nothing for an index outside its table, so it must be caught here."""
+    for name, (lowest, highest) in findings.index_ranges.items():
+        array = inputs.get(name)
+        if array is not None and array.size:
+            for value in (array.min(), array.max()):
+                if not lowest <= value.item() <= highest:
+                    raise Invalid(
+                        f"input '{name}': expected values from {lowest} to {highest}, got {value}"
+                    )

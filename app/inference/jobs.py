@@ -1,0 +1,160 @@
+"""Jobs that the scheduler has not answered yet.
+
+An entry leaves the table only when the scheduler says so, never on a cancellation: until then a
+worker may be using its slot.
+"""
+
+import asyncio
+import mmap
+import os
+import socket
+import weakref
+from collections.abc import Callable, Sequence
+from itertools import count
+
+import msgspec
+import numpy as np
+
+from app.inference.model import Model
+from app.inference.slots import Slots
+from app.inference.staging import Staged
+from app.settings import size_text
+from workers.arena import read_tensor
+from workers.messages import Answers, Cancel, Job, Message, Part, Rejection, Result, Submit
+from workers.tensors import Array
+
+_encode = msgspec.msgpack.Encoder().encode
+_decode_result = msgspec.msgpack.Decoder(Result).decode
+
+
+class Submission:
+    """Jobs that succeed or fail together. `done` gives their rejection, if any."""
+
+    __slots__ = ("done", "ids", "last_answers", "run_seconds", "unanswered")
+
+    def __init__(self, done: asyncio.Future[Rejection | None]) -> None:
+        self.done = done
+        self.ids: list[int] = []
+        self.unanswered = 0
+        self.run_seconds = 0.0
+        self.last_answers = 0
+
+
+class Jobs:
+    def __init__(
+        self, arena: int, slots: Slots, chute: socket.socket, send: Callable[[Message], None]
+    ) -> None:
+        self._arena = arena
+        self._slots = slots
+        self._chute = chute
+        self._send = send
+        self._loop = asyncio.get_running_loop()
+        self._ids = count(1)
+        self._batches = 0
+        self._pending: dict[int, tuple[Submission, Staged, int, int]] = {}
+        self._mappings: dict[int, Array] = {}
+        chute.setblocking(False)
+        # Whatever is there already was meant for an ingress that has died.
+        self._take_mappings()
+        self._loop.add_reader(chute, self._take_mappings)
+
+    def submit(
+        self, model: Model, staged: Sequence[Staged], deadline: float, may_refuse: bool
+    ) -> Submission:
+        submission = Submission(self._loop.create_future())
+        parts = []
+        for each in staged:
+            plan, room = each.plan, each.copied_bytes
+            for index, cut in enumerate(plan.cuts):
+                id = next(self._ids)
+                room_offset = each.slot.offset + room
+                job = Job(id, self._arena, each.placed[index], plan.wanted, room_offset, cut.room)
+                # No digest is negative, so this key is the job's alone.
+                key = -(id << 10 | self._arena) if each.key is None else each.key
+                parts.append(Part(id, key, cut.rows, plan.length, msgspec.Raw(_encode(job))))
+                self._pending[id] = (submission, each, index, room)
+                submission.ids.append(id)
+                room += cut.room
+        submission.unanswered = len(parts)
+        self._send(Submit(model.load, deadline, may_refuse, parts))
+        return submission
+
+    def cancel(self, submission: Submission) -> None:
+        if ids := [id for id in submission.ids if id in self._pending]:
+            self._send(Cancel(ids))
+
+    def answer(self, answers: Answers) -> None:
+        self._batches += 1
+        for id, raw in zip(answers.ids, answers.results, strict=True):
+            result = _decode_result(raw)
+            if result.place == "mapping":
+                self._take_mappings()
+            mapping = self._mappings.pop(id, None)
+            submission, staged, index, start = self._pending.pop(id)
+            if submission.done.done():
+                continue
+            buffer: Array | None = staged.slot
+            if result.place != "room":
+                start = 0
+                inline = result.place == "message"
+                buffer = np.frombuffer(bytearray(result.data), np.uint8) if inline else mapping
+            if buffer is None:
+                submission.done.set_result(self._undelivered(result))
+                continue
+            staged.outputs[index] = {
+                t.name: read_tensor(buffer, t.datatype, t.shape, start + t.offset, t.size)
+                for t in result.outputs
+            }
+            if submission.last_answers != self._batches:
+                submission.last_answers = self._batches
+                submission.run_seconds += answers.run_seconds
+            submission.unanswered -= 1
+            if not submission.unanswered:
+                submission.done.set_result(None)
+
+    def reject(self, rejection: Rejection) -> None:
+        for id in rejection.ids:
+            self._mappings.pop(id, None)
+            submission = self._pending.pop(id)[0]
+            if not submission.done.done():
+                submission.done.set_result(rejection)
+
+    def close(self) -> None:
+        self._loop.remove_reader(self._chute)
+        self.reject(Rejection(list(self._pending), "unavailable", "the server has stopped"))
+
+    def _undelivered(self, result: Result) -> Rejection:
+        if result.place == "mapping":
+            return Rejection([], "failed", "the server is out of file descriptors")
+        largest = max(result.outputs, key=lambda tensor: tensor.size)
+        return Rejection(
+            [],
+            "too_large",
+            f"output '{largest.name}' is {size_text(largest.size)}, and --memory leaves at most "
+            f"{size_text(self._slots.arena.size)} for one request's outputs",
+        )
+
+    def _take_mappings(self) -> None:
+        while True:
+            try:
+                label, descriptors, _, _ = socket.recv_fds(self._chute, 8, 1)
+            except BlockingIOError:
+                return
+            for descriptor in descriptors:
+                try:
+                    if (id := int.from_bytes(label)) in self._pending:
+                        self._mappings[id] = self._map(descriptor)
+                finally:
+                    os.close(descriptor)
+
+    def _map(self, descriptor: int) -> Array:
+        mapping = mmap.mmap(descriptor, 0)
+        self._count_outside(len(mapping))
+        release = weakref.finalize(
+            mapping, self._loop.call_soon_threadsafe, self._count_outside, -len(mapping)
+        )
+        release.atexit = False
+        return np.frombuffer(mapping, np.uint8)
+
+    def _count_outside(self, size: int) -> None:
+        self._slots.outside += size

@@ -1,0 +1,36 @@
+"""A served model as an ingress holds it."""
+
+from typing import Any
+
+from app.inference.plans import Plan, make_plan
+from app.models.entry import ServedModel
+from workers.tensors import Tensors
+
+_REMEMBERED_PLANS = 2048
+
+
+class Model:
+    def __init__(self, served: ServedModel, task: Any = None) -> None:
+        self.served = served
+        self.load = served.load
+        self.name = served.entry.name
+        self.version = served.entry.version
+        self.entry = served.entry
+        self.findings = served.findings
+        self.signature = served.signature
+        # What the model's task prepared: a tokenizer, a pipeline's function.
+        self.task = task
+        # From the latest refusal: no request that arrives can be answered before this time.
+        self.earliest_finish = 0.0
+        self._all_outputs = tuple(served.signature.outputs)
+        self._plans: dict[tuple[object, ...], Plan] = {}
+
+    def plan(self, inputs: Tensors, wanted: tuple[str, ...] | None) -> Plan:
+        """Checks the shapes once, however often they come."""
+        form = (wanted, *[(name, a.shape, a.dtype) for name, a in inputs.items()])
+        plan = self._plans.get(form)
+        if plan is None:
+            if len(self._plans) >= _REMEMBERED_PLANS:
+                self._plans.clear()
+            plan = self._plans[form] = make_plan(self.served, inputs, wanted or self._all_outputs)
+        return plan

@@ -1,0 +1,122 @@
+"""Divides an ingress's arena into slots.
+
+A slot is an array, and is free again when nothing refers to it or to a view of it. The table of
+pending jobs refers to it for as long as a worker may, and a reply for as long as it is being
+written, so no order of disconnects, deadlines and retries can free one that is in use.
+"""
+
+import gc
+from bisect import bisect
+from collections import deque
+from time import monotonic
+
+import numpy as np
+
+from app.errors import Refused, TooLarge
+from app.settings import MIB, size_text
+from workers.arena import ALIGNMENT, Arena, aligned
+from workers.tensors import Array
+
+_BYTE = np.dtype(np.uint8)
+
+
+class Slot(np.ndarray[tuple[int], np.dtype[np.uint8]]):
+    __slots__ = ("offset", "released")
+    offset: int
+    released: deque[tuple[int, int]]
+
+    def __del__(self) -> None:
+        # Any thread may drop the last reference, so only a deque is touched here.
+        # NumPy makes slices instances of this class too; they own nothing.
+        if hasattr(self, "released"):
+            self.released.append((self.offset, self.offset + len(self)))
+
+
+class Slots:
+    """First fit from the lowest address, so that the same few pages are used again and again."""
+
+    def __init__(self, arena: Arena) -> None:
+        self.arena = arena
+        # Large requests leave a share of the arena, so that they cannot shut small ones out.
+        self.largest = arena.size - arena.size // 16
+        # Bytes held for requests outside the arena, which count against it all the same.
+        self.outside = 0
+        self._held = 0
+        # The starts and ends of the free stretches, in turn.
+        self._edges = [0, arena.size]
+        self._released: deque[tuple[int, int]] = deque()
+        self._next_collection = 0.0
+
+    def held(self) -> int:
+        self._reclaim()
+        return self._held + self.outside
+
+    def allocate(self, size: int) -> Slot:
+        """Raises Refused when there is no room now, and TooLarge when there never will be."""
+        size = aligned(size) or ALIGNMENT
+        offset = self._take(size)
+        if offset is None:
+            self.check_size(size)
+        if offset is None and monotonic() > self._next_collection:
+            # A traceback's reference cycle may be all that holds a slot.
+            self._next_collection = monotonic() + 1
+            gc.collect()
+            offset = self._take(size)
+        if offset is None:
+            raise self.full()
+        slot = Slot((size,), _BYTE, self.arena.memory, offset)
+        slot.offset = offset
+        slot.released = self._released
+        return slot
+
+    def check_size(self, size: int) -> None:
+        if size > self.largest:
+            raise TooLarge(
+                f"the request needs {size_text(size)} for its inputs and outputs, and "
+                f"--memory leaves at most {size_text(self.largest)} for one"
+            )
+
+    def full(self) -> Refused:
+        size = size_text(self.arena.size)
+        return Refused(f"the memory for requests in flight ({size}) is full", retry_after=1)
+
+    def offset_of(self, array: Array) -> int | None:
+        """Where an array lies, if a worker can read it there."""
+        offset: int = array.__array_interface__["data"][0] - self.arena.address
+        usable = array.flags.c_contiguous and array.flags.aligned
+        return offset if usable and 0 <= offset < self.arena.size else None
+
+    def _take(self, size: int) -> int | None:
+        if self._released:
+            self._reclaim()
+        if self._held + self.outside + size > (self.arena.size if size < MIB else self.largest):
+            return None
+        edges = self._edges
+        for index in range(0, len(edges), 2):
+            start = edges[index]
+            spare = edges[index + 1] - start - size
+            if spare >= 0:
+                if spare:
+                    edges[index] = start + size
+                else:
+                    del edges[index : index + 2]
+                self._held += size
+                return start
+        return None
+
+    def _reclaim(self) -> None:
+        edges, released = self._edges, self._released
+        while released:
+            start, end = released.popleft()
+            self._held -= end - start
+            index = bisect(edges, start)
+            joins_before = index > 0 and edges[index - 1] == start
+            joins_after = index < len(edges) and edges[index] == end
+            if joins_before and joins_after:
+                del edges[index - 1 : index + 1]
+            elif joins_before:
+                edges[index - 1] = end
+            elif joins_after:
+                edges[index] = start
+            else:
+                edges[index:index] = (start, end)

@@ -1,0 +1,66 @@
+"""Sums up the requests that have ended, for the scheduler, which owns the metrics."""
+
+from collections import Counter, defaultdict
+from time import monotonic
+
+import numpy as np
+
+from app.inference.call import Call
+from app.metrics.histogram import SECONDS
+from workers.messages import Ended
+from workers.tensors import Array
+
+
+class _Account:
+    def __init__(self) -> None:
+        self.others: Counter[str] = Counter()
+        self.rows = 0
+        self.unseen = 0
+        self.failed_seconds = 0.0
+        # Five numbers for each answered request, left for NumPy to work through.
+        self.times: list[float] = []
+
+    def summary(self, model: str, version: str) -> Ended:
+        started, submitted, run, answered, ended = np.reshape(self.times, (-1, 5)).T
+        # Parts that ran side by side took no longer than the request waited.
+        run = np.minimum(run, answered - submitted)
+        seconds = {
+            "request": ended - started,
+            "decode": submitted - started,
+            "queue": answered - submitted - run,
+            "run": run,
+            "encode": ended - answered,
+        }
+        counted = {stage: _counted(values) for stage, values in seconds.items()}
+        outcomes = {"ok": len(started), **self.others}
+        return Ended(model, version, outcomes, self.rows, self.unseen, counted, self.failed_seconds)
+
+
+def _counted(seconds: Array) -> tuple[list[int], float]:
+    counts = np.bincount(np.searchsorted(SECONDS, seconds), minlength=len(SECONDS) + 1)
+    return counts.tolist(), float(seconds.sum())
+
+
+class Accounts:
+    def __init__(self) -> None:
+        self._accounts: defaultdict[tuple[str, str], _Account] = defaultdict(_Account)
+
+    def record(self, call: Call, outcome: str) -> None:
+        if call.label is None:
+            return  # A name that no model has must not create a series.
+        account = self._accounts[call.label.name, call.label.version]
+        now = monotonic()
+        if outcome == "ok":
+            account.rows += call.rows
+            submitted = call.submitted or now
+            answered = call.answered or submitted
+            account.times += (call.started, submitted, call.run_seconds, answered, now)
+        else:
+            account.others[outcome] += 1
+            account.unseen += call.unseen
+            account.failed_seconds += now - call.started
+
+    def take(self) -> list[Ended]:
+        ended = [account.summary(*key) for key, account in self._accounts.items()]
+        self._accounts.clear()
+        return ended

@@ -1,0 +1,43 @@
+"""Histograms cheap enough for the scheduler's loop, and the buckets that all processes share."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+
+SECONDS = (
+    *(0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.075),
+    *(0.1, 0.15, 0.2, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0),
+)
+ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
+PADDING = (0.0, 0.05, 0.1, 0.2, 0.3, 0.5, 0.7, 0.9)
+PREDICTION = (0.25, 0.5, 0.7, 0.8, 0.85, 0.9, 0.95, 1.0, 1.05, 1.1, 1.15, 1.25, 1.5, 2.0, 4.0)
+
+
+class Histogram:
+    def __init__(self, bounds: Sequence[float]) -> None:
+        self.bounds = bounds
+        # One more than the bounds, for what lies beyond the last.
+        self.counts = [0] * (len(bounds) + 1)
+        self.sum = 0.0
+
+    def observe(self, value: float) -> None:
+        self.counts[bisect_left(self.bounds, value)] += 1
+        self.sum += value
+
+    def add(self, counts: Sequence[int], total: float) -> None:
+        self.counts = [mine + theirs for mine, theirs in zip(self.counts, counts, strict=True)]
+        self.sum += total
+
+    def count(self) -> int:
+        return sum(self.counts)
+
+    def quantile(self, share: float) -> float | None:
+        """Interpolated within its bucket, as Prometheus does."""
+        rank = share * self.count()
+        if not rank:
+            return None
+        lower = 0.0
+        for upper, count in zip(self.bounds, self.counts, strict=False):
+            if rank <= count:
+                return lower + (upper - lower) * rank / count
+            rank, lower = rank - count, upper
+        return lower

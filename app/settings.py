@@ -1,0 +1,40 @@
+"""The facts that an operator states. Whatever can be measured is not a setting."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from workers.logs import LogStyle
+
+MIB = 1 << 20
+GIB = 1 << 30
+
+
+class Settings(Struct, frozen=True, kw_only=True):
+    host: str = "127.0.0.1"
+    port: int = 8000
+    device: str = "auto"
+    workers: int | None = None
+    http_workers: int | None = None
+    precision: Literal["fp32", "fp16"] = "fp32"
+    # In seconds.
+    deadline: float = 30.0
+    # In bytes. None is 1 GiB for each ingress, and 2 GiB at the least.
+    memory: int | None = None
+    max_body: int = 256 * MIB
+    api_key: str | None = None
+    allow_model_control: bool = False
+    watch: bool = False
+    metrics_port: int | None = None
+    triton_metrics: bool = False
+    logs: LogStyle = LogStyle()
+
+    def arena_size(self, ingresses: int) -> int:
+        return (self.memory or max(2, ingresses) * GIB) // ingresses
+
+
+def size_text(size: float) -> str:
+    for unit, name in ((GIB, "GiB"), (MIB, "MiB"), (1024, "KiB")):
+        if size >= unit:
+            return f"{size / unit:.4g} {name}"
+    return f"{size:.0f} bytes"

@@ -1,0 +1,52 @@
+"""A child process's first steps, taken before any library has started a thread."""
+
+import ctypes
+import os
+import signal
+import sys
+from typing import TypeVar
+
+import msgspec
+
+from workers.logs import LogStyle, configure_logging
+
+# In the environment, where other users cannot read an API key as they could in the arguments.
+VARIABLE = "_ORTSERVE_BOOT"
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_PR_SET_PDEATHSIG = 1
+
+
+class Boot(msgspec.Struct, kw_only=True):
+    name: str
+    parent: int
+    cores: tuple[int, ...]
+    logs: LogStyle
+    pipe: int = -1
+
+
+class WorkerBoot(Boot, kw_only=True):
+    cuda: bool
+    threads: int
+    # For each ingress: its arena, and the socket on which it takes one-off mappings.
+    arenas: list[int]
+    chutes: list[int]
+
+
+B = TypeVar("B", bound=Boot)
+
+
+def enter(kind: type[B]) -> B:
+    boot = msgspec.json.decode(os.environ.pop(VARIABLE), type=kind)
+    if sys.platform == "linux":
+        os.sched_setaffinity(0, boot.cores)
+        # A closed pipe ends a healthy child; this also ends one that is stuck in a batch.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != boot.parent:
+        sys.exit()
+    # These reach the whole process group, and only the parent knows when the work is done.
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    os.set_inheritable(boot.pipe, False)
+    configure_logging(boot.logs, boot.name)
+    return boot

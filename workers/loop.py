@@ -1,0 +1,130 @@
+"""A worker's life: receive, execute, reply, in the order asked. It decides nothing."""
+
+import ctypes
+import gc
+import select
+import socket
+import sys
+from collections import deque
+from collections.abc import Sequence
+from multiprocessing.connection import Connection
+from time import monotonic
+
+import msgspec
+
+from workers import loading
+from workers.faults import LoadError, classify
+from workers.logs import log
+from workers.messages import (
+    FromWorker,
+    Job,
+    Load,
+    Loaded,
+    NotLoaded,
+    Raised,
+    Ran,
+    Run,
+    ToWorker,
+)
+from workers.results import SlotItem
+from workers.runner import Device, Runner, Running
+
+# While the device computes, how often the pipe is checked for a batch to start beside it.
+OVERLAP_POLL_SECONDS = 50e-6
+
+_encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(list[ToWorker]).decode
+_decode_job = msgspec.msgpack.Decoder(Job).decode
+
+
+def send(pipe: Connection, message: FromWorker) -> None:
+    pipe.send_bytes(_encode((message,)))
+
+
+class Loop:
+    def __init__(self, pipe: Connection, device: Device, chutes: Sequence[socket.socket]) -> None:
+        self._pipe = pipe
+        self._device = device
+        self._chutes = chutes
+        self._runners: dict[int, Runner] = {}
+        self._running: deque[tuple[Running, list[SlotItem], float]] = deque()
+        self._last_finish = 0.0
+
+    def run(self) -> None:
+        """Returns only by raising: EOFError when the parent has gone."""
+        while True:
+            while self._running and not self._has_mail():
+                if self._running[0][0].done():
+                    self._finish(*self._running.popleft())
+            for message in _decode(self._pipe.recv_bytes()):
+                if isinstance(message, Run):
+                    self._start(message)
+                    continue
+                self._finish_all()
+                if isinstance(message, Load):
+                    self._load(message)
+                else:
+                    self._runners.pop(message.load).close()
+                _return_memory()
+
+    def _has_mail(self) -> bool:
+        return bool(select.select([self._pipe], [], [], OVERLAP_POLL_SECONDS)[0])
+
+    def _load(self, message: Load) -> None:
+        try:
+            runner, findings, timings = loading.load(message.recipe, message.findings, self._device)
+        except LoadError as error:
+            send(self._pipe, NotLoaded(str(error)))
+        except Exception as error:
+            log.debug("loading %s raised", message.recipe.name, exc_info=True)
+            send(self._pipe, NotLoaded(f"cannot load {message.recipe.name}: {classify(error)[1]}"))
+        else:
+            self._runners[message.load] = runner
+            send(self._pipe, Loaded(findings, timings, runner.depth))
+
+    def _start(self, message: Run) -> None:
+        started = monotonic()
+        arenas = self._device.arenas
+        try:
+            items = [SlotItem(job, arenas[job.arena]) for job in map(_decode_job, message.jobs)]
+            running = self._runners[message.load].start(items)
+        except Exception as error:
+            self._finish_all()
+            self._report(error)
+            return
+        if running:
+            self._running.append((running, items, started))
+        else:
+            self._finish_all()
+            self._finish(None, items, started)
+
+    def _finish_all(self) -> None:
+        while self._running:
+            self._finish(*self._running.popleft())
+
+    def _finish(self, running: Running | None, items: list[SlotItem], started: float) -> None:
+        try:
+            if running:
+                running.finish()
+            results = [msgspec.Raw(_encode(item.deliver(self._chutes))) for item in items]
+        except Exception as error:
+            self._report(error)
+            return
+        now = monotonic()
+        # Time that overlapped the batch before is that batch's, not this one's.
+        send(self._pipe, Ran(results, now - max(started, self._last_finish)))
+        self._last_finish = now
+
+    def _report(self, error: Exception) -> None:
+        fault, text = classify(error)
+        log.debug("a batch raised", exc_info=error)
+        send(self._pipe, Raised(fault, text))
+        if fault == "device":
+            sys.exit(1)
+
+
+def _return_memory() -> None:
+    """Loading leaves hundreds of megabytes in the heap, which glibc would keep for good."""
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -1,0 +1,90 @@
+"""Reads a job's inputs from its slot, and puts its outputs where its ingress will find them."""
+
+import mmap
+import os
+import socket
+from collections.abc import Sequence
+
+import numpy as np
+
+from workers.arena import Arena, aligned, create_memory, read_tensor
+from workers.messages import Job, Placed, Result
+from workers.runner import Item
+from workers.tensors import DATATYPES, DTYPES, Array, Shape, Tensors, pack_strings
+
+# Up to this size, outputs that outgrow their room travel in the message.
+MESSAGE_BYTES = 16 * 1024
+
+
+class SlotItem(Item):
+    __slots__ = ("_arena", "_job", "_reserved")
+
+    def __init__(self, job: Job, arena: Arena) -> None:
+        memory = arena.memory
+        self.inputs = {
+            t.name: read_tensor(memory, t.datatype, t.shape, t.offset, t.size) for t in job.inputs
+        }
+        self.wanted = job.wanted
+        self.outputs = {}
+        self._job = job
+        self._arena = arena
+        self._reserved: list[Placed] | None = None
+
+    def reserve(self, layout: Sequence[tuple[str, str, Shape]]) -> Tensors:
+        placed, end = [], 0
+        for name, datatype, shape in layout:
+            size = int(np.prod(shape)) * DTYPES[datatype].itemsize
+            placed.append(Placed(name, datatype, shape, aligned(end), size))
+            end = aligned(end) + size
+        if end > self._job.room_size:
+            return super().reserve(layout)
+        self._reserved = placed
+        memory, room = self._arena.memory, self._job.room_offset
+        self.outputs = {
+            t.name: read_tensor(memory, t.datatype, t.shape, room + t.offset, t.size)
+            for t in placed
+        }
+        return self.outputs
+
+    def answer(self, outputs: Tensors) -> None:
+        self._reserved = None
+        self.outputs = outputs
+
+    def deliver(self, chutes: Sequence[socket.socket]) -> Result:
+        if self._reserved is not None:
+            return Result(self._reserved, "room")
+        job = self._job
+        placed, sources, end = [], [], 0
+        for name in job.wanted:
+            source = array = self.outputs[name]
+            datatype = DATATYPES[array.dtype]
+            if datatype == "BYTES":
+                source = np.frombuffer(pack_strings(array), np.uint8)
+            end = aligned(end)
+            placed.append(Placed(name, datatype, array.shape, end, source.nbytes))
+            sources.append(source)
+            end += source.nbytes
+        if end <= job.room_size:
+            _write(self._arena.memory, job.room_offset, placed, sources)
+            return Result(placed, "room")
+        if end <= MESSAGE_BYTES:
+            data = bytearray(end)
+            _write(data, 0, placed, sources)
+            return Result(placed, "message", bytes(data))
+        if end > self._arena.size:
+            return Result(placed, "too_large")
+        descriptor = create_memory(end)
+        try:
+            with mmap.mmap(descriptor, end) as mapping:
+                _write(mapping, 0, placed, sources)
+            socket.send_fds(chutes[job.arena], [job.id.to_bytes(8)], [descriptor])
+        finally:
+            os.close(descriptor)
+        return Result(placed, "mapping")
+
+
+def _write(
+    memory: mmap.mmap | bytearray, start: int, placed: list[Placed], sources: list[Array]
+) -> None:
+    for tensor, source in zip(placed, sources, strict=True):
+        np.ndarray(source.shape, source.dtype, memory, start + tensor.offset)[...] = source
