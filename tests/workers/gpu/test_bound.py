@@ -1,0 +1,318 @@
+"""The whole bound path against plain ONNX Runtime: on the host seam, and on a GPU if there is one."""
+
+import itertools
+import os
+
+import numpy as np
+import onnxruntime
+import pytest
+from msgspec.structs import replace
+
+from tests.graphs import build, constant, node, save, scale, tensor
+from tests.workers.gpu.models import Slots, padded_model, rows_model
+from workers.arena import Arena, create_memory
+from workers.findings import Findings, TensorSpec
+from workers.gpu import buffers
+from workers.gpu.bound import BoundRunner
+from workers.gpu.capture import best_runner
+from workers.gpu.host import HostSeam
+from workers.gpu.pages import Pages
+from workers.plain import PlainRunner
+from workers.recipe import Recipe
+from workers.runner import Device, Item, run
+from workers.tensors import DTYPES
+
+PIECE = 4096
+on_host = pytest.mark.parametrize("rig", ["cpu"], indirect=True)
+# CUDA locks by address, so a GPU's arenas must stay mapped for as long as the process lives.
+LOCKED_ARENAS = []
+
+
+class Rig:
+    def __init__(self, kind, seam, path):
+        descriptor = create_memory(1 << 21)
+        self.arena = Arena(descriptor)
+        os.close(descriptor)
+        self.slots = Slots(self.arena)
+        self.device = Device(kind, 1, [self.arena])
+        self.seam = seam
+        self.pages = Pages(seam, [self.arena], PIECE)
+        self.path = path
+        self.runners = []
+
+    def bind(self, findings, **settings):
+        recipe = Recipe(name="m", path=str(self.path), tf32=False, **settings)
+        runner, self.finding = best_runner(recipe.path, recipe, findings, self.device, self.pages)
+        self.runners.append(runner)
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1
+        self.reference = onnxruntime.InferenceSession(recipe.path, options)
+        return runner
+
+    def check(self, items):
+        for item in items:
+            assert list(item.outputs) == list(item.wanted)
+            expected = self.reference.run(item.wanted, item.inputs)
+            for actual, alone in zip(item.outputs.values(), expected, strict=True):
+                np.testing.assert_allclose(actual, alone, rtol=1e-4, atol=1e-4, strict=True)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def rig(request, tmp_path):
+    if request.param == "cuda":
+        from workers.gpu import prepare
+        from workers.gpu.cuda import CudaSeam
+
+        prepare()
+        rig = Rig("cuda", CudaSeam(), tmp_path / "m.onnx")
+        LOCKED_ARENAS.append(rig.arena)
+    else:
+        rig = Rig("cpu", HostSeam(), tmp_path / "m.onnx")
+    yield rig
+    for runner in rig.runners:
+        runner.close()
+
+
+@pytest.fixture(params=[0, 400, 1 << 16], ids=["direct", "mixed", "staged"])
+def small_bytes(request, monkeypatch):
+    monkeypatch.setattr(buffers, "SMALL_BYTES", request.param)
+
+
+def sequence(rng, rows, length):
+    x = rng.standard_normal((rows, 3, length, 5), np.float32)
+    return {"x": x, "mask": np.ones((rows, length), np.float32)}
+
+
+def some_of(rng, names):
+    return [str(name) for name in rng.permutation(names)[: rng.integers(1, len(names) + 1)]]
+
+
+def run_overlapped(runner, batches):
+    """As a worker does: the next batch starts before the last one is finished."""
+    earlier = None
+    for items in batches:
+        running = runner.start(items)
+        assert running is not None, "the batch went through run()"
+        if earlier:
+            earlier.finish()
+        earlier = running
+    while not earlier.done():
+        pass
+    earlier.finish()
+
+
+@pytest.mark.usefixtures("small_bytes")
+def test_overlapped_batches_of_mixed_lengths_equal_each_request_alone(rig):
+    runner, rng = rig.bind(padded_model(rig.path)), np.random.default_rng(0)
+    assert runner.depth == 2 and "a CUDA graph each" in rig.finding.answer
+    batches = [
+        [
+            rig.slots.item(
+                sequence(rng, rng.integers(1, 3), rng.integers(1, longest)),
+                some_of(rng, ["y", "total"]),
+            )
+            for _ in range(rng.integers(1, 4))
+        ]
+        # Lengths over 40 have no bucket.
+        for longest in [3, 20, 41, 50] * 20
+    ]
+    run_overlapped(runner, batches)
+    rig.check(itertools.chain(*batches))
+    assert rig.slots.gaps_are_untouched()
+
+
+@pytest.mark.usefixtures("small_bytes")
+def test_spare_rows_hold_valid_values_and_nothing_of_an_earlier_batch(rig):
+    runner, rng = rig.bind(rows_model(rig.path, width=300)), np.random.default_rng(0)
+    zeros = [Item({"x": np.zeros((40, 300), np.int32)}, ["quotient"])]
+    for count in (5, 7, 9, 13, 17, 33):
+        if rig.device.kind == "cpu":
+            with pytest.raises(Exception, match=r"(?i)division by zero"):
+                runner.start(zeros)
+        values = rng.integers(1, 99, (count, 1, 300), np.int32)
+        items = [rig.slots.item({"x": x}, some_of(rng, ["square", "quotient"])) for x in values]
+        run_overlapped(runner, [items])
+        rig.check(items)
+    assert rig.slots.gaps_are_untouched()
+
+
+@pytest.mark.usefixtures("small_bytes")
+def test_a_third_batch_waits_for_the_buffers_instead_of_overwriting_them(rig):
+    runner, rng = rig.bind(padded_model(rig.path)), np.random.default_rng(0)
+    items = [Item(sequence(rng, 2, 9), ["y"]) for _ in range(5)]
+    for running in [runner.start([item]) for item in items]:
+        running.finish()
+    rig.check(items)
+
+
+def test_what_the_buffers_cannot_take_goes_through_run(rig):
+    runner, rng = rig.bind(padded_model(rig.path)), np.random.default_rng(0)
+    strided = sequence(rng, 4, 8)
+    for inputs in (
+        sequence(rng, 10, 40),
+        sequence(rng, 0, 8),
+        {name: array[::2] for name, array in strided.items()},
+        {"x": strided["x"], "mask": strided["mask"][:1]},
+    ):
+        item = Item(inputs, ["y"])
+        assert runner.start([item]) is None
+        rig.check([item])
+
+
+@on_host
+def test_a_request_that_padding_could_change_keeps_its_length(rig, monkeypatch):
+    runner, rng = rig.bind(padded_model(rig.path)), np.random.default_rng(0)
+    lengths, launch = [], rig.seam.launch
+
+    def note(session, binding, options):
+        launch(session, binding, options)
+        lengths.append(binding.get_outputs()[0].shape()[1])
+
+    monkeypatch.setattr(rig.seam, "launch", note)
+    usual, left_padded = (Item(sequence(rng, 1, 9), ["y"]) for _ in range(2))
+    left_padded.inputs["mask"][0, 0] = 0
+    run_overlapped(runner, [[usual], [left_padded]])
+    assert lengths == [16, 9]
+    rig.check([usual, left_padded])
+    batch = [Item(left_padded.inputs, ["y"]), Item(sequence(rng, 1, 12), ["y"])]
+    assert runner.start(batch) is None
+    rig.check(batch)
+
+
+@pytest.mark.parametrize("datatype", ["FP16", "BF16", "BOOL", "UINT8", "INT64"])
+@pytest.mark.parametrize("shape", [(), (2, 3)])
+@on_host
+def test_a_model_of_one_fixed_shape_is_one_bucket(rig, datatype, shape):
+    values = [[tensor(name, datatype, shape)] for name in "xy"]
+    save(build([node("Identity", ["x"], ["y"])], *values), rig.path)
+    inputs, outputs = ((TensorSpec(name, datatype, shape),) for name in "xy")
+    runner = rig.bind(Findings(inputs=inputs, outputs=outputs, output_shapes={"y": shape}))
+    assert "in 1 shape buckets" in rig.finding.answer
+    item = Item({"x": np.ones(shape, DTYPES[datatype])}, ["y"])
+    run_overlapped(runner, [[item]])
+    assert item.outputs["y"].tobytes() == item.inputs["x"].tobytes()
+
+
+def scale_findings(**changes):
+    inputs, outputs = ((TensorSpec(name, "FP32", ("batch", 4)),) for name in "xy")
+    shapes = {"y": (("x", 0), 4)}
+    known = Findings(inputs=inputs, outputs=outputs, independent_rows=True, output_shapes=shapes)
+    return replace(known, max_units=8, **changes)
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"independent_rows": False}, "axis 0 of input 'x' varies"),
+        ({"output_shapes": {}}, "output 'y' does not follow"),
+        ({"shared_inputs": ("x",)}, "a whole batch shares"),
+        ({"output_shapes": {"y": (("x", 0), 3)}}, "y"),
+    ],
+)
+def test_a_model_that_cannot_be_bound_is_served_by_run_and_says_why(rig, changes, reason):
+    save(scale(2), rig.path)
+    runner = rig.bind(scale_findings(**changes))
+    assert isinstance(runner, PlainRunner)
+    assert rig.finding.answer == "through run()" and reason in rig.finding.reason
+    item = Item({"x": np.ones((3, 4), np.float32)}, ["y"])
+    runner.start([item])
+    rig.check([item])
+
+
+@on_host
+def test_an_output_of_unforeseen_shape_costs_time_but_not_the_answer(rig):
+    nodes = [
+        node("ReduceMin", ["x"], ["least"], axes=[0], keepdims=0),
+        node("Greater", ["least", "limit"], ["keep"]),
+        node("Compress", ["x", "keep"], ["y"], axis=1),
+    ]
+    values = [tensor("x", "FP32", ("batch", 4))], [tensor("y", "FP32", ("batch", None))]
+    save(build(nodes, *values, [constant("limit", -100)]), rig.path)
+    runner = rig.bind(scale_findings())
+    assert isinstance(runner, BoundRunner)
+    assert "without CUDA graphs" in rig.finding.answer and "Compress" in rig.finding.reason
+    (outputs,) = run(runner, [{"x": np.array([[1, -200, 3, 4]], np.float32)}], ["y"])
+    assert outputs["y"].tolist() == [[1, 3, 4]]
+
+
+@on_host
+def test_graphs_that_replay_old_data_are_found_out_before_they_serve(rig, monkeypatch):
+    captured, launch = set(), rig.seam.launch
+
+    def replay_stale(session, binding, options):
+        graph = options.get_run_config_entry("gpu_graph_id")
+        if graph == "-1" or graph not in captured:
+            launch(session, binding, options)
+        captured.add(graph)
+
+    monkeypatch.setattr(rig.seam, "launch", replay_stale)
+    save(scale(2), rig.path)
+    rig.bind(scale_findings())
+    assert "without CUDA graphs" in rig.finding.answer
+    assert "differ from run()" in rig.finding.reason
+
+
+@on_host
+def test_a_graph_id_keeps_one_binding_and_none_is_captured_while_serving(rig, monkeypatch):
+    launches, launch = [], rig.seam.launch
+
+    def note(session, binding, options):
+        launches.append((int(options.get_run_config_entry("gpu_graph_id")), binding))
+        launch(session, binding, options)
+
+    monkeypatch.setattr(rig.seam, "launch", note)
+    runner, rng = rig.bind(padded_model(rig.path)), np.random.default_rng(0)
+    captured = dict(launches)
+    assert min(captured) == 1
+    run_overlapped(runner, [[Item(sequence(rng, 5, n), ["y"])] for n in (3, 17, 30, 45)])
+    assert [graph > 0 for graph, _ in launches[-4:]] == [True, True, True, False]
+    assert all(captured[graph] is binding for graph, binding in launches[:-1])
+
+
+@pytest.mark.parametrize("step", ["follow uploads", "follow compute", "wait", "clear"])
+@on_host
+def test_the_host_seam_shows_a_step_that_is_left_out(rig, monkeypatch, step):
+    monkeypatch.setattr(buffers, "SMALL_BYTES", 0)
+    runner, rng = rig.bind(padded_model(rig.path)), np.random.default_rng(0)
+    name = step.split()[0]
+    skipped = {"follow uploads": rig.seam.compute, "follow compute": rig.seam.downloads}
+    call = getattr(rig.seam, name)
+    monkeypatch.setattr(
+        rig.seam,
+        name,
+        lambda first, *rest: first != skipped.get(step, first) and call(first, *rest),
+    )
+    item = rig.slots.item(sequence(rng, 1, 9), ["total"])
+    runner.start([item]).finish()
+    with pytest.raises(AssertionError):
+        rig.check([item])
+
+
+@on_host
+def test_only_the_pieces_in_use_are_locked_and_a_refusal_is_survived(rig, monkeypatch, caplog):
+    monkeypatch.setattr(buffers, "SMALL_BYTES", 0)
+    runner, rng = rig.bind(padded_model(rig.path)), np.random.default_rng(0)
+    assert not rig.seam.locked
+    first = rig.slots.item(sequence(rng, 2, 30), ["y"])
+    run_overlapped(runner, [[first]])
+    assert rig.seam.locked == {rig.arena.address + n * PIECE: PIECE for n in range(2)}
+
+    def refuse(address, size):
+        raise RuntimeError("CUDA failure 2: cudaErrorMemoryAllocation")
+
+    monkeypatch.setattr(rig.seam, "lock", refuse)
+    later = [rig.slots.item(sequence(rng, 2, 30), ["y"]) for _ in range(3)]
+    run_overlapped(runner, [later])
+    rig.check([first, *later])
+    assert caplog.text.count("cannot be page-locked") == 1
+
+
+@on_host
+def test_closing_finishes_what_is_in_flight_and_frees_the_device(rig):
+    runner = rig.bind(padded_model(rig.path))
+    item = Item(sequence(np.random.default_rng(0), 1, 9), ["y"])
+    running = runner.start([item])
+    assert rig.seam.allocations
+    runner.close()
+    assert running.done() and not rig.seam.allocations
+    rig.check([item])

@@ -1,0 +1,64 @@
+"""What can be known of the CUDA calls with no GPU: their arguments, and the words for a lack."""
+
+import inspect
+import shlex
+import sys
+
+import pytest
+
+from workers.faults import DeviceError, classify
+from workers.gpu import prepare, readiness
+from workers.gpu.host import HostSeam
+from workers.gpu.seam import Seam
+
+runtime = pytest.importorskip("cuda.bindings.runtime")
+
+from workers.gpu.cuda import CudaSeam  # noqa: E402
+
+METHODS = [name for name in vars(Seam) if not name.startswith("_")]
+
+
+def parameters(kind, name):
+    return list(inspect.signature(getattr(kind, name)).parameters)
+
+
+@pytest.mark.parametrize("name", sorted(set(METHODS) - {"launch", "provider_options", "reached"}))
+def test_cuda_accepts_the_arguments_of_each_call_and_its_error_is_raised(name):
+    if runtime.cudaDriverGetVersion()[1]:
+        pytest.skip("with a driver, these made-up addresses would be used")
+    seam = CudaSeam.__new__(CudaSeam)
+    seam.uploads = seam.compute = seam.downloads = 1 << 40
+    assert len(parameters(CudaSeam, name)) == len(parameters(HostSeam, name))
+    with pytest.raises(RuntimeError, match="cudaErrorInsufficientDriver") as raised:
+        getattr(seam, name)(*[1 << 40] * (len(parameters(CudaSeam, name)) - 1))
+    assert classify(raised.value)[0] == "device"
+
+
+def test_both_wheels_together_are_named_with_the_way_out(tmp_path, monkeypatch):
+    (tmp_path / "onnxruntime-1.32.0.dist-info").mkdir()
+    (tmp_path / "onnxruntime-1.32.0.dist-info/METADATA").write_text("Version: 1.32.0\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(DeviceError, match=r"Both .* uninstall.* onnxruntime onnxruntime-gpu && "):
+        prepare()
+
+
+def test_missing_libraries_come_with_the_command_that_adds_them(monkeypatch, tmp_path):
+    monkeypatch.setattr(readiness, "_check_driver", lambda: None)
+    monkeypatch.setattr(readiness, "LIBRARIES", ("libc.so.6", "libabsent.so.13"))
+    checkout = readiness.Path(readiness.__file__).parents[2]
+    monkeypatch.setattr(sys, "prefix", str(checkout / ".venv"))
+    monkeypatch.chdir(checkout)
+    with pytest.raises(DeviceError, match=r"\(libabsent.so.13\). .*: scripts/setup cuda$"):
+        prepare()
+    monkeypatch.setattr(sys, "prefix", str(tmp_path))
+    command = shlex.split(readiness.install_command())
+    assert sys.executable in command and command[-1].startswith("onnxruntime-gpu[cuda,cudnn]==")
+
+
+def test_a_session_that_fell_back_to_the_cpu_is_no_proof(monkeypatch):
+    if runtime.cudaDriverGetVersion()[1]:
+        pytest.skip("this machine has a driver")
+    monkeypatch.setattr(readiness, "_check_driver", lambda: None)
+    monkeypatch.setattr(readiness, "LIBRARIES", ())
+    with pytest.raises(DeviceError, match="CUDA provider did not load"):
+        prepare()

@@ -1,0 +1,79 @@
+import subprocess
+import sys
+import tempfile
+
+import numpy as np
+import onnx
+import pytest
+
+from tests import graphs
+from workers.cache import cached
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("ORTSERVE_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def derive(source, text, *key):
+    return cached(source, *key, build=lambda target: target.write_text(text)).read_text()
+
+
+def test_an_entry_follows_the_content_and_the_key_but_not_the_name(tmp_path):
+    first = graphs.save(graphs.scale(2), tmp_path / "a.onnx")
+    assert derive(first, "one") == "one"
+    assert derive(graphs.save(graphs.scale(2), tmp_path / "b.onnx"), "two") == "one"
+    assert derive(first, "three", "other key") == "three"
+    graphs.save(graphs.scale(3), tmp_path / "new.onnx").replace(first)
+    assert derive(first, "four") == "four"
+
+
+def test_external_weights_are_part_of_the_content(tmp_path):
+    for name, factor in (("a", 2), ("b", 3)):
+        (tmp_path / name).mkdir()
+        options = {"save_as_external_data": True, "location": "weights", "size_threshold": 0}
+        onnx.save(graphs.scale(np.full(4, factor)), tmp_path / name / "m.onnx", **options)
+    assert (tmp_path / "a/m.onnx").read_bytes() == (tmp_path / "b/m.onnx").read_bytes()
+    assert [derive(tmp_path / name / "m.onnx", name) for name in "ab"] == ["a", "b"]
+
+
+def test_a_build_that_fails_leaves_nothing_to_be_mistaken_for_a_result(tmp_path):
+    source = graphs.save(graphs.scale(2), tmp_path / "a.onnx")
+
+    def fail(target):
+        target.write_text("half")
+        raise OSError("disk full")
+
+    with pytest.raises(OSError, match="disk full"):
+        cached(source, build=fail)
+    assert derive(source, "whole") == "whole"
+
+
+def test_processes_that_ask_at_once_share_one_build(tmp_path):
+    source = graphs.save(graphs.scale(2), tmp_path / "a.onnx")
+    code = """
+import os, sys, time
+from workers.cache import cached
+def build(target):
+    target.write_text("half")
+    time.sleep(0.3)
+    target.write_text(str(os.getpid()))
+print(cached(sys.argv[1], build=build).read_text())
+"""
+    command = [sys.executable, "-c", code, source]
+    processes = [subprocess.Popen(command, stdout=subprocess.PIPE) for _ in range(3)]
+    (builder,) = {int(process.communicate()[0]) for process in processes}
+    assert builder in [process.pid for process in processes]
+
+
+def test_a_home_that_cannot_be_written_gives_way_to_a_temporary_folder(tmp_path, monkeypatch):
+    source = graphs.save(graphs.scale(2), tmp_path / "a.onnx")
+    monkeypatch.delenv("ORTSERVE_CACHE")
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    # Not even root can make a folder inside a file.
+    monkeypatch.setenv("HOME", str(source))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "temporary"))
+    result = cached(source, build=lambda target: target.write_text("one"))
+    assert result.is_relative_to(tmp_path / "temporary")
+    assert derive(source, "two") == "one"
