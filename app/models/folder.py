@@ -188,6 +188,7 @@ def _graph_entry(
         ),
         precision=section.precision or precision,
         tf32=section.tf32,
+        forms=section.forms,
     )
     return ModelEntry(
         name=name,

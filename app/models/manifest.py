@@ -84,6 +84,8 @@ class ModelSection(Section):
     """Takes the place of --precision."""
     tf32: bool = True
     """Whether a GPU may use TF32 for float32 products."""
+    forms: Literal["auto", "all", "none"] = "auto"
+    """Which faster forms of the model to try. By default, all on a GPU and none on a CPU."""
     sample: Text | None = None
     """An .npz file of inputs, for a model that random inputs cannot run."""
     independent_rows: bool | None = None
