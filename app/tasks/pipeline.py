@@ -1,14 +1,17 @@
 """Serves a folder's `predict` function: on rows, on tensors, and to other pipelines."""
 
 import asyncio
+import contextlib
 import inspect
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from app.errors import Invalid, UserError
+from app.errors import Invalid, NotFound, UserError
 from app.inference.call import Call
+from app.inference.model import Model
 from app.models.entry import ServedModel
+from app.models.manifest import read_manifest
 from app.tasks.pipeline_faults import contained
 from app.tasks.pipeline_import import import_pipeline
 from app.tasks.pipeline_models import Misuse, Models
@@ -24,7 +27,8 @@ class Pipeline:
     def __init__(self, served: ServedModel) -> None:
         folder = Path(served.entry.folder).absolute()
         self._name = served.entry.name
-        self._stems = sorted(file.stem for file in folder.glob("*.onnx"))
+        files = [*folder.glob("*.onnx"), *folder.glob("onnx/*.onnx")]
+        self._stems = sorted({file.stem for file in files} | read_manifest(folder).models.keys())
         self._outputs = served.signature.outputs
         predict = getattr(import_pipeline(folder, self), "predict", None)
         if not inspect.isfunction(predict):
@@ -52,11 +56,12 @@ class Pipeline:
                 arguments.append(self._types.arguments(row))
         results: list[Any] = [None] * len(rows)
         waiting = enumerate(arguments)
+        own = self._own_models(call)
 
         async def take_rows() -> None:
             for index, keywords in waiting:
                 with contained(self._name, prefixes[index]):
-                    results[index] = self._row_out(await self._run(call, keywords))
+                    results[index] = self._row_out(await self._run(call, own, keywords))
 
         tasks = [asyncio.create_task(take_rows()) for _ in arguments[:ROWS_IN_FLIGHT]]
         try:
@@ -74,15 +79,25 @@ class Pipeline:
             )
         with contained(self._name):
             keywords = self._types.arguments(self._types.row_from(inputs))
-            return self._tensors_out(await self._run(call, keywords))
+            return self._tensors_out(await self._run(call, self._own_models(call), keywords))
 
     async def serve_another(self, call: Call, values: dict[str, Any], depth: int) -> Any:
         """For another pipeline, which gets exceptions and results as they are."""
-        result = await self._run(call, self._types.arguments(values), depth)
+        result = await self._run(call, self._own_models(call), self._types.arguments(values), depth)
         return self._tensors_out(result) if self._outputs else result
 
-    async def _run(self, call: Call, keywords: dict[str, Any], depth: int = 0) -> Any:
-        with Models(call, self._name, self._stems, depth) as models:
+    def _own_models(self, call: Call) -> dict[str, Model]:
+        """Found as a request starts, so that a reload never gives old code new weights."""
+        own = {}
+        for stem in self._stems:
+            with contextlib.suppress(NotFound):
+                own[stem] = call.inference.find(f"{self._name}/{stem}", owned=True)
+        return own
+
+    async def _run(
+        self, call: Call, own: dict[str, Model], keywords: dict[str, Any], depth: int = 0
+    ) -> Any:
+        with Models(call, own, depth) as models:
             return await self._predict(models, **keywords)
 
     def _row_out(self, result: Any) -> Any:

@@ -32,12 +32,11 @@ class NoSuchModel(Misuse, KeyError):
 class Models(Mapping[str, Caller]):
     """One request's view: the folder's own models by stem, then every served model by name."""
 
-    def __init__(self, call: Call, pipeline: str, stems: list[str], depth: int = 0) -> None:
+    def __init__(self, call: Call, own: dict[str, Model], depth: int) -> None:
         self._call = call
-        self._pipeline = pipeline
-        self._stems = stems
+        self._own = own
         self._depth = depth
-        self._found: dict[str, Model] = {}
+        self._found = dict(own)
         self._ended = False
 
     def __enter__(self) -> "Models":
@@ -53,15 +52,13 @@ class Models(Mapping[str, Caller]):
 
     def __iter__(self) -> Iterator[str]:
         served = (model.name for model in self._call.inference.models())
-        return iter(dict.fromkeys([*self._stems, *served]))
+        return iter(dict.fromkeys([*self._own, *served]))
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
 
     def _find(self, name: str) -> Model:
         try:
-            if name in self._stems:
-                return self._call.inference.find(f"{self._pipeline}/{name}", owned=True)
             return self._call.inference.find(name)
         except NotFound:
             raise NoSuchModel(f"there is no models[{name!r}], only {', '.join(self)}") from None

@@ -4,6 +4,7 @@ import inspect
 import typing
 from collections.abc import Callable
 from functools import partial
+from types import SimpleNamespace
 from typing import Annotated, Any, NotRequired
 
 import numpy as np
@@ -45,8 +46,7 @@ class Types:
         parameters = list(inspect.signature(predict).parameters.values())
         if not parameters or parameters[0].kind > inspect.Parameter.POSITIONAL_OR_KEYWORD:
             raise TypeError("its first parameter must be `models`")
-        namespace = inspect.unwrap(predict).__globals__
-        hints = typing.get_type_hints(predict, namespace, include_extras=True)
+        hints = _hints(predict, leaving_out=parameters[0].name)
         self._arrays: set[str] = set()
         fields: dict[str, Any] = {}
         for parameter in parameters[1:]:
@@ -156,6 +156,13 @@ class Types:
                 self._decode(v, first.get(i, rest), f"{place}.{i}") for i, v in enumerate(value)
             ]
         return value
+
+
+def _hints(predict: Callable[..., Any], leaving_out: str) -> dict[str, Any]:
+    written = {k: v for k, v in inspect.get_annotations(predict).items() if k != leaving_out}
+    namespace = inspect.unwrap(predict).__globals__
+    holder = SimpleNamespace(__annotations__=written)
+    return typing.get_type_hints(holder, namespace, include_extras=True)
 
 
 def _decode_leaf(value: Any, kind: str, place: str) -> Any:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from workers.tensors import DTYPES, Array, Tensors
 Text: TypeAlias = str | tuple[str, str]
 # The token ids of one row, and which text of a pair each belongs to.
 Row: TypeAlias = tuple[list[int], list[int] | None]
+Result = TypeVar("Result")
 
 _INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 # A group's longest row is at most this much longer than its shortest. The scheduler may still
@@ -25,6 +26,11 @@ _INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 _SPREAD = 1.1
 # One thread for each ingress, so that tokenising never takes the workers' cores.
 _THREAD = ThreadPoolExecutor(1, "tokenise")
+# Requests take turns on it, so that a large one holds up no other and can be cancelled.
+_TURN_CHARACTERS = 100_000
+# This much is tokenised in about the time that handing it to the thread would take.
+_INLINE_CHARACTERS = 1000
+_CHARACTERS_PER_TOKEN = 200
 
 
 @dataclass(slots=True)
@@ -66,12 +72,20 @@ class TextModel:
         self._closing = self._closing_tokens()
 
     async def from_texts(self, texts: Sequence[Text], truncate: bool = True) -> Groups:
-        return await self._off_loop(lambda: self._tokenise(texts, truncate))
+        if truncate:
+            # No real text needs this many characters to fill the model.
+            limit = self.max_length * _CHARACTERS_PER_TOKEN
+            texts = _each(texts, lambda text: text[:limit])
+        if len(texts) <= 16 and sum(map(_characters, texts)) <= _INLINE_CHARACTERS:
+            return self._group(self._tokenise(texts, 0, truncate))
+        rows: list[Row] = []
+        for turn in _turns(texts):
+            rows += await _off_loop(self._tokenise, turn, len(rows), truncate)
+        return await _off_loop(self._group, rows)
 
     async def from_ids(self, rows: list[list[int]], truncate: bool = True) -> Groups:
-        return await self._off_loop(
-            lambda: [(self._fit(index, ids, truncate), None) for index, ids in enumerate(rows)]
-        )
+        fitted = ((self._fit(index, ids, truncate), None) for index, ids in enumerate(rows))
+        return await _off_loop(lambda: self._group(list(fitted)))
 
     async def run(self, call: Call, model: Model, groups: Groups, output: str) -> Array:
         """The output as float32, one row for each text, in the request's order."""
@@ -83,24 +97,21 @@ class TextModel:
             raise Failed(f"model {model.name!r} answered with numbers that are not finite")
         return ordered
 
-    async def _off_loop(self, rows: Callable[[], list[Row]]) -> Groups:
-        loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(_THREAD, lambda: self._group(rows()))
-
     def _closing_tokens(self) -> list[int]:
         """What the tokenizer puts after a text, such as [SEP]."""
         bare = self._tokenizer.encode("a", add_special_tokens=False).ids
         whole: list[int] = self._tokenizer.encode("a").ids
         return whole[len(whole) - whole[::-1].index(bare[-1]) :] if bare else []
 
-    def _tokenise(self, texts: Sequence[Text], truncate: bool) -> list[Row]:
+    def _tokenise(self, texts: Sequence[Text], first: int, truncate: bool) -> list[Row]:
         if self._lowercase:
-            texts = [
-                t.lower() if isinstance(t, str) else (t[0].lower(), t[1].lower()) for t in texts
-            ]
+            texts = _each(texts, str.lower)
         truncation = self._truncation if truncate else None
-        encodings = self._tokenizer.encode_batch(texts, truncation=truncation)
-        for index, encoding in enumerate(encodings):
+        try:
+            encodings = self._tokenizer.encode_batch(texts, truncation=truncation)
+        except TypeError:
+            raise Invalid("a text is not valid Unicode") from None
+        for index, encoding in enumerate(encodings, first):
             self._check_length(index, len(encoding), truncate)
         return [(encoding.ids, encoding.type_ids) for encoding in encodings]
 
@@ -154,3 +165,24 @@ class TextModel:
             if "position_ids" in feed:
                 feed["position_ids"][used] = np.arange(len(ids))
         return feed
+
+
+async def _off_loop(work: Callable[..., Result], *arguments: Any) -> Result:
+    return await asyncio.get_running_loop().run_in_executor(_THREAD, work, *arguments)
+
+
+def _each(texts: Sequence[Text], change: Callable[[str], str]) -> list[Text]:
+    return [change(t) if isinstance(t, str) else (change(t[0]), change(t[1])) for t in texts]
+
+
+def _characters(text: Text) -> int:
+    return len(text) if isinstance(text, str) else len(text[0]) + len(text[1])
+
+
+def _turns(texts: Sequence[Text]) -> Iterator[Sequence[Text]]:
+    start = characters = 0
+    for end, text in enumerate(texts, 1):
+        characters += _characters(text)
+        if characters >= _TURN_CHARACTERS or end == len(texts):
+            yield texts[start:end]
+            start, characters = end, 0

@@ -11,7 +11,7 @@ from app.inference.model import Model
 from app.models.entry import Task
 
 MAX_TEXTS = 2048
-# Text is tokenised before it is truncated, so this bounds the time that one request can take.
+# This bounds the time that one request can take.
 MAX_CHARACTERS = 16_000_000
 
 Body = TypeVar("Body")
