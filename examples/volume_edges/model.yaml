@@ -1,0 +1,5 @@
+# Declaring tensors serves the pipeline on /v2 too, where a volume travels as raw bytes.
+inputs:
+  - {name: volume, datatype: FP32, shape: [-1, -1, -1]}
+outputs:
+  - {name: edges, datatype: FP32, shape: [-1, -1, -1]}
