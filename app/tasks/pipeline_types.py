@@ -1,13 +1,15 @@
 """What the annotations of a pipeline's `predict` say: its validation and its JSON Schemas."""
 
 import inspect
+import operator
 import typing
 from collections.abc import Callable
-from functools import partial
-from types import SimpleNamespace
-from typing import Annotated, Any, NotRequired
+from functools import partial, reduce
+from types import SimpleNamespace, UnionType
+from typing import Annotated, Any, NotRequired, cast
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import (
     ConfigDict,
     Field,
@@ -15,6 +17,7 @@ from pydantic import (
     TypeAdapter,
     ValidationError,
     WithJsonSchema,
+    with_config,
 )
 from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaMode
@@ -79,6 +82,8 @@ class Types:
             return dict(self._row.validate_python(self._decode(row, self._row_schema, "")))
         except ValidationError as error:
             raise ValueError(_explain(error)) from None
+        except RecursionError:
+            raise ValueError("the row is nested too deeply") from None
 
     def row_from(self, inputs: Tensors) -> dict[str, Any]:
         """Tensors stay arrays, but for parameters annotated as lists or single values."""
@@ -97,12 +102,10 @@ class Types:
             raise ValueError(_explain(error)) from None
 
     def _field(self, parameter: inspect.Parameter, hint: Any, port: Port | None) -> Any:
-        is_array = hint is np.ndarray or typing.get_origin(hint) is np.ndarray
         if port and (hint is Any or _mentions_array(hint)):
             hint = self._tensor(port)
-        elif is_array:
-            hint = Annotated[Any, PlainValidator(partial(to_array, dtype=_dtype(hint)))]
-            hint = Annotated[hint, WithJsonSchema(_ANY_ARRAY)]
+        else:
+            hint = _with_arrays(hint)
         if isinstance(parameter.default, FieldInfo):
             hint = Annotated[hint, parameter.default]
             return hint if parameter.default.is_required() else NotRequired[hint]
@@ -147,6 +150,8 @@ class Types:
             return _decode_leaf(value, schema["format"], place.lstrip("."))
         if isinstance(value, dict):
             known, rest = schema.get("properties", {}), schema.get("additionalProperties")
+            if _is_another_variant(value, known):
+                return value
             return {
                 k: self._decode(v, known.get(k, rest), f"{place}.{k}") for k, v in value.items()
             }
@@ -177,6 +182,11 @@ def _decode_leaf(value: Any, kind: str, place: str) -> Any:
         raise ValueError(f"{place}: {'not base64' if kind == 'byte' else error}") from None
 
 
+def _is_another_variant(value: dict[str, Any], properties: Schema) -> bool:
+    tags = {key: field["const"] for key, field in properties.items() if "const" in field}
+    return any(value.get(key, tag) != tag for key, tag in tags.items())
+
+
 def _is_text(schema: Schema) -> bool:
     return schema.get("type") == "string" and schema.get("format") != "byte"
 
@@ -189,22 +199,34 @@ def _may_hold_leaves(schema: Schema) -> bool:
     )
 
 
+def _is_array(hint: Any) -> bool:
+    return (typing.get_origin(hint) or hint) in (np.ndarray, NDArray) or hint is NDArray
+
+
+def _parts(hint: Any) -> list[Any]:
+    return [hint, *(part for argument in typing.get_args(hint) for part in _parts(argument))]
+
+
 def _mentions_array(hint: Any) -> bool:
-    return np.ndarray in (hint, typing.get_origin(hint)) or any(
-        _mentions_array(argument) for argument in typing.get_args(hint)
-    )
+    return any(map(_is_array, _parts(hint)))
 
 
-def _dtype(hint: Any) -> np.dtype[Any] | None:
-    """The element type of `NDArray[...]`, where it names one."""
-    scalars = [scalar for part in typing.get_args(hint)[1:] for scalar in typing.get_args(part)]
-    return next((dtype for dtype in DATATYPES if dtype.type in scalars), None)
+def _with_arrays(hint: Any) -> Any:
+    """The annotation, with each `NDArray[...]` in it made from lists, in the type that it names."""
+    if _is_array(hint):
+        dtype = next((dtype for dtype in DATATYPES if dtype.type in _parts(hint)), None)
+        convert = PlainValidator(partial(to_array, dtype=dtype))
+        return Annotated[Any, convert, WithJsonSchema(_ANY_ARRAY)]
+    if not _mentions_array(hint):
+        return hint
+    origin: Any = typing.get_origin(hint)
+    arguments = tuple(map(_with_arrays, typing.get_args(hint)))
+    return reduce(operator.or_, arguments) if origin is UnionType else origin[arguments]
 
 
 def _adapter(fields: dict[str, Any], extra: Any) -> TypeAdapter[Any]:
-    row: Any = TypedDict("Row", fields)  # type: ignore[misc]
-    row.__pydantic_config__ = ConfigDict(extra=extra, arbitrary_types_allowed=True)
-    return TypeAdapter(row)
+    row = cast(Any, TypedDict)("Row", fields)
+    return TypeAdapter(with_config(ConfigDict(extra=extra, arbitrary_types_allowed=True))(row))
 
 
 def _schema(adapter: TypeAdapter[Any], mode: JsonSchemaMode) -> Schema:

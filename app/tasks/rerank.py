@@ -1,7 +1,7 @@
 """POST /v1/rerank: a cross-encoder scores each document against a query."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Annotated, Any, cast
 
@@ -19,7 +19,7 @@ from app.tasks.text_model import Groups, TextModel
 from app.tasks.text_routes import record
 from workers.tensors import Array
 
-_ACTIVATIONS = {
+_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "Identity": lambda logits: logits,
     "Sigmoid": lambda logits: np.exp(-np.logaddexp(0, -logits)),
     "Tanh": np.tanh,
@@ -62,7 +62,7 @@ class Reranker:
                 f"model {model.name!r} gives {logits[0].size} numbers for each pair, "
                 "and reranking needs one"
             )
-        return np.asarray(self._activation(logits.ravel().astype(np.float64)))
+        return self._activation(logits.ravel().astype(np.float64))
 
 
 def _activation(folder: Path) -> str:

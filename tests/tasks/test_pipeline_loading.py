@@ -122,7 +122,7 @@ async def annotated(
     models,
     page: Page,
     files: list[bytes] | None = None,
-    grid: NDArray[np.uint8] = None,
+    grid: NDArray[np.uint8] | None = None,
     json: Annotated[int, Field(ge=1)] = 5,
     _either: str | bytes = "",
 ) -> list[Answer]:
@@ -159,6 +159,24 @@ def test_bytes_are_decoded_at_any_depth_and_raw_ones_pass():
 def test_a_wrong_row_names_its_parameter(change, words):
     with pytest.raises(ValueError, match=words):
         Types(annotated, {}).arguments({"page": {"scan": ""}} | change)
+
+
+def test_a_tagged_union_decodes_only_the_variant_that_was_sent():
+    class Picture(BaseModel):
+        kind: Literal["picture"]
+        content: bytes
+
+    class Words(BaseModel):
+        kind: Literal["words"]
+        content: str
+
+    async def predict(models, parts: list[Picture | Words], rows: list[NDArray[np.float16]]):
+        pass
+
+    parts = [{"kind": kind, "content": "YQ=="} for kind in ("picture", "words")]
+    arguments = Types(predict, {}).arguments({"parts": parts, "rows": [[1]]})
+    assert [part.content for part in arguments["parts"]] == [b"a", "YQ=="]
+    assert arguments["rows"][0].dtype == np.float16
 
 
 def test_schemas_stand_alone_and_describe_what_travels():
