@@ -30,7 +30,7 @@ class Check(NamedTuple):
         bounds = {">=": self.least, "<=": self.most}
         target = ", ".join(f"{sign} {n:g}" for sign, n in bounds.items() if n is not None)
         verdict = "" if not target else "pass" if self.passed else "FAIL"
-        return f"  {self.what:<68}{self.value:7.3f}  {target:<18}{verdict}".rstrip()
+        return f"  {self.what:<74}{self.value:7.3f}  {target:<18}{verdict}".rstrip()
 
 
 def overload(scenario: Scenario, goodput: float, over_window: float) -> Iterator[Check]:
@@ -62,13 +62,14 @@ def light_load(table: CostTable) -> Iterator[Check]:
         yield Check(what, ours.latency(percent / 100) / best, most=1.05)
 
 
-def closed_loop(table: CostTable, clients: int, workers: int) -> Check:
-    scenario = Scenario(table, deadline=10, clients=clients, workers=workers, duration=0.5)
-    best = window.best_goodput(scenario)
-    what = (
-        f"{table.name}, {clients} clients, {workers} worker(s): over the best window ({best:.3f})"
-    )
-    return Check(what, simulate(scenario).goodput / best, 0.8)
+def closed_loop(table: CostTable, clients: int, workers: int) -> Iterator[Check]:
+    for back in (3e-4, 1e-3):
+        scenario = Scenario(table, deadline=10, clients=clients, workers=workers, duration=0.5)
+        scenario.turnaround = (back - 1e-4, back + 1e-4)
+        best = window.best_goodput(scenario)
+        what = f"{table.name}, {clients} clients on {workers}, back in {back * 1e3:g} ms"
+        ours = simulate(scenario).goodput
+        yield Check(f"{what}: over the best window ({best:.3f})", ours / best, 0.8)
 
 
 def scaling(scenario: Scenario) -> Iterator[Check]:
@@ -86,9 +87,9 @@ def assumed_checks() -> Iterator[Check]:
         yield from overload(Scenario(MINILM, deadline, load=2), goodput, over_window=2)
     for table in (RESNET, MINILM):
         yield from light_load(table)
-    yield closed_loop(RESNET, clients=16, workers=1)
-    yield closed_loop(RESNET, clients=64, workers=4)
-    yield closed_loop(MINILM, clients=256, workers=1)
+    yield from closed_loop(RESNET, clients=16, workers=1)
+    yield from closed_loop(RESNET, clients=64, workers=4)
+    yield from closed_loop(MINILM, clients=256, workers=1)
     for table in (RESNET, MINILM):
         yield from scaling(Scenario(table, deadline=0.02, load=2, duration=0.6))
 

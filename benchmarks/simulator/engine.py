@@ -7,7 +7,7 @@ from math import inf
 
 from app.scheduling.core import Batch, Policy, Request, Scheduler
 from app.scheduling.costs import length_class
-from benchmarks.simulator.scenario import NOISE, TURNAROUND, Scenario, Score
+from benchmarks.simulator.scenario import NOISE, Scenario, Score
 
 
 def simulate(scenario: Scenario, one_lane_a_batch: bool = False) -> Score:
@@ -37,7 +37,7 @@ def simulate(scenario: Scenario, one_lane_a_batch: bool = False) -> Score:
                 seconds = table.seconds(batch.rows, batch.length) * draw.gauss(1, NOISE)
                 heappush(running, (now + seconds + table.trip, batch.worker, seconds))
         for _ in range(ended if scenario.clients else 0):
-            heappush(arrivals, now + draw.uniform(*TURNAROUND))
+            heappush(arrivals, now + draw.uniform(*scenario.turnaround))
     score.reported_load = scheduler.load(scenario.duration)
     return score
 

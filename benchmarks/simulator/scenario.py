@@ -8,8 +8,6 @@ from functools import cached_property
 from benchmarks.simulator.tables import CostTable
 
 NOISE = 0.03
-# A closed-loop client sends its next request this long after an answer.
-TURNAROUND = (2e-4, 4e-4)
 # Lengths are lognormal with a mean of about 55, and clipped to 8-512.
 _SIGMA = 0.8
 _MU = math.log(55) - _SIGMA**2 / 2
@@ -25,6 +23,8 @@ class Scenario:
     deadline: float
     load: float = 0.0
     clients: int = 0
+    # A client sends its next request within this range of time after an answer.
+    turnaround: tuple[float, float] = (2e-4, 4e-4)
     workers: int = 1
     duration: float = 2.0
     seed: int = 1
@@ -45,7 +45,7 @@ class Scenario:
     def arrivals(self) -> list[float]:
         draw = random.Random(self.seed + 1)
         if self.clients:
-            return sorted(draw.uniform(0, TURNAROUND[1]) for _ in range(self.clients))
+            return sorted(draw.uniform(0, self.turnaround[1]) for _ in range(self.clients))
         mean_work = sum(map(self.table.work, self.lengths)) / len(self.lengths)
         rate, now, times = self.load * self.workers / mean_work, 0.0, []
         while (now := now + draw.expovariate(rate)) < self.duration:

@@ -8,7 +8,7 @@ from itertools import accumulate, product
 from math import inf
 from typing import NamedTuple
 
-from benchmarks.simulator.scenario import NOISE, TURNAROUND, Scenario, Score
+from benchmarks.simulator.scenario import NOISE, Scenario, Score
 
 SIZES = (1, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64, 80, 96, 112, 128, 192, 256, 384, 512)
 DELAYS = (0.0, 2e-4, 5e-4, 1e-3, 2e-3)
@@ -60,6 +60,6 @@ def _run(
             if latencies:
                 score.latencies += [end - arrival for arrival in arrivals[first:last]]
         for _ in range(last - first if scenario.clients else 0):
-            insort(arrivals, end + draw.uniform(*TURNAROUND), last)
+            insort(arrivals, end + draw.uniform(*scenario.turnaround), last)
         first = last
     return score
