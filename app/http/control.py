@@ -50,6 +50,10 @@ class LoadRequest(msgspec.Struct):
     parameters: dict[str, Any] | None = None
 
 
+_INDEX = msgspec.json.Decoder(IndexRequest)
+_LOAD = msgspec.json.Decoder(LoadRequest)
+
+
 def create_app(inference: Inference, *, allow_model_control: bool, secured: bool) -> FastAPI:
     app = FastAPIOffline(
         title="ortserve",
@@ -110,6 +114,12 @@ async def _model(request: Request, inference: Served) -> Model:
 
 
 Named = Annotated[Model, Depends(_model)]
+
+
+@router.get("/")
+async def root() -> Response:
+    """KServe's v1 client reads liveness here."""
+    return _json({"status": "alive"})
 
 
 @router.get("/v2/health/live")
@@ -188,10 +198,6 @@ async def repository_index(request: Request, inference: Served) -> Response:
     asked, _ = await read_document(await request.body() or b"{}", _INDEX, lift=False)
     index = msgspec.json.decode(await inference.ask("index"))
     return _json([entry for entry in index if not asked.ready or entry.get("state") == "READY"])
-
-
-_INDEX = msgspec.json.Decoder(IndexRequest)
-_LOAD = msgspec.json.Decoder(LoadRequest)
 
 
 async def _controlled(request: Request) -> None:

@@ -27,6 +27,8 @@ from workers.tensors import DATATYPES, Array, Tensors
 _HEADER_LENGTH = b"inference-header-content-length"
 _NO_BYTES = memoryview(b"")
 _NO_SHARED_MEMORY = "names a shared memory region, which this server does not support"
+# JSON never holds a NUL byte, so one can mark where a long output's pieces belong.
+_GAP = orjson.Fragment(b"\0")
 
 # For each output to return: whether in binary, and how many classes (0 for the tensor itself).
 Wanted: TypeAlias = dict[str, tuple[bool, int]]
@@ -198,8 +200,7 @@ async def _reply(model: Model, request_id: str | None, outputs: Tensors, wanted:
             array = classify(array, port, top, signature.batched)
         elif top:
             array = await asyncio.to_thread(classify, array, port, top, signature.batched)
-        output = {"name": name, "datatype": DATATYPES[array.dtype], "shape": array.shape}
-        described.append(output)
+        described.append({"name": name, "datatype": DATATYPES[array.dtype], "shape": array.shape})
         if binary:
             blobs.append(await write_binary(array))
             described[-1]["parameters"] = {"binary_data_size": len(blobs[-1])}
@@ -215,10 +216,6 @@ async def _reply(model: Model, request_id: str | None, outputs: Tensors, wanted:
         return Reply(chunks)
     header = b"inference-header-content-length: %d\r\n" % sum(map(len, chunks))
     return Reply([*chunks, *blobs], b"application/octet-stream", header)
-
-
-# JSON never holds a NUL byte, so one can mark where a long output's pieces belong.
-_GAP = orjson.Fragment(b"\0")
 
 
 async def _fill_gaps(head: bytes, arrays: list[Array]) -> list[bytes | memoryview]:

@@ -54,7 +54,8 @@ def row_shape(port: Port, signature: Signature, shared: Collection[str] = ()) ->
 def bare_input(signature: Signature) -> Port | None:
     """The input that a row stands for when it is not an object."""
     ports = list(signature.inputs.values())
-    ports = [port for port in ports if not port.optional] or ports
+    if len(ports) > 1:
+        ports = [port for port in ports if not port.optional]
     return ports[0] if len(ports) == 1 else None
 
 
@@ -66,7 +67,8 @@ async def read_instances(
     text: Text, signature: Signature, shared: Collection[str], lifted: Lifted | None = None
 ) -> list[Feed]:
     """`text` is a JSON array of rows, and `shared` names the inputs with no batch axis."""
-    text = resolve(text, lifted or {})
+    if lifted:
+        text = resolve(text, lifted)
     opening = _OPENING.match(text)
     if opening is None:
         raise Invalid("instances must be an array, with one entry for each row")
@@ -110,15 +112,15 @@ async def _stack(
     columns: Mapping[str, Text], signature: Signature, shared: Collection[str]
 ) -> list[Feed] | None:
     """The usual case, with no step for each row. None where the rows must be looked at singly."""
-    if any(_is_whole(signature.inputs[name], signature, shared) for name in columns):
-        return None
     tensors: Tensors = {}
     for name, text in columns.items():
         port = signature.inputs[name]
-        if (array := await read_nested(text, port)) is None:
+        if _is_whole(port, signature, shared) or (array := await read_nested(text, port)) is None:
             return None
-        shape = _fitted(array.shape[1:], port, row_shape(port, signature), False)
-        tensors[name] = array.reshape(len(array), *shape)
+        if not fits(array.shape, port.shape):
+            shape = _fitted(array.shape[1:], port, row_shape(port, signature), False)
+            array = array.reshape(len(array), *shape)
+        tensors[name] = array
     return _feeds(range(len(tensors[name])), tensors, signature, ())
 
 
@@ -202,6 +204,8 @@ def _feeds(
     rows: Sequence[int], tensors: Tensors, signature: Signature, whole: Collection[str]
 ) -> list[Feed]:
     step = signature.max_rows or len(rows)
+    if step >= len(rows):
+        return [Feed(rows, _for_graph(tensors, signature))]
     _check_feeds(-(-len(rows) // step))
     feeds = []
     for start in range(0, len(rows), step):

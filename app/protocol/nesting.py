@@ -1,24 +1,34 @@
 """Reads a nested JSON array as a tensor, taking the shape from its brackets and commas."""
 
 import asyncio
+import functools
 import math
 import re
 
 from app.models.entry import Port
 from app.protocol.documents import STRING, Text
 from app.protocol.ports import MAX_RANK
-from app.protocol.reading import SLICE_BYTES, read_long_values, read_values
+from app.protocol.reading import SHORT_BYTES, SLICE_BYTES, read_flat, read_long_values, read_values
 from workers.tensors import Array, Shape
 
 _STRINGS = re.compile(STRING, re.DOTALL)
 _ALL_BUT_STRUCTURE = bytes(set(range(256)) - set(b"[],"))
+_BLANK_BRACKETS = bytes.maketrans(b"[]", b"  ")
 
 
 async def read_nested(text: Text, port: Port) -> Array | None:
     """None where lists at one depth differ in length. A bare value is a scalar."""
     view = memoryview(text)
-    if view[:1] != b"[":
-        return read_values(b"[%b]" % view, port.name, port.datatype).reshape(())
+    if view[0] != ord("["):
+        return read_values(b"[%b]" % bytes(view), port.name, port.datatype).reshape(())
+    if len(view) < SHORT_BYTES and port.datatype != "BYTES":
+        short = bytes(view)
+        structure = short.translate(None, _ALL_BUT_STRUCTURE)
+        if shape := _short_shape(structure, structure.count(b",") + 1):
+            flat = b"[%b]" % short.translate(_BLANK_BRACKETS)
+            # An empty list or a wrong value is left for the general way to find.
+            if (values := read_flat(flat, port.datatype)) is not None and len(values):
+                return values.reshape(shape)
     values = await read_long_values(view, port.name, port.datatype)
     if port.datatype == "BYTES":
         view = memoryview(_STRINGS.sub(b"", view))
@@ -46,3 +56,6 @@ def _shape(structure: bytes, count: int) -> Shape | None:
     if not count:
         sizes[-1] = 0
     return tuple(sizes) if spelt == structure and math.prod(sizes) == count else None
+
+
+_short_shape = functools.lru_cache(256)(_shape)

@@ -19,7 +19,7 @@ from workers.tensors import DTYPES, Array
 # About a third of a millisecond of parsing, after which other requests get a turn.
 SLICE_BYTES = 1 << 17
 # Below this, a list of Python numbers is cheaper than NumPy's fixed cost for a range check.
-_SHORT_BYTES = 768
+SHORT_BYTES = 768
 _MAX_DEPTH = 1000
 
 _FLOATS = {"FP16", "FP32", "FP64", "BF16"}
@@ -45,20 +45,25 @@ _FLAT = {name: msgspec.json.Decoder(list[kind]) for name, kind in _KINDS.items()
 _PARSER = simdjson.Parser()
 
 
-def read_values(text: Text, name: str, datatype: str) -> Array:
-    """The values of a flat or nested JSON array, in order, for the input `name`."""
+def read_flat(text: Text, datatype: str) -> Array | None:
+    """The quickest way for a short, flat and faultless array. None for any other."""
+    code = _FORMATS.get(datatype)
     try:
-        code = _FORMATS.get(datatype)
-        if code is None:
-            if datatype != "BF16":
-                return np.array(_FLAT[datatype].decode(text), DTYPES[datatype])
-        elif len(text) < _SHORT_BYTES:
+        if code and len(text) <= SHORT_BYTES:
             values = _FLAT[datatype].decode(text)
             return np.frombuffer(struct.pack(f"<{len(values)}{code}", *values), DTYPES[datatype])
+        if datatype in ("BOOL", "BYTES"):
+            return np.array(_FLAT[datatype].decode(text), DTYPES[datatype])
     except (ValueError, OverflowError, struct.error):
         pass
-    text = bytes(text)
-    array = _read_numbers(text, datatype)
+    return None
+
+
+def read_values(text: Text, name: str, datatype: str) -> Array:
+    """The values of a flat or nested JSON array, in order, for the input `name`."""
+    array = read_flat(text, datatype)
+    if array is None:
+        array = _read_numbers(bytes(text), datatype)
     return _read_one_by_one(text, name, datatype) if array is None else array
 
 
@@ -127,7 +132,7 @@ def _read_numbers(text: bytes, datatype: str) -> Array | None:
     return None if np.isinf(narrow).any() else narrow
 
 
-def _read_one_by_one(text: bytes, name: str, datatype: str) -> Array:
+def _read_one_by_one(text: Text, name: str, datatype: str) -> Array:
     """Reads NaN, Infinity and nested strings or booleans, and names the value that is wrong."""
     try:
         nested = read_plain(text)

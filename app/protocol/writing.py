@@ -11,7 +11,8 @@ from workers.tensors import DTYPES, Array, pack_strings
 # About half a millisecond of printing, after which other requests get a turn.
 SLICE_VALUES = 1 << 14
 
-_BF16 = DTYPES["BF16"]
+_N = ord("n")
+_BF16 = DTYPES["BF16"].type
 
 
 def write_values(array: Array) -> bytes:
@@ -20,9 +21,12 @@ def write_values(array: Array) -> bytes:
         return orjson.dumps(array.tolist())
     if not array.ndim:
         return write_values(array.reshape(1))[1:-1]
-    array = array.astype(np.float32) if array.dtype == _BF16 else np.require(array, None, "CA")
+    if array.dtype.type is _BF16:
+        array = array.astype(np.float32)
+    elif not ((flags := array.flags).c_contiguous and flags.aligned):
+        array = array.copy()
     text = orjson.dumps(array, option=orjson.OPT_SERIALIZE_NUMPY)
-    if b"n" not in text:
+    if _N not in text:
         return text
     # orjson has written null for each value that is not finite.
     words = tuple(map(_word, array[~np.isfinite(array)].tolist()))
