@@ -12,7 +12,7 @@ from typing import TypeAlias, TypeVar
 import msgspec
 from msgspec.json import Decoder
 
-from app.errors import Invalid
+from app.errors import Invalid, TooLarge
 from app.protocol.wording import clip
 
 T = TypeVar("T")
@@ -21,16 +21,18 @@ Text: TypeAlias = bytes | memoryview | msgspec.Raw
 Lifted: TypeAlias = dict[bytes, memoryview]
 
 TOO_DEEP = "the JSON is nested too deeply"
+# Each becomes a Python object, of many times the bytes that it takes in the body.
+MAX_OBJECTS = 4_000_000
 
 _BLOCK = 1 << 14
-_BLOCKS_PER_TURN = 128
+_BLOCKS_PER_TURN = 32
 _STOPS = (b'"', b"{", b"}", b"/")
 # The quote can only close a key, since nothing else may stand before one that opens a string.
 _ARRAY_START = re.compile(rb'[^\\\s,:\[{]"\s*:\s*(\[)')
 _ARRAY_END = re.compile(rb'\]\s*(?:,\s*"|\})')
-STRING = rb'"(?:[^"\\]++|\\.)*+"?'
-_COMMENT = re.compile(rb"(" + STRING + rb")|//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
-_WORD = re.compile(STRING + rb"|NaN|Infinity", re.DOTALL)
+_STRING = rb'"(?:[^"\\]++|\\.)*+"?'
+_COMMENT = re.compile(rb"(" + _STRING + rb")|//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
+_WORD = re.compile(_STRING + rb"|NaN|Infinity", re.DOTALL)
 _MASKS = {b"NaN": b"0e0", b"Infinity": b"0e000000"}
 _LONE_SURROGATE = re.compile(
     rb"\\ud[89ab]..(?!\\ud[c-f])|(?<!\\ud[89ab]..)\\ud[c-f]", re.IGNORECASE
@@ -42,8 +44,10 @@ async def read_document(
 ) -> tuple[T, Lifted]:
     """Pass each `Raw` field of the result through `resolve`, unless `lift` is off."""
     lifted: Lifted = {}
-    if lift and len(body) > 2 * _BLOCK:
-        body = await _lift_arrays(memoryview(body), lifted)
+    if len(body) > 2 * _BLOCK:
+        stretches = await _stretches(memoryview(body))
+        if lift:
+            body = _lift_arrays(memoryview(body), stretches, lifted)
     try:
         return decoder.decode(body), lifted
     except (ValueError, RecursionError):
@@ -91,7 +95,9 @@ def _read_leniently(body: bytes | memoryview, decoder: Decoder[T], shortened: bo
     return document
 
 
-async def _lift_arrays(body: memoryview, lifted: Lifted) -> bytes | memoryview:
+def _lift_arrays(
+    body: memoryview, stretches: list[tuple[int, int]], lifted: Lifted
+) -> bytes | memoryview:
     """The body with its long arrays of numbers replaced by short ones.
 
     Merely skipping an array holds the parser, and so the event loop, for over a millisecond a
@@ -99,7 +105,7 @@ async def _lift_arrays(body: memoryview, lifted: Lifted) -> bytes | memoryview:
     """
     kept: list[bytes | memoryview] = []
     done = 0
-    for start, end in await _stretches(body):
+    for start, end in stretches:
         opening = _ARRAY_START.match(body, max(start - 2, 0), start + 256)
         tail = max(start, end - _BLOCK)
         last = tail + bytes(body[tail:end]).rfind(b"]")
@@ -114,7 +120,7 @@ async def _lift_arrays(body: memoryview, lifted: Lifted) -> bytes | memoryview:
 async def _stretches(body: memoryview) -> list[tuple[int, int]]:
     """The long spans that hold no string, object or comment."""
     found = []
-    start = 0
+    start = quotes = braces = 0
     for turn, offset in enumerate(range(0, len(body), _BLOCK), 1):
         block = bytes(body[offset : offset + _BLOCK])
         stops = [stop for stop in _STOPS if stop in block]
@@ -123,6 +129,10 @@ async def _stretches(body: memoryview) -> list[tuple[int, int]]:
             if end - start >= _BLOCK:
                 found.append((start, end))
             start = offset + max(map(block.rfind, stops)) + 1
+            quotes += block.count(b'"')
+            braces += block.count(b"{")
+            if quotes // 2 + braces > MAX_OBJECTS:
+                raise TooLarge(f"the JSON holds over {MAX_OBJECTS} strings, keys and objects")
         if turn % _BLOCKS_PER_TURN == 0:
             await asyncio.sleep(0)
     return found

@@ -118,7 +118,7 @@ async def _read_inputs(
         size = _binary_size(tensor, len(tail)) if tensor.parameters or not tensor.data else None
         if size is None:
             data = resolve(tensor.data, lifted) if lifted else tensor.data
-            values = await read_long_values(data, name, port.datatype)
+            values = await read_long_values(data, name, port.datatype, count)
         else:
             packed, tail = tail[:size], tail[size:]
             if port.datatype == "BYTES":

@@ -17,7 +17,7 @@ from msgspec import Raw
 from app.errors import Invalid, TooLarge
 from app.models.entry import Port, Signature
 from app.protocol.documents import Lifted, Text, read_document, resolve
-from app.protocol.nesting import read_nested
+from app.protocol.nesting import has_more_entries, read_nested
 from app.protocol.ports import MAX_RANK, check_complete, fits, to_graph, unknown_input
 from app.protocol.wording import listed, quoted, shown
 from workers.tensors import Array, Shape, Tensors
@@ -87,13 +87,17 @@ async def read_instances(
     return feeds or await _group(objects, signature, shared, lifted or {})
 
 
+async def check_count(text: Text) -> None:
+    if await has_more_entries(text, MAX_INSTANCES):
+        raise TooLarge(f"a request may hold at most {MAX_INSTANCES} instances of this kind")
+
+
 async def _split(text: Text, decoder: msgspec.json.Decoder[list[Row]]) -> list[Row]:
+    await check_count(text)
     try:
         rows, _ = await read_document(memoryview(text), decoder, lift=False)
     except Invalid as error:
         raise Invalid(f"instances: {error}") from None
-    if len(rows) > MAX_INSTANCES:
-        raise TooLarge(f"a request may hold {MAX_INSTANCES} such instances, got {len(rows)}")
     return rows
 
 

@@ -3,16 +3,18 @@
 import asyncio
 import functools
 import math
-import re
+from collections.abc import AsyncIterator
+
+import numpy as np
 
 from app.models.entry import Port
-from app.protocol.documents import STRING, Text
+from app.protocol.documents import Text
 from app.protocol.ports import MAX_RANK
 from app.protocol.reading import SHORT_BYTES, SLICE_BYTES, read_flat, read_long_values, read_values
 from workers.tensors import Array, Shape
 
-_STRINGS = re.compile(STRING, re.DOTALL)
-_ALL_BUT_STRUCTURE = bytes(set(range(256)) - set(b"[],"))
+_ALL_BUT_STRUCTURE = bytes(set(range(256)) - set(b"[]{},"))
+_STEPS = bytes.maketrans(b"[{]},", b"\1\1\xff\xff\0")
 _BLANK_BRACKETS = bytes.maketrans(b"[]", b"  ")
 
 
@@ -30,15 +32,40 @@ async def read_nested(text: Text, port: Port) -> Array | None:
             if (values := read_flat(flat, port.datatype)) is not None and len(values):
                 return values.reshape(shape)
     values = await read_long_values(view, port.name, port.datatype)
-    if port.datatype == "BYTES":
-        view = memoryview(_STRINGS.sub(b"", view))
-    pieces = []
-    for start in range(0, len(view), SLICE_BYTES):
+    shape = _shape(b"".join([piece async for piece in _structure(view)]), len(values))
+    return None if shape is None else values.reshape(shape)
+
+
+async def has_more_entries(text: Text, most: int) -> bool:
+    """Whether a JSON array is longer than `most`, found with no object for each entry."""
+    if len(text) <= 2 * most:
+        return False
+    depth = commas = 0
+    async for piece in _structure(memoryview(text)):
+        if piece:
+            depths = depth + np.frombuffer(piece.translate(_STEPS), np.int8).cumsum()
+            commas += np.count_nonzero(depths[np.frombuffer(piece, np.uint8) == ord(",")] == 1)
+            depth = depths[-1]
+        if commas >= most:
+            return True
+    return False
+
+
+async def _structure(text: memoryview) -> AsyncIterator[bytes]:
+    """The brackets, braces and commas that lie outside strings, a slice at a time."""
+    in_string = False
+    escape = b""
+    for start in range(0, len(text), SLICE_BYTES):
         if start:
             await asyncio.sleep(0)
-        pieces.append(bytes(view[start : start + SLICE_BYTES]).translate(None, _ALL_BUT_STRUCTURE))
-    shape = _shape(b"".join(pieces), len(values))
-    return None if shape is None else values.reshape(shape)
+        piece = escape + text[start : start + SLICE_BYTES]
+        if in_string or b'"' in piece:
+            piece = piece.replace(b"\\\\", b"").replace(b'\\"', b"")
+            escape = b"\\" if piece.endswith(b"\\") else b""
+            parts = piece.split(b'"')
+            piece = b"".join(parts[in_string::2])
+            in_string ^= len(parts) % 2 == 0
+        yield piece.translate(None, _ALL_BUT_STRUCTURE)
 
 
 def _shape(structure: bytes, count: int) -> Shape | None:

@@ -67,8 +67,8 @@ def read_values(text: Text, name: str, datatype: str) -> Array:
     return _read_one_by_one(text, name, datatype) if array is None else array
 
 
-async def read_long_values(text: Text, name: str, datatype: str) -> Array:
-    """As `read_values`, giving other requests a turn after each slice."""
+async def read_long_values(text: Text, name: str, datatype: str, most: float = math.inf) -> Array:
+    """As `read_values`, giving other requests a turn after each slice. May stop past `most`."""
     if len(text) <= SLICE_BYTES:
         return read_values(text, name, datatype)
     if datatype == "BYTES":
@@ -76,7 +76,10 @@ async def read_long_values(text: Text, name: str, datatype: str) -> Array:
         return await asyncio.to_thread(read_values, text, name, datatype)
     parts = []
     for piece in _slices(memoryview(text), name):
+        if most < 0:
+            raise Invalid(f"input {quoted(name)} has more values than its shape holds")
         parts.append(read_values(piece, name, datatype))
+        most -= len(parts[-1])
         await asyncio.sleep(0)
     if len(parts) < 16:
         return np.concatenate(parts)

@@ -9,7 +9,7 @@ from app.errors import Invalid
 from app.inference.model import Model
 from app.protocol.documents import explain, read_document
 from app.protocol.exchange import Reply, Request
-from app.protocol.instances import read_instances
+from app.protocol.instances import check_count, read_instances
 from app.protocol.predictions import write_predictions
 from app.protocol.reading import SLICE_BYTES, read_plain
 
@@ -43,8 +43,12 @@ async def predict(request: Request) -> Reply:
 
 async def _predict_with_pipeline(request: Request, model: Model) -> Reply:
     body, _ = await read_document(request.body, _BODY, lift=False)
+    await check_count(body.instances)
     try:
-        rows = read_plain(body.instances)
+        if len(body.instances) <= SLICE_BYTES:
+            rows = read_plain(body.instances)
+        else:
+            rows = await asyncio.to_thread(read_plain, body.instances)
     except (ValueError, RecursionError) as error:
         raise Invalid(f"instances: {explain(error, body.instances)}") from None
     if not isinstance(rows, list):

@@ -1,5 +1,6 @@
 """No body makes a decoder raise anything but a refusal, and slicing changes no answer."""
 
+import asyncio
 import contextlib
 import json
 
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from app.errors import RequestError
+from app.protocol.nesting import has_more_entries
 from tests.protocol.echo import Echo, body_of, port
 from tests.protocol.fuzzing import exercise, make_models, tiny_slices
 from workers.tensors import DTYPES
@@ -105,8 +107,18 @@ def test_slices_accept_exactly_what_is_json(tokens):
         count = None
     with tiny_slices():
         try:
-            Echo().tensors(body_of(text, (1, count or 0)))
+            Echo().tensors(body_of(text, (1, count or 10**6)))
         except RequestError as error:
             assert count is None and "values for its shape" not in str(error)
         else:
             assert count is not None
+
+
+@seeded
+@given(st.lists(st.lists(st.text('"\\\\[]{},a'), min_size=2, max_size=2), min_size=1))
+def test_punctuation_inside_strings_is_not_taken_for_structure(rows):
+    text = json.dumps(rows).encode()
+    with tiny_slices():
+        assert Echo(port(datatype="BYTES")).rows(rows) == rows
+        assert asyncio.run(has_more_entries(text, len(rows) - 1))
+        assert not asyncio.run(has_more_entries(text, len(rows)))

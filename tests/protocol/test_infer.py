@@ -129,6 +129,7 @@ def test_mistakes_are_named(body, complaint):
     ("body", "complaint"),
     [
         (body_of("[1]", (1, 10**12)), "expects 1000000000000 values"),
+        (body_of("[" + "0," * 1_500_000 + "0]", (1, 4)), "more values than its shape"),
         (body_of("[]", (10**12, 0)), "is empty, yet"),
         (body_of("[" * 100_000 + "]" * 100_000, (1, 1)), "nested too deeply"),
         (body_of("[" * 200_000 + "1," + "]" * 200_000, (1, 1)), "nested too deeply"),

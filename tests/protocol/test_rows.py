@@ -1,8 +1,10 @@
 import math
+import tracemalloc
 
 import pytest
 
 from app.errors import Invalid, TooLarge
+from app.protocol.rows import predict
 from tests.protocol.echo import Echo, port
 
 
@@ -109,3 +111,24 @@ def test_mistakes_are_named(instances, complaint):
 def test_a_request_that_needs_thousands_of_runs_is_refused():
     with pytest.raises(TooLarge, match="4096 separate runs"):
         Echo(port(shape=()), batched=False).rows([0] * 5000)
+
+
+@pytest.mark.parametrize(
+    ("entry", "count", "complaint"),
+    [
+        ("0", 2_000_000, "100000 instances"),
+        ("{}", 100_001, "100000 instances"),
+        ("{}", 4_000_001, "objects"),
+    ],
+)
+def test_a_flood_of_tiny_instances_is_refused_before_each_becomes_an_object(
+    entry, count, complaint
+):
+    body = f'{{"instances":[{",".join([entry] * count)}]}}'.encode()
+    tracemalloc.start()
+    try:
+        with pytest.raises(TooLarge, match=complaint):
+            Echo(port(shape=()), batched=False).reply(predict, body)
+        assert tracemalloc.get_traced_memory()[1] < 4 << 20
+    finally:
+        tracemalloc.stop()
