@@ -27,6 +27,7 @@ from workers.recipe import Recipe
 from workers.rewrites import REVISION, rewritten
 from workers.runner import Device, run
 from workers.sessions import open_session
+from workers.study.probe import read_sample
 from workers.study.samples import make_inputs
 from workers.tensors import Tensors
 
@@ -72,6 +73,10 @@ def choose(path: str, recipe: Recipe, findings: Findings, device: Device) -> Fin
     line = Finding(QUESTION, form, "; ".join(map(_describe, trials)), recipe.precision == "fp16")
     if "tensorrt" in form:
         findings = replace(findings, max_units=min(findings.max_units, tensorrt.MOST_ROWS))
+    if "fused" in form:
+        # Before fused attention, ONNX Runtime may fuse the lookups too, and lose negative indices.
+        ranges = {name: (max(low, 0), high) for name, (low, high) in findings.index_ranges.items()}
+        findings = replace(findings, index_ranges=ranges)
     return replace(findings, form=form, report=(*findings.report, line))
 
 
@@ -121,7 +126,8 @@ def _try_all(
 ) -> list[Trial]:
     plain = PlainRunner(open_session(path, recipe, device), findings)
     wanted = [spec.name for spec in findings.outputs]
-    feeds = _feeds(findings, device)
+    sample = recipe.declared.sample
+    feeds = [read_sample(sample, findings)] if sample else _feeds(findings, device)
     expected = [run(plain, [feed], wanted)[0] for feed in feeds]
 
     def attempt(form: str) -> Trial:

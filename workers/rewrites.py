@@ -37,6 +37,8 @@ def _fuse(model: onnx.ModelProto) -> onnx.ModelProto:
     options = FusionOptions("bert")
     # The default reduces a mask to its length, which is silently wrong for left-padded rows.
     options.use_raw_attention_mask(True)
+    # The fused lookup does not take every index that Gather does, and saves only a few launches.
+    options.enable_embed_layer_norm = False
     fused: onnx.ModelProto = optimize_by_fusion(model, "bert", optimization_options=options).model
     if all(opset.domain != "com.microsoft" for opset in fused.opset_import):
         fused.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))

@@ -20,7 +20,7 @@ ENCODER = Findings(
     outputs=(TensorSpec("last_hidden_state", "FP32", ("batch", "length", 48)),),
     independent_rows=True,
     padding=Padding("attention_mask", dict.fromkeys(NAMES, 1), {"last_hidden_state": (1,)}),
-    index_ranges={"input_ids": (0, 99), "token_type_ids": (0, 1)},
+    index_ranges={"input_ids": (-100, 99), "token_type_ids": (0, 1)},
     max_length=512,
 )
 IMAGES = Findings(
@@ -60,6 +60,7 @@ def test_a_form_that_agrees_is_kept_only_if_it_is_faster(encoder, monkeypatch, s
     measure_as(monkeypatch, speedup)
     chosen = choose(encoder, forms="all")
     assert chosen.form == chosen.report[-1].answer == form
+    assert chosen.index_ranges["input_ids"] == (0 if form == "fused" else -100, 99)
     assert f"fused: {speedup:.2f}x" in chosen.report[-1].reason
 
 

@@ -16,7 +16,7 @@ from workers.gpu.layout import Extent, Layout
 from workers.gpu.pages import Pages
 from workers.gpu.seam import Seam
 from workers.runner import Item, Runner, Running
-from workers.tensors import DTYPES, Array
+from workers.tensors import Array
 
 NO_GRAPH = -1
 
@@ -118,7 +118,7 @@ class BoundRunner:
         for buffer in buffers.inputs:
             name = buffer.tensor.name
             pairs = zip(items, places, strict=True)
-            buffer.upload([Share(item.inputs[name], *place) for item, place in pairs], extent)
+            buffer.upload([(item.inputs[name], *place) for item, place in pairs], extent)
         seam.record(buffers.uploaded, seam.uploads)
         seam.follow(seam.compute, buffers.uploaded)
         if launches := self._launches.get(extent):
@@ -177,7 +177,7 @@ class BoundRunner:
         for bind, side in sides:
             for buffer in side:
                 tensor = buffer.tensor
-                element = onnx.helper.np_dtype_to_tensor_dtype(DTYPES[tensor.datatype])
+                element = onnx.helper.np_dtype_to_tensor_dtype(tensor.dtype)
                 shape = tensor.shape(*extent)
                 bind(tensor.name, self._seam.device_type, 0, int(element), shape, buffer.address)
         return binding
@@ -195,7 +195,7 @@ class BoundRunner:
             wanted = [outputs[name] for name in item.wanted]
             arrays = item.reserve([(t.name, t.datatype, t.shape(rows, length)) for t in wanted])
             for name, array in arrays.items():
-                shares[name].append(Share(array, first_row, rows, length))
+                shares[name].append((array, first_row, rows, length))
         left = []
         for buffer in buffers.outputs:
             if wanting := shares[buffer.tensor.name]:

@@ -7,13 +7,13 @@ so nothing of an earlier batch or of a neighbour can reach an answer.
 import ctypes
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TypeAlias
 
 import numpy as np
 
 from workers.gpu.layout import LENGTH, Extent, Layout, Template
 from workers.gpu.pages import Pages
-from workers.tensors import DTYPES, Array
+from workers.tensors import Array
 
 # A copy call from Python costs about as much as NumPy takes to move this many bytes.
 SMALL_BYTES = 64 << 10
@@ -21,13 +21,8 @@ _STAGING_BYTES = 4 << 20
 _ALIGNMENT = 256
 
 
-class Share(NamedTuple):
-    """One request's part of one tensor of a batch."""
-
-    array: Array
-    first_row: int
-    rows: int
-    length: int
+# One request's part of one tensor of a batch: its array, first row, rows and length.
+Share: TypeAlias = tuple[Array, int, int, int]
 
 
 @dataclass(frozen=True)
@@ -42,14 +37,14 @@ class Buffer:
     def upload(self, shares: Sequence[Share], extent: Extent) -> None:
         """Rows to spare repeat the first ones: zeros may be no valid input."""
         seam, tensor = self.pages.seam, self.tensor
-        used = shares[-1].first_row + shares[-1].rows
+        used = _rows_up_to(shares[-1])
         spare = extent[0] - used
-        ragged = LENGTH in tensor.dimensions and any(s.length < extent[1] for s in shares)
+        ragged = LENGTH in tensor.dimensions and any(share[3] < extent[1] for share in shares)
         if (staged := self._staged(shares, extent)) is not None:
             if ragged:
                 staged.fill(0)
-            for array, *place in shares:
-                staged[tensor.place(*place)] = array
+            for array, first_row, rows, length in shares:
+                staged[tensor.place(first_row, rows, length)] = array
             if spare:
                 staged[used:] = staged[:spare]
             seam.copy(self.address, self.staging.ctypes.data, staged.nbytes, seam.uploads)
@@ -69,19 +64,19 @@ class Buffer:
             for share in shares:
                 self.pages.download(*self._route(share, extent))
             return []
-        size = tensor.size(shares[-1].first_row + shares[-1].rows, extent[1])
+        size = tensor.size(_rows_up_to(shares[-1]), extent[1])
         seam.copy(self.staging.ctypes.data, self.address, size, seam.downloads)
-        return [(array, staged[(*tensor.place(*place), ...)]) for array, *place in shares]
+        return [(array, staged[tensor.place(first, rows, n)]) for array, first, rows, n in shares]
 
     def _staged(self, shares: Sequence[Share], extent: Extent) -> Array | None:
         if self.tensor.size(*extent) > min(len(self.staging), SMALL_BYTES * len(shares)):
             return None
-        return np.ndarray(self.tensor.shape(*extent), DTYPES[self.tensor.datatype], self.staging)
+        return np.ndarray(self.tensor.shape(*extent), self.tensor.dtype, self.staging)
 
     def _route(self, share: Share, extent: Extent) -> tuple[int, int, int, int, int]:
-        tensor, array = self.tensor, share.array
-        device = self.address + share.first_row * tensor.size(1, extent[1])
-        pitch, width = tensor.width(extent[1]), tensor.width(share.length)
+        tensor, (array, first_row, _, length) = self.tensor, share
+        device = self.address + first_row * tensor.size(1, extent[1])
+        pitch, width = tensor.width(extent[1]), tensor.width(length)
         return device, pitch, array.ctypes.data, array.nbytes, width
 
 
@@ -100,7 +95,7 @@ class BufferSet:
         except RuntimeError:
             seam.free(self._device)
             raise
-        staging = np.frombuffer((ctypes.c_char * staging_size).from_address(self._host), np.uint8)
+        staging = np.ctypeslib.as_array((ctypes.c_uint8 * staging_size).from_address(self._host))
         buffers = []
         for tensor, size in zip(layout.tensors, sizes, strict=True):
             own, staging = np.split(staging, [min(size, _STAGING_BYTES)])
@@ -115,3 +110,8 @@ class BufferSet:
             self._seam.destroy_event(event)
         self._seam.free(self._device)
         self._seam.free_locked(self._host)
+
+
+def _rows_up_to(last: Share) -> int:
+    _, first_row, rows, _ = last
+    return first_row + rows

@@ -4,7 +4,8 @@ Rows are added only where they are independent, and length only where padding is
 """
 
 import math
-from dataclasses import dataclass
+from functools import lru_cache
+from types import EllipsisType
 from typing import TypeAlias
 
 from workers.findings import Findings, TensorSpec
@@ -20,36 +21,42 @@ _MOST_BYTES = 256 << 20
 _MOST_BUCKET_UNITS = 8192
 _MOST_PADDED_ROWS = 256
 _SHORTEST, _LONGEST = 16, 512
+_REMEMBERED = 4096
 
 
 class Unbindable(Exception):
     """The model has to be served by `run()`. The text says why."""
 
 
-@dataclass(frozen=True)
 class Template:
-    name: str
-    datatype: str
-    # Sizes, ROWS (only first) and LENGTH (at most once).
-    dimensions: tuple[int, ...]
+    def __init__(self, name: str, datatype: str, dimensions: tuple[int, ...]) -> None:
+        """Dimensions are sizes, ROWS (only first) and LENGTH (at most once)."""
+        self.name = name
+        self.datatype = datatype
+        self.dimensions = dimensions
+        self.dtype = DTYPES[datatype]
+        # Every request asks these, and a small batch takes a GPU less than Python takes to answer.
+        self.shape = lru_cache(_REMEMBERED)(self._shape)
+        self.size = lru_cache(_REMEMBERED)(self._size)
+        self.place = lru_cache(_REMEMBERED)(self._place)
 
-    def shape(self, rows: int, length: int) -> Shape:
-        return tuple([rows if n == ROWS else length if n == LENGTH else n for n in self.dimensions])
+    def _shape(self, rows: int, length: int) -> Shape:
+        return tuple(rows if n == ROWS else length if n == LENGTH else n for n in self.dimensions)
 
-    def size(self, rows: int, length: int) -> int:
-        return math.prod(self.shape(rows, length)) * DTYPES[self.datatype].itemsize
+    def _size(self, rows: int, length: int) -> int:
+        return math.prod(self._shape(rows, length)) * self.dtype.itemsize
 
     def width(self, length: int) -> int:
         """The bytes that stay together when a row is padded: from the length axis on."""
         if LENGTH not in self.dimensions:
             return self.size(1, 1)
         inner = self.dimensions[self.dimensions.index(LENGTH) + 1 :]
-        return length * math.prod(inner) * DTYPES[self.datatype].itemsize
+        return length * math.prod(inner) * self.dtype.itemsize
 
-    def place(self, first_row: int, rows: int, length: int) -> tuple[slice, ...]:
-        """Where one request lies in its batch's tensor."""
+    def _place(self, first_row: int, rows: int, length: int) -> tuple[slice, ...] | EllipsisType:
+        """Where one request lies in its batch's tensor, as an index that gives a view."""
         where = {ROWS: slice(first_row, first_row + rows), LENGTH: slice(length)}
-        return tuple([where.get(n, slice(None)) for n in self.dimensions])
+        return tuple(where.get(n, slice(None)) for n in self.dimensions) or ...
 
 
 class Layout:
@@ -59,10 +66,18 @@ class Layout:
         required = [spec for spec in findings.inputs if not spec.optional]
         if not required:
             raise Unbindable("it has no inputs")
+        if findings.steered:
+            raise Unbindable("its inputs' values set the sizes of its tensors")
+        if findings.sampled:
+            raise Unbindable("it needs real inputs, so its buckets cannot be checked")
         self.inputs = {spec.name: self._input(spec) for spec in required}
         self.outputs = {spec.name: self._output(spec) for spec in findings.outputs}
         self.tensors = [*self.inputs.values(), *self.outputs.values()]
         self.padding = findings.padding
+        # The input that a request's rows and length are read from.
+        self._leader = self.padding.mask if self.padding else required[0].name
+        if self._leader not in self.inputs:
+            raise Unbindable(f"its mask {self._leader!r} is optional")
         self.has_rows = findings.independent_rows
         # The most rows x length that the buffers hold.
         self.capacity = min(
@@ -91,18 +106,15 @@ class Layout:
         """
         if inputs.keys() != self.inputs.keys():
             return None
-        rows = length = 1
-        for name, tensor in self.inputs.items():
-            for size, dimension in zip(inputs[name].shape, tensor.dimensions, strict=False):
-                if dimension == ROWS:
-                    rows = size
-                elif dimension == LENGTH:
-                    length = size
+        shape = inputs[self._leader].shape
+        if len(shape) != len(self.inputs[self._leader].dimensions):
+            return None
+        rows = shape[0] if self.has_rows else 1
+        length = shape[self.padding.input_axes[self._leader]] if self.padding else 1
         for name, tensor in self.inputs.items():
             array = inputs[name]
-            if array.shape != tensor.shape(rows, length) or not array.flags.c_contiguous:
-                return None
-            if array.dtype != DTYPES[tensor.datatype]:
+            fits = array.shape == tensor.shape(rows, length) and array.dtype == tensor.dtype
+            if not fits or not array.flags.c_contiguous:
                 return None
         return (rows, length) if rows and length else None
 

@@ -1,4 +1,4 @@
-"""The whole bound path against plain ONNX Runtime: on the host seam, and on a GPU if there is one."""
+"""The whole bound path against plain ONNX Runtime: on the host seam, and on any GPU."""
 
 import itertools
 import os
@@ -205,6 +205,8 @@ def scale_findings(**changes):
     [
         ({"independent_rows": False}, "axis 0 of input 'x' varies"),
         ({"output_shapes": {}}, "output 'y' does not follow"),
+        ({"steered": True}, "values set the sizes"),
+        ({"sampled": True}, "needs real inputs"),
         ({"shared_inputs": ("x",)}, "a whole batch shares"),
         ({"output_shapes": {"y": (("x", 0), 3)}}, "y"),
     ],

@@ -1,0 +1,177 @@
+"""What `run()`, IO binding, CUDA graphs and overlap each take for a batch, copies included.
+
+    python -m benchmarks.gpu [--rehearse]
+
+`--rehearse` runs the same code on small models and host memory. Its figures mean nothing.
+"""
+
+import argparse
+import os
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from msgspec.structs import replace
+
+from benchmarks.networks import minilm, resnet50
+from workers import gpu
+from workers.agreement import relative_error
+from workers.arena import Arena, aligned, create_memory
+from workers.faults import DeviceError, LoadError
+from workers.findings import Findings
+from workers.forms import open_form
+from workers.gpu.capture import bound_runner
+from workers.gpu.layout import Unbindable
+from workers.loading import load
+from workers.plain import PlainRunner
+from workers.recipe import Recipe
+from workers.runner import Device, Item, Runner, Running
+from workers.study.samples import make_inputs
+from workers.tensors import DTYPES, Array, Shape, Tensors
+
+ROWS_PER_REQUEST = 8
+IMAGE_SHAPES = [(1, None), (8, None), (32, None), (128, None)]
+TEXT_SHAPES = [(1, 16), (8, 32), (32, 32), (256, 32), (64, 128)]
+WAYS = ("run()", "binding", "graphs", "overlapped")
+
+
+class Slots:
+    def __init__(self, arena: Arena) -> None:
+        self._arena = arena
+        self._end = 0
+
+    def copy(self, array: Array) -> Array:
+        placed: Array = np.ndarray(array.shape, array.dtype, self._arena.memory, self._end)
+        placed[...] = array
+        self._end += aligned(array.nbytes)
+        return placed
+
+
+@dataclass
+class Request(Item):
+    """Its inputs and outputs lie in an arena, as they do in a worker."""
+
+    slots: Slots | None = None
+    room: Tensors = field(default_factory=dict)
+
+    def reserve(self, layout: Sequence[tuple[str, str, Shape]]) -> Tensors:
+        assert self.slots
+        if not self.room:
+            self.room = {n: self.slots.copy(np.zeros(s, DTYPES[kind])) for n, kind, s in layout}
+        self.outputs = self.room
+        return self.room
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rehearse", action="store_true")
+    rehearse = parser.parse_args().rehearse
+    arena = Arena(create_memory(1 << 28))
+    device = Device("cpu" if rehearse else "cuda", 1, [arena])
+    print("Milliseconds a batch on", "host memory" if rehearse else start_gpu())
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["ORTSERVE_CACHE"] = folder
+        images, text = Path(folder, "resnet50.onnx"), Path(folder, "minilm-pooled.onnx")
+        if rehearse:
+            resnet50(images, side=8, width=2)
+            minilm(text, pooled=True, layers=1, hidden=12, vocabulary=99, positions=32)
+        else:
+            resnet50(images)
+            minilm(text, pooled=True)
+        precisions: tuple[Literal["fp32", "fp16"], ...] = "fp32", "fp16"
+        for path, shapes in ((images, IMAGE_SHAPES), (text, TEXT_SHAPES)):
+            for precision in precisions:
+                recipe = Recipe(name=path.stem, path=str(path), precision=precision)
+                if rehearse:
+                    sweep(replace(recipe, forms="all"), device, shapes[:2], seconds=0)
+                else:
+                    sweep(recipe, device, shapes, seconds=0.5)
+
+
+def start_gpu() -> str:
+    try:
+        gpu.prepare()
+    except DeviceError as error:
+        raise SystemExit(str(error)) from None
+    from workers.gpu.cuda import device_name
+
+    return device_name()
+
+
+def sweep(
+    recipe: Recipe, device: Device, shapes: Sequence[tuple[int, int | None]], seconds: float
+) -> None:
+    started = time.perf_counter()
+    served, findings, _ = load(recipe, None, device)
+    served.close()
+    print(f"\n{recipe.name}, {recipe.precision}: loads in {time.perf_counter() - started:.1f} s")
+    for line in findings.report:
+        print(f"  {line.question} {line.answer} ({line.reason})")
+    runners = open_runners(recipe, findings, device)
+    print("".join(f"{title:>12}" for title in ("shape", *WAYS, "best rows/s", "error")))
+    for rows, length in shapes:
+        slots = Slots(device.arenas[0])
+        batches = [make_batch(findings, rows, length, slots) for _ in range(2)]
+        times, error = {}, 0.0
+        for way, runner in runners.items():
+            times[way] = time_batches(runner, batches, way == "overlapped", seconds)
+            answers = [{k: v.copy() for k, v in item.outputs.items()} for item in batches[0]]
+            if way == "run()":
+                expected = answers
+            error = max(error, *map(relative_error, answers, expected))
+        cells = [f"{times[way] * 1e3:.3f}" if way in times else "-" for way in WAYS]
+        cells += [f"{rows / min(times.values()):.0f}", f"{error:.0e}"]
+        print("".join(f"{c:>12}" for c in (f"{rows} x {length}" if length else rows, *cells)))
+    for runner in set(runners.values()):
+        runner.close()
+
+
+def open_runners(recipe: Recipe, findings: Findings, device: Device) -> dict[str, Runner]:
+    session = open_form(recipe.path, recipe, findings, device)
+    runners: dict[str, Runner] = {"run()": PlainRunner(session, findings)}
+    pages = gpu.shared_pages(device)
+    for way, graphs in (("binding", False), ("graphs", True)):
+        try:
+            runner, _ = bound_runner(recipe.path, recipe, findings, device, pages, graphs=graphs)
+        except (Unbindable, LoadError) as error:
+            print(f"  No {way}: {error}")
+        else:
+            runners[way] = runners["overlapped"] = runner
+    return runners
+
+
+def make_batch(findings: Findings, rows: int, length: int | None, slots: Slots) -> list[Request]:
+    rng = np.random.default_rng()
+    wanted = [spec.name for spec in findings.outputs]
+    batch = []
+    for first in range(0, rows, ROWS_PER_REQUEST):
+        inputs = make_inputs(findings, min(ROWS_PER_REQUEST, rows - first), length, rng)
+        placed = {name: slots.copy(array) for name, array in inputs.items()}
+        batch.append(Request(placed, wanted, slots=slots))
+    return batch
+
+
+def time_batches(
+    runner: Runner, batches: list[list[Request]], overlap: bool, seconds: float
+) -> float:
+    """The mean over at least `seconds`, after a turn that pays for whatever is done only once."""
+    for duration in (0, seconds):
+        earlier: Running | None = None
+        count, start = 0, time.perf_counter()
+        while count < len(batches) or time.perf_counter() - start < duration:
+            running = runner.start(batches[count % len(batches)])
+            due, earlier = (earlier, running) if overlap else (running, None)
+            if due:
+                due.finish()
+            count += 1
+        if earlier:
+            earlier.finish()
+    return (time.perf_counter() - start) / count
+
+
+if __name__ == "__main__":
+    main()
