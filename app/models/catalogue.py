@@ -58,6 +58,8 @@ class Catalogue:
         """
         with _reporting_os_errors():
             source = self._find(name)
+            if source.path.parent in self._repositories and source.kind == "directory":
+                _check_stated_name(source.path)
             if _is_triton(source):
                 entries = repository.read_versions(name, source.path, self._precision, config)
                 self._selected[name] = [entry.version for entry in entries]
@@ -184,9 +186,17 @@ def _missing(target: str, path: Path) -> str:
         return f"{target} is a link to {path.readlink()}, which does not exist"
     if "://" in target:
         return f"{target}: only local paths and hf://owner/name can be served"
-    if target.count("/") == 1 and not path.suffix == ".onnx" and not path.parent.exists():
+    if target.count("/") == 1 and path.suffix != ".onnx" and not path.parent.exists():
         return f"{target} does not exist. For a model on Hugging Face, write hf://{target}"
     return f"{target or repr(target)} does not exist"
+
+
+def _check_stated_name(path: Path) -> None:
+    if (stated := read_manifest(path).name) not in (None, path.name):
+        raise UserError(
+            f"{path / FILENAME}: the name {stated!r} is not the folder's, "
+            "and in a repository the folder names the model"
+        )
 
 
 def _listing(root: Path) -> list[str]:

@@ -54,9 +54,9 @@ def download(address: Address) -> tuple[Path, Path | None]:
 def _describe(address: Address) -> Path:
     """Fetch the small files. Without a network, the cached snapshot stands."""
     from huggingface_hub import snapshot_download
-    from tqdm import tqdm
+    from huggingface_hub.utils.tqdm import tqdm
 
-    class Silent(tqdm):  # type: ignore[misc]
+    class Silent(tqdm):
         def __init__(self, *arguments: object, **options: object) -> None:
             super().__init__(*arguments, **options | {"disable": True})
 
@@ -81,17 +81,15 @@ def _fetch_model(address: Address, folder: Path, choices: list[str]) -> Path:
 
 
 def _choose(address: Address, folder: Path, choices: list[str]) -> str:
-    from huggingface_hub import list_repo_files
+    from huggingface_hub import HfApi
 
-    files = list_repo_files(address.repository, revision=folder.name)
+    files = HfApi().list_repo_files(address.repository, revision=folder.name)
     graphs = [name for name in files if name.endswith(".onnx")]
     for name in choices:
         if name in graphs:
             return name
     if not graphs:
         raise UserError(f"{address} holds no ONNX file; use an ONNX export of the model")
-    if len(graphs) == 1 and not address.file and not is_whisper(folder):
-        return graphs[0]
     listed = ", ".join(graphs[:12]) + (", ..." if len(graphs) > 12 else "")
     raise UserError(f"{address} has no {choices[0]}; add one of these to the address: {listed}")
 

@@ -9,8 +9,8 @@ from app.models.files import existing, read_text
 
 
 def read_labels(folder: Path, relative: str, setting: str) -> LabelFile:
-    text = read_text(existing(folder, relative, setting)).rstrip()
-    if not text:
+    text = read_text(existing(folder, relative, setting)).removesuffix("\n")
+    if not text.strip():
         raise UserError(f"{setting} names {relative!r}, which is empty")
     return LabelFile(relative, tuple(line.strip() for line in text.split("\n")))
 
@@ -21,12 +21,12 @@ def labels_for(port: Port, file: LabelFile, *, exact: bool) -> tuple[str, ...]:
     A blank line may be layout or a class with no name, and a label may begin with `#`. The number
     of classes decides; where it cannot, a guess would shift every later label.
     """
-    lines = file.lines
+    lines = tuple("\n".join(file.lines).rstrip().split("\n"))
     counts = _class_counts(port)
     filled = tuple(line for line in lines if line)
     plain = tuple(line for line in filled if not line.startswith("#"))
     uncommented = tuple(line for line in filled if not _is_comment(line))
-    for reading in (lines, filled, uncommented, plain):
+    for reading in (lines, filled, uncommented, plain, file.lines):
         if len(reading) in counts:
             return reading
     classes = f"{counts[0]} classes" if counts else "no fixed number of classes"

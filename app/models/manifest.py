@@ -6,6 +6,7 @@ new `format`. `python -m app.models.manifest` prints the JSON Schema.
 
 import difflib
 import json
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
@@ -148,7 +149,14 @@ def json_schema() -> str:
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses a key given twice, where PyYAML keeps the last and says nothing."""
+    """Refuses what PyYAML misreads in silence: a key given twice, and 010 or 1:30 as a number."""
+
+    def compose_scalar_node(self, anchor: Any) -> yaml.ScalarNode:
+        node = super().compose_scalar_node(anchor)
+        if node.tag.endswith(":int") and re.match(r"[-+]?0[0-9]|.*:", node.value):
+            problem = f"write {node.value} in plain decimal, or in quotes if it is text"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
+        return node
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)

@@ -66,7 +66,8 @@ def _guess(folder: Path, manifest: Manifest) -> Task:
     if not (folder / "tokenizer.json").is_file():
         return "tensors"
     config = read_json(folder / "config.json")
-    architecture = str((config.get("architectures") or [""])[0])
+    listed = config.get("architectures")
+    architecture = str(listed[0]) if listed and isinstance(listed, list) else ""
     if architecture.endswith("ForSequenceClassification"):
         labels = len(config.get("id2label") or ()) or config.get("num_labels")
         return "rerank" if labels == 1 else "tensors"
@@ -158,17 +159,18 @@ def _default_prompt(folder: Path) -> str:
 
 
 def _max_length(folder: Path, manifest: Manifest) -> int:
+    if manifest.max_length:
+        return manifest.max_length
     config = read_json(folder / "config.json")
     positions = _limit(config.get("max_position_embeddings"))
     if positions and config.get("model_type") in _OFFSET_POSITIONS:
         positions -= 2
-    if manifest.max_length:
-        return manifest.max_length
     stated = _limit(read_json(folder / "sentence_bert_config.json").get("max_seq_length"))
     stated = stated or _limit(read_json(folder / "tokenizer_config.json").get("model_max_length"))
     return min(filter(None, (stated, positions)), default=_DEFAULT_LENGTH)
 
 
 def _limit(value: object) -> int | None:
-    usable = isinstance(value, int | float) and 2 < value <= _LONGEST_REAL_LIMIT
-    return int(value) if usable and isinstance(value, int | float) else None
+    if isinstance(value, int | float) and 2 < value <= _LONGEST_REAL_LIMIT:
+        return int(value)
+    return None

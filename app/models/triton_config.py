@@ -3,7 +3,7 @@
 import difflib
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
@@ -80,14 +80,22 @@ _GRAPH_LEVELS: dict[int, GraphLevel] = {-1: "basic", 1: "extended", 2: "none"}
 
 def read_config(folder: Path, override: str | None) -> tuple[Config, str]:
     """The configuration as JSON, and what messages should call it."""
-    if override is not None:
-        where, text, parse = f"the config given for {folder.name!r}", override, _parse_json
-    else:
-        path = folder / FILENAME
-        where, text, parse = str(path), read_text(path) if path.exists() else "", _parse_text
-    # Refusals come first: what is inside a refused block is unknown here, and beside the point.
-    _refuse_unsupported(_parsed(parse, text, where, lenient=True), where)
-    config = _parsed(parse, text, where, lenient=False)
+    path = folder / FILENAME
+    where = str(path) if override is None else f"the config given for {folder.name!r}"
+    message = new_config()
+    try:
+        if override is None:
+            text_format.Parse(read_text(path) if path.exists() else "", message)
+        elif isinstance(document := json.loads(override), dict):
+            json_format.ParseDict(document, message)
+        else:
+            raise ValueError("it should be a JSON object")
+    except (text_format.Error, json_format.Error, ValueError, TypeError, RecursionError) as error:
+        # The parser stops inside a refused block, whose fields are unknown here.
+        _refuse_unsupported(as_json(message), where)
+        raise UserError(f"{where}{_explain(error)}") from None
+    config = as_json(message)
+    _refuse_unsupported(config, where)
     _check_values(config, folder.name, where)
     return config, where
 
@@ -156,32 +164,13 @@ def ignored(config: Config) -> Iterator[str]:
         yield f"{FILENAME}: ignoring the unknown parameters {', '.join(unknown)}"
 
 
-def _parse_text(text: str, message: Any, lenient: bool) -> None:
-    text_format.Parse(text, message, allow_unknown_field=lenient)
-
-
-def _parse_json(text: str, message: Any, lenient: bool) -> None:
-    if not isinstance(json.loads(text), dict):
-        raise ValueError("it should be a JSON object")
-    json_format.Parse(text, message, ignore_unknown_fields=lenient)
-
-
-def _parsed(
-    parse: Callable[[str, Any, bool], None], text: str, where: str, *, lenient: bool
-) -> Config:
-    message = new_config()
-    try:
-        parse(text, message, lenient)
-    except (text_format.Error, json_format.Error, ValueError, RecursionError) as error:
-        raise UserError(f"{where}{_explain(error)}") from None
-    return as_json(message)
-
-
 def _explain(error: Exception) -> str:
     text = str(error).partition("\n")[0]
     line = ""
     if isinstance(error, text_format.ParseError) and error.GetLine():
         line, text = f", line {error.GetLine()}", text.partition(" : ")[2]
+        # Some messages begin by quoting the whole line.
+        text = re.sub(r"^'.*': ", "", text)
     if match := re.search(r'type "(\w+)" has no field named "([^"]*)"', text):
         nearest = difflib.get_close_matches(match[2], field_names(match[1]), n=1, cutoff=0)
         text = f"unknown field {match[2]!r}"

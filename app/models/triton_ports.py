@@ -1,5 +1,6 @@
 """A graph's tensors under Triton's conventions: completed from it, and checked against it."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -138,7 +139,7 @@ def _reshaped(tensor: dict[str, Any], side: str) -> list[int]:
 def _runs(dims: list[int]) -> list[int]:
     """The product of the sizes before, between and after the free dimensions."""
     cuts = [-1, *(axis for axis, dim in enumerate(dims) if dim == -1), len(dims)]
-    return [math.prod(dims[start + 1 : end]) for start, end in zip(cuts, cuts[1:], strict=False)]
+    return [math.prod(dims[start + 1 : end]) for start, end in itertools.pairwise(cuts)]
 
 
 def _agree(stated: Shape, actual: Shape) -> bool:
