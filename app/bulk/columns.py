@@ -21,6 +21,7 @@ _SAMPLE = Limit(rows=100, bytes=1 << 20)
 class Columns:
     def __init__(self, source: Source, job: Job) -> None:
         self._source, self._job = source, job
+        self._is_csv = job.input.suffix.lower() in (".csv", ".tsv")
         # By the name that the user gave, which is the one written.
         self.kept = {name: self.require(name, "--keep") for name in job.keep}
         self.chosen = [self.require(name, "--columns") for name in job.columns]
@@ -58,7 +59,8 @@ class Columns:
         sample = self._sample()
         texts = [name for name in self._free() if _kind(sample[name]) == "text"]
         # In a CSV file with no header, the first text would pass for the column's name.
-        if len(texts) == 1 and re.fullmatch(r"\w[\w.-]*", texts[0]):
+        doubtful = self._is_csv and self._job.header_line is None and not self.kept
+        if len(texts) == 1 and not (doubtful and self._source.names == self._free()):
             return texts[0]
         raise self._problem(f"name the column of text {names[0]!r}, or choose it with --columns")
 
@@ -98,7 +100,7 @@ class Columns:
 
     def _problem(self, text: str) -> UserError:
         advice = ""
-        if self._job.input.suffix.lower() in (".csv", ".tsv"):
+        if self._is_csv:
             advice = ". If those are not its columns, see --header-line and --delimiter"
         return UserError(f"{text}. {self._job.input} has {listed(self._source.names)}{advice}")
 

@@ -57,8 +57,8 @@ class Flow:
             await asyncio.to_thread(append, chunk)
         if chunk.rows < window.count:
             raise UserError(
-                f"{window.locate(chunk.rows)}: {window.faults[chunk.rows]}\n"
-                "To go on past bad rows, add --on-error record"
+                f"{window.locate(chunk.rows)}: {window.faults[chunk.rows].rstrip()}."
+                " To go on past bad rows, add --on-error record"
             )
         seconds = time.monotonic() - flight.started
         self.pace.observe(window.count, flight.rows_in_flight, seconds, len(chunk.data))

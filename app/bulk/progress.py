@@ -70,7 +70,7 @@ def writing(output: Path) -> Iterator[None]:
     except OSError as error:
         text = f"cannot write {output}: {error.strerror or error}"
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            text += ". Finished work is kept: make room, and run the same command again"
+            text += ". Make room, and run the same command again"
         raise UserError(text) from None
 
 

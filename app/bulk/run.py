@@ -125,7 +125,8 @@ class Run:
             columns = Columns(source, job)
             question = question_for(backend, columns, job)
         for name, sources in question.mapping.items():
-            say(f"Input {name!r} <- column{'s' * (len(sources) > 1)} {listed(sources)}")
+            several = "columns, in this order:" if len(sources) > 1 else "column"
+            say(f"Input {name!r} <- {several} {listed(sources)}")
         if model.task != "pipeline":
             check_names([*columns.kept, *question.nothing, *[ERROR] * job.record_errors])
         flow = Flow(
@@ -196,4 +197,4 @@ class Run:
     def _what_is_kept(self) -> str:
         if not self._progress or not self._progress.state.rows:
             return ""
-        return f"\n{self._progress.state.rows:,} finished rows are kept in {self._folder}"
+        return f". Finished rows ({self._progress.state.rows:,}) are kept in {self._folder}"

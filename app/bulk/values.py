@@ -94,7 +94,9 @@ class Converter:
         if isinstance(value, str):
             value = parse_numeral(value, decimal)
         if isinstance(value, int) and not -(1 << 63) <= value < 1 << 64:
-            value = Decimal(value)
+            if value.bit_length() > 1023:
+                raise ValueError("holds a number that a float cannot represent")
+            return float(value)
         if isinstance(value, Decimal):
             return float(value)
         if not isinstance(value, int | float):

@@ -68,7 +68,9 @@ class NpyFile:
                 else:
                     rows = stored.rows(first, count)
                 yield Window(
-                    first, count, {n: rows[n] if rows.dtype.names else rows for n in names}
+                    first,
+                    count,
+                    {n: _decoded(rows[n] if rows.dtype.names else rows) for n in names},
                 )
 
 
@@ -87,7 +89,9 @@ class NpzFile:
     def read(self, span: range, names: Sequence[str], limit: Limit) -> Iterator[Window]:
         with self._open() as arrays:
             for first, count in _steps(span, limit, sum(arrays[n].row_bytes for n in names)):
-                columns: dict[str, Column] = {n: arrays[n].rows(first, count) for n in names}
+                columns: dict[str, Column] = {
+                    n: _decoded(arrays[n].rows(first, count)) for n in names
+                }
                 yield Window(first, count, columns)
 
     @contextlib.contextmanager
@@ -98,6 +102,10 @@ class NpzFile:
                 for member in archive.namelist()
                 if member.endswith(".npy")
             }
+
+
+def _decoded(array: Array) -> Array:
+    return np.strings.decode(array, "utf-8") if array.dtype.kind == "S" else array
 
 
 def _steps(span: range, limit: Limit, row_bytes: int) -> Iterator[tuple[int, int]]:

@@ -1,6 +1,8 @@
 """CSV input. Records are cut here, so that each has a line number; Arrow splits their cells."""
 
 import csv
+import re
+from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from itertools import chain, islice
 
@@ -11,6 +13,9 @@ from app.bulk.inputs.csv_layout import UNNAMED, find_layout
 from app.bulk.inputs.text import Record, open_text, runs_of
 from app.bulk.inputs.window import Cells, Column, Limit, Window
 from app.bulk.job import Job
+from app.bulk.numerals import is_numeral
+
+_TOTAL = re.compile(r"\W*((grand |sub)?totals?|sum|summe|gesamt):?\"?[,;|\t]", re.IGNORECASE)
 
 
 class CsvFile:
@@ -19,8 +24,14 @@ class CsvFile:
         self._layout = find_layout(job, expected)
         self.names = self._layout.names
         self.notes = list(self._layout.notes)
+        # Where files were joined end to end, a header turns up among the rows.
+        self._telling_header = len(self.names) > 1 and not all(map(is_numeral, self.names))
         self._empty_lines = 0
-        self.rows = sum(1 for _ in self._records())
+        last = deque(enumerate(self._records(), 1), maxlen=1)
+        self.rows = last[0][0] if last else 0
+        if last and _TOTAL.match(last[0][1].text):
+            line = last[0][1].line
+            self.notes.append(f"warning: line {line} looks like a total, and is answered as a row")
         if self._empty_lines:
             self.notes.append(f"lines with no values are not rows: {self._empty_lines} skipped")
 
@@ -57,8 +68,8 @@ class CsvFile:
                 text = line.rstrip("\r\n")
                 if not text.lstrip(padding):
                     self._empty_lines += 1
-                elif '"' not in text and text.count(delimiter) == width - 1:
-                    repeated = width > 1 and text.lstrip("\ufeff") == header
+                elif _is_plain(text, delimiter) and text.count(delimiter) == width - 1:
+                    repeated = self._telling_header and text.lstrip("\ufeff") == header
                     yield Record(number, text, "it repeats the header" if repeated else None)
                 else:
                     cells, lines = self._cells(chain([line], file), number)
@@ -89,7 +100,12 @@ class CsvFile:
             cells = [*cells, *[""] * width][:width]
         if len(cells) != width:
             return Record(number, "", f"it has {len(cells)} cells, and the header has {width}")
-        if width > 1 and cells == self.names:
+        if self._telling_header and cells == self.names:
             return Record(number, "", "it repeats the header")
         quoted = ('"' + cell.replace('"', '""').replace("\r\n", "\n") + '"' for cell in cells)
         return Record(number, self._layout.delimiter.join(quoted))
+
+
+def _is_plain(text: str, delimiter: str) -> bool:
+    """It has no quotes, and no spaces to drop from the start of a cell."""
+    return '"' not in text and text[0] != " " and f"{delimiter} " not in text

@@ -16,6 +16,7 @@ from app.errors import UserError
 
 _SAMPLE_LINES = 200
 _TITLE_LINES = 20
+_NO_DELIMITER = "\x1f"
 UNNAMED = "unnamed "
 
 csv.field_size_limit(1 << 26)
@@ -43,7 +44,7 @@ def find_layout(job: Job, expected: Collection[str]) -> Layout:
     start = max(1, job.header_line or 0)
     with open_text(job) as file:
         sample = list(islice(file, start - 1, start - 1 + _SAMPLE_LINES))
-    if any("\0" in line for line in sample):
+    if sample and "\0" in sample[0]:
         raise UnicodeError("it holds NUL bytes")
     wanted = set(map(fold, expected))
     delimiter = _delimiter(job, sample, wanted)
@@ -59,8 +60,13 @@ def find_layout(job: Job, expected: Collection[str]) -> Layout:
     notes = []
     if lines[0].first < header.first:
         notes.append(f"line {header.first} is the header; the lines above it are skipped")
+    if len(header.cells) == 1 and job.delimiter is None:
+        # With one column there is no delimiter, so a comma in a cell needs no quotes.
+        delimiter, lines = _NO_DELIMITER, _split(sample, _NO_DELIMITER, start)
     cells = (cell for line in lines if line.first > header.last for cell in line.cells)
     decimal = job.decimal or ("." if delimiter == "," else decimal_mark_of(cells))
+    if delimiter == _NO_DELIMITER:
+        decimal = decimal or "."
     return Layout(delimiter, decimal, _names(job, header), header.last, notes)
 
 

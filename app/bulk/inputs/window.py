@@ -79,6 +79,6 @@ def values_of(column: Column) -> list[Any]:
         return list(column.to_pylist())
     if isinstance(column, list):
         return column
-    if column.dtype.kind in "SMm":
+    if column.dtype.kind in "Mm":
         column = column.astype(str)
     return list(column.tolist() if column.ndim == 1 or column.dtype.kind == "U" else column)

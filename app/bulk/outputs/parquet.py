@@ -54,9 +54,9 @@ def _arrow(name: str, column: Column) -> pa.Array:
         return column.texts
     if isinstance(column, pa.Array):
         return column
-    if isinstance(column, np.ndarray):
-        return _nested(column)
     try:
+        if isinstance(column, np.ndarray):
+            return _nested(column)
         sample = next((row for row in column if row is not None), None)
         if not isinstance(sample, np.ndarray):
             return pa.array(column)

@@ -1,0 +1,189 @@
+"""A model on a running server. Tensors travel in binary, over the Open Inference Protocol."""
+
+import asyncio
+import base64
+import contextlib
+import hashlib
+import json
+from collections.abc import AsyncIterator, Coroutine, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+from urllib.parse import quote
+
+import httpx
+import msgspec
+import numpy as np
+
+from app.bulk.backend import Description
+from app.bulk.job import Job
+from app.bulk.outputs.json_lines import json_line
+from app.bulk.report import say
+from app.bulk.retries import PATIENCE, Retrying
+from app.errors import UserError
+from app.models.entry import Port, Task
+from workers.tensors import DATATYPES, DTYPES, Array, Tensors, pack_strings, unpack_strings
+
+T = TypeVar("T")
+
+_HEADER_LENGTH = "Inference-Header-Content-Length"
+_TEXTS_PER_REQUEST = 1024
+_BYTES_PER_REQUEST = 8 << 20
+
+
+class _Metadata(msgspec.Struct):
+    inputs: list[Port]
+    outputs: list[Port]
+    versions: list[str] = []
+    # What ortserve adds. Other servers are known by their tensors and configuration alone.
+    properties: dict[str, str] = {}
+
+
+@contextlib.asynccontextmanager
+async def remote_backend(job: Job) -> AsyncIterator["Remote"]:
+    url = str(job.url)
+    # A long deadline lets the server's interactive callers go first.
+    headers = {"X-Deadline-Ms": str(int(PATIENCE * 1000)), "Accept-Encoding": "identity"}
+    if job.api_key:
+        if not (job.api_key.isascii() and job.api_key.isprintable()):
+            raise UserError("--api-key must be printable ASCII")
+        headers["Authorization"] = f"Bearer {job.api_key.strip()}"
+    try:
+        client = httpx.AsyncClient(
+            base_url=url if "://" in url else f"http://{url}",
+            headers=headers,
+            timeout=httpx.Timeout(PATIENCE, connect=10),
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=job.concurrency),
+        )
+    except httpx.InvalidURL as error:
+        raise UserError(f"--url is not an address: {error}") from None
+    async with client:
+        remote = Remote(Retrying(client, job.concurrency), job.model)
+        await remote.describe(job.concurrency)
+        yield remote
+
+
+class Remote:
+    description: Description
+
+    def __init__(self, server: Retrying, name: str) -> None:
+        self._server, self._name = server, name
+        self._path = f"/v2/models/{quote(name, safe='')}"
+
+    async def describe(self, concurrency: int) -> None:
+        metadata = await self._metadata()
+        response = await self._server.send("GET", f"{self._path}/config")
+        with _understanding():
+            config, known = response.json(), metadata.properties
+            limit = int(config.get("max_batch_size", 0))
+            stacks = json.loads(known.get("independent_rows", "null"))
+            self.description = Description(
+                name=self._name,
+                task=msgspec.convert(known.get("task", "tensors"), Task),
+                digest=_digest(metadata),
+                inputs={port.name: port for port in metadata.inputs},
+                outputs={port.name: port for port in metadata.outputs},
+                stacks=limit > 0 and "dynamic_batching" in config if stacks is None else stacks,
+                shared_inputs=tuple(json.loads(known.get("shared_inputs", "[]"))),
+                parameters=json.loads(known.get("parameters", "{}")),
+                max_rows=limit or Description.max_rows,
+                max_bytes=_BYTES_PER_REQUEST,
+                windows=concurrency,
+                least_rows=concurrency,
+            )
+        if not self.description.stacks and self.description.task == "tensors":
+            say("One row a request: the server does not say that this model's rows are independent")
+
+    async def tensors(self, feeds: Sequence[Tensors], wanted: tuple[str, ...]) -> list[Tensors]:
+        return await self._all(self._infer(feed, wanted) for feed in feeds)
+
+    async def embed(self, texts: list[str]) -> Array:
+        starts = range(0, len(texts), _TEXTS_PER_REQUEST)
+        parts = await self._all(self._embed(texts[n : n + _TEXTS_PER_REQUEST]) for n in starts)
+        return np.concatenate(parts)
+
+    async def pipeline(self, rows: list[dict[str, Any]]) -> list[Any]:
+        path = f"/v1/models/{quote(self._name, safe='')}:predict"
+        [response] = await self._all([self._post_json(path, {"instances": rows})])
+        with _understanding():
+            return list(response.json()["predictions"])
+
+    async def _all(self, requests: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+        """Their results, once it is sure that they came from the model that the run began with."""
+        tasks = [asyncio.create_task(request) for request in requests]
+        try:
+            results = await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+        if _digest(await self._metadata()) != self.description.digest:
+            raise UserError(f"the server's model {self._name!r} was replaced during the run")
+        return results
+
+    async def _metadata(self) -> _Metadata:
+        response = await self._server.send("GET", self._path)
+        with _understanding():
+            return msgspec.json.decode(response.content, type=_Metadata)
+
+    async def _post_json(self, path: str, body: dict[str, Any]) -> httpx.Response:
+        headers = {"Content-Type": "application/json"}
+        return await self._server.send("POST", path, content=json_line(body), headers=headers)
+
+    async def _embed(self, texts: list[str]) -> Array:
+        body = {"model": self._name, "input": texts, "encoding_format": "base64"}
+        response = await self._post_json("/v1/embeddings", body)
+        with _understanding():
+            vectors = {item["index"]: item["embedding"] for item in response.json()["data"]}
+            data = b"".join(base64.b64decode(vectors[index]) for index in range(len(texts)))
+            return np.frombuffer(data, "<f4").reshape(len(texts), -1)
+
+    async def _infer(self, feed: Tensors, wanted: tuple[str, ...]) -> Tensors:
+        blocks = [pack_strings(a) if a.dtype.hasobject else a.tobytes() for a in feed.values()]
+        inputs = [
+            {
+                "name": name,
+                "datatype": DATATYPES[array.dtype],
+                "shape": array.shape,
+                "parameters": {"binary_data_size": len(block)},
+            }
+            for (name, array), block in zip(feed.items(), blocks, strict=True)
+        ]
+        outputs = [{"name": name, "parameters": {"binary_data": True}} for name in wanted]
+        head = msgspec.json.encode({"inputs": inputs, "outputs": outputs})
+        response = await self._server.send(
+            "POST",
+            f"{self._path}/infer",
+            content=b"".join([head, *blocks]),
+            headers={_HEADER_LENGTH: str(len(head))},
+        )
+        with _understanding():
+            tensors = _tensors_of(response)
+            return {name: tensors[name] for name in wanted}
+
+
+def _tensors_of(response: httpx.Response) -> Tensors:
+    body = memoryview(response.content)
+    end = int(response.headers.get(_HEADER_LENGTH, len(body)))
+    tensors = {}
+    for output in json.loads(bytes(body[:end]))["outputs"]:
+        dtype = DTYPES[output["datatype"]]
+        if "data" in output:
+            flat = np.array(output["data"], dtype)
+        else:
+            start, end = end, end + output["parameters"]["binary_data_size"]
+            block = body[start:end]
+            flat = unpack_strings(block) if dtype.hasobject else np.frombuffer(block, dtype)
+        tensors[output["name"]] = flat.reshape(output["shape"])
+    return tensors
+
+
+def _digest(metadata: _Metadata) -> str:
+    ports = [(port.name, port.datatype, port.shape) for port in metadata.inputs + metadata.outputs]
+    outline = msgspec.json.encode([metadata.versions, ports])
+    return metadata.properties.get("digest") or hashlib.sha256(outline).hexdigest()
+
+
+@contextlib.contextmanager
+def _understanding() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, KeyError, TypeError, AttributeError, msgspec.DecodeError) as error:
+        raise UserError(f"the server's reply does not follow the protocol: {error!r}") from None
