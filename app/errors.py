@@ -3,7 +3,7 @@
 UserError                the operator's mistake: printed as one message, with no traceback
 RequestError             ends one request, with a status and an outcome for the metrics
     Invalid 400, Unauthorized 401, Forbidden 403, NotFound 404, TimedOut 408, TooLarge 413,
-    Unsupported 415, Refused 429, Failed 500, Unavailable 503, Expired 504
+    Unsupported 415, Refused 429, HeadTooLarge 431, Failed 500, Unavailable 503, Expired 504
 """
 
 from typing import ClassVar
@@ -42,6 +42,10 @@ class TimedOut(RequestError):
 
 class TooLarge(RequestError):
     status = 413
+
+
+class HeadTooLarge(RequestError):
+    status = 431
 
 
 class Unsupported(RequestError):

@@ -134,11 +134,14 @@ class Answers(Message):
     run_seconds: float
 
 
+RejectionKind: TypeAlias = Literal[
+    "invalid", "too_large", "refused", "expired", "cancelled", "failed", "unavailable"
+]
+
+
 class Rejection(Message):
     ids: list[int]
-    kind: Literal[
-        "invalid", "too_large", "refused", "expired", "cancelled", "failed", "unavailable"
-    ]
+    kind: RejectionKind
     text: str = ""
     retry_after: float = 0.0
     # With a refusal: when this request would have finished, and when the smallest would.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import math
 from collections.abc import Sequence
 from time import monotonic
@@ -93,6 +94,11 @@ class Call:
             if model.entry.queue.timeout and self.deadline < math.inf:
                 self.set_timeout(self.deadline - self.started)
         return model
+
+    def count_under(self, name: str, version: str | None) -> None:
+        """For a request that may end before its handler has named the model."""
+        with contextlib.suppress(RequestError):
+            self.model(name, version)
 
     def set_timeout(self, seconds: float) -> None:
         if self.label and (limit := self.label.entry.queue.timeout):

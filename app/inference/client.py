@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from app.errors import Invalid, NotFound, Unavailable, UserError
+from app.errors import Failed, Invalid, NotFound, Unavailable, UserError
 from app.inference.call import Call
 from app.inference.jobs import Jobs
 from app.inference.model import Model
@@ -57,8 +57,8 @@ class Inference:
         self.jobs.close()
         self.pipe.close()
 
-    def models(self) -> list[Model]:
-        return [model for model in self._models if not model.entry.owner]
+    def models(self, *, owned: bool = False) -> list[Model]:
+        return [model for model in self._models if owned or not model.entry.owner]
 
     def find(self, name: str, version: str | None = None, *, owned: bool = False) -> Model:
         """The highest version, unless one is given."""
@@ -85,7 +85,7 @@ class Inference:
         reply = await told
         if reply.status == 200:
             return reply.body
-        raise {400: Invalid, 404: NotFound}.get(reply.status, Unavailable)(reply.body.decode())
+        raise {400: Invalid, 404: NotFound}.get(reply.status, Failed)(reply.body.decode())
 
     def begin(self, call: Call) -> None:
         self._calls.add(call)

@@ -19,6 +19,13 @@ class Histogram:
         self.counts = [0] * (len(bounds) + 1)
         self.sum = 0.0
 
+    @staticmethod
+    def merged(parts: "Sequence[Histogram]") -> "Histogram":
+        whole = Histogram(parts[0].bounds)
+        for part in parts:
+            whole.add(part.counts, part.sum)
+        return whole
+
     def observe(self, value: float) -> None:
         self.counts[bisect_left(self.bounds, value)] += 1
         self.sum += value

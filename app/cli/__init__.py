@@ -1,0 +1,33 @@
+"""The `ortserve` command. Each command imports what it needs only once it runs."""
+
+import os
+import sys
+
+import typer
+
+from app.cli.doctor import doctor
+from app.cli.examine import inspect, openapi
+from app.cli.predict import merge, predict
+from app.cli.serve import serve
+from app.errors import RequestError, UserError
+
+cli = typer.Typer(
+    help="Serve an ONNX model over HTTP, micro-batched onto GPU-pinned workers.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (serve, inspect, predict, merge, doctor, openapi):
+    cli.command()(command)
+
+
+def main() -> None:
+    # Kubernetes describes a Service named ortserve as ORTSERVE_PORT=tcp://..., and so on.
+    for name, value in list(os.environ.items()):
+        if name.startswith("ORTSERVE_") and value.startswith("tcp://"):
+            del os.environ[name]
+    try:
+        cli()
+    except (UserError, RequestError) as error:
+        sys.exit(f"Error: {error}")

@@ -1,0 +1,124 @@
+"""`ortserve serve`."""
+
+from enum import StrEnum
+from typing import Annotated, Any
+
+from typer import BadParameter, Option
+
+from app.cli.options import Models, Precision
+from app.errors import UserError
+from app.settings import MIB, Settings, size_text
+from workers.logs import LogStyle
+
+_DEFAULT = Settings()
+
+
+class LogLevel(StrEnum):
+    debug = "debug"
+    info = "info"
+    warning = "warning"
+    error = "error"
+
+
+class LogFormat(StrEnum):
+    text = "text"
+    json = "json"
+
+
+def _flag(name: str, help: str, **more: Any) -> Any:
+    variable = "ORTSERVE_" + name.upper().replace("-", "_")
+    return Option(f"--{name}", envvar=variable, help=help, **more)
+
+
+def _size(text: str | int) -> int:
+    from pydantic import ByteSize, TypeAdapter, ValidationError
+
+    # Kubernetes writes 2Gi for 2GiB.
+    spelt = str(text).strip() + ("B" if str(text).strip().endswith("i") else "")
+    try:
+        size = int(TypeAdapter(ByteSize).validate_python(spelt))
+    except ValidationError:
+        size = 0
+    if not 0 < size < 1 << 46 or "," in spelt:
+        raise BadParameter(f"expected a size such as 512MiB or 2GB, got {text!r}")
+    return size
+
+
+_SIZE: dict[str, Any] = {"parser": _size, "metavar": "SIZE"}
+_PORT: dict[str, Any] = {"min": 0, "max": 65535, "metavar": "PORT"}
+_COUNT: dict[str, Any] = {"min": 1, "max": 1024, "metavar": "N"}
+
+
+def serve(
+    models: Models,
+    host: Annotated[str, _flag("host", "0.0.0.0 lets other machines in.")] = _DEFAULT.host,
+    port: Annotated[int, _flag("port", "The port of every route.", **_PORT)] = _DEFAULT.port,
+    device: Annotated[
+        str, _flag("device", "auto, cpu, cuda, or a list such as cuda:0,2.")
+    ] = "auto",
+    workers: Annotated[
+        int | None,
+        _flag("workers", "In total; by default one for each GPU, or by the cores.", **_COUNT),
+    ] = None,
+    http_workers: Annotated[
+        int | None, _flag("http-workers", "Ingress processes; by default by the cores.", **_COUNT)
+    ] = None,
+    precision: Annotated[
+        Precision, _flag("precision", "fp16 changes answers; its error is logged.")
+    ] = Precision.fp32,
+    deadline_ms: Annotated[
+        float,
+        _flag("deadline-ms", "For requests that state none.", min=0.001, max=1e10, metavar="MS"),
+    ] = _DEFAULT.deadline * 1e3,
+    memory: Annotated[
+        int | None,
+        _flag(
+            "memory", "For requests in flight; by default 1GiB an ingress, 2GiB at least.", **_SIZE
+        ),
+    ] = None,
+    max_body: Annotated[
+        int,
+        _flag("max-body", "Before and after decompression.", show_default="256MiB", **_SIZE),
+    ] = _DEFAULT.max_body,
+    api_key: Annotated[
+        str | None, _flag("api-key", "The bearer token of every route but health.", metavar="KEY")
+    ] = None,
+    allow_model_control: Annotated[
+        bool, _flag("allow-model-control", "Let clients load and unload the repository's models.")
+    ] = False,
+    watch: Annotated[bool, _flag("watch", "Reload a model when its files change.")] = False,
+    metrics_port: Annotated[
+        int | None, _flag("metrics-port", "Also serve /metrics here, with no key.", **_PORT)
+    ] = None,
+    triton_metrics: Annotated[bool, _flag("triton-metrics", "Add Triton's nv_* series.")] = False,
+    log_level: Annotated[LogLevel, _flag("log-level", "debug logs every request.")] = LogLevel.info,
+    log_format: Annotated[LogFormat, _flag("log-format", "One line an event.")] = LogFormat.text,
+) -> None:
+    """Serve models over HTTP."""
+    from app.supervision import server
+
+    if api_key is not None and not api_key.strip():
+        raise UserError("--api-key is empty. Give a key, or leave the flag out.")
+    if memory is not None and memory < MIB:
+        raise UserError(f"--memory must be at least 1MiB, not {size_text(memory)}.")
+    if deadline_ms != deadline_ms:
+        raise UserError("--deadline-ms must be a number.")
+    settings = Settings(
+        host=host,
+        port=port,
+        device=device,
+        workers=workers,
+        http_workers=http_workers,
+        precision=precision.literal(),
+        deadline=deadline_ms / 1e3,
+        memory=memory,
+        max_body=max_body,
+        # A key read from a file often ends in a newline.
+        api_key=api_key and api_key.strip(),
+        allow_model_control=allow_model_control,
+        watch=watch,
+        metrics_port=metrics_port,
+        triton_metrics=triton_metrics,
+        logs=LogStyle(log_level.value, log_format is LogFormat.json),
+    )
+    server.serve(models, settings)

@@ -1,0 +1,13 @@
+"""What an ingress process is told when it starts."""
+
+from app.settings import Settings
+from workers.boot import Boot
+
+
+class IngressBoot(Boot, kw_only=True):
+    index: int
+    # Descriptors.
+    arena: int
+    chute: int
+    listener: int
+    settings: Settings

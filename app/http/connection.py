@@ -1,0 +1,294 @@
+"""One client's connection: uvicorn's protocol class for this server.
+
+It stands in for uvicorn's own, which costs as much as all the rest of a small request, copies
+large bodies twice, and has no limits for slow peers. Requests are answered in order, one at a
+time. A large body is read by the kernel straight into the arena.
+"""
+
+import asyncio
+from collections import deque
+from time import monotonic
+from typing import cast
+
+import httptools
+
+from app.errors import HeadTooLarge, Invalid, RequestError, TimedOut
+from app.http.front import Front
+from app.http.incoming import Incoming
+from app.http.replies import STATUS_LINES, Response
+from app.http.routes import route
+from app.settings import size_text
+
+HEAD_BYTES = 64 * 1024
+# Bodies from this size go to the arena.
+LARGE_BYTES = 32 * 1024
+# In each such period a transfer must move a sixtieth of its size, or a kilobyte if that is more.
+STALL_SECONDS = 10.0
+# Longer than load balancers keep a connection, so that they close it first.
+IDLE_SECONDS = 620.0
+
+# One loop reads for all connections and parses at once, so they can share it.
+_scratch = memoryview(bytearray(64 * 1024))
+
+
+class Connection(asyncio.BufferedProtocol):
+    _transport: asyncio.Transport
+
+    def __init__(self, front: Front, connections: "set[Connection]", **_: object) -> None:
+        self._front = front
+        self._connections = connections
+        self._loop = asyncio.get_running_loop()
+        self._parser = httptools.HttpRequestParser(self)
+        # The request being read: its head, then its body in pieces or in the arena.
+        self._target = b""
+        self._headers: dict[bytes, bytes] = {}
+        self._incoming: Incoming | None = None
+        self._pieces: list[bytes] = []
+        self._unfilled: memoryview | None = None
+        self._length = 0
+        self._unparsed = 0
+        self._counted = 0
+        # After an error that leaves the stream unreadable, input is thrown away.
+        self._deaf = False
+        self._waiting: deque[Incoming] = deque()
+        self._task: asyncio.Task[None] | None = None
+        self._unsent = 0
+        # When the present period began, and the bytes that were then read or unsent.
+        self._since = monotonic()
+        self._mark = 0
+        self._received = 0
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._transport.set_write_buffer_limits(high=256 * 1024, low=0)
+        self._connections.add(self)
+        self._front.inference.connections += 1
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._connections.discard(self)
+        self._front.inference.connections -= 1
+        self._front.inference.slots.outside -= self._unsent
+        self._unsent = 0
+        self._stop_reading()
+        self._waiting.clear()
+        # The parser refers back to this object.
+        del self._parser
+        if self._task:
+            self._task.cancel()
+
+    def is_busy(self) -> bool:
+        unsent = self._transport.get_write_buffer_size()
+        return bool(self._task or self._incoming or self._waiting or unsent)
+
+    # Reading.
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return _scratch if self._unfilled is None else self._unfilled
+
+    def buffer_updated(self, nbytes: int) -> None:
+        if self._deaf:
+            return
+        if not self._target:
+            self._since, self._mark = monotonic(), self._received
+        self._received += nbytes
+        if self._unfilled is None:
+            self._unparsed += nbytes
+            self._parse(_scratch[:nbytes])
+            if self._unparsed > HEAD_BYTES:
+                self._fail(HeadTooLarge(f"the request's head is over {size_text(HEAD_BYTES)}"))
+            return
+        self._unfilled = self._unfilled[nbytes:]
+        if not self._unfilled:
+            # The parser has not seen this body, so it cannot go on from where it is.
+            self._parser = httptools.HttpRequestParser(self)
+            self.on_message_complete()
+
+    def _parse(self, data: bytes | memoryview) -> None:
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            # Java's client offers HTTP/2 with every request, and the parser then skips the body.
+            method, headers = self._parser.get_method(), self._headers
+            if headers.pop(b"upgrade", None) is None:
+                self._fail(Invalid("the request asks for a tunnel"))
+                return
+            lines = b"".join(b"%s: %s\r\n" % header for header in headers.items())
+            head = b"%s %s HTTP/1.1\r\n%s\r\n" % (method, self._target, lines)
+            self._target, self._headers = b"", {}
+            self._parser = httptools.HttpRequestParser(self)
+            self._parse(head + bytes(data[upgrade.args[0] :]))
+        except httptools.HttpParserCallbackError as error:
+            if not isinstance(error.__context__, RequestError):
+                raise
+            self._fail(error.__context__)
+        except httptools.HttpParserError as error:
+            self._fail(Invalid(f"the request is not valid HTTP/1.1: {error}"))
+
+    def on_url(self, piece: bytes) -> None:
+        self._target += piece
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if self._incoming is None:
+            self._headers[name.lower()] = value
+
+    def on_headers_complete(self) -> None:
+        parser, headers, front = self._parser, self._headers, self._front
+        if parser.should_upgrade():
+            return
+        self._unparsed = 0
+        incoming = self._incoming = Incoming(
+            parser.get_method(),
+            route(self._target),
+            headers,
+            front.request_id(headers.get(b"x-request-id")),
+            parser.should_keep_alive(),
+        )
+        length = self._length = int(headers.get(b"content-length", 0))
+        front.admit(incoming, length)
+        if length >= LARGE_BYTES:
+            incoming.body = self._unfilled = front.allocate_body(incoming, length)
+        if b"expect" in headers and not self._task:
+            self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+
+    def on_body(self, piece: bytes) -> None:
+        self._unparsed = 0
+        if self._unfilled is not None:
+            self._unfilled[: len(piece)] = piece
+            self._unfilled = self._unfilled[len(piece) :]
+            return
+        self._pieces.append(piece)
+        if not self._length and self._incoming:
+            self._count_chunk(self._incoming, len(piece))
+
+    def _count_chunk(self, incoming: Incoming, size: int) -> None:
+        """A chunked body has no length to check beforehand, and no room made for it."""
+        slots, pieces = self._front.inference.slots, self._pieces
+        if len(pieces) > 1 and len(pieces[-2]) < 4096:
+            pieces[-2:] = [b"".join(pieces[-2:])]
+        self._counted += size
+        slots.outside += size
+        self._front.check_length(incoming, self._counted)
+        slots.check_size(self._counted)
+        if slots.held() > slots.arena.size:
+            raise slots.full()
+
+    def on_message_complete(self) -> None:
+        incoming = self._incoming
+        if incoming is None:
+            return
+        if self._counted >= LARGE_BYTES:
+            self._front.inference.slots.outside -= self._counted
+            length, self._counted, end = self._counted, 0, 0
+            incoming.body = body = self._front.allocate_body(incoming, length)
+            for piece in self._pieces:
+                body[end : end + len(piece)] = piece
+                end += len(piece)
+        elif self._pieces:
+            incoming.body = b"".join(self._pieces)
+        self._reset()
+        self._take(incoming)
+
+    def _reset(self) -> None:
+        if self._counted:
+            self._front.inference.slots.outside -= self._counted
+        self._target, self._headers, self._pieces = b"", {}, []
+        self._incoming = self._unfilled = None
+        self._unparsed = self._counted = self._length = 0
+
+    def _stop_reading(self) -> None:
+        self._deaf = True
+        self._reset()
+
+    def _fail(self, error: RequestError) -> None:
+        """Answer at once, without waiting for the rest of the request."""
+        incoming = self._incoming or Incoming(
+            b"-", route(self._target[:200]), {}, self._front.request_id(None), False
+        )
+        incoming.error, incoming.keep_alive, incoming.body = error.with_traceback(None), False, b""
+        self._stop_reading()
+        self._take(incoming)
+
+    # Answering.
+
+    def _take(self, incoming: Incoming) -> None:
+        if self._task or self._unsent or self._waiting:
+            self._waiting.append(incoming)
+            self._transport.pause_reading()
+        else:
+            self._task = self._loop.create_task(self._answer(incoming))
+
+    async def _answer(self, incoming: Incoming) -> None:
+        try:
+            response = await self._front.respond(incoming)
+        except BaseException:
+            self._transport.abort()
+            raise
+        finally:
+            self._task = None
+            incoming.body, incoming.error = b"", None
+        if not self._transport.is_closing():
+            self._write(incoming, response)
+
+    def _write(self, incoming: Incoming, response: Response) -> None:
+        status, headers, chunks = response
+        transport = self._transport
+        keep_alive = incoming.keep_alive and (not self._front.closing or bool(self._waiting))
+        head = b"%s%scontent-length: %d\r\nx-request-id: %s\r\nconnection: %s\r\n\r\n" % (
+            STATUS_LINES[status],
+            headers,
+            sum(map(len, chunks)),
+            incoming.id,
+            b"keep-alive" if keep_alive else b"close",
+        )
+        transport.writelines((head,) if incoming.method == b"HEAD" else (head, *chunks))
+        self._since = monotonic()
+        if keep_alive:
+            if self._waiting:
+                self._next()
+            return
+        self._waiting.clear()
+        if not self._deaf:
+            self._stop_reading()
+            transport.close()
+            return
+        # The client may still be sending. Closing now would reset it before it read the reply.
+        transport.resume_reading()
+        transport.write_eof()
+
+    def _next(self) -> None:
+        if self._waiting and not self._task and not self._unsent:
+            self._task = self._loop.create_task(self._answer(self._waiting.popleft()))
+            if not self._waiting:
+                self._transport.resume_reading()
+
+    def pause_writing(self) -> None:
+        self._mark = self._unsent = self._transport.get_write_buffer_size()
+        self._front.inference.slots.outside += self._unsent
+
+    def resume_writing(self) -> None:
+        self._front.inference.slots.outside -= self._unsent
+        self._unsent = 0
+        self._since, self._mark = monotonic(), self._received
+        self._next()
+
+    # Slow peers.
+
+    def check(self, now: float) -> None:
+        if self._task or now - self._since < STALL_SECONDS:
+            return
+        if unsent := self._transport.get_write_buffer_size():
+            if not self._unsent or self._mark - unsent < _least_progress(self._unsent):
+                self._transport.abort()
+            self._since, self._mark = now, unsent
+        elif self._deaf:
+            self._transport.close()
+        elif self._target or self._unparsed:
+            if self._received - self._mark < _least_progress(self._length or self._counted):
+                self._fail(TimedOut(f"the request stalled for {STALL_SECONDS:.0f} s"))
+            self._since, self._mark = now, self._received
+        elif now - self._since > IDLE_SECONDS:
+            self._transport.close()
+
+
+def _least_progress(size: int) -> int:
+    return max(1024, size // 60)

@@ -1,0 +1,102 @@
+"""An ingress's life: serve until told to drain, answer what was received, leave."""
+
+import asyncio
+import contextlib
+import gc
+import os
+import socket
+import sys
+from collections.abc import Iterator
+from functools import partial
+from multiprocessing.connection import Connection as PipeEnd
+from time import monotonic
+from typing import Any, NoReturn, cast
+
+import uvicorn
+import uvloop
+
+from app.http.boot import IngressBoot
+from app.http.connection import Connection
+from app.http.control import create_app
+from app.http.front import Front
+from app.inference.client import Inference
+from app.tasks import prepare
+from workers.arena import Arena
+
+# Requests are still taken for this long after readiness has failed, so that a load balancer can
+# notice before any is turned away.
+NOTICE_SECONDS = 0.5
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # The parent says when to stop.
+
+
+def run(boot: IngressBoot) -> None:
+    uvloop.run(_serve(boot))
+
+
+async def _serve(boot: IngressBoot) -> None:
+    settings = boot.settings
+    inference = Inference(boot.index, Arena(boot.arena), socket.socket(fileno=boot.chute), prepare)
+    control = create_app(
+        inference,
+        allow_model_control=settings.allow_model_control,
+        secured=settings.api_key is not None,
+    )
+    front = Front(settings, inference, control)
+    connections: set[Connection] = set()
+    config = uvicorn.Config(
+        control,
+        http=cast(Any, partial(Connection, front, connections)),
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        backlog=4096,
+    )
+    await inference.connect(PipeEnd(boot.pipe))
+    gc.freeze()
+    # Each request makes a few dozen short-lived objects and no cycles.
+    gc.set_threshold(20_000)
+    listener = socket.socket(fileno=boot.listener)
+    listener.set_inheritable(False)
+    tasks = [
+        asyncio.create_task(work)
+        for work in (
+            _Server(config).serve([listener]),
+            inference.pipe.closed.wait(),
+            _drain(front, connections),
+            _sweep(connections),
+        )
+    ]
+    done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    for task in done:
+        task.result()
+    front.close()
+    _leave()
+
+
+async def _drain(front: Front, connections: set[Connection]) -> None:
+    await front.inference.draining.wait()
+    front.closing = True
+    await asyncio.sleep(NOTICE_SECONDS)
+    front.closed = True
+    while any(connection.is_busy() for connection in connections):
+        await asyncio.sleep(0.01)
+
+
+async def _sweep(connections: set[Connection]) -> None:
+    while True:
+        await asyncio.sleep(1)
+        now = monotonic()
+        for connection in list(connections):
+            connection.check(now)
+
+
+def _leave() -> NoReturn:
+    """A thread that a pipeline left behind must not keep the process alive."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(0)

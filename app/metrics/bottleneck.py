@@ -1,0 +1,77 @@
+"""Names what limits the server now, and what to do about it."""
+
+from dataclasses import dataclass
+
+SATURATED = 0.85
+
+
+@dataclass(frozen=True)
+class Signs:
+    """Shares are of the last few seconds, from 0 to 1."""
+
+    requests_per_second: float
+    load: float
+    # Refused or expired.
+    shed_share: float
+    worker_busy: float
+    padding_share: float
+    # Of the busiest ingress.
+    ingress_cpu: float
+    scheduler_cpu: float
+    # Whether requests spend longer waiting than running.
+    queueing: bool
+
+
+@dataclass(frozen=True)
+class Bottleneck:
+    name: str
+    explanation: str
+    advice: str
+
+
+def diagnose(signs: Signs) -> Bottleneck:
+    busy = f"the workers are busy {signs.worker_busy:.0%} of the time"
+    if not signs.requests_per_second and not signs.worker_busy:
+        return Bottleneck(
+            "idle", "No requests are arriving.", "Send some, or try `ortserve bench`."
+        )
+    if signs.scheduler_cpu > SATURATED:
+        return Bottleneck(
+            "scheduler CPU",
+            f"The scheduler uses {signs.scheduler_cpu:.0%} of its one core, and {busy}.",
+            "Send more rows in each request, or add replicas.",
+        )
+    # On shared cores an ingress is the limit well before it has a whole core to itself.
+    if signs.worker_busy < SATURATED and signs.ingress_cpu > max(0.5, signs.worker_busy):
+        return Bottleneck(
+            "ingress CPU",
+            f"Decoding and encoding take {signs.ingress_cpu:.0%} of a core in the busiest "
+            f"ingress, while {busy}.",
+            "Send binary tensors instead of JSON, or add cores and raise --http-workers.",
+        )
+    strained = signs.load > SATURATED or (
+        signs.worker_busy > SATURATED and (signs.queueing or signs.shed_share > 0.01)
+    )
+    if strained and signs.padding_share > 0.3:
+        return Bottleneck(
+            "padding",
+            f"{signs.padding_share:.0%} of the device's time goes to padding short rows.",
+            "Allow a longer deadline or send more at once, so that like lengths can be grouped.",
+        )
+    if strained:
+        return Bottleneck(
+            "device",
+            f"The device is the limit: the load is {signs.load:.2f}, and {busy}.",
+            "Add GPUs or replicas, or try --precision fp16 on a GPU.",
+        )
+    if signs.shed_share > 0.1:
+        return Bottleneck(
+            "deadline",
+            f"{signs.shed_share:.0%} of requests cannot meet their deadline, though {busy}.",
+            "Allow a longer deadline, or send smaller requests.",
+        )
+    return Bottleneck(
+        "too few clients",
+        f"The server has room: the load is {signs.load:.2f}, and {busy}.",
+        "For more throughput, send more requests at once, or more rows in each.",
+    )

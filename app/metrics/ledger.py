@@ -1,0 +1,154 @@
+"""Every count, kept in one process so that each is exact."""
+
+from collections import Counter, deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from time import process_time, time
+
+from app.metrics.histogram import PADDING, PREDICTION, ROWS, SECONDS, Histogram
+from app.models.entry import ServedModel
+from app.scheduling.core import Batch
+from app.settings import Settings
+from workers.messages import Tally
+
+OUTCOMES = ("ok", "invalid", "refused", "expired", "cancelled", "failed")
+STAGES = ("decode", "queue", "run", "encode")
+RESTART_REASONS = ("crash", "hang", "device", "start")
+# The status page speaks of about this long a past.
+RECENT_SECONDS = 5
+
+
+@dataclass
+class Activity:
+    """What all models together did in one second."""
+
+    started: float = 0.0
+    outcomes: Counter[str] = field(default_factory=Counter)
+    latency: Histogram = field(default_factory=lambda: Histogram(SECONDS))
+    stage_seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(STAGES, 0.0))
+    # Running totals at its start.
+    totals: "Totals | None" = None
+
+
+@dataclass(frozen=True)
+class Totals:
+    batch_rows: Histogram
+    padding_seconds: float
+    worker_seconds: list[float]
+    ingress_seconds: dict[int, float]
+    scheduler_seconds: float
+
+
+class ModelLedger:
+    """One version of one model, through all of its reloads."""
+
+    def __init__(self, all_rows: Histogram) -> None:
+        self.outcomes = Counter(dict.fromkeys(OUTCOMES, 0))
+        self.rows = 0
+        self.seconds = {stage: Histogram(SECONDS) for stage in ("request", *STAGES)}
+        self.failed_seconds = 0.0
+        self.last_request = 0.0
+        self.batch_rows = Histogram(ROWS)
+        self.padding = Histogram(PADDING)
+        self.padding_seconds = 0.0
+        self.prediction = Histogram(PREDICTION)
+        # By number of rows: how many batches, and their seconds.
+        self.batches: dict[int, tuple[int, float]] = {}
+        self._all_rows = all_rows
+
+    def record_batch(self, batch: Batch, seconds: float, padded: bool) -> None:
+        rows, padding = batch.rows, 0.0
+        if padded and rows * batch.length:
+            padding = 1 - sum(r.rows * r.length for r in batch.requests) / (rows * batch.length)
+            self.padding_seconds += padding * seconds
+        self.padding.observe(padding)
+        self.batch_rows.observe(rows)
+        self._all_rows.observe(rows)
+        if batch.timed and batch.predicted:
+            self.prediction.observe(seconds / batch.predicted)
+        # Large sizes are rounded down to a power of two, so that this table stays small.
+        size = rows if rows <= 256 else 1 << (rows.bit_length() - 1)
+        count, total = self.batches.get(size, (0, 0.0))
+        self.batches[size] = (count + 1, total + seconds)
+
+
+@dataclass
+class WorkerLedger:
+    device: str
+    pid: int = 0
+    ready: bool = False
+    busy_seconds: float = 0.0
+    restarts: Counter[str] = field(default_factory=Counter)
+
+
+@dataclass
+class IngressLedger:
+    cpu_seconds: float = 0.0
+    connections: int = 0
+    bytes_held: int = 0
+
+
+class Ledger:
+    def __init__(self, devices: Sequence[str]) -> None:
+        self.started = time()
+        self.problem: str | None = "the server is starting"
+        self.workers = [WorkerLedger(device) for device in devices]
+        self.ingresses: dict[int, IngressLedger] = {}
+        self.models: dict[tuple[str, str], ModelLedger] = {}
+        self.recent: deque[Activity] = deque([Activity()], maxlen=RECENT_SECONDS)
+        self._batch_rows = Histogram(ROWS)
+
+    def model(self, name: str, version: str) -> ModelLedger:
+        if (name, version) not in self.models:
+            self.models[name, version] = ModelLedger(self._batch_rows)
+        return self.models[name, version]
+
+    def record_tally(self, ingress: int, tally: Tally) -> None:
+        self.ingresses[ingress] = IngressLedger(
+            tally.cpu_seconds, tally.connections, tally.bytes_held
+        )
+        activity = self.recent[-1]
+        for ended in tally.ended:
+            model = self.model(ended.model, ended.version)
+            model.outcomes.update(ended.outcomes)
+            model.rows += ended.rows
+            model.failed_seconds += ended.failed_seconds
+            model.last_request = time()
+            for stage, (counts, seconds) in ended.seconds.items():
+                model.seconds[stage].add(counts, seconds)
+            activity.outcomes.update(ended.outcomes)
+            activity.latency.add(*ended.seconds["request"])
+            for stage in STAGES:
+                activity.stage_seconds[stage] += ended.seconds[stage][1]
+
+    def sample(self, now: float) -> None:
+        if now - self.recent[-1].started >= 1:
+            self.recent.append(Activity(now, totals=self.totals()))
+
+    def totals(self) -> Totals:
+        return Totals(
+            Histogram.merged([self._batch_rows]),
+            sum(model.padding_seconds for model in self.models.values()),
+            [worker.busy_seconds for worker in self.workers],
+            {index: ingress.cpu_seconds for index, ingress in self.ingresses.items()},
+            process_time(),
+        )
+
+
+@dataclass(frozen=True)
+class Queue:
+    depth: int
+    predicted_wait: float
+
+
+@dataclass(frozen=True)
+class Moment:
+    """The counts, beside what only holds now."""
+
+    ledger: Ledger
+    settings: Settings
+    models: Sequence[ServedModel]
+    # By load id.
+    queues: dict[int, Queue]
+    load: float
+    now: float

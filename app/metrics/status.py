@@ -1,0 +1,90 @@
+"""The body of /status: the last few seconds, each worker and model, and the bottleneck."""
+
+from collections import Counter
+from collections.abc import Callable
+from time import time
+from typing import Any
+
+from app.metrics.bottleneck import Signs, diagnose
+from app.metrics.histogram import Histogram
+from app.metrics.ledger import OUTCOMES, STAGES, Activity, Moment
+from app.models.entry import ServedModel
+
+
+def describe(moment: Moment, without_paths: Callable[[str], str]) -> dict[str, Any]:
+    ledger, totals = moment.ledger, moment.ledger.totals()
+    window = [a for a in ledger.recent if a.totals] or [Activity(moment.now, totals=totals)]
+    before = window[0].totals or totals
+    span = max(moment.now - window[0].started, 1e-3)
+
+    def share(now: float, then: float) -> float:
+        return min(1.0, max(0.0, now - then) / span)
+
+    outcomes = sum((activity.outcomes for activity in window), Counter[str]())
+    answered = max(1, outcomes["ok"])
+    stages = {s: sum(a.stage_seconds[s] for a in window) / answered for s in STAGES}
+    latency = Histogram.merged([activity.latency for activity in window])
+    busy = list(map(share, totals.worker_seconds, before.worker_seconds))
+    ingress_cpu = {
+        index: share(seconds, before.ingress_seconds.get(index, seconds))
+        for index, seconds in totals.ingress_seconds.items()
+    }
+    signs = Signs(
+        requests_per_second=outcomes.total() / span,
+        load=moment.load,
+        shed_share=(outcomes["refused"] + outcomes["expired"]) / max(1, outcomes.total()),
+        worker_busy=sum(busy) / len(busy),
+        padding_share=(totals.padding_seconds - before.padding_seconds) / (span * sum(busy) or 1),
+        ingress_cpu=max(ingress_cpu.values(), default=0.0),
+        scheduler_cpu=share(totals.scheduler_seconds, before.scheduler_seconds),
+        queueing=stages["queue"] > stages["run"] / 2,
+    )
+    rows = totals.batch_rows
+    batches = [now - then for now, then in zip(rows.counts, before.batch_rows.counts, strict=True)]
+    return {
+        "ready": ledger.problem is None,
+        "problem": ledger.problem,
+        "uptime_seconds": time() - ledger.started,
+        "deadline_seconds": moment.settings.deadline,
+        "load": moment.load,
+        "bottleneck": diagnose(signs),
+        "recent": {
+            "seconds": span,
+            "per_second": {outcome: outcomes[outcome] / span for outcome in OUTCOMES},
+            "latency_seconds": {"p50": latency.quantile(0.5), "p99": latency.quantile(0.99)},
+            "stage_seconds": stages,
+            "batch_rows": {
+                "mean": (rows.sum - before.batch_rows.sum) / max(1, sum(batches)),
+                "up_to": rows.bounds,
+                "counts": batches,
+            },
+            "padding_ratio": signs.padding_share,
+            "scheduler_cpu": signs.scheduler_cpu,
+        },
+        "workers": [
+            {"device": w.device, "ready": w.ready, "busy": used, "restarts": w.restarts.total()}
+            for w, used in zip(ledger.workers, busy, strict=True)
+        ],
+        "ingresses": [
+            {"cpu": ingress_cpu[i], "connections": each.connections, "bytes_held": each.bytes_held}
+            for i, each in sorted(ledger.ingresses.items())
+        ],
+        "models": [_model(moment, model, without_paths) for model in moment.models],
+    }
+
+
+def _model(moment: Moment, model: ServedModel, clean: Callable[[str], str]) -> dict[str, Any]:
+    entry, queue = model.entry, moment.queues[model.load]
+    return {
+        "name": entry.name,
+        "version": entry.version,
+        "task": entry.task,
+        "pipeline": entry.owner,
+        "requests": moment.ledger.model(entry.name, entry.version).outcomes,
+        "queue_depth": queue.depth,
+        "predicted_wait_seconds": queue.predicted_wait,
+        "findings": [
+            {"question": f.question, "answer": f.answer, "reason": clean(f.reason)}
+            for f in model.findings.report
+        ],
+    }

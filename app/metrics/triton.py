@@ -1,0 +1,76 @@
+"""Triton's `nv_*` series, for dashboards and autoscalers that already exist."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import psutil
+from prometheus_client.core import GaugeMetricFamily, Metric, UnknownMetricFamily
+
+from app.machine.gpus import GpuUsage
+from app.metrics.ledger import ModelLedger, Moment
+
+_LABELS = ["model", "version"]
+_REASONS = {
+    "REJECTED": ("refused", "expired"),
+    "CANCELED": ("cancelled",),
+    "BACKEND": ("failed",),
+    "OTHER": ("invalid",),
+}
+
+
+def _microseconds(stage: str) -> Callable[[ModelLedger], float]:
+    return lambda model: round(model.seconds[stage].sum * 1e6)
+
+
+_COUNTERS: dict[str, tuple[str, Callable[[ModelLedger], float]]] = {
+    "request_success": ("Requests answered.", lambda model: model.outcomes["ok"]),
+    "count": ("Rows answered.", lambda model: model.rows),
+    "exec_count": ("Batches run.", lambda model: model.batch_rows.count()),
+    "request_duration_us": ("Time of answered requests.", _microseconds("request")),
+    "queue_duration_us": ("Time spent waiting.", _microseconds("queue")),
+    "compute_input_duration_us": ("Time spent decoding.", _microseconds("decode")),
+    "compute_infer_duration_us": ("Time spent running.", _microseconds("run")),
+    "compute_output_duration_us": ("Time spent encoding.", _microseconds("encode")),
+}
+
+
+def families(moment: Moment, usage: Sequence[GpuUsage]) -> Iterator[Metric]:
+    # Untyped, because the client library would end a counter's name in `_total`.
+    models = moment.ledger.models
+    for name, (meaning, read) in _COUNTERS.items():
+        family = UnknownMetricFamily(f"nv_inference_{name}", meaning, labels=_LABELS)
+        for key, model in models.items():
+            family.add_metric(key, read(model))
+        yield family
+    failures = UnknownMetricFamily(
+        "nv_inference_request_failure", "Requests not answered.", labels=[*_LABELS, "reason"]
+    )
+    for key, model in models.items():
+        for reason, outcomes in _REASONS.items():
+            failures.add_metric([*key, reason], sum(model.outcomes[each] for each in outcomes))
+    pending = GaugeMetricFamily(
+        "nv_inference_pending_request_count", "Requests waiting.", labels=_LABELS
+    )
+    for served in moment.models:
+        key = served.entry.name, served.entry.version
+        pending.add_metric(key, moment.queues[served.load].depth)
+    yield from (failures, pending, *_machine(usage))
+
+
+def _machine(usage: Sequence[GpuUsage]) -> Iterator[Metric]:
+    memory = psutil.virtual_memory()
+    busy = psutil.cpu_percent() / 100
+    yield GaugeMetricFamily("nv_cpu_utilization", "The machine's CPU use, 0 to 1.", value=busy)
+    yield GaugeMetricFamily("nv_cpu_memory_total_bytes", "The machine's memory.", memory.total)
+    used = memory.total - memory.available
+    yield GaugeMetricFamily("nv_cpu_memory_used_bytes", "The machine's memory in use.", used)
+    for name, meaning, field in (
+        ("utilization", "GPU use, 0 to 1.", "utilization"),
+        ("power_usage", "Power in watts.", "power_watts"),
+        ("memory_used_bytes", "Device memory in use.", "memory_used"),
+        ("memory_total_bytes", "Device memory.", "memory_total"),
+    ):
+        family = GaugeMetricFamily(f"nv_gpu_{name}", meaning, labels=["gpu_uuid"])
+        for gpu in usage:
+            if (value := getattr(gpu, field)) is not None:
+                family.add_metric([gpu.uuid], value)
+        yield family

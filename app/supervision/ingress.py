@@ -1,0 +1,130 @@
+"""One ingress's seat: its arena and its listening socket, which outlive its processes."""
+
+import asyncio
+import contextlib
+import os
+import socket
+from collections.abc import Awaitable, Callable
+from time import monotonic
+
+from app.errors import UserError
+from app.http.boot import IngressBoot
+from app.settings import Settings
+from app.supervision.children import Child, backoff
+from app.supervision.dispatcher import Client, Dispatcher
+from workers import messages
+from workers.arena import create_memory
+from workers.logs import log
+from workers.pipe import Pipe
+
+
+class Ingress:
+    def __init__(
+        self,
+        index: int,
+        arena_size: int,
+        dispatcher: Dispatcher,
+        consult: Callable[["Ingress", messages.Tally | messages.Ask], None],
+    ) -> None:
+        self.index = index
+        self.arena = create_memory(arena_size)
+        # Workers pass one-off mappings down the chute, as descriptors.
+        self.chute_top, self.chute_end = socket.socketpair(type=socket.SOCK_DGRAM)
+        self.client: Client | None = None
+        self.child: Child[messages.FromIngress] | None = None
+        self._dispatcher = dispatcher
+        self._consult = consult
+        self._switched: asyncio.Queue[messages.Switched] = asyncio.Queue()
+
+    def attach(self, pipe: Pipe[messages.FromIngress]) -> None:
+        self.client = Client(pipe)
+        self._switched = asyncio.Queue()
+
+    def send(self, message: messages.ToIngress) -> None:
+        if self.client:
+            self.client.pipe.send(message)
+
+    async def start(
+        self, settings: Settings, listener: socket.socket, cores: tuple[int, ...]
+    ) -> None:
+        boot = IngressBoot(
+            name=f"ingress {self.index}",
+            parent=os.getpid(),
+            cores=cores,
+            logs=settings.logs,
+            index=self.index,
+            arena=self.arena,
+            chute=self.chute_end.fileno(),
+            listener=listener.fileno(),
+            settings=settings,
+        )
+        child = Child[messages.FromIngress](messages.FromIngress, self.receive)
+        await child.start("app.http", boot, [boot.arena, boot.chute, boot.listener], {})
+        self.child = child
+        self.attach(child.pipe)
+
+    async def publish(self, models: messages.Publish) -> bool:
+        """Returns once no request uses an earlier model; False if the process died instead."""
+        if not self.client:
+            return False
+        self.send(models)
+        switched = asyncio.ensure_future(self._switched.get())
+        closed = asyncio.ensure_future(self.client.pipe.closed.wait())
+        try:
+            await asyncio.wait([switched, closed], return_when=asyncio.FIRST_COMPLETED)
+            if switched.done() and (error := switched.result().error):
+                raise UserError(error)
+            return switched.done()
+        finally:
+            switched.cancel()
+            closed.cancel()
+
+    async def supervise(self, restart: Callable[["Ingress"], Awaitable[None]]) -> None:
+        """Replace the process whenever it ends."""
+        failures = 0
+        while self.child:
+            started = monotonic()
+            await self.child.pipe.closed.wait()
+            ending = await self.stop()
+            failures = failures + 1 if monotonic() - started < 10 else 0
+            log.error("ingress %d %s; starting another", self.index, ending)
+            await asyncio.sleep(backoff(max(0, failures - 1)))
+            with contextlib.suppress(OSError):
+                await restart(self)
+
+    async def stop(self) -> str:
+        """End the process, and wait until no worker uses its arena."""
+        ending = await self.child.reap() if self.child else "never started"
+        client, self.client = self.client, None
+        if client:
+            self._dispatcher.cancel(client, list(client.requests))
+            while client.requests:
+                self._empty_chute()
+                await asyncio.sleep(0.01)
+        return ending
+
+    def close(self) -> None:
+        os.close(self.arena)
+        self.chute_top.close()
+        self.chute_end.close()
+
+    def _empty_chute(self) -> None:
+        """A worker blocks on a full chute. Reading without room for descriptors closes them."""
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                self.chute_end.recv(8, socket.MSG_DONTWAIT)
+
+    def receive(self, received: list[messages.FromIngress]) -> None:
+        client, dispatcher, now = self.client, self._dispatcher, monotonic()
+        if client is None:
+            return
+        for message in received:
+            if isinstance(message, messages.Submit):
+                dispatcher.submit(client, message, now)
+            elif isinstance(message, messages.Cancel):
+                dispatcher.cancel(client, message.ids)
+            elif isinstance(message, messages.Switched):
+                self._switched.put_nowait(message)
+            else:
+                self._consult(self, message)
+        dispatcher.wake()

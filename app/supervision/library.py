@@ -1,0 +1,268 @@
+"""Which models are loaded, and the steps that change that while requests keep coming.
+
+A new load goes onto one worker at a time, every ingress is switched to it, and only then is the
+old one freed. If any step fails, the old one goes on serving.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable, Hashable, Sequence
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from app.errors import NotFound, UserError
+from app.metrics.ledger import Ledger
+from app.models.catalogue import Catalogue
+from app.models.entry import ModelEntry, ServedModel
+from app.models.signature import describe
+from app.supervision.dispatcher import Dispatcher
+from app.supervision.worker import Worker, WorkerLost
+from workers.findings import Findings
+from workers.logs import log
+from workers.messages import Loaded
+
+WATCH_SECONDS = 1.0
+# How long a load waits for a worker that is being replaced.
+RESTART_SECONDS = 60.0
+
+
+class Library:
+    def __init__(
+        self,
+        catalogue: Catalogue,
+        workers: Sequence[Worker],
+        dispatcher: Dispatcher,
+        ledger: Ledger,
+        publish: Callable[[list[ServedModel]], Awaitable[None]],
+    ) -> None:
+        self.catalogue = catalogue
+        # What the ingresses serve, by the name that it was loaded under.
+        self.served: dict[str, list[ServedModel]] = {}
+        # Held while what is served changes.
+        self.changing = asyncio.Lock()
+        self._workers = workers
+        self._dispatcher = dispatcher
+        self._ledger = ledger
+        self._publish = publish
+        self._load_ids = count(1)
+        # What workers should hold, with the state of its file when it was first read.
+        self._resident: dict[int, tuple[ServedModel, Hashable]] = {}
+        self._fingerprints: dict[str, Hashable] = {}
+        self._configs: dict[str, str] = {}
+        # Why a model is not served, or that it is being loaded.
+        self._states: dict[str, tuple[str, str]] = {}
+        self._reloads: set[asyncio.Task[None]] = set()
+
+    def models(self) -> list[ServedModel]:
+        return [model for models in self.served.values() for model in models]
+
+    async def load_all(self) -> None:
+        """The first load. Workers study different models, and warm up side by side."""
+        names = self.catalogue.names()
+        self._fingerprints = {name: self.catalogue.fingerprint(name) for name in names}
+        entries = await asyncio.to_thread(lambda: [self.catalogue.read(name) for name in names])
+        tasks = [
+            [asyncio.ensure_future(self._bring_up(entry, together=True)) for entry in group]
+            for group in entries
+        ]
+        await all_or_none([task for group in tasks for task in group])
+        self.served = {n: [t.result() for t in g] for n, g in zip(names, tasks, strict=True)}
+
+    async def load(self, name: str, config: str | None = None) -> None:
+        async with self.changing:
+            fingerprint = self.catalogue.fingerprint(name)
+            # As in Triton, an overriding config lasts until the files change.
+            if config is None and fingerprint == self._fingerprints.get(name):
+                config = self._configs.get(name)
+            if fingerprint is not None:
+                self._fingerprints[name] = fingerprint
+                self._states[name] = ("LOADING", "")
+            before = set(self._resident)
+            try:
+                entries = await asyncio.to_thread(self.catalogue.read, name, config)
+                models = [await self._bring_up(entry, together=False) for entry in entries]
+                await self._switch({**self.served, name: models})
+            except UserError as error:
+                self._free(set(self._resident) - before)
+                self._states[name] = ("UNAVAILABLE", str(error))
+                log.error("%s was not loaded: %s", name, error)
+                raise
+            self._states.pop(name, None)
+            self._configs.pop(name, None)
+            if config is not None:
+                self._configs[name] = config
+
+    async def unload(self, name: str) -> None:
+        async with self.changing:
+            if name in self.served:
+                await self._switch({n: models for n, models in self.served.items() if n != name})
+                self._states[name] = ("UNAVAILABLE", "unloaded")
+                self._configs.pop(name, None)
+                log.info("%s is unloaded", name)
+
+    async def restore(self, worker: Worker) -> None:
+        """Give a new process everything that its predecessor held."""
+        tried: set[int] = set()
+        while missing := [load for load in self._resident if load not in tried]:
+            tried.add(load := missing[0])
+            served, stamp = self._resident[load]
+            if not worker.suits(served.entry):
+                continue
+            if _stamp(served.entry) == stamp:
+                await worker.restore(served)
+                continue
+            # Loading the new file under the old id would let two workers disagree.
+            name = served.entry.owner or served.entry.name
+            if not any(load in other.loads for other in self._workers):
+                if _stamp(served.entry) is None:
+                    raise UserError(f"the file of {name} is gone")
+                self._dispatcher.remove_model(load)
+            log.warning("the file of %s has changed since it was loaded; reloading it", name)
+            task = asyncio.create_task(self._try_load(name))
+            self._reloads.add(task)
+            task.add_done_callback(self._reloads.discard)
+
+    def stranded(self) -> list[str]:
+        """Models that are served, but that no worker can load any more."""
+        return [
+            model.entry.name
+            for model in self.models()
+            if model.entry.recipe and not self._dispatcher.has_model(model.load)
+        ]
+
+    async def watch(self) -> None:
+        """Follow the files: a model is loaded once they have stopped changing."""
+        seen = dict(self._fingerprints)
+        while True:
+            await asyncio.sleep(WATCH_SECONDS)
+            earlier, seen = seen, await asyncio.to_thread(self._scan)
+            for name, fingerprint in seen.items():
+                if fingerprint == earlier.get(name) != self._fingerprints.get(name):
+                    if fingerprint is None:
+                        del self._fingerprints[name]
+                        await self.unload(name)
+                    else:
+                        await self._try_load(name)
+
+    def index(self) -> list[dict[str, str]]:
+        rows = []
+        for name in sorted({*self.catalogue.names(), *self.served}):
+            if name not in self.served:
+                state, reason = self._states.get(name, ("UNAVAILABLE", "not loaded"))
+                rows.append({"name": name, "state": state, "reason": reason})
+                continue
+            rows += [
+                {"name": name, "version": model.entry.version, "state": "READY"}
+                for model in self.served[name]
+                if not model.entry.owner
+            ]
+            rows += [
+                {"name": name, "version": version, "state": "UNAVAILABLE", "reason": "not loaded"}
+                for version in self.catalogue.unselected_versions(name)
+            ]
+        return rows
+
+    def _scan(self) -> dict[str, Hashable]:
+        names = {*self.catalogue.names(), *list(self._fingerprints)}
+        return {name: self.catalogue.fingerprint(name) for name in names}
+
+    async def _try_load(self, name: str) -> None:
+        with contextlib.suppress(UserError, NotFound):  # `load` has logged it.
+            await self.load(name)
+
+    async def _switch(self, served: dict[str, list[ServedModel]]) -> None:
+        before = self.served
+        self.served = served
+        try:
+            await self._publish(self.models())
+        except UserError:
+            self.served = before
+            with contextlib.suppress(UserError):
+                await self._publish(self.models())
+            raise
+        self._free(set(self._resident) - {model.load for model in self.models()})
+
+    def _free(self, loads: set[int]) -> None:
+        for load in loads:
+            del self._resident[load]
+            self._dispatcher.remove_model(load)
+            for worker in self._workers:
+                worker.unload(load)
+
+    async def _bring_up(self, entry: ModelEntry, together: bool) -> ServedModel:
+        load, stamp = next(self._load_ids), _stamp(entry)
+        for warning in entry.warnings:
+            log.warning("%s: %s", entry.name, warning)
+        if not entry.recipe:
+            empty = Findings(inputs=(), outputs=())
+            self._ledger.model(entry.name, entry.version)
+            return ServedModel(
+                load=load, entry=entry, findings=empty, signature=describe(entry, empty)
+            )
+        hosts = [worker for worker in self._workers if worker.suits(entry)]
+        if not hosts:
+            raise UserError(
+                f"{entry.name} asks for {', '.join(entry.devices)}, and no worker has it"
+            )
+        student = await _one_running(hosts[load % len(hosts) :] + hosts)
+
+        def register(loaded: Loaded) -> None:
+            try:
+                signature = describe(entry, loaded.findings)
+            except UserError:
+                student.unload(load)
+                raise
+            served = ServedModel(
+                load=load,
+                entry=entry,
+                findings=loaded.findings,
+                signature=signature,
+                timings=tuple(loaded.timings),
+                workers=len(hosts),
+            )
+            self._resident[load] = (served, stamp)
+            self._dispatcher.add_model(served)
+
+        await student.load(load, entry, None, register)
+        served = self._resident[load][0]
+        if together:
+            await all_or_none([asyncio.ensure_future(host.restore(served)) for host in hosts])
+        else:
+            for host in hosts:
+                with contextlib.suppress(WorkerLost):  # Its successor loads what is resident.
+                    await host.restore(served)
+        for finding in served.findings.report:
+            if finding.warning:
+                log.warning(
+                    "%s: %s %s: %s", entry.name, finding.question, finding.answer, finding.reason
+                )
+        log.info("%s version %s is loaded", entry.name, entry.version)
+        return served
+
+
+async def all_or_none(tasks: Sequence["asyncio.Future[Any]"]) -> None:
+    """Wait for every task, or raise the first error once the others have been cancelled."""
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def _one_running(workers: Sequence[Worker]) -> Worker:
+    for _ in range(int(RESTART_SECONDS / 0.05)):
+        for worker in workers:
+            if worker.running:
+                return worker
+        await asyncio.sleep(0.05)
+    raise UserError("no worker is running")
+
+
+def _stamp(entry: ModelEntry) -> Hashable:
+    try:
+        status = Path(entry.recipe.path if entry.recipe else entry.folder).stat()
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns

@@ -1,0 +1,35 @@
+"""The same scheduler and workers as the server's, called from this process with no HTTP."""
+
+import contextlib
+import multiprocessing
+from collections.abc import AsyncIterator, Sequence
+
+from app.inference.client import Inference
+from app.machine.placement import plan
+from app.models.catalogue import Catalogue
+from app.settings import Settings
+from app.supervision.service import Service
+from app.tasks import prepare
+from workers.arena import Arena
+from workers.messages import FromIngress
+from workers.pipe import Pipe
+
+
+@contextlib.asynccontextmanager
+async def local_inference(models: Sequence[str], settings: Settings) -> AsyncIterator[Inference]:
+    placement = plan(settings.device, settings.workers, http_workers=1)
+    service = Service(Catalogue(models, settings.precision), settings, placement)
+    (ingress,) = service.ingresses
+    inference = Inference(0, Arena(ingress.arena), ingress.chute_end, prepare)
+    pipe = Pipe[FromIngress](FromIngress, ingress.receive)
+    ours, theirs = multiprocessing.Pipe()
+    await pipe.open(ours)
+    await inference.connect(theirs)
+    ingress.attach(pipe)
+    try:
+        await service.start()
+        yield inference
+    finally:
+        inference.close()
+        pipe.close()
+        await service.stop()

@@ -1,0 +1,121 @@
+"""Answers what the control routes ask of the scheduler process, and takes the tallies."""
+
+import asyncio
+import re
+import socket
+from collections.abc import Sequence
+from itertools import count
+from time import monotonic
+
+import msgspec
+
+from app.errors import NotFound, UserError
+from app.metrics import exposition, statistics, status
+from app.metrics.ledger import Ledger, Moment, Queue
+from app.scheduling.core import Scheduler
+from app.settings import Settings
+from app.supervision.ingress import Ingress
+from app.supervision.library import Library
+from workers import messages
+from workers.logs import log
+
+# A scrape waits this long for an ingress that is busy, and then goes by its last tally.
+FLUSH_SECONDS = 0.5
+_DIRECTORIES = re.compile(r"(?<![\w:/.])/(?:[^\s/'\"]+/)+")
+
+
+class Questions:
+    def __init__(
+        self,
+        settings: Settings,
+        ledger: Ledger,
+        core: Scheduler,
+        library: Library,
+        ingresses: Sequence[Ingress],
+    ) -> None:
+        self._settings = settings
+        self._ledger = ledger
+        self._core = core
+        self._library = library
+        self._ingresses = ingresses
+        self._flush_ids = count(1)
+        self._flushes: dict[tuple[int, int], asyncio.Future[None]] = {}
+
+    def take_tally(self, ingress: Ingress, tally: messages.Tally) -> None:
+        self._ledger.record_tally(ingress.index, tally)
+        for ended in tally.ended:
+            for model in self._library.served.get(ended.model, ()) if ended.unseen else ():
+                if model.entry.version == ended.version:
+                    self._core.offer_unseen(model.load, ended.unseen, monotonic())
+        if flushed := self._flushes.pop((tally.flush, ingress.index), None):
+            flushed.set_result(None)
+
+    async def answer(self, ingress: Ingress, ask: messages.Ask) -> None:
+        client = ingress.client
+        try:
+            told = messages.Told(ask.id, 200, await self._body(ask.question, *ask.arguments))
+        except (UserError, NotFound) as error:
+            code = 404 if isinstance(error, NotFound) else 400
+            told = messages.Told(
+                ask.id, code, self.without_paths(str(error)).encode(errors="replace")
+            )
+        except Exception:
+            log.exception("answering a request for %s failed", ask.question)
+            told = messages.Told(ask.id, 500, b"internal error; the server's log has the cause")
+        if client:
+            client.pipe.send(told)
+
+    async def moment(self) -> Moment:
+        """The counts, with every request that has been answered so far."""
+        await self._flush()
+        now, models = monotonic(), self._library.models()
+        queues = {
+            model.load: Queue(
+                self._core.queue_depth(model.load), self._core.predicted_wait(model.load, now)
+            )
+            for model in models
+        }
+        return Moment(self._ledger, self._settings, models, queues, self._core.load(now), now)
+
+    async def metrics(self) -> exposition.Scrape:
+        return await exposition.scrape(await self.moment())
+
+    def without_paths(self, text: str) -> str:
+        """An operator's message, made fit for a client."""
+        for root in self._library.catalogue.roots():
+            text = text.replace(f"{root}/", "").replace(root, ".")
+        host = re.escape(socket.gethostname())
+        return re.sub(rf"(?<=hostname=){host}", "...", _DIRECTORIES.sub("", text))
+
+    async def _body(self, question: messages.Question, name: str = "", detail: str = "") -> bytes:
+        match question:
+            case "metrics":
+                return await asyncio.to_thread((await self.metrics()).text)
+            case "status":
+                return msgspec.json.encode(status.describe(await self.moment(), self.without_paths))
+            case "statistics":
+                return msgspec.json.encode(statistics.describe(await self.moment(), name, detail))
+            case "index":
+                rows = await asyncio.to_thread(self._library.index)
+                for row in rows:
+                    if "reason" in row:
+                        row["reason"] = self.without_paths(row["reason"])
+                return msgspec.json.encode(rows)
+            case "load":
+                await self._library.load(name, detail or None)
+            case "unload":
+                await self._library.unload(name)
+        return b""
+
+    async def _flush(self) -> None:
+        id, loop = next(self._flush_ids), asyncio.get_running_loop()
+        awaited = {
+            (id, each.index): loop.create_future() for each in self._ingresses if each.client
+        }
+        self._flushes |= awaited
+        for ingress in self._ingresses:
+            ingress.send(messages.Flush(id))
+        if awaited:
+            await asyncio.wait(awaited.values(), timeout=FLUSH_SECONDS)
+        for key in awaited:
+            self._flushes.pop(key, None)

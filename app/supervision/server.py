@@ -1,0 +1,112 @@
+"""`ortserve serve`, from binding the port to the last child's exit."""
+
+import asyncio
+import gc
+import os
+import resource
+import signal
+import sys
+from collections.abc import Sequence
+from socket import socket
+from typing import Any
+
+import uvloop
+
+from app.errors import UserError
+from app.machine.placement import Placement, plan
+from app.metrics.exposition import serve_metrics
+from app.models.catalogue import Catalogue
+from app.settings import Settings
+from app.supervision.listeners import cannot_listen, listen
+from app.supervision.service import Service
+from workers.boot import STOP_SIGNALS
+from workers.logs import configure_logging, log
+
+# More than enough, and below what macOS refuses.
+_DESCRIPTORS = 65536
+
+
+def serve(models: Sequence[str], settings: Settings) -> None:
+    configure_logging(settings.logs, "scheduler")
+    _raise_descriptor_limit()
+    # Nothing needs draining yet, so a signal during a download just ends the process.
+    for number in _signals():
+        signal.signal(number, lambda *_: os._exit(0))
+    placement = plan(settings.device, settings.workers, settings.http_workers)
+    listeners = listen(settings.host, settings.port, placement.ingresses)
+    may_fill = settings.allow_model_control or settings.watch
+    catalogue = Catalogue(models, settings.precision, allow_empty=may_fill)
+    if sys.platform == "linux":
+        os.sched_setaffinity(0, placement.front_cores)
+    uvloop.run(_run(catalogue, settings, placement, listeners))
+
+
+async def _run(
+    catalogue: Catalogue, settings: Settings, placement: Placement, listeners: list[socket]
+) -> None:
+    loop, stop = asyncio.get_running_loop(), asyncio.Event()
+    service = Service(catalogue, settings, placement)
+
+    def on_signal(number: int) -> None:
+        if stop.is_set():
+            log.warning("a second signal: leaving at once")
+            service.kill()
+            os._exit(128 + number)
+        stop.set()
+
+    for number in _signals():
+        loop.add_signal_handler(number, on_signal, number)
+    if settings.metrics_port is not None:
+        try:
+            serve_metrics(settings.host, settings.metrics_port, service.questions.metrics)
+        except OSError as error:
+            raise cannot_listen(
+                settings.host, settings.metrics_port, error, "--metrics-port"
+            ) from None
+    try:
+        await _first(service.start(listeners), stop.wait(), service.broken.wait())
+        if service.started:
+            gc.freeze()
+            _log_ready(service, settings, placement, listeners[0].getsockname()[1])
+            await _first(stop.wait(), service.broken.wait())
+            log.info("shutting down once every request is answered")
+            await _first(service.drain(), service.broken.wait())
+    finally:
+        await service.stop()
+    if service.broken.is_set():
+        raise UserError("The server stopped on an internal error; the log above has the cause.")
+
+
+async def _first(*works: Any) -> None:
+    tasks = [asyncio.ensure_future(work) for work in works]
+    done, pending = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    for task in pending:
+        task.cancel()
+    await asyncio.gather(*pending, return_exceptions=True)
+    for task in done:
+        task.result()
+
+
+def _log_ready(service: Service, settings: Settings, placement: Placement, port: int) -> None:
+    host = f"[{settings.host}]" if ":" in settings.host else settings.host
+    names = list(service.library.served)
+    log.info(
+        "ready at http://%s:%d, serving %s on %s",
+        host,
+        port,
+        ", ".join(names) if 0 < len(names) <= 5 else f"{len(names)} models",
+        ", ".join(seat.device for seat in placement.workers),
+    )
+
+
+def _signals() -> list[signal.Signals]:
+    """Under nohup, a closed terminal must not stop the server."""
+    nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [number for number in STOP_SIGNALS if not (nohup and number == signal.SIGHUP)]
+
+
+def _raise_descriptor_limit() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _DESCRIPTORS if hard == resource.RLIM_INFINITY else hard
+    if 0 <= soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
