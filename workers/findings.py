@@ -84,6 +84,10 @@ class Findings(Struct, frozen=True, kw_only=True):
     overrun_seconds: float = 0.0
     # The shapes of a small request that the model accepts, where one is known.
     example_shapes: dict[str, Shape] = {}
+    # That request is the operator's sample: random values of its shapes may be rejected.
+    sampled: bool = False
+    # Input values set sizes or loop counts, so other random values might never finish.
+    steered: bool = False
     # Which faster form of the model was chosen, so that no other worker repeats the trial.
     form: str = "plain"
     report: tuple[Finding, ...] = ()

@@ -1,15 +1,21 @@
-"""From a recipe to a warm runner."""
+"""From a recipe to a warm runner: study the model unless that is done, open it, and time it."""
 
-import numpy as np
-import onnx
+import contextlib
+import ctypes
+from pathlib import Path
+from typing import Any
+
 from msgspec.structs import replace
 
-from workers.findings import Findings, Timing
+from workers import forms, gpu
+from workers.findings import Finding, Findings, Timing
 from workers.plain import PlainRunner
 from workers.recipe import Recipe
 from workers.runner import Device, Runner
-from workers.sessions import open_session, placement
-from workers.study.samples import free_axes, make_inputs
+from workers.sessions import open_session, placement, run_options
+from workers.study.inquiry import study
+from workers.study.model_file import map_classes, read_model, served_path
+from workers.study.outline import Outline
 from workers.study.signature import read_signature
 from workers.study.timing import time_batches
 
@@ -17,14 +23,60 @@ from workers.study.timing import time_batches
 def load(
     recipe: Recipe, findings: Findings | None, device: Device
 ) -> tuple[Runner, Findings, list[Timing]]:
-    session = open_session(recipe.path, recipe, device)
-    if findings is None:
-        found = read_signature(session, onnx.load(recipe.path, load_external_data=False).graph, {})
-        findings = replace(
-            found,
-            independent_rows=bool(recipe.declared.independent_rows),
-            shared_inputs=tuple(s.name for s in found.inputs if 0 not in free_axes(s)),
-            report=(placement(session, device),),
-        )
-    runner, known, rng = PlainRunner(session, findings), findings, np.random.default_rng(0)
-    return runner, known, time_batches(runner, known, lambda n: make_inputs(known, 1, n, rng))
+    """Given findings, it repeats no experiment. Raises LoadError or DeviceError."""
+    try:
+        if recipe.runner == "whisper":
+            from workers import whisper
+
+            return whisper.load(recipe, findings, device)
+        runner, findings = _open(recipe, findings, device)
+        try:
+            return runner, findings, time_batches(runner, findings, recipe.declared.sample)
+        except BaseException:
+            runner.close()
+            raise
+    finally:
+        _return_freed_memory()
+
+
+def _open(recipe: Recipe, known: Findings | None, device: Device) -> tuple[Runner, Findings]:
+    if known is None:
+        path, findings, session = _study(recipe, device)
+        findings = forms.choose(path, recipe, findings, device)
+    else:
+        path = served_path(recipe, has_maps=any(spec.classes for spec in known.outputs))
+        findings, session = known, None
+    report: list[Finding] = []
+    runner: Runner
+    if gpu.binds(device):
+        # Its memory goes before the bound session takes its own.
+        del session
+        runner = gpu.bind(path, recipe, findings, device, report)
+    else:
+        if session is None or findings.form != "plain":
+            session = forms.open_form(path, recipe, findings, device)
+        runner = PlainRunner(session, findings, run_options(recipe))
+    return runner, known or replace(findings, report=(*findings.report, *report))
+
+
+def _study(recipe: Recipe, device: Device) -> tuple[str, Findings, Any]:
+    """The file to serve, what there is to know about it, and a session that may serve it."""
+    model = read_model(recipe.path)
+    classes = map_classes(model.graph)
+    path = served_path(recipe, has_maps=bool(classes))
+    if path != recipe.path:
+        model = read_model(path)
+    # TF32 rounds coarsely enough to hide one row's effect on another.
+    session = open_session(path, replace(recipe, tf32=False), device)
+    signature = read_signature(session, model.graph, classes)
+    outline = Outline(model, Path(path).parent)
+    del model
+    findings = study(session, outline, signature, recipe, device)
+    findings = replace(findings, report=(*findings.report, placement(session, device)))
+    return path, findings, session if device.kind == "cpu" else None
+
+
+def _return_freed_memory() -> None:
+    """Loading makes copies of the weights, whose pages glibc would keep for good."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)

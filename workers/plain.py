@@ -117,12 +117,13 @@ class PlainRunner:
             feed = {name: _to_value(array) for name, array in inputs.items()}
             values = self._session.run_with_ort_values(wanted, feed, self._run_options)
             return dict(zip(wanted, map(_from_value, values), strict=False))
-        if self._takes_bfloat16:
-            inputs = {
-                name: _to_value(array) if array.dtype == _BFLOAT16 else array
-                for name, array in inputs.items()
-            }
-        return dict(zip(wanted, self._session.run(wanted, inputs, self._run_options), strict=False))
+        feed = to_feed(inputs) if self._takes_bfloat16 else inputs
+        return dict(zip(wanted, self._session.run(wanted, feed, self._run_options), strict=False))
+
+
+def to_feed(inputs: Tensors) -> dict[str, Array | ort.OrtValue]:
+    """The inputs in a form that `run` takes."""
+    return {name: _to_value(a) if a.dtype == _BFLOAT16 else a for name, a in inputs.items()}
 
 
 def _pad(column: Sequence[Array], axis: int, length: int, rows: int) -> Array:

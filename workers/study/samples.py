@@ -25,7 +25,7 @@ def make_inputs(
     """
     specs = {spec.name: spec for spec in findings.inputs}
     inputs = {
-        name: _values(specs[name], shape, findings, rng)
+        name: make_values(specs[name], shape, findings, rng)
         for name, shape in make_shapes(findings, rows, length).items()
     }
     for name, mask in inputs.items():
@@ -87,7 +87,9 @@ def _length_axes(spec: TensorSpec, shape: list[int], findings: Findings) -> list
     return [] if has_length else list(free)
 
 
-def _values(spec: TensorSpec, shape: Shape, findings: Findings, rng: np.random.Generator) -> Array:
+def make_values(
+    spec: TensorSpec, shape: Shape, findings: Findings, rng: np.random.Generator
+) -> Array:
     dtype = DTYPES[spec.datatype]
     if spec.datatype == "BYTES":
         return np.array(rng.choice(_WORDS, shape), dtype=object)

@@ -1,52 +1,64 @@
 """Warms a runner up, and times a small table of batches for the scheduler to start from."""
 
 import time
-from collections.abc import Callable
+
+import numpy as np
 
 from workers.faults import DeviceError, classify
 from workers.findings import Findings, Timing
 from workers.runner import Runner, run
+from workers.study.probe import example_of, read_sample, shapes_of, take_rows
+from workers.study.samples import make_inputs
 from workers.tensors import Tensors
 
 _BUDGET_SECONDS = 1.2
 _ROWS = (1, 4, 16, 64, 256)
-_LENGTHS = (None, 32, 128, 512)
+_LENGTHS = (32, 128, 512)
 # A batch this quick is timed again, since one interruption would outweigh it.
-_REPEAT_UNDER_SECONDS = 0.02
+_REPEAT_UNDER_SECONDS = 0.002
+# Once a batch takes this long, and many times the smallest, larger ones teach nothing new.
+_ENOUGH_SECONDS, _ENOUGH_RATIO = 0.002, 30
 
-# One row of about that length (None: the example's), or None where there is no such input.
-MakeRow = Callable[[int | None], Tensors | None]
 
-
-def time_batches(runner: Runner, findings: Findings, make_row: MakeRow) -> list[Timing]:
+def time_batches(runner: Runner, findings: Findings, sample: str | None) -> list[Timing]:
     """Smallest first, for as long as the next batch is expected to fit the budget."""
-    rows_by_length: dict[int, Tensors] = {}
-    for asked in _LENGTHS:
-        if (row := make_row(asked and min(asked, findings.max_length or asked))) is not None:
-            _, length = findings.measure({name: array.shape for name, array in row.items()})
-            rows_by_length.setdefault(length, row)
+    rows = reversed(_rows_to_time(findings, sample))
+    rows_by_length = {findings.measure(shapes_of(row))[1]: row for row in rows}
     counts = _ROWS if findings.independent_rows else (1,)
     sizes = sorted((n * length, n, length) for n in counts for length in rows_by_length)
     wanted = [spec.name for spec in findings.outputs]
     timings: list[Timing] = []
     end = time.monotonic() + _BUDGET_SECONDS
-    for units, rows, length in sizes:
+    for units, count, length in sizes:
         if timings:
             last = timings[-1]
             expected = last.seconds * units / (last.rows * last.length)
             # Two points are the least that show how cost grows.
             late = len(timings) > 1 and time.monotonic() + expected > end
-            if late or units > findings.max_units or expected > 4 * _BUDGET_SECONDS:
+            enough = last.seconds > max(_ENOUGH_SECONDS, _ENOUGH_RATIO * timings[0].seconds)
+            if late or enough or units > findings.max_units or expected > 4 * _BUDGET_SECONDS:
                 break
         try:
-            seconds = _time(runner, [rows_by_length[length]] * rows, wanted, cold=not timings)
+            seconds = _time(runner, [rows_by_length[length]] * count, wanted, cold=not timings)
         except Exception as error:  # ONNX Runtime's errors have no common base.
             fault, text = classify(error)
             if fault == "device":
                 raise DeviceError(text) from error
             continue
-        timings.append(Timing(rows, length, seconds))
+        timings.append(Timing(count, length, seconds))
     return timings
+
+
+def _rows_to_time(findings: Findings, sample: str | None) -> list[Tensors]:
+    """Requests of one row: the one that the study ran, then longer ones that may run too."""
+    if sample is not None:
+        inputs = read_sample(sample, findings)
+        return [take_rows(findings, inputs, [0]) if findings.independent_rows else inputs]
+    if not findings.example_shapes and not all(spec.optional for spec in findings.inputs):
+        return []
+    rng = np.random.default_rng(5)
+    lengths = () if findings.steered else (min(n, findings.max_length or n) for n in _LENGTHS)
+    return [example_of(findings), *(make_inputs(findings, 1, n, rng) for n in lengths)]
 
 
 def _time(runner: Runner, feeds: list[Tensors], wanted: list[str], cold: bool) -> float:

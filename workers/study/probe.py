@@ -1,0 +1,132 @@
+"""Runs a model on inputs of the study's own making, with a limit on how long it may take."""
+
+import contextlib
+import math
+import threading
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import onnxruntime as ort
+from msgspec.structs import replace
+
+from workers.faults import DeviceError, LoadError, classify
+from workers.findings import Findings, TensorSpec
+from workers.plain import PlainRunner
+from workers.runner import run
+from workers.study.samples import guess_shape, make_inputs
+from workers.tensors import DTYPES, Array, Shape, Tensors
+
+# For free dimensions: a short text, then sizes that deep convolutions accept, then the least.
+_SIZES = (8, 64, 224, 3, 2, 1)
+_MOST_ELEMENTS = 1 << 22
+_PATIENCE_SECONDS = 60.0
+_STEERED_PATIENCE_SECONDS = 2.0
+
+
+class Rejected(Exception):
+    """The model did not accept these inputs."""
+
+
+class Overdue(Rejected):
+    pass
+
+
+@contextlib.contextmanager
+def limited(findings: Findings) -> Iterator[ort.RunOptions]:
+    """Options for runs that are stopped if they take too long. Failures become Rejected."""
+    seconds = _STEERED_PATIENCE_SECONDS if findings.steered else _PATIENCE_SECONDS
+    options = ort.RunOptions()
+    options.log_severity_level = 4
+    timer = threading.Timer(seconds, setattr, (options, "terminate", True))
+    timer.daemon = True
+    timer.start()
+    try:
+        yield options
+    except Exception as error:  # ONNX Runtime's errors have no common base.
+        fault, text = classify(error)
+        if fault == "device":
+            raise DeviceError(text) from error
+        if options.terminate:
+            raise Overdue(f"it was still running after {seconds:.0f} s") from error
+        raise Rejected(text) from error
+    finally:
+        timer.cancel()
+
+
+class Probe:
+    """Runs batches as a worker would, and remembers the shapes that went in and came out."""
+
+    def __init__(self, session: ort.InferenceSession) -> None:
+        self._session = session
+        self.seen: list[tuple[dict[str, Shape], dict[str, Shape]]] = []
+
+    def together(self, findings: Findings, feeds: list[Tensors]) -> list[Tensors]:
+        wanted = [spec.name for spec in findings.outputs]
+        with limited(findings) as options:
+            return run(PlainRunner(self._session, findings, options), feeds, wanted)
+
+    def alone(self, findings: Findings, feed: Tensors) -> Tensors:
+        [outputs] = self.together(findings, [feed])
+        self.seen.append((shapes_of(feed), shapes_of(outputs)))
+        return outputs
+
+    def find_example(self, findings: Findings) -> Tensors:
+        """Small random inputs that the model accepts. Raises Rejected with its first objection."""
+        objections = []
+        for size in _SIZES:
+            required = (spec for spec in findings.inputs if not spec.optional)
+            shapes = {spec.name: guess_shape(spec, 1, size) for spec in required}
+            # Where values set sizes, 64 small integers already multiply to more than any memory.
+            largest = max(map(math.prod, shapes.values()), default=0)
+            if size > _SIZES[0] and (findings.steered or largest > _MOST_ELEMENTS):
+                continue
+            example = example_of(replace(findings, example_shapes=shapes))
+            try:
+                self.alone(findings, example)
+            except Overdue:
+                raise
+            except Rejected as objection:
+                objections.append(objection)
+            else:
+                return example
+        raise objections[0]
+
+
+def example_of(findings: Findings) -> Tensors:
+    """The very inputs that the study ran, on whichever worker they are made again."""
+    return make_inputs(findings, 1, None, np.random.default_rng(0))
+
+
+def shapes_of(tensors: Tensors) -> dict[str, Shape]:
+    return {name: array.shape for name, array in tensors.items()}
+
+
+def take_rows(findings: Findings, inputs: Tensors, rows: list[int]) -> Tensors:
+    """A request made of those rows of another."""
+    return {n: a if n in findings.shared_inputs else a[rows] for n, a in inputs.items()}
+
+
+def read_sample(path: str, findings: Findings) -> Tensors:
+    """The operator's .npz file, as inputs of the model's own types."""
+    name = Path(path).name
+    try:
+        with np.lib.npyio.NpzFile(path) as file:
+            arrays = dict(file)
+    except (OSError, ValueError, zipfile.BadZipFile) as error:
+        cause = error.strerror if isinstance(error, OSError) else error
+        raise LoadError(f"the sample {name} cannot be read as an .npz file: {cause}") from error
+    specs = {spec.name: spec for spec in findings.inputs}
+    required = {spec.name for spec in findings.inputs if not spec.optional}
+    if not required <= arrays.keys() <= specs.keys():
+        raise LoadError(f"the sample {name} holds {list(arrays)}, and the inputs are {list(specs)}")
+    return {key: _as_input(array, specs[key], name) for key, array in arrays.items()}
+
+
+def _as_input(array: Array, spec: TensorSpec, file_name: str) -> Array:
+    if (array.dtype.kind in "SU") != (spec.datatype == "BYTES") or array.shape[:1] == (0,):
+        found = f"{array.dtype} of shape {list(array.shape)}"
+        raise LoadError(f"in the sample {file_name}, {spec.name!r} is {found}, not {spec.datatype}")
+    text = np.char.decode(array, errors="replace") if array.dtype.kind == "S" else array
+    return text.astype(DTYPES[spec.datatype])
