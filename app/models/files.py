@@ -4,6 +4,7 @@ import json
 import os
 from pathlib import Path, PurePosixPath
 from typing import Any
+from unicodedata import normalize
 
 from app.errors import UserError
 
@@ -58,7 +59,9 @@ def inside(folder: Path, relative: str, setting: str) -> Path:
     path = PurePosixPath(relative)
     if not path.parts or path.is_absolute() or ".." in path.parts or not relative.isprintable():
         raise UserError(f"{setting} must name a file inside the model's folder, not {relative!r}")
-    return folder / path
+    # macOS stores an accent apart from its letter, and a keyboard types the two as one.
+    spellings = (folder / normalize(form, relative) for form in ("NFC", "NFD"))
+    return next(filter(os.path.exists, (folder / path, *spellings)), folder / path)
 
 
 def existing(folder: Path, relative: str, setting: str) -> Path:

@@ -4,6 +4,7 @@ import contextlib
 from pathlib import Path
 from typing import Literal
 
+from msgspec import convert
 from msgspec.structs import replace
 
 from app.errors import UserError
@@ -182,10 +183,7 @@ def _graph_entry(
             sample=str(sample) if sample else None,
             max_rows=section.max_rows,
         ),
-        reductions=tuple(
-            Reduction(**dict(reduction) | {"axes": tuple(reduction.axes)})
-            for reduction in section.reductions
-        ),
+        reductions=tuple(convert(dict(stated), Reduction) for stated in section.reductions),
         precision=section.precision or precision,
         tf32=section.tf32,
         forms=section.forms,

@@ -58,7 +58,7 @@ def _describe(address: Address) -> Path:
 
     class Silent(tqdm):
         def __init__(self, *arguments: object, **options: object) -> None:
-            super().__init__(*arguments, **options | {"disable": True})
+            super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]
 
     folder = snapshot_download(
         address.repository,

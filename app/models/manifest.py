@@ -171,8 +171,13 @@ class _Loader(yaml.SafeLoader):
 
 
 def _parse(path: Path) -> dict[Any, Any]:
+    text = read_text(path)
+    # Text copied from a web page has these, and YAML takes them for letters.
+    if stray := re.search("^[^#'\"\n]*\N{NO-BREAK SPACE}", text, re.MULTILINE):
+        number = text.count("\n", 0, stray.end()) + 1
+        raise UserError(f"{path}, line {number}: replace the no-break space with a plain one")
     try:
-        document = yaml.load(read_text(path), _Loader)
+        document = yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         tab = "'\\t'" in str(error.problem)

@@ -54,7 +54,7 @@ _IGNORED = {
         optimization.execution_accelerators""",
     "this has no effect on results": "metric_tags model_metrics cc_model_filenames runtime",
 }
-_DEFAULT_VALUES = (0, "", [], "REJECT", "PRIORITY_DEFAULT")
+_DEFAULT_VALUES: tuple[object, ...] = (0, "", [], "REJECT", "PRIORITY_DEFAULT")
 _MAPS = ("metric_tags", "cc_model_filenames", "priority_queue_policy")
 
 _COUNT = (r"[0-9]{1,4}", "a number of threads")

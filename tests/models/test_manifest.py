@@ -105,6 +105,7 @@ def test_the_way_it_was_saved_does_not_matter(tmp_path, saved):
         ("devices: cpu", "devices should be a list"),
         ("1: 2", "unknown key 1"),
         ("format: 2\nnew_key: 1", "needs a later release"),
+        ("# a\xa0b\nmax_rows:\xa03", "line 2: replace the no-break space"),
         ("max_rows:3", "with a space after the colon"),
         ("labels:\n\ty: a.txt", "line 2: YAML allows no tabs"),
         ("name: !!python/name:os.getcwd", "line 1: could not determine a constructor"),
@@ -122,6 +123,11 @@ def test_a_mistake_names_the_file_and_the_cause(tmp_path, text, message):
     with pytest.raises(UserError, match=r"net/model\.yaml.*" + re.escape(message)) as raised:
         entry(folder_with(tmp_path, text))
     assert "\n" not in str(raised.value)
+
+
+def test_accents_in_a_file_name_match_however_they_are_composed(tmp_path):
+    files = {"cafe\u0301.onnx": scale(1), "model.yaml": "file: caf\xe9.onnx"}
+    assert Path(entry(write(tmp_path, files)).recipe.path).samefile(tmp_path / "cafe\u0301.onnx")
 
 
 def test_a_yml_file_is_not_silently_ignored(tmp_path):
