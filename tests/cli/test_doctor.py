@@ -1,0 +1,36 @@
+import os
+
+import pytest
+
+from tests.machine.fake_nvml.pynvml import UUIDS
+from tests.machine.test_pinning import FAKE_NVML, environment, without_gpu
+from tests.serving import ortserve
+
+
+def doctor(**variables):
+    result = ortserve("doctor", env=environment(**variables))
+    assert "Traceback" not in result.stderr
+    return result.returncode, {line[8:22].strip(): line for line in result.stdout.splitlines()}
+
+
+def test_a_machine_with_no_gpu_is_healthy_and_is_told_why_it_uses_the_cpu():
+    status, lines = doctor(CUDA_VISIBLE_DEVICES="")
+    assert status == 0
+    assert "CUDA_VISIBLE_DEVICES='' hides every GPU" in lines["GPU"]
+    assert f"allowed of {os.cpu_count()}" in lines["Cores"]
+    assert "cpu, cores" in lines["Worker 0"] and "onnxruntime" in lines["ONNX Runtime"]
+
+
+@without_gpu
+def test_a_gpu_that_cuda_cannot_use_is_a_problem():
+    pytest.importorskip("cuda.bindings")
+    status, lines = doctor(PYTHONPATH=FAKE_NVML, CUDA_VISIBLE_DEVICES="2")
+    assert status == 1
+    assert "580.65.06, for CUDA up to 13.0" in lines["Driver"]
+    assert lines["cuda:0"].startswith("problem")
+    assert f"80 GiB, {UUIDS[2]}: CUDA lacks its driver" in lines["cuda:0"]
+
+
+def test_a_broken_driver_is_a_problem():
+    status, lines = doctor(PYTHONPATH=FAKE_NVML, FAKE_NVML="mismatch")
+    assert status == 1 and "version mismatch" in lines["GPU"]
