@@ -82,7 +82,7 @@ class Inference:
         id = next(self._question_ids)
         told = self._questions[id] = self._loop.create_future()
         self.pipe.send(messages.Ask(id, question, list(arguments)))
-        reply = await told
+        reply: messages.Told = await told
         if reply.status == 200:
             return reply.body
         raise {400: Invalid, 404: NotFound}.get(reply.status, Failed)(reply.body.decode())

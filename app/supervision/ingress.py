@@ -12,6 +12,7 @@ from app.http.boot import IngressBoot
 from app.settings import Settings
 from app.supervision.children import Child, backoff
 from app.supervision.dispatcher import Client, Dispatcher
+from app.supervision.waiting import first_of
 from workers import messages
 from workers.arena import create_memory
 from workers.logs import log
@@ -69,15 +70,12 @@ class Ingress:
             return False
         self.send(models)
         switched = asyncio.ensure_future(self._switched.get())
-        closed = asyncio.ensure_future(self.client.pipe.closed.wait())
-        try:
-            await asyncio.wait([switched, closed], return_when=asyncio.FIRST_COMPLETED)
-            if switched.done() and (error := switched.result().error):
-                raise UserError(error)
-            return switched.done()
-        finally:
-            switched.cancel()
-            closed.cancel()
+        await first_of(switched, self.client.pipe.closed.wait())
+        if switched.cancelled():
+            return False
+        if error := switched.result().error:
+            raise UserError(error)
+        return True
 
     async def supervise(self, restart: Callable[["Ingress"], Awaitable[None]]) -> None:
         """Replace the process whenever it ends."""

@@ -9,7 +9,6 @@ import contextlib
 from collections.abc import Awaitable, Callable, Hashable, Sequence
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 from app.errors import NotFound, UserError
 from app.metrics.ledger import Ledger
@@ -17,6 +16,7 @@ from app.models.catalogue import Catalogue
 from app.models.entry import ModelEntry, ServedModel
 from app.models.signature import describe
 from app.supervision.dispatcher import Dispatcher
+from app.supervision.waiting import all_or_none
 from app.supervision.worker import Worker, WorkerLost
 from workers.findings import Findings
 from workers.logs import log
@@ -239,16 +239,6 @@ class Library:
                 )
         log.info("%s version %s is loaded", entry.name, entry.version)
         return served
-
-
-async def all_or_none(tasks: Sequence["asyncio.Future[Any]"]) -> None:
-    """Wait for every task, or raise the first error once the others have been cancelled."""
-    try:
-        await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
 
 
 async def _one_running(workers: Sequence[Worker]) -> Worker:

@@ -8,7 +8,6 @@ import signal
 import sys
 from collections.abc import Sequence
 from socket import socket
-from typing import Any
 
 import uvloop
 
@@ -19,6 +18,7 @@ from app.models.catalogue import Catalogue
 from app.settings import Settings
 from app.supervision.listeners import cannot_listen, listen
 from app.supervision.service import Service
+from app.supervision.waiting import first_of
 from workers.boot import STOP_SIGNALS
 from workers.logs import configure_logging, log
 
@@ -64,27 +64,17 @@ async def _run(
                 settings.host, settings.metrics_port, error, "--metrics-port"
             ) from None
     try:
-        await _first(service.start(listeners), stop.wait(), service.broken.wait())
+        await first_of(service.start(listeners), stop.wait(), service.broken.wait())
         if service.started:
             gc.freeze()
             _log_ready(service, settings, placement, listeners[0].getsockname()[1])
-            await _first(stop.wait(), service.broken.wait())
+            await first_of(stop.wait(), service.broken.wait())
             log.info("shutting down once every request is answered")
-            await _first(service.drain(), service.broken.wait())
+            await first_of(service.drain(), service.broken.wait())
     finally:
         await service.stop()
     if service.broken.is_set():
         raise UserError("The server stopped on an internal error; the log above has the cause.")
-
-
-async def _first(*works: Any) -> None:
-    tasks = [asyncio.ensure_future(work) for work in works]
-    done, pending = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    for task in pending:
-        task.cancel()
-    await asyncio.gather(*pending, return_exceptions=True)
-    for task in done:
-        task.result()
 
 
 def _log_ready(service: Service, settings: Settings, placement: Placement, port: int) -> None:

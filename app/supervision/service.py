@@ -16,8 +16,9 @@ from app.models.entry import ServedModel
 from app.settings import Settings
 from app.supervision.dispatcher import Dispatcher
 from app.supervision.ingress import Ingress
-from app.supervision.library import Library, all_or_none
+from app.supervision.library import Library
 from app.supervision.questions import Questions
+from app.supervision.waiting import all_or_none
 from app.supervision.worker import Worker
 from workers import messages
 from workers.logs import log
@@ -99,9 +100,9 @@ class Service:
             ingress.close()
 
     def kill(self) -> None:
-        for seat in (*self.workers, *self.ingresses):
-            if seat.child:
-                seat.child.kill()
+        for child in [w.child for w in self.workers] + [i.child for i in self.ingresses]:
+            if child:
+                child.kill()
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)

@@ -11,6 +11,7 @@ from app.metrics.ledger import WorkerLedger
 from app.models.entry import ModelEntry, ServedModel
 from app.supervision.children import Child, backoff
 from app.supervision.dispatcher import Dispatcher
+from app.supervision.waiting import first_of
 from app.supervision.watchdog import LEAST_SECONDS
 from workers import messages
 from workers.boot import WorkerBoot
@@ -175,14 +176,12 @@ class Worker:
     async def _await_reply(self, doing: str) -> Reply:
         child, reply = self.child, self._reply
         assert child and reply
-        closed = asyncio.ensure_future(child.pipe.closed.wait())
         try:
-            await asyncio.wait([reply, closed], return_when=asyncio.FIRST_COMPLETED)
+            await first_of(reply, child.pipe.closed.wait())
         finally:
-            closed.cancel()
             if self._reply is reply:
                 self._reply = None
-        if not reply.done():
+        if reply.cancelled():
             raise WorkerLost(f"{self.name} {await child.reap()} while {doing}")
         return reply.result()
 
@@ -191,7 +190,7 @@ class Worker:
             if isinstance(message, messages.Ran):
                 self._dispatcher.ran(self.index, self.account, message)
             elif not isinstance(message, messages.Raised):
-                if self._reply:
+                if self._reply and not self._reply.done():
                     self._reply.set_result(message)
             elif message.fault == "device":
                 # The process exits next, and its batches are then settled like any crash's.

@@ -1,0 +1,127 @@
+"""`infer`, with real workers and no HTTP."""
+
+import asyncio
+
+import numpy as np
+import pytest
+import pytest_asyncio
+
+from app.errors import Invalid, Refused, TooLarge
+from app.settings import MIB, Settings
+from app.supervision.local import local_inference
+from tests.graphs import build, constant, node, save, scale, tensor
+
+pytestmark = pytest.mark.asyncio(loop_scope="module")
+
+MODELS = {
+    "triple": scale(3),
+    "pair": build(
+        [node("Add", ["a", "b"], ["total"]), node("Mul", ["a", "gain"], ["scaled"])],
+        [tensor("a", "FP32", ["n", 2]), tensor("b", "FP32", ["n", 2]), tensor("gain", "FP32", [])],
+        [tensor("total", "FP32", ["n", 2]), tensor("scaled", "FP32", ["n", 2])],
+    ),
+    "lookup": build(
+        [node("Gather", ["table", "ids"], ["y"])],
+        [tensor("ids", "INT64", ["n"])],
+        [tensor("y", "FP32", ["n"])],
+        [constant("table", [10, 20, 30])],
+    ),
+    "fill": build(
+        [node("Expand", ["seven", "size"], ["y"])],
+        [tensor("size", "INT64", [1])],
+        [tensor("y", "FP32", [None])],
+        [constant("seven", [7])],
+    ),
+}
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def inference(tmp_path_factory):
+    root = tmp_path_factory.mktemp("call")
+    paths = [str(save(model, root / f"{name}.onnx")) for name, model in MODELS.items()]
+    async with local_inference(
+        paths, Settings(device="cpu", workers=2, memory=128 * MIB)
+    ) as served:
+        yield served
+
+
+async def infer(inference, name, timeout=None, **inputs):
+    with inference.call(timeout) as call:
+        return await call.infer(call.model(name), inputs)
+
+
+async def test_many_rows_are_split_and_joined_in_order(inference):
+    x = np.arange(4 * 1_200_001, dtype="f4").reshape(-1, 4)
+    assert len(inference.find("triple").plan({"x": x}, None).cuts) > 1
+    np.testing.assert_array_equal((await infer(inference, "triple", x=x))["y"], x * 3)
+    a, b, gain = x[:, :2], x[::-1, 2:], np.array(2, "f4")
+    outputs = await infer(inference, "pair", a=a, b=b, gain=gain)
+    np.testing.assert_array_equal(outputs["total"], a + b)
+    np.testing.assert_array_equal(outputs["scaled"], a * 2)
+
+
+async def test_only_equal_shared_inputs_merge(inference):
+    ones = np.ones((1, 2), "f4")
+    calls = [
+        infer(inference, "pair", a=ones, b=ones, gain=np.array(n % 3, "f4")) for n in range(60)
+    ]
+    answers = await asyncio.gather(*calls)
+    assert [answer["scaled"][0, 0] for answer in answers] == [n % 3 for n in range(60)]
+
+
+async def test_an_output_is_passed_on_with_no_copy_and_outlives_later_requests(inference):
+    first = (await infer(inference, "triple", x=np.ones((10_000, 4), "f4")))["y"]
+    before = inference.slots.held()
+    second = (await infer(inference, "triple", x=first))["y"]
+    assert inference.slots.held() - before == second.nbytes
+    assert (first == 3).all() and (second == 9).all()
+
+
+@pytest.mark.parametrize("size", [0, 5, 100_000])
+async def test_outputs_of_unforeseen_size_arrive_and_are_freed(inference, size):
+    answers = await asyncio.gather(
+        *(infer(inference, "fill", size=np.array([size + n])) for n in range(9))
+    )
+    assert [answer["y"].tolist() for answer in answers] == [[7] * (size + n) for n in range(9)]
+    del answers
+    await asyncio.sleep(0.05)
+    assert inference.slots.outside == 0
+
+
+async def test_an_output_past_the_memory_limit_is_refused(inference):
+    with pytest.raises(TooLarge, match="output 'y' is 129 MiB"):
+        await infer(inference, "fill", size=np.array([129 * MIB // 4]))
+
+
+async def test_full_memory_refuses_a_request_but_holds_bulk_work_back(inference):
+    x = np.ones((MIB, 4), "f4")
+    hog = inference.slots.allocate(100 * MIB)
+    with pytest.raises(Refused, match="is full"):
+        await infer(inference, "triple", 30, x=x)
+    waiting = asyncio.ensure_future(infer(inference, "triple", x=x))
+    await asyncio.sleep(0.05)
+    assert not waiting.done()
+    del hog
+    assert ((await waiting)["y"] == 3).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "inputs", "message"),
+    [
+        ("triple", {}, "input 'x' is missing: got none"),
+        ("triple", {"z": np.ones(1)}, "unknown input 'z': expected 'x'"),
+        ("triple", {"x": np.ones((1, 4))}, "input 'x': expected datatype FP32, got FP64"),
+        ("triple", {"x": np.ones((1, 4), ">f4")}, "input 'x': expected datatype FP32, got >f4"),
+        ("triple", {"x": np.ones(4, "f4")}, "input 'x': expected shape [-1, 4], got [4]"),
+        ("lookup", {"ids": np.array([0, 3])}, "input 'ids': expected values from -3 to 2, got 3"),
+        (
+            "pair",
+            {"a": np.ones((2, 2), "f4"), "b": np.ones((1, 2), "f4"), "gain": np.array(1, "f4")},
+            "input 'b': expected dimension 0 (n) to be 2, as in 'a', got 1",
+        ),
+    ],
+)
+async def test_bad_input_is_named_at_the_door(inference, name, inputs, message):
+    with pytest.raises(Invalid) as caught:
+        await infer(inference, name, **inputs)
+    assert str(caught.value) == message

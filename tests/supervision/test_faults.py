@@ -1,0 +1,197 @@
+"""One request's fault, or one process's death, fails no other request."""
+
+import asyncio
+import contextlib
+
+import httpx
+import numpy as np
+import psutil
+import pytest
+
+from tests import traps
+from tests.graphs import save, scale
+from tests.serving import serving, wait_until
+from tests.traps import assert_right, metric, post, queue_behind_a_frozen_worker, until
+
+PATIENT = {"X-Deadline-Ms": "50000"}
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    with serving(traps.write_trap(tmp_path_factory.mktemp("faults"))) as server:
+        yield server
+
+
+@pytest.fixture
+def server(shared):
+    wait_until(shared.is_ready)
+    return shared
+
+
+def restarts(server, reason):
+    return metric(server, "ortserve_worker_restarts_total", reason=reason)
+
+
+async def in_one_batch(server, codes, **options):
+    async with server.async_client() as client:
+        worker, held, tasks = await queue_behind_a_frozen_worker(server, client, codes, **options)
+        worker.resume()
+        assert_right(await held, -1)
+        return await asyncio.gather(*tasks)
+
+
+def assert_all_right_but(responses, *culprits):
+    for number, response in enumerate(responses):
+        if number not in culprits:
+            assert_right(response, number)
+
+
+async def test_only_the_requests_that_raise_get_400(server):
+    codes = [traps.RAISE if number in (3, 17) else traps.FINE for number in range(24)]
+    responses = await in_one_batch(server, codes)
+    assert_all_right_but(responses, 3, 17)
+    for culprit in (3, 17):
+        assert responses[culprit].status_code == 400
+        message = responses[culprit].json()["error"]
+        assert "out of data bounds" in message
+        assert "/" not in message
+
+
+async def test_a_batch_that_runs_out_of_memory_is_retried_in_smaller_ones(server):
+    assert_all_right_but(await in_one_batch(server, [traps.GREEDY] * 8))
+    assert "ran out of memory; the limit is lowered" in server.log()
+
+
+async def test_a_request_that_crashes_a_worker_alone_twice_gets_500(server):
+    before = restarts(server, "crash")
+    codes = [traps.CRASH if number == 2 else traps.FINE for number in range(6)]
+    responses = await in_one_batch(server, codes, headers=PATIENT)
+    assert_all_right_but(responses, 2)
+    assert responses[2].status_code == 500
+    assert responses[2].json() == {"error": "this request alone crashed a worker twice"}
+    await until(server.is_ready)
+    # Twice alone, and once before that unless the lowered limit had it run alone from the start.
+    assert restarts(server, "crash") - before in (2, 3)
+
+
+async def test_a_request_that_hangs_a_worker_twice_gets_500_and_others_wait(server):
+    before = restarts(server, "hang")
+    async with server.async_client() as client:
+        hanging = asyncio.ensure_future(post(client, 0, traps.HANG))
+        await until(lambda: restarts(server, "hang") > before)
+        assert_right(await post(client, 1, headers=PATIENT), 1)
+        response = await hanging
+    assert (response.status_code, response.json()["error"]) == (
+        500,
+        "this request alone hung a worker twice",
+    )
+
+
+@pytest.mark.parametrize(("blow", "reason"), [("kill", "crash"), ("suspend", "hang")])
+async def test_no_request_is_lost_with_the_only_worker(server, blow, reason):
+    before, answered, done = restarts(server, reason), [], asyncio.Event()
+
+    async def keep_asking(client, first):
+        for number in range(first, 10**6, 16):
+            assert_right(await post(client, number, traps.BRIEF), number)
+            answered.append(number)
+            if done.is_set():
+                return
+
+    async with server.async_client() as client, asyncio.TaskGroup() as group:
+        for first in range(16):
+            group.create_task(keep_asking(client, first))
+        await until(lambda: len(answered) > 50)
+        getattr(server.children("workers")[0], blow)()
+        await until(lambda: restarts(server, reason) == before + 1)
+        so_far = len(answered)
+        await until(lambda: len(answered) > so_far + 50)
+        done.set()
+
+
+async def test_a_client_that_hangs_up_has_its_queued_work_dropped(server):
+    cancelled = metric(server, "ortserve_requests_total", outcome="cancelled")
+    rows = metric(server, "ortserve_batch_rows_sum")
+    async with server.async_client() as client:
+        worker, held, tasks = await queue_behind_a_frozen_worker(server, client, [traps.HANG] * 5)
+        for task in tasks:
+            task.cancel()
+        await until(lambda: metric(server, "ortserve_queue_depth") == 0)
+        worker.resume()
+        assert_right(await held, -1)
+    assert metric(server, "ortserve_requests_total", outcome="cancelled") == cancelled + 5
+    assert metric(server, "ortserve_batch_rows_sum") == rows + 1
+    assert server.http.get("/status").json()["ingresses"][0]["bytes_held"] == 0
+
+
+def test_a_deadline_ends_the_request_but_keeps_its_slot_while_a_worker_holds_it(server):
+    def held():
+        return server.http.get("/status").json()["ingresses"][0]["bytes_held"]
+
+    (worker,) = server.children("workers")
+    worker.suspend()
+    response = post(server.http, 1, headers={"X-Deadline-Ms": "1500"})
+    assert (response.status_code, response.json()) == (
+        504,
+        {"error": "the deadline of 1500 ms passed"},
+    )
+    assert held() > 0
+    worker.resume()
+    wait_until(lambda: held() == 0)
+
+
+async def test_a_dead_ingress_is_replaced_once_its_batches_are_back(server):
+    async with server.async_client() as client:
+        worker, held, tasks = await queue_behind_a_frozen_worker(server, client, [traps.FINE] * 3)
+        (ingress,) = server.children("app.http")
+        ingress.kill()
+        lost = await asyncio.gather(held, *tasks, return_exceptions=True)
+        assert all(isinstance(outcome, httpx.TransportError) for outcome in lost)
+    async with server.async_client() as client:
+        waiting = asyncio.ensure_future(post(client, 9))
+        await asyncio.sleep(0.5)
+        assert not server.children("app.http")
+        worker.resume()
+        assert_right(await waiting, 9)
+
+
+def test_workers_that_keep_failing_to_start_fail_readiness_and_say_why(tmp_path):
+    model = save(scale(3), tmp_path / "triple.onnx")
+    away = tmp_path / "away"
+    with serving(model) as server:
+        model.rename(away)
+        server.children("workers")[0].kill()
+        wait_until(lambda: "keep failing" in server.http.get("/v2/health/ready").text)
+        response = server.http.post("/v2/models/triple/infer", json={})
+        assert response.status_code == 503
+        assert response.json()["error"].endswith("to start: the file of triple is gone")
+        assert server.http.get("/v2/health/live").status_code == 200
+        away.rename(model)
+        wait_until(server.is_ready)
+
+
+def test_a_restarted_worker_never_serves_other_weights_than_its_peers(tmp_path):
+    model = save(scale(3), tmp_path / "scale.onnx")
+    with serving(model, "--workers", 2) as server:
+        save(scale(5), model)
+        server.children("workers")[0].kill()
+        wait_until(lambda: server.log().count("scale version 1 is loaded") == 2)
+        x = np.ones((100_000, 4), "f4")
+        wait_until(lambda: np.unique(server.infer("scale", x=x)["y"]).tolist() == [5])
+
+
+async def test_children_exit_when_the_parent_is_killed_even_in_mid_batch(tmp_path):
+    with serving(traps.write_trap(tmp_path)) as server:
+        children = psutil.Process(server.process.pid).children()
+        assert len(children) == 2
+        with contextlib.suppress(httpx.TimeoutException):
+            post(server.http, 0, traps.HANG, timeout=0.5)
+        server.process.kill()
+        wait_until(lambda: all(map(has_ended, children)), 20)
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

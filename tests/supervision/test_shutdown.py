@@ -1,0 +1,81 @@
+import asyncio
+import os
+import signal
+import socket
+
+import psutil
+import pytest
+
+from tests import traps
+from tests.graphs import save, scale
+from tests.serving import ortserve, serving, wait_until
+from tests.traps import assert_right, post, queue_behind_a_frozen_worker, until
+
+
+@pytest.mark.parametrize(
+    ("send", "number"),
+    [(os.kill, signal.SIGTERM), (os.killpg, signal.SIGTERM), (os.killpg, signal.SIGINT)],
+)
+async def test_every_queued_request_is_answered_before_a_clean_exit(tmp_path, send, number):
+    with serving(traps.write_trap(tmp_path)) as server:
+        children = psutil.Process(server.process.pid).children()
+        async with server.async_client() as client:
+            worker, held, tasks = await queue_behind_a_frozen_worker(server, client, [0] * 120)
+            send(server.process.pid, number)
+            await until(lambda: server.http.get("/v2/health/ready").status_code == 503)
+            await asyncio.sleep(1)
+            late = await post(client, 0)
+            assert (late.status_code, late.json()) == (
+                503,
+                {"error": "the server is shutting down"},
+            )
+            worker.resume()
+            for index, response in enumerate(await asyncio.gather(held, *tasks), start=-1):
+                assert_right(response, index)
+        assert server.process.wait(30) == 0
+        assert not any(child.is_running() for child in children)
+        assert "Traceback" not in server.log()
+
+
+async def test_a_second_signal_exits_at_once(tmp_path):
+    with serving(traps.write_trap(tmp_path)) as server:
+        async with server.async_client() as client:
+            _, held, _ = await queue_behind_a_frozen_worker(server, client, [])
+            server.process.terminate()
+            await until(lambda: "shutting down" in server.log())
+            server.process.terminate()
+            assert server.process.wait(30) == 128 + signal.SIGTERM
+            await asyncio.gather(held, return_exceptions=True)
+
+
+def test_a_signal_while_starting_leaves_no_process(tmp_path):
+    with serving(save(scale(2), tmp_path / "m.onnx"), wait=False) as server:
+        children = wait_until(psutil.Process(server.process.pid).children)
+        os.killpg(server.process.pid, signal.SIGINT)
+        assert server.process.wait(30) == 0
+        assert not any(child.is_running() for child in children)
+        assert "Traceback" not in server.log()
+
+
+@pytest.mark.parametrize("flag", ["--port", "--metrics-port"])
+def test_a_busy_port_is_one_clear_message(tmp_path, flag):
+    model = save(scale(2), tmp_path / "m.onnx")
+    # Another server with several ingresses would let a careless one share its port.
+    with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:
+        port = taken.getsockname()[1]
+        result = ortserve("serve", model, "--port", 0, "--http-workers", 2, flag, port)
+    assert result.returncode == 1
+    assert result.stderr == (
+        f"Error: Port {port} on 127.0.0.1 is already in use. Choose another with {flag}.\n"
+    )
+
+
+def test_a_users_own_app_and_kubernetes_service_links_are_harmless(tmp_path, monkeypatch):
+    for name in ("app.py", "workers.py"):
+        (tmp_path / name).write_text("raise SystemExit('shadowed')")
+    monkeypatch.chdir(tmp_path)
+    links = {"ORTSERVE_PORT": "tcp://10.0.0.1:80", "ORTSERVE_METRICS_PORT": "tcp://10.0.0.1:81"}
+    with serving(save(scale(2), tmp_path / "m.onnx"), env=links) as server:
+        assert server.http.get("/v2/models/m/ready").status_code == 200
+        (listening,) = psutil.Process(server.process.pid).net_connections("tcp")
+        assert listening.laddr.ip == "127.0.0.1"

@@ -1,0 +1,38 @@
+import math
+
+import pytest
+
+from app.scheduling.core import Batch, Request
+from app.supervision.watchdog import Watchdog, patience
+
+
+def batch(predicted=0.01, deadline=30.0, timed=True):
+    return Batch(0, 1, [Request(1, 0, 1, 1, deadline, None)], 1, 1, predicted, timed)
+
+
+@pytest.mark.parametrize(
+    ("running", "overrun", "second_try", "seconds"),
+    [
+        (batch(), 0, False, 5),
+        (batch(deadline=0.2), 0, False, 5),
+        (batch(), 0, True, 15),
+        (batch(predicted=4), 0, False, 40),
+        (batch(predicted=1), 20, False, 30),
+        (batch(deadline=600), 0, False, 100),
+        (batch(deadline=math.inf), 0, False, 600),
+        (batch(predicted=0, timed=False), 0, False, 30),
+    ],
+)
+def test_patience(running, overrun, second_try, seconds):
+    assert patience(running, 0.0, overrun, second_try) == seconds
+
+
+def test_a_batch_is_timed_from_when_the_one_before_it_returned():
+    watchdog = Watchdog()
+    watchdog.sent(batch(), 0.0)
+    watchdog.sent(batch(), 0.0)
+    watchdog.returned(0, 4.0)
+    assert not watchdog.is_overdue(0, 8.9, lambda _: (0, False))
+    assert watchdog.is_overdue(0, 9.1, lambda _: (0, False))
+    watchdog.returned(0, 9.2)
+    assert not watchdog.is_overdue(0, 100.0, lambda _: (0, False))
