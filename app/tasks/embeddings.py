@@ -122,5 +122,6 @@ def openapi_paths(models: Iterable[Model]) -> dict[str, Any]:
             "usage": usage,
         }
     )
+    error = record({"message": {"type": "string"}, "type": {"type": "string"}})
     summary = "One vector for each text"
-    return {"/v1/embeddings": text_routes.path_item("embeddings", summary, request, reply)}
+    return {"/v1/embeddings": text_routes.path_item("embeddings", summary, request, reply, error)}

@@ -135,4 +135,4 @@ def openapi_paths(models: Iterable[Model]) -> dict[str, Any]:
         }
     )
     summary = "Documents by relevance to a query, best first"
-    return {"/v1/rerank": text_routes.path_item("rerank", summary, request, reply)}
+    return {"/v1/rerank": text_routes.path_item("rerank", summary, request, reply, error=string)}

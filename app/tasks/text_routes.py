@@ -16,17 +16,6 @@ MAX_CHARACTERS = 16_000_000
 
 Body = TypeVar("Body")
 
-_ERROR = {
-    "type": "object",
-    "required": ["error"],
-    "properties": {
-        "error": {
-            "type": "object",
-            "required": ["message"],
-            "properties": {"message": {"type": "string"}, "type": {"type": "string"}},
-        }
-    },
-}
 _FAILURES = {
     "400": "The request is wrong",
     "401": "The bearer token is missing or wrong",
@@ -89,12 +78,17 @@ def choose_model(call: Call, task: Task, asked: str | None) -> Model:
 
 
 def path_item(
-    operation: str, summary: str, request: dict[str, Any], reply: dict[str, Any]
+    operation: str,
+    summary: str,
+    request: dict[str, Any],
+    reply: dict[str, Any],
+    error: dict[str, Any],
 ) -> dict[str, Any]:
     def content(schema: dict[str, Any]) -> dict[str, Any]:
         return {"content": {"application/json": {"schema": schema}}}
 
-    failures = {code: {"description": why, **content(_ERROR)} for code, why in _FAILURES.items()}
+    failed = content(record({"error": error}))
+    failures = {code: {"description": why, **failed} for code, why in _FAILURES.items()}
     return {
         "post": {
             "operationId": operation,

@@ -1,0 +1,184 @@
+"""/v1/embeddings and /v1/rerank, against what sentence-transformers gave for the same texts."""
+
+import asyncio
+import json
+import shutil
+
+import jsonschema
+import numpy as np
+import openai
+import pytest
+from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer
+
+from tests.graphs import build, constant, node, save, tensor
+from tests.serving import MINILM, serving
+from tests.tasks.cross_encoder import write_cross_encoder
+from tests.tasks.texts import DOCUMENTS, LONG_QUERY, QUERY, REFERENCES, TEXTS
+
+NAME = "all-MiniLM-L6-v2"
+EXPECTED = np.load(REFERENCES)
+TOKENIZER = "Xenova/all-MiniLM-L6-v2", "tokenizer.json"
+
+
+def write_counter(folder, shape):
+    """A reranker whose logit is a tenth of its pair's tokens. Its files name no activation."""
+    nodes = [
+        node("Cast", ["attention_mask"], ["mask"], to=1),
+        node("ReduceSum", ["mask", "axis"], ["count"]),
+        node("Mul", ["count", "tenth"], ["logits"]),
+    ]
+    inputs = [tensor(name, "INT32", shape) for name in ("input_ids", "attention_mask")]
+    constants = [constant("axis", [1], np.int64), constant("tenth", 0.1)]
+    outputs = [tensor("logits", "FP32", [shape[0], 1])]
+    save(build(nodes, inputs, outputs, constants), folder / "model.onnx")
+    shutil.copyfile(hf_hub_download(*TOKENIZER), folder / "tokenizer.json")
+    (folder / "model.yaml").write_text("task: rerank\n")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    root = tmp_path_factory.mktemp("text")
+    folders = write_cross_encoder(root / "marco"), write_counter(root / "counter", [1, 12])
+    with serving(MINILM, *folders, "--deadline-ms", 150_000) as server:
+        yield server
+
+
+@pytest.fixture
+def client(server):
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0) as client:
+        yield client
+
+
+def vectors_of(reply):
+    assert [item.index for item in reply.data] == list(range(len(reply.data)))
+    return np.array([item.embedding for item in reply.data])
+
+
+def assert_original(vectors, indices):
+    np.testing.assert_allclose(np.linalg.norm(vectors, axis=1), 1, atol=1e-5)
+    assert (vectors * EXPECTED["vectors"][indices]).sum(1).min() > 0.9999
+
+
+def rerank(server, **body):
+    reply = server.http.post("/v1/rerank", json={"model": "marco", "query": QUERY, **body})
+    assert reply.status_code == 200, reply.text
+    return reply.json()["results"]
+
+
+def test_a_list_of_mixed_lengths_and_scripts_matches_the_original(client):
+    reply = client.embeddings.create(model=NAME, input=TEXTS)
+    assert_original(vectors_of(reply), slice(None))
+    assert reply.usage.prompt_tokens == reply.usage.total_tokens == EXPECTED["tokens"].sum()
+    assert reply.model == NAME
+
+
+@pytest.mark.parametrize("index", [0, 1, 9, 18])
+def test_a_string_alone_matches_the_original_as_floats(client, index):
+    reply = client.embeddings.create(model=NAME, input=TEXTS[index], encoding_format="float")
+    assert_original(vectors_of(reply), [index])
+
+
+async def test_answers_do_not_change_under_load(server):
+    random = np.random.default_rng(0)
+    picks = [random.integers(19, size=random.integers(1, 4)) for _ in range(48)]
+    async with openai.AsyncOpenAI(base_url=f"{server.url}/v1", api_key="none") as client:
+        replies = await asyncio.gather(
+            *(client.embeddings.create(model=NAME, input=[TEXTS[i] for i in p]) for p in picks)
+        )
+    for reply, indices in zip(replies, picks, strict=True):
+        assert_original(vectors_of(reply), indices)
+
+
+def test_token_ids_give_their_texts_vectors_even_when_cut(client):
+    tokenizer = Tokenizer.from_file(hf_hub_download(*TOKENIZER)).compile()
+    short, long = (tokenizer.encode(TEXTS[i], padding=None, truncation=None).ids for i in (3, -1))
+    assert len(long) > 512
+    assert_original(vectors_of(client.embeddings.create(model=NAME, input=short)), [3])
+    both = vectors_of(client.embeddings.create(model=NAME, input=[long, short]))
+    np.testing.assert_allclose(both, EXPECTED["vectors"][[-1, 3]], atol=1e-5)
+
+
+def test_a_huge_text_is_cut_like_any_other(client):
+    assert_original(vectors_of(client.embeddings.create(model=NAME, input=TEXTS[-1] * 900)), [-1])
+
+
+def test_dimensions_keeps_the_first_and_scales_them_again(client):
+    (vector,) = vectors_of(client.embeddings.create(model=NAME, input=TEXTS[3], dimensions=16))
+    first = EXPECTED["vectors"][3, :16]
+    np.testing.assert_allclose(vector, first / np.linalg.norm(first), atol=1e-4)
+
+
+@pytest.mark.parametrize("model", [None, "Xenova/all-MiniLM-L6-v2"])
+def test_the_only_model_may_go_unnamed_or_by_its_hub_id(server, model):
+    assert server.http.post("/v1/embeddings", json={"model": model, "input": "a"}).is_success
+
+
+def test_an_unknown_name_is_never_answered_by_another_model(client):
+    with pytest.raises(openai.NotFoundError, match=f"served for embeddings: {NAME}"):
+        client.embeddings.create(model="text-embedding-3-small", input="a")
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "status", "words"),
+    [
+        ("embeddings", {}, 400, "`input`"),
+        ("embeddings", {"input": []}, 400, "empty"),
+        ("embeddings", {"input": [[101], []]}, 400, "text 1 has no tokens"),
+        ("embeddings", {"input": ["a", 5]}, 400, "only strings"),
+        ("embeddings", {"input": [None]}, 400, "input[0]"),
+        ("embeddings", {"input": [101, 30522]}, 400, "token id 30522"),
+        ("embeddings", {"input": [-1]}, 400, "token id -1"),
+        ("embeddings", {"input": [2**70]}, 400, "token id"),
+        ("embeddings", {"input": "\ud800"}, 400, "JSON"),
+        ("embeddings", {"input": ["a"] * 2049}, 400, "2048"),
+        ("embeddings", {"input": "a", "dimensions": 385}, 400, "gives 384"),
+        ("embeddings", {"input": "a", "dimensions": 0}, 400, "dimensions"),
+        ("embeddings", {"input": "a", "encoding_format": "hex"}, 400, "encoding_format"),
+        ("embeddings", {"input": ["a", "a " * 511], "truncate": False}, 400, "1 has 513 tokens"),
+        ("embeddings", {"input": "a", "model": "marco"}, 400, "does not do embeddings"),
+        ("rerank", {"query": "a", "documents": ["b"]}, 400, "counter, marco"),
+        ("rerank", {"model": "marco", "query": "a", "documents": "b"}, 400, "documents"),
+        ("rerank", {"model": "marco", "query": "a" * 9000, "documents": [""] * 2000}, 413, "limit"),
+    ],
+)
+def test_a_wrong_request_is_told_why(server, route, body, status, words):
+    reply = server.http.post(f"/v1/{route}", content=json.dumps(body))
+    assert reply.status_code == status
+    error = reply.json()["error"]
+    assert words in (error["message"] if route == "embeddings" else error)
+
+
+@pytest.mark.parametrize(("query", "key"), [(QUERY, "scores"), (LONG_QUERY, "long_query_scores")])
+def test_scores_match_the_original_and_come_best_first(server, query, key):
+    results = rerank(server, query=query, documents=DOCUMENTS)
+    order = np.argsort(-EXPECTED[key])
+    assert [result["index"] for result in results] == order.tolist()
+    scores = [result["relevance_score"] for result in results]
+    np.testing.assert_allclose(scores, EXPECTED[key][order], atol=1e-3, rtol=0)
+
+
+def test_top_n_with_documents_as_objects_and_returned(server):
+    documents = [{"text": text} for text in DOCUMENTS[:5]]
+    (best,) = rerank(server, documents=documents, top_n=1, return_documents=True)
+    assert (best["index"], best["document"]) == (3, documents[3])
+    assert len(rerank(server, documents=documents[:2], top_n=9)) == 2
+    assert rerank(server, documents=[]) == []
+
+
+def test_a_fixed_shape_is_filled_and_the_default_activation_is_a_sigmoid(server):
+    results = rerank(server, model="counter", query="a", documents=["b", "b " * 50, "b c"])
+    assert [result["index"] for result in results] == [1, 2, 0]
+    expected = 1 / (1 + np.exp(-np.array([1.2, 0.6, 0.5])))
+    np.testing.assert_allclose([r["relevance_score"] for r in results], expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("route", ["/v1/embeddings", "/v1/rerank"])
+def test_the_openapi_document_describes_requests_replies_and_errors(server, route):
+    operation = server.http.get("/openapi.json").json()["paths"][route]["post"]
+    request = operation["requestBody"]["content"]["application/json"]["schema"]
+    jsonschema.validate(request["examples"][0], request)
+    for body, status in ((request["examples"][0], "200"), ({}, "400")):
+        schema = operation["responses"][status]["content"]["application/json"]["schema"]
+        jsonschema.validate(server.http.post(route, json=body).json(), schema)
