@@ -58,8 +58,7 @@ async def infer(request: Request) -> Reply:
         call.refuse_if_hopeless(model)
         request_id, wanted = envelope.id, _wanted(envelope, signature)
         inputs = await _read_inputs(envelope.inputs, lifted, tail, signature)
-    if signature.max_rows:
-        _check_rows(inputs, model, signature.max_rows)
+    rows = _count_rows(inputs, model, signature.max_rows) if signature.max_rows else 0
     for name, array in inputs.items():
         if (port := signature.inputs[name]).graph_shape is not None:
             inputs[name] = to_graph(array, port)
@@ -67,6 +66,9 @@ async def infer(request: Request) -> Reply:
         outputs = await model.task.infer(call, inputs)
     else:
         outputs = await call.infer(model, inputs, tuple(wanted))
+    if rows:
+        # Triton's statistics count these rows, also where the scheduler sees one indivisible job.
+        call.rows = rows
     return await _reply(model, request_id, outputs, wanted)
 
 
@@ -169,8 +171,8 @@ def _binary_size(tensor: Input, available: int) -> int | None:
     return size
 
 
-def _check_rows(inputs: Tensors, model: Model, most: int) -> None:
-    first = None
+def _count_rows(inputs: Tensors, model: Model, most: int) -> int:
+    first, rows = None, 0
     for name, array in inputs.items():
         if not array.ndim or name in model.findings.shared_inputs:
             continue
@@ -185,6 +187,7 @@ def _check_rows(inputs: Tensors, model: Model, most: int) -> None:
                 f"input {quoted(name)} expects {len(inputs[first])} rows, as {quoted(first)} has, "
                 f"got {rows}"
             )
+    return rows
 
 
 async def _reply(model: Model, request_id: str | None, outputs: Tensors, wanted: Wanted) -> Reply:

@@ -37,6 +37,8 @@ async def predict(request: Request) -> Reply:
         results = [await call.infer(model, feeds[0].tensors, wanted)]
     else:
         results = await call.infer_all(model, [feed.tensors for feed in feeds], wanted)
+    if signature.max_rows:
+        call.rows = sum(len(feed.rows) for feed in feeds)
     pieces = [b'{"predictions":', *await write_predictions(feeds, results, signature), b"}"]
     return Reply(pieces if len(pieces) > 3 else [b"".join(pieces)])
 
