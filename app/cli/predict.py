@@ -8,14 +8,10 @@ import typer
 from typer import Argument, Option
 
 from app.bulk.job import Job, Shard
+from app.cli.options import Device, Precision, PrecisionOption
 
 _CSV = "CSV input"
 _SERVER = "Using a running server"
-
-
-class Precision(StrEnum):
-    fp32 = "fp32"
-    fp16 = "fp16"
 
 
 class OnError(StrEnum):
@@ -56,11 +52,9 @@ def predict(
     shard: Annotated[
         str | None, Option(metavar="I/N", help="Do part I of N, counted from 0; see `merge`.")
     ] = None,
-    device: Annotated[str, Option(help="auto, cpu, cuda or cuda:0,2.")] = "auto",
+    device: Device = "auto",
     workers: Annotated[int | None, Option(min=1, help="Worker processes in total.")] = None,
-    precision: Annotated[
-        Precision, Option(help="fp16 is faster, and less exact.")
-    ] = Precision.fp32,
+    precision: PrecisionOption = Precision.fp32,
     url: Annotated[str | None, Option(help="Its address.", rich_help_panel=_SERVER)] = None,
     api_key: Annotated[
         str | None, Option(envvar="ORTSERVE_API_KEY", help="Its key.", rich_help_panel=_SERVER)
@@ -91,7 +85,7 @@ def predict(
         output=output,
         device=device,
         workers=workers,
-        precision=precision.value,
+        precision=precision.literal(),
         url=url,
         api_key=api_key,
         concurrency=concurrency,
