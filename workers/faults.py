@@ -9,7 +9,7 @@ _OUT_OF_MEMORY = re.compile(
     r"|ALLOCATION_FAILED|cudaErrorMemoryAllocation"
 )
 _LIBRARY_FAILURE = re.compile(
-    r"\b(?:CUDA|CUBLAS|CUDNN|CUDNN_FE|CURAND|CUFFT|CUSPARSE|NCCL) (?:failure|error) (?:-?\d+|cuda\w+)"
+    r"\b(?:CUDA|CUBLAS|CUDNN(?:_FE)?|CURAND|CUFFT|CUSPARSE|NCCL) (?:failure|error) -?\d+"
     r"|\bcudaError[A-Z]\w+"
 )
 # cuDNN's way to turn down a shape, such as an image smaller than the kernel.

@@ -48,7 +48,7 @@ def keeps_multiples(node: Node, counts: list[int], values: Values) -> bool:
 def indexes_own_row(node: Node, batch_axis: int, row_size: int, values: Values) -> bool:
     """Whether this is `data[arange(rows), ...]`, as exported attention masks have it.
 
-    The indices count rows along `batch_axis`, and a row has `row_size` entries of the data's axis 0.
+    The indices count rows along `batch_axis`, and a row takes `row_size` entries of the data.
     """
     plain = not node.attribute("axis") and not node.attribute("batch_dims")
     if node.operator not in ("Gather", "GatherND") or not plain:

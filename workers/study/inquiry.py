@@ -16,7 +16,7 @@ from workers.study.counting import TRACED_ROWS
 from workers.study.outline import Outline
 from workers.study.probe import Probe, Rejected, read_sample, shapes_of, take_rows
 from workers.study.rows import find_mixing
-from workers.study.samples import free_axes, guess_shape, make_inputs, make_values
+from workers.study.samples import SHORT, free_axes, guess_shape, is_width, make_inputs, make_values
 from workers.study.trace import Trace, Tracer
 from workers.tensors import Tensors
 
@@ -82,7 +82,9 @@ class _Inquiry:
     def _may_have_rows(self, spec: TensorSpec) -> bool:
         if spec.name in self._outline.constants:
             return False
-        return bool(self._declared.independent_rows) if spec.shape is None else 0 in free_axes(spec)
+        if spec.shape is None:
+            return bool(self._declared.independent_rows)
+        return 0 in free_axes(spec) and not is_width(spec.shape[0], self._found)
 
     def _batched(self) -> list[TensorSpec]:
         return [spec for spec in self._found.inputs if spec.name not in self._found.shared_inputs]
@@ -111,9 +113,7 @@ class _Inquiry:
             candidates = experiments.padding_candidates(self._found, maskless=True)
             self._learn(padding=next(map(self._with_declared_axes, candidates), None))
             answer = "yes" if self._found.padding else "no"
-            self._say(
-                PADDING, answer, "declared; the outputs to trim are told by their axes' names"
-            )
+            self._say(PADDING, answer, "declared, and not checked")
 
     def _with_declared_axes(self, padding: Padding) -> Padding | None:
         shape = next(spec.shape for spec in self._found.inputs if spec.name == padding.mask)
@@ -128,8 +128,10 @@ class _Inquiry:
     def _find_mixing(self, example: Tensors) -> str | None:
         """Why requests must not merge, or None where the graph and the experiments agree."""
         batched = self._batched()
+        if doubt := self._ambiguous_input():
+            return doubt
         if not any(spec.name in example for spec in batched):
-            return "no input has a free first dimension to count rows"
+            return "no input has a free first dimension that counts rows"
         mixing = self._examine(example)
         # Not every free first dimension counts rows: x[batch, n] may come with weights[n].
         first = (batched[0].shape or (None,))[0]
@@ -137,17 +139,31 @@ class _Inquiry:
         if mixing and others and not self._declared.independent_rows:
             shared = self._found.shared_inputs
             self._learn(shared_inputs=(*shared, *others))
-            if self._examine(example) is None:
+            # One entry would broadcast against any number of rows, and so hide a pairing.
+            single = [name for name in others if name in example and len(example[name]) == 1]
+            widened = {name: example[name].repeat(SHORT, axis=0) for name in single}
+            if self._examine(example | widened) is None:
                 return None
             self._learn(shared_inputs=shared)
         return mixing
+
+    def _ambiguous_input(self) -> str | None:
+        """An input that one request may give a batch axis, and the next request none."""
+        for spec in self._found.inputs:
+            if spec.shape is None and spec.name in self._found.shared_inputs:
+                return f"the graph does not give the rank of input {spec.name!r}"
+            if spec.name in self._outline.constants and 0 in free_axes(spec):
+                return f"input {spec.name!r} has a default, but no fixed size"
+        return None
 
     def _examine(self, example: Tensors) -> str | None:
         merging = replace(self._found, independent_rows=True)
         rng = np.random.default_rng(3)
         # An optional input is followed as if it were there.
         absent = [spec for spec in self._batched() if spec.name not in example]
-        row = {s.name: make_values(s, guess_shape(s, 1, 8), merging, rng) for s in absent} | example
+        row = {
+            s.name: make_values(s, guess_shape(s, 1, SHORT), merging, rng) for s in absent
+        } | example
         try:
             self._tracer = self._tracer or Tracer(
                 self._outline, merging, self._recipe, self._device
@@ -195,14 +211,15 @@ class _Inquiry:
             with contextlib.suppress(Rejected):
                 self._probe.alone(self._found, take_rows(self._found, example, [0, 0]))
         free = {spec.name: free_axes(spec) for spec in self._found.inputs}
-        first = int(self._found.independent_rows)
-        if not any(axis >= first for name in example for axis in free[name]):
+        if self._found.independent_rows:
+            free |= {spec.name: [a for a in free_axes(spec) if a > 0] for spec in self._batched()}
+        if not any(free[name] for name in example):
             return None
         # Each axis grows by its own factor where the model allows it, to tell height from width.
         for step in (1, 0):
             larger = dict(example)
             for name, array in example.items():
-                for order, axis in enumerate(axis for axis in free[name] if axis >= first):
+                for order, axis in enumerate(free[name]):
                     size = array.shape[axis] * (2 + step * order)
                     larger[name] = larger[name].take(range(size), axis, mode="wrap")
             with contextlib.suppress(Rejected):

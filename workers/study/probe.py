@@ -15,11 +15,11 @@ from workers.faults import DeviceError, LoadError, classify
 from workers.findings import Findings, TensorSpec
 from workers.plain import PlainRunner
 from workers.runner import run
-from workers.study.samples import guess_shape, make_inputs
+from workers.study.samples import SHORT, guess_shape, is_width, make_inputs
 from workers.tensors import DTYPES, Array, Shape, Tensors
 
 # For free dimensions: a short text, then sizes that deep convolutions accept, then the least.
-_SIZES = (8, 64, 224, 3, 2, 1)
+_SIZES = (SHORT, 64, 224, 3, 2, 1)
 _MOST_ELEMENTS = 1 << 22
 _PATIENCE_SECONDS = 60.0
 _STEERED_PATIENCE_SECONDS = 2.0
@@ -74,13 +74,17 @@ class Probe:
 
     def find_example(self, findings: Findings) -> Tensors:
         """Small random inputs that the model accepts. Raises Rejected with its first objection."""
+
+        def first(spec: TensorSpec, size: int) -> int:
+            return size if spec.shape and is_width(spec.shape[0], findings) else 1
+
         objections = []
         for size in _SIZES:
             required = (spec for spec in findings.inputs if not spec.optional)
-            shapes = {spec.name: guess_shape(spec, 1, size) for spec in required}
+            shapes = {spec.name: guess_shape(spec, first(spec, size), size) for spec in required}
             # Where values set sizes, 64 small integers already multiply to more than any memory.
             largest = max(map(math.prod, shapes.values()), default=0)
-            if size > _SIZES[0] and (findings.steered or largest > _MOST_ELEMENTS):
+            if size > SHORT and (findings.steered or largest > _MOST_ELEMENTS):
                 continue
             example = example_of(replace(findings, example_shapes=shapes))
             try:

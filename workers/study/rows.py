@@ -126,9 +126,14 @@ class _Follower:
             raise Mixed(f"{node} depends on a row's position in the batch")
         if cause := _special_cause(node, output, rows):
             raise Mixed(f"{node} {cause}")
-        if (index := operators.SHAPE_INPUTS.get(operator)) and node.input(index):
-            if self.state(node.inputs[index]) not in (Whole.FIXED, Whole.COUNT):
-                raise Mixed(f"{node} takes its shape from the values of a request")
+        shaping = 1 if operator in operators.RESHAPES else operators.SHAPE_INPUTS.get(operator)
+        if shaping and self.state(node.input(shaping)) not in (Whole.FIXED, Whole.COUNT):
+            raise Mixed(f"{node} takes its shape from the values of a request")
+        if operator == "ArrayFeatureExtractor" and list(rows) == [1]:
+            # It lays out its indices flat, along the last axis of its result.
+            shape = self._shape(node.inputs[1])
+            outer, inner = math.prod(shape[: first.axis]), math.prod(shape[first.axis + 1 :])
+            return self._placed(node, output, Rows(0, first.outer * outer, first.inner * inner))
         if operator in operators.RESHAPES:
             return self._reshaped(node, output, first)
         for index, state in rows.items():
@@ -157,8 +162,6 @@ class _Follower:
             raise Mixed(f"{node} works across the batch axis")
 
     def _reshaped(self, node: Node, output: str, state: Rows) -> Rows:
-        if self.state(node.input(1)) not in (Whole.FIXED, Whole.COUNT):
-            raise Mixed(f"{node} takes its shape from the values of a request")
         before, after = self._shape(node.inputs[0]), self._shape(output)
         axis = self._batch_axis(node, output)
         outer = math.prod(before[: state.axis]) * state.outer / (math.prod(after[:axis]) or 1)

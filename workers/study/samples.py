@@ -8,7 +8,7 @@ from workers.findings import Findings, TensorSpec
 from workers.tensors import DTYPES, Array, Shape, Tensors
 
 _WORDS = ["tea", "green tea", "café", "a", "the quick brown fox", "1", "b", "over the lazy dog"]
-_SHORT = 8
+SHORT = 8
 
 
 def make_inputs(
@@ -41,7 +41,7 @@ def make_shapes(findings: Findings, rows: int, length: int | None) -> dict[str, 
         example = findings.example_shapes.get(spec.name)
         if example is None and spec.optional:
             continue
-        shape = list(guess_shape(spec, 1, _SHORT) if example is None else example)
+        shape = list(guess_shape(spec, 1, SHORT) if example is None else example)
         if spec.name not in findings.shared_inputs:
             if length is not None:
                 axes = _length_axes(spec, shape, findings)
@@ -65,6 +65,11 @@ def guess_shape(spec: TensorSpec, first: int, others: int) -> Shape:
 
 def free_axes(spec: TensorSpec) -> list[int]:
     return [axis for axis, dim in enumerate(spec.shape or ()) if not isinstance(dim, int)]
+
+
+def is_width(dim: int | str | None, findings: Findings) -> bool:
+    """Whether this symbol names a later axis of some input, and so does not count rows."""
+    return isinstance(dim, str) and any(dim in (spec.shape or ())[1:] for spec in findings.inputs)
 
 
 def is_mask(spec: TensorSpec) -> bool:

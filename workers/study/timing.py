@@ -15,7 +15,7 @@ _BUDGET_SECONDS = 1.2
 _ROWS = (1, 4, 16, 64, 256)
 _LENGTHS = (32, 128, 512)
 # A batch this quick is timed again, since one interruption would outweigh it.
-_REPEAT_UNDER_SECONDS = 0.002
+_REPEAT_UNDER_SECONDS = 0.01
 # Once a batch takes this long, and many times the smallest, larger ones teach nothing new.
 _ENOUGH_SECONDS, _ENOUGH_RATIO = 0.002, 30
 

@@ -1,0 +1,190 @@
+import numpy as np
+import onnxruntime as ort
+import pytest
+
+from tests.workers.models import CPU, Loaded, floats, loaded, minilm, x_to_y
+from workers.faults import LoadError
+from workers.findings import Padding
+from workers.loading import load
+from workers.recipe import Declared
+from workers.runner import run
+from workers.study.samples import make_inputs
+
+# It runs only where a row has 13 values, which its signature does not say.
+FUSSY = (
+    "(float[n,k] x) => (float[n,13] y) <float[13] w = {1,1,1,1,1,1,1,1,1,1,1,1,2}, "
+    "int64[2] shape = {0, 13}> { s = Reshape(x, shape) y = Mul(s, w) }"
+)
+
+
+def masked(body, output="float[n,1]"):
+    signature = f"(float[n,t] x, float[n,t] mask) => ({output} y) <int64[1] one = {{1}}>"
+    return f"{signature} {{ kept = Mul(x, mask) {body} }}"
+
+
+@pytest.fixture(scope="module")
+def encoder():
+    return Loaded(minilm())
+
+
+def test_minilm_is_known_whole(encoder):
+    findings = encoder.findings
+    assert findings.independent_rows
+    axes = {"input_ids": 1, "attention_mask": 1, "token_type_ids": 1}
+    assert findings.padding == Padding("attention_mask", axes, {"last_hidden_state": (1,)})
+    assert findings.index_ranges == {"input_ids": (-30522, 30521), "token_type_ids": (-2, 1)}
+    assert findings.max_length == 512
+    assert findings.output_shapes == {
+        "last_hidden_state": (("input_ids", 0), ("input_ids", 1), 384)
+    }
+    assert 8 * 512 <= findings.max_units <= 64 * 512
+    assert len(encoder.timings) >= 2
+
+
+def test_minilm_rows_keep_their_answers_whatever_their_masks(encoder):
+    rng = np.random.default_rng(0)
+    feeds = [make_inputs(encoder.findings, 2, n, rng, left_padded=n == 9) for n in (4, 9, 30, 6)]
+    feeds[3]["attention_mask"][1] = 0
+    session = ort.InferenceSession(minilm())
+    for feed, answer in zip(feeds, encoder.run(*feeds), strict=True):
+        [expected] = session.run(None, feed)
+        np.testing.assert_allclose(answer["last_hidden_state"], expected, atol=1e-4)
+
+
+def test_quantised_minilm_is_not_merged():
+    model = Loaded(minilm("model_quantized.onnx"))
+    assert not model.findings.independent_rows
+    assert "DynamicQuantizeLinear" in model.finding("rows independent").reason
+
+
+@pytest.mark.parametrize(
+    ("text", "output_axes"),
+    [
+        (masked("y = ReduceSum(kept, one)"), {}),
+        (masked("y = Relu(kept)", "float[n,t]"), {"y": (1,)}),
+        (masked('y = Einsum<equation="bi,bj->bij">(kept, x)', "float[n,t,t]"), {"y": (1, 2)}),
+    ],
+)
+def test_harmless_padding_is_found_with_the_axes_to_trim(tmp_path, text, output_axes):
+    model = loaded(tmp_path, text)
+    assert model.findings.padding == Padding("mask", {"x": 1, "mask": 1}, output_axes)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        masked("y = ReduceMean<axes=[1]>(kept)"),
+        masked("y = ReduceMax<axes=[1]>(kept)"),
+        masked("y = Softmax(kept)", "float[n,t]"),
+        masked("y = Concat<axis=1>(kept, kept)", "float[n,u]"),
+        "(float[n,t] x) => (float[n,t] y) { y = Relu(x) }",
+    ],
+)
+def test_harmful_or_unmasked_padding_is_not_used(tmp_path, text):
+    findings = loaded(tmp_path, text).findings
+    assert findings.independent_rows
+    assert findings.padding is None
+
+
+def test_padding_can_be_declared_either_way(tmp_path):
+    text = "(float[n,t] x) => (float[n,t] y) { y = Relu(x) }"
+    model = loaded(tmp_path, text, declared=Declared(harmless_padding=True))
+    assert model.findings.padding == Padding("x", {"x": 1}, {"y": (1,)})
+    text = masked("y = ReduceSum(kept, one)")
+    model = loaded(tmp_path, text, declared=Declared(harmless_padding=False))
+    assert model.findings.padding is None
+    assert model.finding("padding").warning
+
+
+@pytest.mark.parametrize(
+    ("body", "ranges"),
+    [
+        ("y = Gather(table, i)", {"i": (-3, 2)}),
+        ("c = Cast<to=6>(i) d = Identity(c) y = Gather(table, d)", {"i": (-3, 2)}),
+        ("a = Gather(table, i) b = Gather(short, i) y = Add(a, b)", {"i": (-2, 1)}),
+        ("c = Mod(i, three) y = Gather(table, c)", {}),
+    ],
+)
+def test_index_ranges_follow_only_unchanged_values(tmp_path, body, ranges):
+    constants = "float[3] table = {1, 2, 3}, float[2] short = {1, 2}, int64 three = {3}"
+    text = f"(int64[n] i) => (float[n] y) <{constants}> {{ {body} }}"
+    assert loaded(tmp_path, text).findings.index_ranges == ranges
+
+
+@pytest.mark.parametrize(("step", "limit"), [("Add(p, two)", 28), ("Min(p, last)", None)])
+def test_the_position_table_limits_length_unless_positions_are_clamped(tmp_path, step, limit):
+    text = (
+        f"(float[n,t] x) => (float[n,t] y) <float[30] table = {{{','.join('1' * 30)}}}, "
+        "int64 zero = {0}, int64 one = {1}, int64 two = {2}, int64 last = {29}> {"
+        f"s = Shape(x) t = Gather(s, one) p = Range(zero, t, one) q = {step} "
+        "e = Gather(table, q) y = Add(x, e) }"
+    )
+    assert loaded(tmp_path, text).findings.max_length == limit
+
+
+def test_output_shapes_tell_height_from_width(tmp_path):
+    text = "(float[n,h,w] x) => (float[n,a,b] y) { y = Transpose<perm=[0,2,1]>(x) }"
+    assert loaded(tmp_path, text).findings.output_shapes == {"y": (("x", 0), ("x", 2), ("x", 1))}
+
+
+def test_an_output_sized_by_values_has_no_predicted_shape(tmp_path):
+    model = loaded(tmp_path, x_to_y("y = NonZero(x)", output="int64[2,m]"))
+    assert model.findings.output_shapes == {}
+    assert model.run({"x": np.zeros((2, 4), np.float32)})[0]["y"].shape == (2, 0)
+
+
+def test_a_model_that_random_inputs_cannot_run_is_served_unmerged(tmp_path):
+    model = loaded(tmp_path, FUSSY)
+    line = model.finding("rows independent")
+    assert (model.findings.independent_rows, model.timings, line.warning) == (False, [], True)
+    assert all(key in line.reason for key in ("`sample`", "`independent_rows`", "model.yaml"))
+    assert model.run({"x": np.ones((1, 13), np.float32)})[0]["y"].sum() == 14
+
+
+def test_a_sample_lets_it_be_studied_and_timed_on_every_worker(tmp_path):
+    np.savez(tmp_path / "sample.npz", x=floats(2, 13).astype(np.float64))
+    model = loaded(tmp_path, FUSSY, declared=Declared(sample=str(tmp_path / "sample.npz")))
+    assert model.findings.independent_rows
+    runner, findings, timings = load(model.recipe, model.findings, CPU)
+    assert findings == model.findings
+    assert timings[0].length == 13
+    assert run(runner, [{"x": np.ones((1, 13), np.float32)}], ["y"])[0]["y"].sum() == 14
+
+
+@pytest.mark.parametrize(
+    ("arrays", "words"),
+    [
+        ({"z": floats(1, 13)}, r"holds \['z'\]"),
+        ({"x": floats(1, 5)}, "rejects the sample"),
+        ({"x": np.array([["a"]])}, "not FP32"),
+        (None, "cannot be read"),
+    ],
+)
+def test_a_bad_sample_is_named(tmp_path, arrays, words):
+    path = tmp_path / "sample.npz"
+    np.savez(path, **arrays) if arrays else path.write_text("1,2,3")
+    with pytest.raises(LoadError, match=words):
+        loaded(tmp_path, FUSSY, declared=Declared(sample=str(path)))
+
+
+def test_a_loop_that_random_inputs_never_end_is_stopped(tmp_path):
+    text = (
+        '(float x) => (float y) <float zero = {0}, bool go = {1}> { y = Loop("", go, x) <body = '
+        "b (int64 i, bool c, float v) => (bool d, float w) "
+        "{ w = Abs(v) d = Greater(w, zero) }> }"
+    )
+    model = loaded(tmp_path, text)
+    assert "still running" in model.finding("rows independent").reason
+    assert model.run({"x": np.array(0, np.float32)})[0]["y"] == 0
+
+
+def test_an_input_that_sets_a_shape_is_tried_only_small(tmp_path):
+    model = loaded(tmp_path, "(int64[k] s) => (float[] y) { y = ConstantOfShape(s) }")
+    assert [timing.length for timing in model.timings] == [1]
+    assert model.findings.output_shapes == {}
+
+
+@pytest.mark.parametrize("operator", ["Div", "Mod"])
+def test_integer_division_by_zero_does_not_end_the_process(tmp_path, operator):
+    text = f"(int64[n] a) => (int64[n] y) {{ zero = Sub(a, a) y = {operator}(a, zero) }}"
+    assert loaded(tmp_path, text).finding("rows independent").answer == "unknown"

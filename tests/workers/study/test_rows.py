@@ -1,0 +1,152 @@
+import numpy as np
+import onnxruntime as ort
+import pytest
+from skl2onnx import to_onnx
+from sklearn.ensemble import GradientBoostingRegressor, RandomForestClassifier
+from sklearn.linear_model import LogisticRegression
+from sklearn.neighbors import KNeighborsRegressor
+from sklearn.neural_network import MLPClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.svm import SVC
+
+from tests.workers.models import DEPENDENT, floats, loaded, parse, x_to_y
+from workers.recipe import Declared
+
+INDEPENDENT = {
+    "softmax": x_to_y("y = Softmax<axis=1>(x)"),
+    "transposed": x_to_y("t = Transpose(x) s = Softmax<axis=0>(t) y = Transpose(s)"),
+    "heads_folded_into_rows": x_to_y(
+        "h = Reshape(x, pairs) s = Softmax(h) shape = Shape(x) y = Reshape(s, shape)",
+        "int64[2] pairs = {-1, 2}",
+    ),
+    "ones_like": x_to_y("s = Shape(x) o = ConstantOfShape<value=float[1] {1}>(s) y = Add(x, o)"),
+    "width": x_to_y("s = Shape<start=1>(x) f = Cast<to=1>(s) y = Div(x, f)"),
+    "einsum": x_to_y('y = Einsum<equation="bi,bi->b">(x, x)', output="float[n]"),
+    "unused_mixing": x_to_y("m = ReduceMax(x) y = Relu(x)"),
+    "branch": x_to_y(
+        "y = If(c) <then_branch = a () => (float[n,4] p) { p = Softmax(x) },"
+        "else_branch = b () => (float[n,4] p) { p = Neg(x) }>",
+        "bool c = {1}",
+    ),
+    "loop": x_to_y(
+        "y = Loop(turns, go, x) <body = a (int64 i, bool c, float[n,4] v) => "
+        "(bool d, float[n,4] w) { d = Identity(c) w = Tanh(v) }>",
+        "int64 turns = {3}, bool go = {1}",
+    ),
+    # How exporters write `x[arange(rows), x.argmax(1)]`, as GPT-2's classifier and CLIP do.
+    "own_row_by_number": x_to_y(
+        "s = Shape(x) b = Gather(s, zero) r = Range(zero, b, one) starts = Mul(r, four) "
+        "best = ArgMax<axis=1, keepdims=0>(x) i = Add(best, starts) f = Reshape(x, flat) "
+        "y = Gather(f, i)",
+        "int64 zero = {0}, int64 one = {1}, int64 four = {4}, int64[1] flat = {-1}",
+        output="float[n]",
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", DEPENDENT)
+def test_rows_that_depend_on_each_other_are_not_merged(tmp_path, kind):
+    text, word = DEPENDENT[kind]
+    model = loaded(tmp_path, text)
+    assert not model.findings.independent_rows
+    assert word in model.finding("rows independent").reason
+
+
+@pytest.mark.parametrize("kind", INDEPENDENT)
+def test_independent_rows_merge_and_keep_their_answers(tmp_path, kind):
+    model = loaded(tmp_path, INDEPENDENT[kind])
+    assert model.findings.independent_rows, model.finding("rows independent").reason
+    feeds = [{"x": floats(rows, 4, seed=rows)} for rows in (1, 3, 2)]
+    session = ort.InferenceSession(model.recipe.path)
+    for feed, answer in zip(feeds, model.run(*feeds), strict=True):
+        np.testing.assert_allclose(answer["y"], session.run(None, feed)[0], rtol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "estimator",
+    [
+        make_pipeline(StandardScaler(), LogisticRegression()),
+        RandomForestClassifier(3, random_state=0),
+        GradientBoostingRegressor(n_estimators=3),
+        MLPClassifier((4,), max_iter=5, random_state=0),
+        SVC(),
+        KNeighborsRegressor(2),
+    ],
+    ids=lambda estimator: type(estimator).__name__,
+)
+def test_scikit_learn_exports_merge(tmp_path, estimator):
+    x = floats(30, 4)
+    estimator.fit(x, np.arange(30) % 3)
+    model = loaded(tmp_path, to_onnx(estimator, x[:1], target_opset=17))
+    assert model.findings.independent_rows, model.finding("rows independent").reason
+    _, answer = model.run({"X": x[:2]}, {"X": x[2:7]})
+    first = answer[model.findings.outputs[0].name]
+    np.testing.assert_allclose(first.ravel(), estimator.predict(x[2:7]), atol=1e-4)
+
+
+def test_experiments_catch_what_the_graph_hides(tmp_path):
+    # With no axes given, Squeeze also drops the batch axis, but only of a lone row.
+    model = loaded(tmp_path, "(float[n,4,1] x) => (float[] y) { y = Squeeze(x) }")
+    assert not model.findings.independent_rows
+
+
+def test_an_axis_that_the_request_chooses_may_be_the_batch_axis(tmp_path):
+    text = "(float[n,2,2,2] x, int64 axis) => (float[n,2,2,2] y) { y = CumSum(x, axis) }"
+    assert "choose the axes" in loaded(tmp_path, text).finding("rows independent").reason
+
+
+def test_old_softmax_works_on_every_axis_from_its_own(tmp_path):
+    text = x_to_y("t = Transpose(x) s = Softmax<axis=0>(t) y = Transpose(s)")
+    assert "Softmax" in loaded(tmp_path, parse(text, opset=11)).finding("rows indep").reason
+
+
+def test_an_output_with_no_batch_axis_cannot_be_split(tmp_path):
+    model = loaded(tmp_path, x_to_y("y = Transpose(x)", output="float[4,n]"))
+    assert "output 'y'" in model.finding("rows independent").reason
+
+
+def test_inputs_with_no_batch_axis_are_shared(tmp_path):
+    model = loaded(
+        tmp_path,
+        "(float[n,k] x, float gain, float[k] weights, float[1] bias) => (float[n,k] y) "
+        "<float[1] bias = {5}> { g = Mul(x, gain) w = Mul(g, weights) y = Add(w, bias) }",
+    )
+    assert model.findings.independent_rows
+    assert set(model.findings.shared_inputs) == {"gain", "weights", "bias"}
+    shared = {"gain": np.array(2, np.float32), "weights": np.float32([1, 3])}
+    _, second = model.run(*({"x": np.float32([[n, n]])} | shared for n in (1, 2)))
+    assert second["y"].tolist() == [[9, 17]]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "(float[n,4] x, float[m,4] w) => (float[n,4] y) { s = Softmax<axis=0>(w) y = Add(x, s) }",
+        "(float[n,8] x, float[] w) => (float[n,8] y) { y = Add(x, w) }",
+        "(float[n] x, float[m] w) => (float[n] y) <float[1] w = {1}> { y = Add(x, w) }",
+        "(float[n,n] x) => (float[n,n] y) { y = Relu(x) }",
+    ],
+)
+def test_an_input_that_may_pair_up_with_the_rows_is_not_taken_as_shared(tmp_path, text):
+    assert not loaded(tmp_path, text).findings.independent_rows
+
+
+def test_a_second_set_of_rows_that_every_row_is_compared_with_is_shared(tmp_path):
+    text = "(float[n,4] x, float[m,4] keys) => (float[n,m] y) { y = Gemm<transB=1>(x, keys) }"
+    findings = loaded(tmp_path, text).findings
+    assert (findings.independent_rows, findings.shared_inputs) == (True, ("keys",))
+
+
+@pytest.mark.parametrize(("kind", "declared"), [("softmax", True), (None, False)])
+def test_a_declaration_wins_with_a_warning(tmp_path, kind, declared):
+    text = DEPENDENT[kind][0] if kind else INDEPENDENT["softmax"]
+    model = loaded(tmp_path, text, declared=Declared(independent_rows=declared))
+    assert model.findings.independent_rows == declared
+    assert model.finding("rows independent").warning
+
+
+def test_a_declaration_that_agrees_gives_no_warning(tmp_path):
+    model = loaded(tmp_path, INDEPENDENT["softmax"], declared=Declared(independent_rows=True))
+    assert not any(line.warning for line in model.findings.report)
