@@ -17,6 +17,8 @@ from workers.tensors import DATATYPES, DTYPES
 
 ORTSERVE = str(Path(sys.executable).with_name("ortserve"))
 MINILM = "hf://Xenova/all-MiniLM-L6-v2"
+# There is no TLS on loopback, and loading certificates takes longer than most tests.
+_PLAIN = {"trust_env": False, "verify": False}
 
 
 def ortserve(*arguments, **options):
@@ -60,7 +62,7 @@ class Server:
         self.process = process
         self.port = port
         self.url = f"http://127.0.0.1:{port}"
-        self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
+        self.http = httpx.Client(base_url=self.url, timeout=60, **_PLAIN)
         self._log_path = log_path
 
     def log(self):
@@ -87,9 +89,7 @@ class Server:
 
     def async_client(self, **options):
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=20)
-        return httpx.AsyncClient(
-            base_url=self.url, timeout=90, trust_env=False, limits=limits, **options
-        )
+        return httpx.AsyncClient(base_url=self.url, timeout=90, limits=limits, **_PLAIN, **options)
 
 
 @contextlib.contextmanager

@@ -1,0 +1,260 @@
+"""Mixed load, checked against plain ONNX Runtime, while workers are killed and frozen at random.
+
+python -m benchmarks.chaos [--seconds 600] [--seed 1] [--without-minilm]
+
+Clients also send bad requests and hang up. It fails on any wrong answer, hang or failed good
+request, and if memory, descriptors or free slots have drifted.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import json
+import random
+import statistics
+import sys
+import tempfile
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import aiohttp
+import numpy as np
+import onnxruntime as ort
+import psutil
+from huggingface_hub import hf_hub_download
+
+from benchmarks.hardware import describe
+from tests import traps
+from tests.graphs import build, constant, node, save, tensor
+from tests.serving import MINILM, serving, wait_until
+from workers.tensors import DATATYPES, DTYPES
+
+HEADER_LENGTH = "Inference-Header-Content-Length"
+CLIENTS = 12
+# The server's own deadline is 30 s, so a reply that takes longer than this is a hang.
+HANG_SECONDS = 40
+
+
+@dataclass
+class Case:
+    model: str
+    body: bytes
+    headers: dict[str, str]
+    # None for a request that must get a 400.
+    expected: dict[str, np.ndarray] | None
+
+
+@dataclass
+class Report:
+    counts: Counter = field(default_factory=Counter)
+    faults: list[str] = field(default_factory=list)
+    # For each round: (memory in MiB, descriptors, bytes held in arenas), read while at rest.
+    levels: list[tuple[float, int, int]] = field(default_factory=list)
+
+
+def write_models(root):
+    table = np.random.default_rng(0).standard_normal((500, 16))
+    masked = build(
+        [
+            node("Gather", ["table", "input_ids"], ["vectors"]),
+            node("Cast", ["attention_mask"], ["flags"], to=1),
+            node("Unsqueeze", ["flags", "last"], ["weights"]),
+            node("Mul", ["vectors", "weights"], ["tokens"]),
+            node("ReduceSum", ["tokens", "middle"], ["total"], keepdims=0),
+        ],
+        [tensor(name, "INT64", ["rows", "length"]) for name in ("input_ids", "attention_mask")],
+        [tensor("tokens", "FP32", ["rows", "length", 16]), tensor("total", "FP32", ["rows", 16])],
+        [constant("table", table), constant("last", [2], "i8"), constant("middle", [1], "i8")],
+    )
+    sparse = build(
+        [node("NonZero", ["x"], ["where"])],
+        [tensor("x", "FP32", ["size"])],
+        [tensor("where", "INT64", [1, None])],
+    )
+    return {
+        "trap": traps.write_trap(root) / "model.onnx",
+        "masked": save(masked, root / "masked.onnx"),
+        "sparse": save(sparse, root / "sparse.onnx"),
+    }
+
+
+def make_inputs(model, rng, bad):
+    if model == "trap":
+        rows = int(rng.choice([1, 1, 1, 7, 5000]))
+        code = traps.RAISE if bad else rng.choice([traps.FINE, traps.BRIEF])
+        return {"x": rng.random((rows, 4), "f4"), "code": np.full((rows, 1), code, "i4")}
+    if model == "sparse":
+        x = (rng.random(int(rng.choice([3, 400, 60_000]))) < 0.5).astype("f4")
+        return {"x": x[None] if bad else x}
+    shape = (int(rng.choice([1, 1, 1, 3])), int(np.clip(rng.lognormal(3, 0.7), 2, 128)))
+    ids = rng.integers(0, 500, shape)
+    if bad:
+        ids[0, -1] = 10**6
+    inputs = {"input_ids": ids, "attention_mask": np.ones(shape, "i8")}
+    return inputs | ({"token_type_ids": np.zeros(shape, "i8")} if model == "minilm" else {})
+
+
+def make_cases(paths, seed):
+    rng, cases = np.random.default_rng(seed), []
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = 1
+    for model, path in paths.items():
+        session = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        names = [output.name for output in session.get_outputs()]
+        for number in range(80):
+            bad = number % 10 == 0
+            inputs = make_inputs(model, rng, bad)
+            expected = None if bad else dict(zip(names, session.run(names, inputs), strict=True))
+            cases.append(Case(model, *encode(inputs, binary=number % 3 > 0), expected))
+    return cases
+
+
+def encode(inputs, binary):
+    described = [
+        {"name": name, "datatype": DATATYPES[array.dtype], "shape": array.shape}
+        | (
+            {"parameters": {"binary_data_size": array.nbytes}}
+            if binary
+            else {"data": array.ravel().tolist()}
+        )
+        for name, array in inputs.items()
+    ]
+    head = json.dumps({"inputs": described, "parameters": {"binary_data_output": binary}}).encode()
+    data = b"".join(array.tobytes() for array in inputs.values()) if binary else b""
+    return head + data, {HEADER_LENGTH: str(len(head))}
+
+
+def is_right(case, body, headers):
+    offset = int(headers.get(HEADER_LENGTH, len(body)))
+    outputs = json.loads(body[:offset])["outputs"]
+    for output in outputs:
+        dtype = DTYPES[output["datatype"]]
+        if "data" in output:
+            values = np.array(output["data"], dtype)
+        else:
+            size = output["parameters"]["binary_data_size"]
+            values, offset = np.frombuffer(body[offset : offset + size], dtype), offset + size
+        expected = case.expected[output["name"]]
+        if tuple(output["shape"]) != expected.shape:
+            return False
+        if not np.allclose(values, expected.ravel(), rtol=1e-3, atol=1e-3):
+            return False
+    return len(outputs) == len(case.expected)
+
+
+async def ask(session, url, case, report):
+    path = f"{url}/v2/models/{case.model}/infer"
+    try:
+        async with session.post(path, data=case.body, headers=case.headers) as response:
+            body = await response.read()
+    except (TimeoutError, aiohttp.ClientError) as error:
+        report.faults.append(f"{case.model}: no reply: {error!r}")
+        return
+    if response.status != (400 if case.expected is None else 200):
+        report.faults.append(f"{case.model}: {response.status} {body[:200]}")
+    elif case.expected is None:
+        report.counts["bad requests refused"] += 1
+    elif is_right(case, body, response.headers):
+        report.counts["right answers"] += 1
+    else:
+        report.faults.append(f"{case.model}: a wrong answer")
+
+
+async def client(session, url, cases, rng, until, report):
+    while time.monotonic() < until:
+        asking = asyncio.ensure_future(ask(session, url, rng.choice(cases), report))
+        if rng.random() < 0.05:
+            await asyncio.sleep(rng.random() * 0.01)
+            report.counts["hang-ups"] += asking.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await asking
+
+
+async def strike(server, rng, until, report):
+    while (now := time.monotonic()) < until - 1:
+        await asyncio.sleep(min(rng.uniform(1, 8), (until - now) / 2))
+        workers = server.children("workers")
+        blow = ("kill", "suspend")[(report.counts["kill"] + report.counts["suspend"]) % 2]
+        with contextlib.suppress(psutil.NoSuchProcess, IndexError):
+            getattr(rng.choice(workers), blow)()
+            report.counts[blow] += 1
+        # Blows that never let a worker start would test nothing but the back-off.
+        await asyncio.sleep(1)
+        while time.monotonic() < until and not await asyncio.to_thread(all_well, server):
+            await asyncio.sleep(0.5)
+
+
+def all_well(server):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        if all(w.status() != psutil.STATUS_STOPPED for w in server.children("workers")):
+            return all(worker["ready"] for worker in server.http.get("/status").json()["workers"])
+    return False
+
+
+async def run_round(server, cases, rng, seconds, report):
+    until = time.monotonic() + seconds
+    async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(HANG_SECONDS)) as session:
+        clients = [
+            client(session, server.url, cases, random.Random(rng.random()), until, report)
+            for _ in range(CLIENTS)
+        ]
+        await asyncio.gather(strike(server, rng, until, report), *clients)
+
+
+def level(server):
+    """Of the processes that live through the whole run; workers are replaced too often to leak."""
+    for worker in server.children("workers"):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            worker.resume()
+    wait_until(lambda: all_well(server))
+    time.sleep(0.5)
+    held = sum(each["bytes_held"] for each in server.http.get("/status").json()["ingresses"])
+    lasting = [psutil.Process(server.process.pid), *server.children("app.http")]
+    memory = sum(process.memory_info().rss for process in lasting) / 2**20
+    return memory, sum(process.num_fds() for process in lasting), held
+
+
+def run(seconds, seed, minilm):
+    report, rng = Report(), random.Random(seed)
+    rounds = max(2, round(seconds / 60))
+    with tempfile.TemporaryDirectory() as folder:
+        paths = write_models(Path(folder))
+        arguments = [paths["trap"].parent, paths["masked"], paths["sparse"]]
+        if minilm:
+            paths["minilm"] = hf_hub_download(MINILM.removeprefix("hf://"), "onnx/model.onnx")
+            arguments.append(f"minilm={MINILM}")
+        cases = make_cases(paths, seed)
+        with serving(*arguments, "--workers", 2, "--http-workers", 2) as server:
+            for _ in range(rounds):
+                asyncio.run(run_round(server, cases, rng, seconds / rounds, report))
+                report.levels.append(level(server))
+            if "Traceback" in server.log():
+                report.faults.append(f"the log holds a traceback:\n{server.log()[-3000:]}")
+    memory, descriptors, held = zip(*report.levels, strict=True)
+    if memory[-1] > 1.1 * statistics.median(memory[: max(1, rounds // 3)]):
+        report.faults.append(f"memory grew: {memory}")
+    if len(set(descriptors)) > 1:
+        report.faults.append(f"descriptors drifted: {descriptors}")
+    if any(held):
+        report.faults.append(f"slots were left held: {held}")
+    return report
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=600)
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--without-minilm", action="store_true")
+    arguments = parser.parse_args()
+    report = run(arguments.seconds, arguments.seed, not arguments.without_minilm)
+    print(f"{describe()}: {dict(report.counts)}")
+    for memory, descriptors, held in report.levels:
+        print(f"  {memory:.1f} MiB, {descriptors} descriptors, {held} bytes of slots held")
+    print(*report.faults[:20], f"{len(report.faults)} faults", sep="\n")
+    sys.exit(bool(report.faults))
+
+
+if __name__ == "__main__":
+    main()
