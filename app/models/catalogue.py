@@ -76,8 +76,11 @@ class Catalogue:
                 return str(source.path)
             watched = repository.watched_files if _is_triton(source) else folder.watched_files
             return tuple((str(path), stamp(path)) for path in watched(source.path))
-        except (NotFound, UserError, OSError):
+        except NotFound:
             return None
+        except (UserError, OSError) as error:
+            # Not gone: reading it will fail, and what is being served stays.
+            return str(error)
 
     def unselected_versions(self, name: str) -> list[str]:
         """Versions on disk that the policy leaves out. A model that cannot be read has none."""
@@ -144,6 +147,9 @@ class Catalogue:
             if name in _listing(root) and _holds_model(root / name):
                 found.append(_Source(str(root / name), root / name, "directory"))
         if not found:
+            for root in self._repositories:
+                # A volume that has dropped out is an error, and not the removal of its models.
+                os.listdir(root)
             raise NotFound(f"there is no model named {name[:200]!r}")
         if len(found) > 1:
             raise UserError(

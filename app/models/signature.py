@@ -18,6 +18,14 @@ from workers.findings import Findings, TensorSpec
 
 def describe(entry: ModelEntry, findings: Findings) -> Signature:
     """Raises UserError where the model's files contradict its graph."""
+    try:
+        return _signature(entry, findings)
+    except UserError as error:
+        version = f" version {entry.version}" if entry.triton else ""
+        raise UserError(f"{entry.name}{version}: {error}") from None
+
+
+def _signature(entry: ModelEntry, findings: Findings) -> Signature:
     hidden = {r.name for r in entry.recipe.reductions if r.internal} if entry.recipe else set()
     specs = [spec for spec in findings.outputs if spec.name not in hidden]
     limit = 0

@@ -116,6 +116,19 @@ def test_no_name_leaves_the_repository(tmp_path, name):
         Catalogue([str(tmp_path / "repo")], "fp32").read(name.format(outside=outside))
 
 
+def test_a_model_that_cannot_be_read_is_not_taken_for_removed(tmp_path):
+    first, second = (triton_model(tmp_path / name / name).parent for name in "ab")
+    catalogue = Catalogue([str(first), str(second)], "fp32")
+    triton_model(second / "a")
+    assert catalogue.fingerprint("a") is not None
+    with pytest.raises(UserError, match="two models are named 'a'"):
+        catalogue.read("a")
+    second.rename(tmp_path / "unmounted")
+    assert catalogue.fingerprint("b") is not None
+    with pytest.raises(UserError, match="cannot be read"):
+        catalogue.read("b")
+
+
 def test_a_missing_weights_file_is_named(tmp_path):
     path = save_with_external_weights(tmp_path / "net.onnx")
     assert entry(path).recipe.path == str(path)

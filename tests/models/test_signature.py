@@ -158,7 +158,7 @@ def test_only_listed_outputs_and_weights_are_shown(tmp_path):
     ],
 )
 def test_a_config_that_contradicts_the_graph_is_refused(tmp_path, config, findings, message):
-    with pytest.raises(UserError, match=re.escape(message)):
+    with pytest.raises(UserError, match="^net version 1: config.pbtxt: .*" + re.escape(message)):
         in_repository(tmp_path, config, findings)
 
 
