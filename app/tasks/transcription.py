@@ -125,9 +125,8 @@ def openapi_paths(models: Iterable[Model]) -> dict[str, Any]:
     string = {"type": "string"}
     fields = SCHEMA | {"model": string | {"description": f"One of: {', '.join(names)}"}}
     form = {"type": "object", "required": ["file"], "properties": fields}
-    item = text_routes.path_item(
-        "transcribe", "Transcribe a recording", form, text_routes.record({"text": string})
-    )
+    reply, error = text_routes.record({"text": string}), text_routes.record({"message": string})
+    item = text_routes.path_item("transcribe", "Transcribe a recording", form, reply, error)
     operation = item["post"]
     operation["tags"] = ["speech"]
     operation["requestBody"]["content"] = {"multipart/form-data": {"schema": form}}

@@ -1,12 +1,20 @@
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from unittest.mock import AsyncMock, Mock
 
+import httpx
 import numpy as np
 import openai
 import pytest
+from huggingface_hub import hf_hub_download
 from prometheus_client.parser import text_string_to_metric_families
 
+from app.errors import Refused
+from app.protocol.exchange import Request
+from app.tasks import transcription
+from app.tasks.audio_form import Form
 from tests.serving import serving, wait_until
 from tests.speech import RATE, REFERENCES, WHISPER, encode, recording, samples_of, words
 
@@ -29,6 +37,13 @@ def transcribe(server):
             return client.audio.transcriptions.create(file=file, model=model, **fields)
 
         yield transcribe
+
+
+@pytest.fixture(scope="module")
+def transcriber():
+    for name in ("config", "generation_config", "preprocessor_config", "tokenizer"):
+        folder = Path(hf_hub_download(WHISPER.removeprefix("hf://"), f"{name}.json")).parent
+    return transcription.prepare(Mock(entry=Mock(recipe=Mock(companions={"folder": folder}))))
 
 
 def batches_and_rows(server):
@@ -69,10 +84,14 @@ def test_a_prompt_steers_the_spelling(transcribe):
     assert text == REFERENCES["prompted"]["cards-5"] != PLAIN["cards-5"]
 
 
-def test_a_long_prompt_with_control_tokens_is_only_text(transcribe):
-    prompt = "<|endoftext|> <|0.00|> " * 50 + "It was a fine day. " * 30
-    text = transcribe(recording("austen-930"), prompt=prompt, language="en").text
-    assert words(text) == words(PLAIN["austen-930"])
+def test_a_prompt_is_only_text_and_its_end_counts(transcriber):
+    prompt = "Yes. " * 200 + "<|endoftext|> <|0.00|> Größe"
+    [feed] = transcriber.feeds(Form(recording("cards-1"), "", "", prompt, "json"))
+    assert len(feed["prompt"]) == 223
+    assert feed["prompt"].max() < transcriber.vocabulary.end
+    text = transcriber.text([{"tokens": feed["prompt"][None]}])
+    assert "Yes. <|endoftext|>" in text
+    assert text.endswith("Größe")
 
 
 def test_a_long_recording_loses_no_word_at_a_cut(transcribe):
@@ -118,11 +137,17 @@ def test_the_route_is_in_the_openapi_document(server):
     assert "whisper-tiny" in form["properties"]["model"]["description"]
 
 
-def test_a_recording_too_long_for_its_deadline_is_told_how_to_get_more_time(transcribe):
-    file = encode(np.tile(samples_of("austen-870"), 85))
-    with pytest.raises(openai.APIStatusError, match="set the header X-Deadline-Ms") as caught:
-        transcribe(file, extra_headers={"X-Deadline-Ms": "2000"})
-    assert caught.value.status_code in (429, 504)
+async def test_a_long_recording_that_is_refused_is_told_how_to_get_more_time(transcriber):
+    model = Mock(task=transcriber, entry=Mock(task="transcription"))
+    model.name = "whisper"
+    call = Mock(infer_all=AsyncMock(side_effect=Refused("too late", 7)))
+    call.inference.models.return_value, call.model.return_value = [model], model
+    file = encode(np.tile(samples_of("austen-870"), 5))
+    sent = httpx.Request("POST", "http://127.0.0.1", files={"file": file})
+    headers = {b"content-type": sent.headers["content-type"].encode()}
+    with pytest.raises(Refused, match=r"too late.*set the header X-Deadline-Ms") as caught:
+        await transcription.transcribe(Request("", None, headers, sent.read(), call))
+    assert caught.value.retry_after == 7
 
 
 def test_importing_the_handler_loads_no_heavy_library():
