@@ -1,0 +1,54 @@
+# docker build --target cpu  --tag ortserve:0.1.0      .
+# docker build --target cuda --tag ortserve:0.1.0-cuda .
+#
+# Any image with Python 3.11 or later and glibc will do as the base. CUDA comes from wheels, and the
+# driver from the container runtime.
+ARG BASE_IMAGE=python:3.11-slim-bookworm
+
+FROM ${BASE_IMAGE} AS installer
+ENV UV_NO_CACHE=1 UV_COMPILE_BYTECODE=1 UV_PYTHON=/opt/ortserve UV_CONSTRAINT=/src/requirements.lock
+RUN python3 -m venv /opt/uv \
+ && /opt/uv/bin/pip install --no-cache-dir uv==0.13.15 \
+ && python3 -m venv --without-pip /opt/ortserve
+WORKDIR /src
+COPY pyproject.toml requirements.lock ./
+
+FROM installer AS cpu-libraries
+RUN /opt/uv/bin/uv pip install --requirements pyproject.toml --extra tracing
+
+FROM installer AS cuda-libraries
+RUN /opt/uv/bin/uv pip install --requirements pyproject.toml --extra tracing --extra cuda
+
+# Apart from the libraries, so that a change to the code rebuilds and uploads one small layer.
+FROM installer AS program
+COPY . .
+RUN /opt/uv/bin/uv pip install --no-deps --prefix /program .
+
+FROM ${BASE_IMAGE} AS runtime
+RUN useradd --uid 10001 --user-group --no-create-home --home-dir /cache ortserve \
+ && install --directory --owner 10001 --group 0 --mode 775 /cache
+ENV PATH=/opt/ortserve/bin:$PATH \
+    HOME=/cache \
+    HF_HOME=/cache/huggingface \
+    ORTSERVE_CACHE=/cache/ortserve \
+    ORTSERVE_HOST=0.0.0.0 \
+    PYTHONDONTWRITEBYTECODE=1 \
+    PYTHONUNBUFFERED=1
+# A number, so that Kubernetes can tell that it is not root.
+USER 10001:10001
+EXPOSE 8000
+HEALTHCHECK --start-period=10m CMD ["python", "-c", "import http.client as h, os; c = h.HTTPConnection('127.0.0.1', int(os.environ.get('ORTSERVE_PORT') or 8000)); c.request('GET', '/v2/health/ready'); raise SystemExit(c.getresponse().status != 200)"]
+# No shell stands between: SIGTERM reaches the server, which drains.
+ENTRYPOINT ["ortserve"]
+CMD ["--help"]
+
+FROM runtime AS cuda
+# A container that was given no GPU stops and says so, rather than serve from the CPU.
+ENV ORTSERVE_DEVICE=cuda NVIDIA_DRIVER_CAPABILITIES=compute,utility
+COPY --from=cuda-libraries /opt/ortserve /opt/ortserve
+COPY --from=program /program /opt/ortserve
+
+FROM runtime AS cpu
+ENV ORTSERVE_DEVICE=cpu
+COPY --from=cpu-libraries /opt/ortserve /opt/ortserve
+COPY --from=program /program /opt/ortserve

@@ -1,0 +1,95 @@
+{{- if .Values.server.enabled }}
+{{- $server := .Values.server }}
+{{- $limit := include "ortserve.bytes" .Values.resources.limits.memory | int64 }}
+{{- $memory := div $limit 4 }}
+{{- with $server.memory }}{{ $memory = include "ortserve.bytes" . | int64 }}{{ end }}
+{{- if ge $memory $limit }}
+{{- fail (printf "server.memory (%s) must be below resources.limits.memory (%s), which also holds the models" $server.memory .Values.resources.limits.memory) }}
+{{- end }}
+{{- $drain := max $server.drainSeconds (divf $server.deadlineMs 1000 | ceil) }}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ include "ortserve.name" . }}
+  labels: {{- include "ortserve.labels" . | nindent 4 }}
+spec:
+  {{- if eq .Values.autoscaling.kind "none" }}
+  replicas: {{ int $server.replicas }}
+  {{- end }}
+  progressDeadlineSeconds: {{ add $server.startupSeconds 600 }}
+  strategy:
+    rollingUpdate: {{- toYaml $server.rollingUpdate | nindent 6 }}
+  selector:
+    matchLabels: {{- include "ortserve.serverLabels" . | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- merge (include "ortserve.serverLabels" . | fromYaml) .Values.podLabels | toYaml | nindent 8 }}
+      {{- with .Values.podAnnotations }}
+      annotations: {{- toYaml . | nindent 8 }}
+      {{- end }}
+    spec:
+      {{- include "ortserve.pod" . | nindent 6 }}
+      # The pause, the last request's deadline, and time for the workers to leave.
+      terminationGracePeriodSeconds: {{ add $server.preStopSeconds $drain 10 }}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {{- include "ortserve.serverLabels" . | nindent 14 }}
+      containers:
+        - name: server
+          {{- include "ortserve.container" . | nindent 10 }}
+          args:
+            - serve
+            - --host=0.0.0.0
+            - --port=8000
+            - --metrics-port=9090
+            - --deadline-ms={{ toJson $server.deadlineMs }}
+            - --memory={{ div $memory 1048576 }}MiB
+            - --log-format={{ $server.logFormat }}
+            {{- include "ortserve.deviceFlags" . | nindent 12 }}
+            {{- range concat $server.args .Values.models }}
+            - {{ include "ortserve.literal" . }}
+            {{- end }}
+          env: {{- include "ortserve.env" . | trim | nindent 12 }}
+          ports:
+            - {name: http, containerPort: 8000}
+            - {name: metrics, containerPort: 9090}
+          startupProbe:
+            httpGet: {path: /v2/health/ready, port: http}
+            periodSeconds: 2
+            timeoutSeconds: 2
+            failureThreshold: {{ div (add $server.startupSeconds 1) 2 }}
+          # Overload leaves a pod ready: taking it out would only overload the others.
+          readinessProbe:
+            httpGet: {path: /v2/health/ready, port: http}
+            periodSeconds: 3
+            timeoutSeconds: 3
+            failureThreshold: 2
+          # The server replaces its own workers, so this is the last resort.
+          livenessProbe:
+            httpGet: {path: /v2/health/live, port: http}
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 6
+          lifecycle:
+            preStop:
+              exec:
+                command: [sleep, {{ int $server.preStopSeconds | quote }}]
+          volumeMounts: {{- include "ortserve.mounts" . | nindent 12 }}
+      volumes: {{- include "ortserve.volumes" . | nindent 8 }}
+{{- if .Values.disruptionBudget.enabled }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: {{ include "ortserve.name" . }}
+  labels: {{- include "ortserve.labels" . | nindent 4 }}
+spec:
+  maxUnavailable: {{ .Values.disruptionBudget.maxUnavailable }}
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {{- include "ortserve.serverLabels" . | nindent 6 }}
+{{- end }}
+{{- end }}

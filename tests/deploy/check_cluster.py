@@ -1,0 +1,147 @@
+"""The chart on a real control plane, in namespaces that enforce the restricted profile."""
+
+import json
+import os
+import time
+
+import pytest
+
+from tests.deploy.chart import VARIANTS, arguments_of, helm, only, pod_of, render
+from tests.deploy.control_plane import apply, control_plane, get, kubectl, metrics_adapter
+from tests.deploy.programs import TOOLS, run, running
+from tests.serving import free_port, wait_until
+
+CUSTOM = {
+    "ServiceMonitor": "monitoring.coreos.com/v1",
+    "PrometheusRule": "monitoring.coreos.com/v1",
+    "ScaledObject": "keda.sh/v1alpha1",
+}
+VALIDATE = """
+import json, sys
+from cloudcoil.models.keda.v1alpha1 import ScaledObject
+from cloudcoil.models.prometheus_operator.v1 import PrometheusRule, ServiceMonitor
+document = json.load(sys.stdin)
+globals()[document["kind"]].model_validate(document, extra="forbid")
+"""
+
+
+def definition(kind, api):
+    """No package ships the operators' own, so this one takes anything, and VALIDATE checks."""
+    (group, version), plural = api.split("/"), kind.lower() + "s"
+    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    spec = {"group": group, "scope": "Namespaced", "names": {"kind": kind, "plural": plural}}
+    spec["versions"] = [{"name": version, "served": True, "storage": True, "schema": schema}]
+    header = {"apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition"}
+    return header | {"metadata": {"name": f"{plural}.{group}"}, "spec": spec}
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cluster")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("KUBECONFIG", str(folder / "kubeconfig"))
+        patch.setenv("KUBECACHEDIR", str(folder / "cache"))
+        with control_plane(folder):
+            runtime = {"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "handler": "nvidia"}
+            apply([runtime | {"metadata": {"name": "nvidia"}}])
+            apply([definition(kind, api) for kind, api in CUSTOM.items()])
+            kubectl("create", "priorityclass", "serving", "--value=1000")
+            print("\n" + json.loads(kubectl("get", "--raw=/version"))["gitVersion"])
+            yield folder
+
+
+def restricted(name):
+    """Makes a namespace, and gives the flag that selects it."""
+    labels = {f"pod-security.kubernetes.io/{mode}": "restricted" for mode in ("enforce", "warn")}
+    apply([{"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}}])
+    return f"--namespace={name}"
+
+
+def pods(namespace):
+    time.sleep(0.3)
+    return get("pods", namespace)["items"]
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_a_variant_is_accepted_installed_and_upgraded_and_its_pods_admitted(cluster, name):
+    namespace, values = restricted(name), VARIANTS[name]
+    documents = render(values)
+    apply(documents, namespace, "--dry-run=server", "--warnings-as-errors")
+    workloads = sum(document["kind"] in ("Deployment", "Job") for document in documents)
+    for command, step in (("install", "first"), ("upgrade", "second")):
+        helm(command, "demo", namespace, values=values | {"podLabels": {"step": step}})
+
+        def owners(step=step):
+            found = [pod["metadata"] for pod in pods(namespace)]
+            return {p["ownerReferences"][0]["uid"] for p in found if p["labels"]["step"] == step}
+
+        wait_until(lambda: len(owners()) == workloads)
+    run("helm", "uninstall", "demo", namespace)
+
+
+@pytest.mark.parametrize("release", ["ortserve", "1.5", "a" * 53])
+def test_any_release_name_gives_valid_names(cluster, release):
+    values = VARIANTS["operators"] | VARIANTS["merge"]
+    apply(render(values, release), restricted("names"), "--dry-run=server", "--warnings-as-errors")
+
+
+def test_the_profile_is_really_enforced(cluster):
+    documents = render({"podSecurityContext": {"runAsUser": 0}})
+    with pytest.raises(AssertionError, match="violate PodSecurity"):
+        apply(documents, restricted("root"), "--dry-run=server", "--warnings-as-errors")
+
+
+@pytest.mark.parametrize("kind", CUSTOM)
+def test_a_custom_resource_fits_its_operators_model(kind):
+    document = only(render(VARIANTS["operators"]), kind)
+    validate = (TOOLS / "operators/bin/python", "-c", VALIDATE)
+    run(*validate, input=json.dumps(document))
+    document["spec"]["misspelt"] = 1
+    with pytest.raises(AssertionError, match="Extra inputs"):
+        run(*validate, input=json.dumps(document))
+
+
+def test_the_autoscaler_follows_the_load_up_and_down(cluster):
+    namespace = restricted("scaling")
+    ready = {"status": {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}}
+    mark = ("--subresource=status", "--type=merge", f"--patch={json.dumps(ready)}")
+
+    def replicas(offered):
+        """With `offered` spread over the pods."""
+        found = {pod["metadata"]["name"]: pod["status"]["phase"] for pod in pods(namespace)}
+        for name in (name for name, phase in found.items() if phase == "Pending"):
+            kubectl("patch", "pod", name, namespace, *mark)
+        adapter.loads = {name: offered / len(found) for name in found}
+        return get("deployment/demo-ortserve", namespace)["spec"]["replicas"]
+
+    with metrics_adapter(cluster) as adapter:
+        helm("install", "demo", namespace, values=VARIANTS["hpa"])
+        for offered, wanted in ((1.0, 2), (2.7, 4), (20, 5), (1.9, 3)):
+            wait_until(lambda o=offered, w=wanted: replicas(o) == w, 120)
+        helm("upgrade", "demo", namespace, values=VARIANTS["hpa"] | {"service": {"port": 81}})
+        assert replicas(1.9) == 3
+
+
+def test_the_init_containers_command_copies_a_bucket_and_refuses_an_empty_one(tmp_path):
+    (tmp_path / "s3/store/live/1").mkdir(parents=True)
+    (tmp_path / "s3/store/live/1/model.onnx").write_text("weights")
+    address = f"127.0.0.1:{free_port()}"
+    secret = {"AWS_ACCESS_KEY_ID": "id", "AWS_SECRET_ACCESS_KEY": "key", "AWS_REGION": "us-east-1"}
+    secret |= {"RCLONE_S3_PROVIDER": "Other", "RCLONE_S3_ENDPOINT": f"http://{address}"}
+    environment = {"PATH": os.environ["PATH"], "HOME": str(tmp_path), **secret}
+    environment["AWS_EC2_METADATA_DISABLED"] = "true"
+
+    def fetch(url):
+        [container] = pod_of(render({"bucket": {"url": url}}))["initContainers"]
+        source, _ = arguments_of(container)
+        run(*container["command"], source, tmp_path / "models", env=environment)
+
+    store = ("rclone", "serve", "s3", tmp_path / "s3", f"--addr={address}", "--auth-key=id,key")
+    with running(*store, log=tmp_path / "log"):
+        wait_until(lambda: "Starting s3 server" in (tmp_path / "log").read_text())
+        # A pod may run its init container again, over the same volume.
+        for _ in range(2):
+            fetch("s3://store/live")
+        assert (tmp_path / "models/1/model.onnx").read_text() == "weights"
+        with pytest.raises(AssertionError):
+            fetch("s3://store/misspelt")

@@ -1,0 +1,43 @@
+"""The last commit, installed with pip outside the checkout."""
+
+import re
+import sys
+
+import numpy as np
+import pytest
+
+from tests import graphs
+from tests.deploy.programs import ROOT, run, running
+from tests.serving import Server, free_port, wait_until
+
+
+@pytest.fixture(params=["wheel", "git"])
+def requirement(request, tmp_path):
+    if request.param == "git":
+        return f"git+file://{ROOT}"
+    run("git", "clone", ROOT, tmp_path / "clone")
+    run(ROOT / ".venv/bin/uv", "build", tmp_path / "clone", "--out-dir", tmp_path / "dist")
+    [wheel] = (tmp_path / "dist").glob("*.whl")
+    return wheel
+
+
+def test_it_serves_a_model_and_the_page(requirement, tmp_path):
+    venv, home, port, log = tmp_path / "venv", tmp_path / "home", free_port(), tmp_path / "log"
+    run(sys.executable, "-m", "venv", venv)
+    run(venv / "bin/pip", "install", "--no-compile", requirement, cwd=tmp_path)
+    graphs.save(graphs.scale(2), home / "double.onnx")
+    # A user's own files may have the names of the installed packages.
+    for name in ("app.py", "workers.py"):
+        (home / name).write_text("raise SystemExit('the wrong module')")
+    command = (venv / "bin/ortserve", "serve", "double.onnx", "--workers=1", f"--port={port}")
+    with running(*command, log=log, cwd=home, env={"HOME": str(home)}) as process:
+        server = Server(process, port, log)
+        wait_until(server.is_ready, 300)
+        assert server.infer("double", x=np.ones((1, 4), np.float32))["y"].tolist() == [[2] * 4]
+        page = server.http.get("/")
+        assert page.status_code == 200 and page.headers["content-type"].startswith("text/html")
+        assert "<script" in page.text
+        links = re.findall(r'(?:src|href)="(?!data:|#|https?:)([^"]+)"', page.text)
+        for link in (*links, "status", "docs"):
+            assert server.http.get(link).status_code == 200, link
+    assert process.returncode == 0, server.log()
