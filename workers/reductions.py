@@ -197,7 +197,8 @@ class _Appender:
 
     def _output(self, name: str, value: str, element: int, dims: Dims) -> None:
         taken = {output for node in self._graph.node for output in node.output}
-        taken.update(tensor.name for tensor in (*self._graph.input, *self._graph.initializer))
+        taken.update(value.name for value in self._graph.input)
+        taken.update(tensor.name for tensor in self._graph.initializer)
         if name in taken:
             raise _refuse(self._reduction, f"the graph already has a tensor named {name!r}")
         self._cast(value, element)

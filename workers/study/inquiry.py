@@ -58,6 +58,7 @@ class _Inquiry:
 
     def answer_all(self) -> Findings:
         self._learn(
+            sampled=self._declared.sample is not None,
             steered=limits.is_steered(self._outline),
             index_ranges=limits.index_ranges(self._outline, self._found),
             shared_inputs=tuple(s.name for s in self._found.inputs if not self._may_have_rows(s)),
@@ -98,7 +99,7 @@ class _Inquiry:
                 self._probe.alone(self._found, example)
             except Rejected as objection:
                 raise LoadError(f"it rejects the sample in model.yaml: {objection}") from objection
-        self._learn(example_shapes=shapes_of(example), sampled=bool(self._declared.sample))
+        self._learn(example_shapes=shapes_of(example))
         return example
 
     def _answer_unprobed(self, cause: str) -> None:

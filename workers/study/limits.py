@@ -47,7 +47,7 @@ def is_steered(outline: Outline) -> bool:
         if node.operator == "Loop":
             _, (condition, *_) = node.bodies[0]
             names.append(condition)
-        if any(name in outline.sources for name in names):
+        if any(name in outline.from_inputs for name in names):
             return True
     return False
 
@@ -97,7 +97,7 @@ def max_units(
     # Attention grows with the square of the length, so each tensor is followed out to a long row.
     length = max(long, min(findings.max_length or _USUAL_LENGTH, 4 * _USUAL_LENGTH))
     largest = 1.0
-    for name in outline.sources.keys() & second.shapes.keys():
+    for name in outline.from_inputs & second.shapes.keys():
         size, smaller = math.prod(second.shapes[name]), math.prod(first.shapes.get(name, ()))
         if size and smaller and long > short:
             power = min(2, max(1, math.log(size / smaller, long / short)))
@@ -113,7 +113,7 @@ def sized_by_values(outline: Outline) -> bool:
         node.operator in _SIZED_BY_VALUES
         or (
             (node.operator in _SIZED_BY_ARGUMENTS or node.operator.startswith("Reduce"))
-            and any(name in outline.sources for name in node.inputs[1:])
+            and any(name in outline.from_inputs for name in node.inputs[1:])
         )
         for node in outline.nodes
     )

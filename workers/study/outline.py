@@ -80,17 +80,13 @@ class Outline:
         self._add(self.model.graph, nested=False)
 
     @cached_property
-    def sources(self) -> dict[str, frozenset[str]]:
-        """For each tensor, the inputs whose values (not just their shapes) reach it."""
-        graph = self.model.graph
-        found = {v.name: frozenset([v.name]) for v in graph.input if v.name not in self.constants}
+    def from_inputs(self) -> set[str]:
+        """The tensors that the inputs' values reach, and not just their shapes."""
+        found = {value.name for value in self.model.graph.input} - self.constants.keys()
         for node in self.nodes:
             read = [*node.inputs, *(name for _, outputs in node.bodies for name in outputs)]
-            reaching = [found[name] for name in read if name in found]
-            if reaching and node.operator not in ("Shape", "Size"):
-                found.update(
-                    dict.fromkeys(filter(None, node.outputs), frozenset().union(*reaching))
-                )
+            if node.operator not in ("Shape", "Size") and not found.isdisjoint(read):
+                found.update(filter(None, node.outputs))
         return found
 
     def _blank_weights(self, graph: onnx.GraphProto, folder: Path) -> None:

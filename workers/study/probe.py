@@ -36,7 +36,8 @@ class Overdue(Rejected):
 @contextlib.contextmanager
 def limited(findings: Findings) -> Iterator[ort.RunOptions]:
     """Options for runs that are stopped if they take too long. Failures become Rejected."""
-    seconds = _STEERED_PATIENCE_SECONDS if findings.steered else _PATIENCE_SECONDS
+    may_never_end = findings.steered and not findings.sampled
+    seconds = _STEERED_PATIENCE_SECONDS if may_never_end else _PATIENCE_SECONDS
     options = ort.RunOptions()
     options.log_severity_level = 4
     timer = threading.Timer(seconds, setattr, (options, "terminate", True))

@@ -89,7 +89,7 @@ def _tensors_among(outline: Outline, names: list[str]) -> list[str]:
 def _worth_reading(outline: Outline) -> list[str]:
     initializers = outline.model.graph.initializer
     inputs = {value.name for value in outline.model.graph.input} - outline.constants.keys()
-    unread = {*outline.blanked, *outline.sources}
+    unread = {*outline.blanked, *outline.from_inputs}
     unread.update(tensor.name for tensor in initializers if tensor.data_type not in _READABLE)
     read = [tensor.name for tensor in initializers if tensor.name not in unread]
     for node in outline.nodes:
