@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 # The model sees HALO voxels around each tile, so that no seam shows where tiles join.
 TILE = 64
-HALO = 2
+HALO = 5
 # Enough to keep every worker busy, while the memory held stays small however large the volume.
 TILES_IN_FLIGHT = 32
 

@@ -133,8 +133,13 @@ def edges_without_tiles(volume):
             array = along(array, axis, [-0.5, 0, 0.5] if axis == sloped else [0.25, 0.5, 0.25])
         return array
 
-    smooth = filtered(np.pad(volume, 2, mode="edge"))
-    return np.sqrt(sum(filtered(smooth, axis) ** 2 for axis in range(3)))
+    def at_scale(scale):
+        smooth = np.pad(volume, scale + 1, mode="edge")
+        for _ in range(scale):
+            smooth = filtered(smooth)
+        return scale**0.25 * np.sqrt(sum(filtered(smooth, axis) ** 2 for axis in range(3)))
+
+    return np.max([at_scale(scale) for scale in (1, 2, 3, 4)], axis=0)
 
 
 @pytest.mark.parametrize("shape", [(65, 130, 64), (1, 2, 3)])
