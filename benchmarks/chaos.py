@@ -9,7 +9,6 @@ request, and if memory, descriptors or free slots have drifted.
 import argparse
 import asyncio
 import contextlib
-import json
 import random
 import statistics
 import sys
@@ -25,13 +24,13 @@ import onnxruntime as ort
 import psutil
 from huggingface_hub import hf_hub_download
 
+from app.bench.inputs import encode
+from benchmarks.answers import is_right
 from benchmarks.hardware import describe
 from tests import traps
 from tests.graphs import build, constant, node, save, tensor
 from tests.serving import MINILM, serving, wait_until
-from workers.tensors import DATATYPES, DTYPES
 
-HEADER_LENGTH = "Inference-Header-Content-Length"
 CLIENTS = 12
 # The server's own deadline is 30 s, so a reply that takes longer than this is a hang.
 HANG_SECONDS = 40
@@ -111,39 +110,6 @@ def make_cases(paths, seed):
     return cases
 
 
-def encode(inputs, binary):
-    described = [
-        {"name": name, "datatype": DATATYPES[array.dtype], "shape": array.shape}
-        | (
-            {"parameters": {"binary_data_size": array.nbytes}}
-            if binary
-            else {"data": array.ravel().tolist()}
-        )
-        for name, array in inputs.items()
-    ]
-    head = json.dumps({"inputs": described, "parameters": {"binary_data_output": binary}}).encode()
-    data = b"".join(array.tobytes() for array in inputs.values()) if binary else b""
-    return head + data, {HEADER_LENGTH: str(len(head))}
-
-
-def is_right(case, body, headers):
-    offset = int(headers.get(HEADER_LENGTH, len(body)))
-    outputs = json.loads(body[:offset])["outputs"]
-    for output in outputs:
-        dtype = DTYPES[output["datatype"]]
-        if "data" in output:
-            values = np.array(output["data"], dtype)
-        else:
-            size = output["parameters"]["binary_data_size"]
-            values, offset = np.frombuffer(body[offset : offset + size], dtype), offset + size
-        expected = case.expected[output["name"]]
-        if tuple(output["shape"]) != expected.shape:
-            return False
-        if not np.allclose(values, expected.ravel(), rtol=1e-3, atol=1e-3):
-            return False
-    return len(outputs) == len(case.expected)
-
-
 async def ask(session, url, case, report):
     path = f"{url}/v2/models/{case.model}/infer"
     try:
@@ -156,7 +122,7 @@ async def ask(session, url, case, report):
         report.faults.append(f"{case.model}: {response.status} {body[:200]}")
     elif case.expected is None:
         report.counts["bad requests refused"] += 1
-    elif is_right(case, body, response.headers):
+    elif is_right(body, response.headers, case.expected):
         report.counts["right answers"] += 1
     else:
         report.faults.append(f"{case.model}: a wrong answer")

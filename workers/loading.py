@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import gc
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,7 @@ def load(
             runner.close()
             raise
     finally:
-        _return_freed_memory()
+        return_freed_memory()
 
 
 def _open(recipe: Recipe, known: Findings | None, device: Device) -> tuple[Runner, Findings]:
@@ -76,7 +77,8 @@ def _study(recipe: Recipe, device: Device) -> tuple[str, Findings, Any]:
     return path, findings, session if device.kind == "cpu" else None
 
 
-def _return_freed_memory() -> None:
+def return_freed_memory() -> None:
     """Loading makes copies of the weights, whose pages glibc would keep for good."""
+    gc.collect()
     with contextlib.suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)

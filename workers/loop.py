@@ -1,7 +1,5 @@
 """A worker's life: receive, execute, reply, in the order asked. It decides nothing."""
 
-import ctypes
-import gc
 import select
 import socket
 import sys
@@ -65,7 +63,7 @@ class Loop:
                     self._load(message)
                 else:
                     self._runners.pop(message.load).close()
-                _return_memory()
+                    loading.return_freed_memory()
 
     def _has_mail(self) -> bool:
         return bool(select.select([self._pipe], [], [], OVERLAP_POLL_SECONDS)[0])
@@ -121,10 +119,3 @@ class Loop:
         send(self._pipe, Raised(fault, text))
         if fault == "device":
             sys.exit(1)
-
-
-def _return_memory() -> None:
-    """Loading leaves hundreds of megabytes in the heap, which glibc would keep for good."""
-    gc.collect()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)

@@ -5,6 +5,7 @@ import sys
 
 import typer
 
+from app.cli.bench import bench
 from app.cli.doctor import doctor
 from app.cli.examine import inspect, openapi
 from app.cli.predict import merge, predict
@@ -18,7 +19,7 @@ cli = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (serve, inspect, predict, merge, doctor, openapi):
+for command in (serve, inspect, predict, merge, bench, doctor, openapi):
     cli.command()(command)
 
 

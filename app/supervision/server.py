@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import os
-import resource
 import signal
 import sys
 from collections.abc import Sequence
@@ -12,6 +11,7 @@ from socket import socket
 import uvloop
 
 from app.errors import UserError
+from app.machine.limits import raise_descriptor_limit
 from app.machine.placement import Placement, plan
 from app.metrics.exposition import serve_metrics
 from app.models.catalogue import Catalogue
@@ -22,13 +22,10 @@ from app.supervision.waiting import first_of
 from workers.boot import STOP_SIGNALS
 from workers.logs import configure_logging, log
 
-# More than enough, and below what macOS refuses.
-_DESCRIPTORS = 65536
-
 
 def serve(models: Sequence[str], settings: Settings) -> None:
     configure_logging(settings.logs, "scheduler")
-    _raise_descriptor_limit()
+    raise_descriptor_limit()
     # Nothing needs draining yet, so a signal during a download just ends the process.
     for number in _signals():
         signal.signal(number, lambda *_: os._exit(0))
@@ -93,10 +90,3 @@ def _signals() -> list[signal.Signals]:
     """Under nohup, a closed terminal must not stop the server."""
     nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     return [number for number in STOP_SIGNALS if not (nohup and number == signal.SIGHUP)]
-
-
-def _raise_descriptor_limit() -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _DESCRIPTORS if hard == resource.RLIM_INFINITY else hard
-    if 0 <= soft < wanted:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -1,0 +1,1 @@
+"""`ortserve bench`: a load generator, and an account of where the time went."""

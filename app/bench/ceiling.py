@@ -1,0 +1,71 @@
+"""What the model does with no server around it, on the devices and cores that the workers get."""
+
+import multiprocessing
+import os
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from threading import Barrier
+from time import monotonic
+
+import numpy as np
+
+from app.machine.placement import Seat
+from workers.recipe import Recipe
+from workers.tensors import Tensors
+
+# Batches stop growing once one takes this long.
+LONGEST_BATCH_SECONDS = 0.5
+TRIAL_SECONDS = 0.15
+
+
+def bare_rate(recipe: Recipe, seats: list[Seat], request: Tensors, seconds: float) -> float:
+    """Requests a second, at the best batch size, with all seats running at once."""
+    context = multiprocessing.get_context("spawn")
+    with context.Manager() as manager, ProcessPoolExecutor(len(seats), context) as pool:
+        together = manager.Barrier(len(seats))
+        runs = [pool.submit(_run, recipe, seat, request, seconds, together) for seat in seats]
+        return sum(run.result() for run in runs)
+
+
+def _run(recipe: Recipe, seat: Seat, request: Tensors, seconds: float, together: Barrier) -> float:
+    os.environ.update(seat.environment)
+    if sys.platform == "linux":
+        os.sched_setaffinity(0, seat.cores)
+    from workers import gpu, loading
+    from workers.runner import Device, run
+
+    try:
+        if seat.device != "cpu":
+            gpu.prepare()
+        device = Device("cpu" if seat.device == "cpu" else "cuda", seat.threads)
+        runner, findings, _ = loading.load(recipe, None, device)
+        internal = {reduction.name for reduction in recipe.reductions if reduction.internal}
+        wanted = [spec.name for spec in findings.outputs if spec.name not in internal]
+
+        def rate(copies: int, duration: float) -> float:
+            feed = {
+                name: array
+                if copies == 1 or name in findings.shared_inputs
+                else np.concatenate([array] * copies)
+                for name, array in request.items()
+            }
+            run(runner, [feed], wanted)
+            started, done = monotonic(), 0
+            while monotonic() - started < duration:
+                run(runner, [feed], wanted)
+                done += copies
+            return done / (monotonic() - started)
+
+        rates = {(copies := 1): rate(1, TRIAL_SECONDS)}
+        rows, length = findings.measure({name: array.shape for name, array in request.items()})
+        most = min(1024, findings.max_units // max(1, rows * length))
+        while findings.independent_rows and copies * 2 <= most:
+            if copies / rates[copies] > LONGEST_BATCH_SECONDS / 2:
+                break
+            copies *= 2
+            rates[copies] = rate(copies, TRIAL_SECONDS)
+    except BaseException:
+        together.abort()
+        raise
+    together.wait()
+    return rate(max(rates, key=rates.__getitem__), seconds)

@@ -1,0 +1,99 @@
+"""The server under test: one that is running, or one started for the purpose."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import httpx
+from prometheus_client.parser import text_string_to_metric_families
+
+from app.errors import UserError
+from app.metrics.ledger import STAGES
+
+
+class Target:
+    def __init__(self, url: str, api_key: str | None) -> None:
+        self.url = url.rstrip("/")
+        self.headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        self._http = httpx.Client(headers=self.headers, timeout=120, trust_env=False)
+
+    def request(self, path: str, body: bytes | None = None, **options: Any) -> httpx.Response:
+        """A GET, or with a body a POST, that must succeed."""
+        method = "GET" if body is None else "POST"
+        try:
+            response = self._http.request(method, self.url + path, content=body, **options)
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
+            raise UserError(f"Cannot reach {self.url}: {error}") from None
+        if response.status_code != 200:
+            raise UserError(f"{method} {path} got {response.status_code}: {response.text[:500]!r}")
+        return response
+
+    def json(self, path: str, body: bytes | None = None) -> Any:
+        try:
+            return self.request(path, body).json()
+        except ValueError:
+            raise UserError(f"{self.url}{path} did not answer in JSON.") from None
+
+    def only_model(self) -> str:
+        index = self.json("/v2/repository/index", b'{"ready": true}')
+        names = sorted({str(entry["name"]) for entry in index})
+        if len(names) != 1:
+            raise UserError(f"Choose a model with --model: the server has {names}.")
+        return names[0]
+
+    def status(self) -> Any:
+        """None from a server that is not ortserve."""
+        with contextlib.suppress(UserError):
+            return self.json("/status")
+        return None
+
+    def stage_totals(self, model: str) -> dict[str, float]:
+        """Seconds so far in each stage, and the counts that they are of."""
+        totals = dict.fromkeys([*STAGES, "requests", "rows", "batches"], 0.0)
+        names = {
+            "ortserve_request_seconds_count": "requests",
+            "ortserve_batch_rows_sum": "rows",
+            "ortserve_batch_rows_count": "batches",
+        }
+        for family in text_string_to_metric_families(self.request("/metrics").text):
+            for name, labels, value, *_ in family.samples:
+                key = labels["stage"] if name == "ortserve_stage_seconds_sum" else names.get(name)
+                if key and labels["model"] == model:
+                    totals[key] = value
+        return totals
+
+
+@contextlib.contextmanager
+def started(arguments: Sequence[str]) -> Iterator[Target]:
+    """`ortserve serve ARGUMENTS` on a free port of this machine."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-P", "-m", "app", "serve", "--log-level", "warning"]
+    command += ["--host", "127.0.0.1", "--port", str(port), *arguments]
+    # A production server's settings, its key and metrics port among them, are not this one's.
+    kept = {
+        k: v
+        for k, v in os.environ.items()
+        if not k.startswith("ORTSERVE_") or k == "ORTSERVE_CACHE"
+    }
+    target = Target(f"http://127.0.0.1:{port}", None)
+    with subprocess.Popen(command, env=kept) as server:
+        try:
+            while not _is_ready(target):
+                if server.poll() is not None:
+                    raise UserError("The server did not start.")
+                time.sleep(0.1)
+            yield target
+        finally:
+            server.terminate()
+
+
+def _is_ready(target: Target) -> bool:
+    with contextlib.suppress(UserError):
+        return target.request("/v2/health/ready").is_success
+    return False

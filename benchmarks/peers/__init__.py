@@ -1,0 +1,1 @@
+"""ortserve beside bare ONNX Runtime and the servers that people use today."""

@@ -1,0 +1,148 @@
+"""One workload on every server in turn, a few rounds, and the medians."""
+
+import contextlib
+import os
+import statistics
+import subprocess
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import uvloop
+
+from app.bench.generator import Load
+from benchmarks import workloads
+from benchmarks.bare import Bare
+from benchmarks.peers.contenders import ASYNC_FASTAPI, ECHO, FASTAPI, OURS, batching_peers, start
+
+BARE = "Bare ONNX Runtime"
+BARE_SINGLY = "Bare ONNX Runtime, one at a time"
+
+
+@dataclass(frozen=True)
+class Contest:
+    workload: Callable[[], workloads.Workload]
+    contenders: list
+    connections: int
+    # Requests in a turn, so that every server does the same work; None for a fixed time.
+    requests: int | None
+    # The server gets one core, and the load generator the others.
+    one_core: bool
+    # Further closed loops, by their number of connections.
+    also: tuple[int, ...] = ()
+    # Open loops, as shares of ortserve's closed-loop rate.
+    arrivals: tuple[float, ...] = ()
+
+
+_TEXT = [OURS, FASTAPI, ASYNC_FASTAPI]
+CONTESTS = {
+    "tiny": Contest(
+        workloads.tiny,
+        _TEXT + batching_peers(1, 32),
+        64,
+        None,
+        False,
+        (1, 640),
+        (0.02, 0.1, 0.3, 0.6),
+    ),
+    "pooled": Contest(
+        lambda: workloads.minilm(pooled=True),
+        _TEXT + batching_peers(1, 4, 32),
+        *(32, 256, True, (), (0.3, 0.6, 0.8, 0.95)),
+    ),
+    "json": Contest(
+        lambda: workloads.minilm(pooled=False), _TEXT + batching_peers(1), 32, 128, True
+    ),
+    "resnet": Contest(workloads.resnet, [OURS, FASTAPI, *batching_peers(1, 8)], 8, 24, True),
+    "large": Contest(workloads.identity, [OURS, ECHO, FASTAPI, *batching_peers(1)], 2, 10, False),
+}
+
+
+@dataclass
+class Outcome:
+    title: str
+    # By server: the median of each figure.
+    figures: dict[str, dict[str, float]]
+    # By server: (answers a second, p99 in ms) under open-loop arrivals.
+    curves: dict[str, list[tuple[float, float]]] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)
+
+
+def hold(contest, rounds, seconds, only=None):
+    workload, allowed = contest.workload(), sorted(os.sched_getaffinity(0))
+    cores = allowed[:1] if contest.one_core else allowed
+    samples, servers, skipped = defaultdict(lambda: defaultdict(list)), [], {}
+    with contextlib.ExitStack() as stack:
+        for contender in contest.contenders:
+            if only and contender != OURS and not any(word in contender.name for word in only):
+                continue
+            try:
+                servers.append(stack.enter_context(start(contender, workload, cores)))
+            except (RuntimeError, subprocess.CalledProcessError) as error:
+                if contender == OURS:
+                    raise
+                skipped[contender.name] = " ".join(str(error).split())
+        bare = Bare(workload, cores[:1])
+        best_size = bare.best_size()
+        stack.callback(os.sched_setaffinity, 0, allowed)
+        os.sched_setaffinity(0, allowed[1:] if contest.one_core and allowed[1:] else allowed)
+        for _ in range(rounds):
+            for name, size in ((BARE, best_size), (BARE_SINGLY, 1)):
+                rate = bare.rate(size, seconds / 2)
+                samples[name]["rate"].append(rate)
+                samples[name]["cpu"].append(1 / rate)
+            for server in servers:
+                with server.turn():
+                    for figure, value in _turn(contest, workload, server, seconds).items():
+                        samples[server.contender.name][figure].append(value)
+        figures = {
+            name: {figure: statistics.median(values) for figure, values in own.items()}
+            for name, own in samples.items()
+        }
+        curves = _curves(contest, workload, servers, figures, seconds)
+    return Outcome(workload.title, figures, curves, skipped)
+
+
+def _turn(contest, workload, server, seconds):
+    requests = workload.requests(server.url, server.contender.wrap)
+
+    def measure(connections, *limits):
+        before = server.cpu_seconds()
+        measured = uvloop.run(Load(server.url, requests).closed_loop(connections, *limits))
+        count = len(measured.answers)
+        if count != measured.statuses.total():
+            raise RuntimeError(f"{server.contender.name} failed requests: {measured.statuses}")
+        after = server.cpu_seconds()
+        return measured, (sum(after) - sum(before)) / count, (after[0] - before[0]) / count
+
+    limits = (120, contest.requests) if contest.requests else (seconds,)
+    measured, cpu, parent_cpu = measure(contest.connections, *limits)
+    figures = {
+        "rate": measured.rate,
+        "cpu": cpu,
+        "parent cpu": parent_cpu,
+        "p50": measured.latency(50),
+    }
+    if 1 in contest.also:
+        figures["p50 alone"] = measure(1, seconds / 2)[0].latency(50)
+    if 640 in contest.also and server.contender == OURS:
+        figures["cpu at 640"] = measure(640, seconds)[1]
+    return figures
+
+
+def _curves(contest, workload, servers, figures, seconds):
+    """Each kind of server at its best setting, up to the rate that it can keep."""
+    best = {}
+    for server in sorted(servers, key=lambda server: figures[server.contender.name]["rate"]):
+        best[server.contender.environment] = server
+    curves = defaultdict(list)
+    for server in best.values():
+        name = server.contender.name
+        requests = workload.requests(server.url, server.contender.wrap)
+        for share in contest.arrivals:
+            rate = share * figures[OURS.name]["rate"]
+            if rate < 1.1 * figures[name]["rate"]:
+                with server.turn():
+                    measured = uvloop.run(Load(server.url, requests).open_loop(rate, seconds))
+                curves[name].append((measured.rate, measured.latency(99) * 1e3))
+    return dict(curves)

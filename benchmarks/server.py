@@ -1,0 +1,190 @@
+"""ortserve against bare ONNX Runtime and against itself, on the first two cores.
+
+python -m benchmarks.server [start | scaling | overload | reloads | memory]...
+
+Each prints its figures beside their targets. `memory` takes ten minutes, and runs only if named.
+"""
+
+import os
+import statistics
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import uvloop
+
+from app.bench.generator import Load
+from app.machine.limits import raise_descriptor_limit
+from benchmarks import workloads
+from benchmarks.bare import Bare
+from benchmarks.hardware import describe
+from benchmarks.workloads import INFER
+from tests.graphs import build, constant, node, save, tensor
+from tests.serving import MINILM, serving
+from tests.traps import metric
+
+CORES = sorted(os.sched_getaffinity(0))[:2]
+DEADLINE = 0.2
+
+
+def serve(*arguments, cores=CORES):
+    """With no flags but those given."""
+    pinned = ["taskset", "--cpu-list", ",".join(map(str, cores))]
+    return serving(*arguments, prefix=pinned, env={"ORTSERVE_WORKERS": ""})
+
+
+def tree(server):
+    parent = psutil.Process(server.process.pid)
+    return [parent, *parent.children()]
+
+
+def load_on(server, workload, **headers):
+    return Load(server.url + INFER, workload.requests(server.url + INFER, **headers))
+
+
+def rate_of(server, workload, seconds=4, connections=16):
+    measured = uvloop.run(load_on(server, workload).closed_loop(connections, seconds))
+    assert set(+measured.statuses) == {200}, measured.statuses
+    return measured.rate
+
+
+def start():
+    workloads.minilm(pooled=False)
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["ORTSERVE_CACHE"] = cache
+        started = time.monotonic()
+        with serve(MINILM) as server:
+            print(f"MiniLM is ready in {time.monotonic() - started:.1f} s (target: 10)")
+            before = sum(sum(process.cpu_times()[:2]) for process in tree(server))
+            time.sleep(10)
+            used = sum(sum(process.cpu_times()[:2]) for process in tree(server)) - before
+            print(f"An idle server uses {used / 10:.1%} of a core (target: under 2%)")
+        del os.environ["ORTSERVE_CACHE"]
+
+
+def scaling():
+    resnet, idle = workloads.resnet(), workloads.minilm(pooled=True)
+    one, both = Bare(resnet, CORES[:1]), Bare(resnet, CORES)
+    size = one.best_size()
+    with (
+        serve(resnet.path) as plain,
+        serve(resnet.path, f"idle={idle.path}") as shared,
+        serve(resnet.path, "--workers", 4) as crowded,
+    ):
+        rounds = []
+        for server in (plain, shared, crowded):
+            resnet.check(server.url + INFER)
+        for _ in range(3):
+            served = [rate_of(server, resnet) for server in (plain, shared, crowded)]
+            rounds.append([one.rate(size, 2), both.rate(size, 2), *served])
+    one_core, two_cores, two, beside_idle, four = map(statistics.median, zip(*rounds, strict=True))
+    print(f"ResNet-50: two one-core workers answer {two:.1f} a second")
+    print(f"  {two / one_core:.2f}x bare on one core (target: 1.6)")
+    print(f"  {two / two_cores:.2f}x bare on both cores (target: 0.95)")
+    print(f"  {beside_idle / two:.2f}x that with a second, idle model (target: 0.9)")
+    print(f"  {four / two:.2f}x that with four workers (target: 0.9)")
+
+
+def overload(seconds=10):
+    """The server has one core, and the load generator the other."""
+    minilm = workloads.minilm(pooled=True)
+    bare = Bare(minilm, CORES[:1])
+    size = bare.best_size()
+    tokens = np.array([feed["input_ids"].size for feed in minilm.feeds])
+    with serve(minilm.path, "--deadline-ms", DEADLINE * 1e3, cores=CORES[:1]) as server:
+        with serve(minilm.path) as patient:
+            minilm.check(patient.url + INFER)
+        os.sched_setaffinity(0, CORES[1:])
+        alone = uvloop.run(load_on(server, minilm).closed_loop(1, 60, len(tokens)))
+        queued = metric(server, "ortserve_stage_seconds_sum", stage="queue") / len(alone.answers)
+        print(f"A lone request spends {queued * 1e3:.2f} ms outside the model and the codecs")
+        for times in (0.3, 1, 2, 3):
+            capacity = bare.rate(size, 2)
+            loads = []
+            timers = [
+                threading.Timer(
+                    at, lambda loads=loads: loads.append(metric(server, "ortserve_load"))
+                )
+                for at in (seconds - 6.2, seconds - 3.2, seconds - 0.2)
+            ]
+            for timer in timers:
+                timer.start()
+            measured = uvloop.run(load_on(server, minilm).open_loop(times * capacity, seconds))
+            capacity = (capacity + bare.rate(size, 2)) / 2
+            on_time = [index for index, _, took in measured.answers if took <= DEADLINE]
+            print(
+                f"At {measured.statuses.total() / seconds / capacity:.2f}x of {capacity:.0f}/s: "
+                f"on time {len(on_time) / seconds / capacity:.2f} of bare by count and "
+                f"{tokens[on_time].sum() / tokens.mean() / seconds / capacity:.2f} by tokens, "
+                f"late {1 - len(on_time) / len(measured.answers):.2%}, "
+                f"statuses {dict(+measured.statuses)}, ortserve_load {statistics.mean(loads):.2f}"
+            )
+        os.sched_setaffinity(0, CORES)
+        below = {
+            le: metric(server, "ortserve_prediction_ratio_bucket", le=le)
+            for le in ("0.85", "1.15", "+Inf")
+        }
+        within = (below["1.15"] - below["0.85"]) / below["+Inf"]
+        print(f"{within:.0%} of batches took within 15% of their predicted time (target: half)")
+
+
+def reloads():
+    rng = np.random.default_rng(0)
+    model = build(
+        [
+            node("MatMul", ["x", "wide"], ["h"]),
+            node("Relu", ["h"], ["a"]),
+            node("MatMul", ["a", "narrow"], ["y"]),
+        ],
+        [tensor("x", "FP32", ["batch", 256])],
+        [tensor("y", "FP32", ["batch", 256])],
+        [
+            constant("wide", rng.standard_normal((256, 24_500)) / 16),
+            constant("narrow", rng.standard_normal((24_500, 256)) / 150),
+        ],
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        path = save(model, Path(folder) / "model.onnx")
+        workload = workloads.Workload("50 MB", path, [{"x": rng.random((1, 256), "f4")}] * 8, False)
+        with serve(path, "--allow-model-control") as server:
+            done, memory, checked = threading.Event(), [], []
+
+            def keep_checking():
+                while not done.is_set():
+                    workload.check(server.url + INFER)
+                    checked.append(len(workload.feeds))
+                checked.append(0)
+
+            (checker := threading.Thread(target=keep_checking)).start()
+            for _ in range(30):
+                server.http.post("/v2/repository/models/model/load").raise_for_status()
+                time.sleep(0.3)
+                memory.append(round(sum(p.memory_info().rss for p in tree(server)) / 2**20))
+            done.set()
+            checker.join()
+    assert checked[-1] == 0, "a request failed"
+    print(
+        f"30 reloads under {sum(checked)} checked requests: none failed. MiB after each: {memory}"
+    )
+
+
+def memory():
+    tiny = workloads.tiny()
+    with serve(tiny.path) as server:
+        tiny.check(server.url + INFER)
+        for minute in range(1, 11):
+            rate = rate_of(server, tiny, seconds=60, connections=640)
+            size = sum(process.memory_info().rss for process in tree(server)) / 2**20
+            print(f"Minute {minute}: {rate:,.0f} requests/s, {size:.1f} MiB", flush=True)
+
+
+if __name__ == "__main__":
+    raise_descriptor_limit()
+    print(describe())
+    known = {check.__name__: check for check in (start, scaling, overload, reloads, memory)}
+    for name in sys.argv[1:] or list(known)[:-1]:
+        known[name]()
