@@ -5,6 +5,14 @@ import pytest
 from app.machine.gpus import usage
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """Derived models stay out of the user's cache, and no test sees another run's."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ORTSERVE_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 def pytest_runtest_setup(item):
     """Under scripts/gpu, a GPU test that cannot run is a failure instead."""
     needed = os.environ.get("ORTSERVE_TESTS_NEED_GPU")

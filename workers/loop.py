@@ -75,7 +75,7 @@ class Loop:
             send(self._pipe, NotLoaded(str(error)))
         except Exception as error:
             log.debug("loading %s raised", message.recipe.name, exc_info=True)
-            send(self._pipe, NotLoaded(f"cannot load {message.recipe.name}: {classify(error)[1]}"))
+            send(self._pipe, NotLoaded(classify(error)[1]))
         else:
             self._runners[message.load] = runner
             send(self._pipe, Loaded(findings, timings, runner.depth))

@@ -108,7 +108,7 @@ class Load:
         await self._begin(min(256, int(rate / 5) + 4))
         rng, due = random.Random(seed), self._started
         while (due := due + rng.expovariate(rate)) < self._started + seconds:
-            # The loop's timers are good to a millisecond, and what comes due meanwhile is sent early.
+            # Timers are good to a millisecond, so what is due within half of one goes early.
             await asyncio.sleep(max(0.0, due - monotonic() - 0.0005))
             now = monotonic()
             self._result.delays.append(max(0.0, now - due))

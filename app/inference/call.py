@@ -83,7 +83,9 @@ class Call:
             self.inference.end(self, outcome)
         elif self._expired and task and not task.uncancel():
             self.inference.end(self, "expired")
-            raise Expired(f"the deadline of {self._deadline_text()} passed") from None
+            raise Expired(
+                f"the deadline of {self._deadline_text()} passed; X-Deadline-Ms sets another"
+            ) from None
         else:
             self.inference.end(self, "cancelled")
 

@@ -29,13 +29,22 @@ def check_inputs(findings: Findings, inputs: Tensors) -> None:
             _check_tensor(spec, inputs[name])
         elif not spec.optional:
             raise Invalid(f"input '{name}' is missing: got {_listed(inputs)}")
-    if findings.padding and findings.max_length is not None:
-        for name, axis in findings.padding.input_axes.items():
-            if name in inputs and (length := inputs[name].shape[axis]) > findings.max_length:
-                raise Invalid(
-                    f"input '{name}': expected a length of at most {findings.max_length}, "
-                    f"got {length}"
-                )
+    if findings.max_length is not None:
+        _check_length(findings, inputs, findings.max_length)
+
+
+def _check_length(findings: Findings, inputs: Tensors, most: int) -> None:
+    """CUDA raises nothing for a position past the model's table."""
+    for name, array in inputs.items():
+        if array.ndim and name not in findings.shared_inputs:
+            if findings.padding is None:
+                length = findings.measure({name: array.shape})[1]
+            elif name in findings.padding.input_axes:
+                length = array.shape[findings.padding.input_axes[name]]
+            else:
+                continue
+            if length > most:
+                raise Invalid(f"input '{name}': expected a length of at most {most}, got {length}")
 
 
 def _check_tensor(spec: TensorSpec, array: Array) -> None:

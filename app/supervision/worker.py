@@ -100,7 +100,7 @@ class Worker:
             try:
                 loaded = await self._await_reply(f"loading {entry.name}")
                 if not isinstance(loaded, messages.Loaded):
-                    raise UserError(loaded.problem)
+                    raise UserError(f"{entry.name} version {entry.version}: {loaded.problem}")
                 self.loads.add(load)
                 register(loaded)
                 timings = [(t.rows, t.length, t.seconds) for t in loaded.timings]

@@ -133,7 +133,7 @@ def test_a_deadline_ends_the_request_but_keeps_its_slot_while_a_worker_holds_it(
     response = post(server.http, 1, headers={"X-Deadline-Ms": "1500"})
     assert (response.status_code, response.json()) == (
         504,
-        {"error": "the deadline of 1500 ms passed"},
+        {"error": "the deadline of 1500 ms passed; X-Deadline-Ms sets another"},
     )
     assert held() > 0
     worker.resume()
