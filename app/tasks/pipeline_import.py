@@ -52,7 +52,10 @@ def _place(error: BaseException, folder: Path) -> str:
 
 def _importer(package: str, folder: Path) -> Any:
     siblings = {file.stem for file in folder.glob("*.py")}
-    siblings |= {file.parent.name for file in folder.glob("*/*.py")}
+    siblings |= {file.parent.name for file in folder.glob("*/__init__.py")}
+    # As in Python's own search, a mere folder such as onnx/ yields to an installed package.
+    folders = {file.parent.name for file in folder.glob("*/*.py")}
+    siblings |= {name for name in folders if not PathFinder.find_spec(name)}
 
     def import_sibling_first(
         name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0

@@ -107,6 +107,12 @@ def test_siblings_belong_to_their_own_pipeline_and_shadow_nothing(tmp_path):
     assert not any(module.__name__ in sys.modules for module in modules)
 
 
+def test_a_plain_folder_does_not_hide_an_installed_package(tmp_path):
+    files = {"pipeline.py": "import numpy", "numpy/convert.py": ""}
+    holder = Holder()
+    assert import_pipeline(write(tmp_path, files), holder).numpy is np
+
+
 class Page(BaseModel):
     scan: bytes
     pages: list["Page"] = []
