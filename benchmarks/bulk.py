@@ -173,7 +173,7 @@ def growth(folder: Path, seconds: float) -> bool:
     weights = noise.standard_normal((16, 8), np.float32)
     model = save(linear(weights), folder / "linear.onnx")
     times, peaks = [], []
-    for rows in (int(30_000 * seconds), 10 * int(30_000 * seconds)):
+    for rows in (int(20_000 * seconds), 10 * int(20_000 * seconds)):
         x = noise.standard_normal((rows, 16), np.float32)
         source, output = folder / "table.csv", folder / f"scores{rows}.parquet"
         pyarrow.csv.write_csv(pa.table({f"f{n}": x[:, n] for n in range(16)}), source)

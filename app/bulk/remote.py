@@ -15,7 +15,7 @@ import numpy as np
 
 from app.bulk.backend import Description
 from app.bulk.job import Job
-from app.bulk.outputs.json_lines import json_line
+from app.bulk.outputs.json_lines import to_json
 from app.bulk.report import say
 from app.bulk.retries import PATIENCE, Retrying
 from app.errors import UserError
@@ -125,7 +125,7 @@ class Remote:
 
     async def _post_json(self, path: str, body: dict[str, Any]) -> httpx.Response:
         headers = {"Content-Type": "application/json"}
-        return await self._server.send("POST", path, content=json_line(body), headers=headers)
+        return await self._server.send("POST", path, content=to_json(body), headers=headers)
 
     async def _embed(self, texts: list[str]) -> Array:
         body = {"model": self._name, "input": texts, "encoding_format": "base64"}

@@ -44,9 +44,9 @@ class Converter:
         """Raises ValueError unless every row is plainly numbers of one shape."""
         if isinstance(column, Cells):
             texts = pc.ascii_trim_whitespace(column.texts)
-            # Arrow reads hexadecimal, and a point as the decimal mark.
-            foreign = "[xX(]" if column.decimal == "." else "[xX(.]"
-            if pc.any(pc.match_substring_regex(texts, foreign)).as_py():
+            # Arrow reads hexadecimal integers, and a point as the decimal mark.
+            foreign = "[xX]" if self._exact else None if column.decimal == "." else "[.]"
+            if foreign and pc.any(pc.match_substring_regex(texts, foreign)).as_py():
                 raise ValueError
             if column.decimal == ",":
                 texts = pc.replace_substring(texts, ",", ".")

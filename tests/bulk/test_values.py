@@ -37,6 +37,7 @@ def test_values_that_fit_are_exact(datatype, column, expected):
         ("UINT8", np.array([1, -1]), "-1, which UINT8 cannot"),
         ("INT64", [1, 1.5], "1.5, which INT64 cannot"),
         ("INT64", [1, float("nan")], "nan, which INT64 cannot"),
+        ("INT64", Cells(pa.array(["1", "0x10"]), "."), "not a plain number"),
         ("INT64", [1, 2**63], "INT64 cannot"),
         ("BOOL", [1, 2], "2, which BOOL cannot"),
         ("FP16", [1, 1e6], "FP16 cannot"),

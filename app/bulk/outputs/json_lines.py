@@ -1,9 +1,10 @@
 """JSON Lines output: one object a row, the kept columns first."""
 
 import base64
+import contextlib
 import json
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,22 +13,22 @@ import orjson
 
 from app.bulk.inputs.window import values_of
 from app.bulk.outputs.format import ERROR, Answers, Chunk
-
-_OPTIONS = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE
+from workers.tensors import Array
 
 
 class JsonLines:
     reserved = 0
 
     def encode(self, answers: Answers) -> Chunk:
-        columns = {name: values_of(column) for name, column in answers.kept.items()}
-        columns |= {name: list(values) for name, values in answers.outputs.items()}
-        names = list(columns)
-        rows = [dict(zip(names, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-        rows = rows or [{} for _ in range(answers.count)]
+        kept = {name: _cells(values_of(column)) for name, column in answers.kept.items()}
+        columns = kept | {name: _cells(values) for name, values in answers.outputs.items()}
+        template = _template(columns)
+        rows = zip(*columns.values(), strict=True) if columns else [()] * answers.count
+        lines = [template % row for row in rows]
+        template = _template([*kept, ERROR])
         for place, cause in answers.errors.items():
-            rows[place] = {name: rows[place][name] for name in answers.kept} | {ERROR: cause}
-        return Chunk(answers.count, len(answers.errors), b"".join(map(json_line, rows)))
+            lines[place] = template % (*(cells[place] for cells in kept.values()), to_json(cause))
+        return Chunk(answers.count, len(answers.errors), b"".join(lines))
 
     def widen(self, layout: str, other: str) -> str:
         return layout
@@ -42,16 +43,26 @@ class JsonLines:
                     shutil.copyfileobj(source, target)
 
 
-def json_line(value: Any) -> bytes:
-    try:
-        line = orjson.dumps(value, _plain, _OPTIONS)
+def to_json(value: Any) -> bytes:
+    with contextlib.suppress(orjson.JSONEncodeError):
+        text = orjson.dumps(value, _plain, orjson.OPT_SERIALIZE_NUMPY)
         # orjson writes NaN and the infinities as null.
-        if b"null" not in line:
-            return line
-    except orjson.JSONEncodeError:
-        pass
-    text = json.dumps(value, default=_plain, ensure_ascii=False, separators=(",", ":"))
-    return f"{text}\n".encode()
+        if b"null" not in text:
+            return text
+    return json.dumps(value, default=_plain, ensure_ascii=False, separators=(",", ":")).encode()
+
+
+def _template(names: Iterable[str]) -> bytes:
+    return b"{%b}\n" % b",".join(to_json(name).replace(b"%", b"%%") + b":%b" for name in names)
+
+
+def _cells(values: Array | list[Any]) -> list[bytes]:
+    if not isinstance(values, np.ndarray) or values.dtype.hasobject or not values.size:
+        return [to_json(value) for value in values]
+    # Numbers are encoded all at once and cut apart, which is several times faster.
+    opening, closing = b"[" * (values.ndim - 1), b"]" * (values.ndim - 1)
+    inner = to_json(values)[values.ndim : -values.ndim]
+    return [opening + cell + closing for cell in inner.split(closing + b"," + opening)]
 
 
 def _plain(value: Any) -> Any:
