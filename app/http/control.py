@@ -14,6 +14,7 @@ from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 
 from app.errors import Forbidden, Invalid, RequestError
+from app.http import page
 from app.inference.client import Inference
 from app.inference.model import Model
 from app.models.entry import Port
@@ -64,6 +65,7 @@ def create_app(inference: Inference, *, allow_model_control: bool, secured: bool
     )
     app.state.inference = inference
     app.state.allow_model_control = allow_model_control
+    app.state.secured = secured
 
     def describe() -> dict[str, Any]:
         from app.http.openapi import document
@@ -76,6 +78,7 @@ def create_app(inference: Inference, *, allow_model_control: bool, secured: bool
     for path in _INFERENCE_PATHS:
         app.add_route(path, _post_only, ["GET", "PUT", "PATCH", "DELETE", "OPTIONS"])
     app.include_router(router)
+    app.include_router(page.router)
     return app
 
 
@@ -114,12 +117,6 @@ async def _model(request: Request, inference: Served) -> Model:
 
 
 Named = Annotated[Model, Depends(_model)]
-
-
-@router.get("/")
-async def root() -> Response:
-    """KServe's v1 client reads liveness here."""
-    return _json({"status": "alive"})
 
 
 @router.get("/v2/health/live")

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from functools import lru_cache
 from time import time
 from typing import Any
 
@@ -9,6 +10,7 @@ from app.metrics.bottleneck import Signs, diagnose
 from app.metrics.histogram import Histogram
 from app.metrics.ledger import OUTCOMES, STAGES, Activity, Moment
 from app.models.entry import ServedModel
+from workers.findings import Finding
 
 
 def describe(moment: Moment, without_paths: Callable[[str], str]) -> dict[str, Any]:
@@ -75,16 +77,21 @@ def describe(moment: Moment, without_paths: Callable[[str], str]) -> dict[str, A
 
 def _model(moment: Moment, model: ServedModel, clean: Callable[[str], str]) -> dict[str, Any]:
     entry, queue = model.entry, moment.queues[model.load]
+    ledger = moment.ledger.model(entry.name, entry.version)
     return {
         "name": entry.name,
         "version": entry.version,
         "task": entry.task,
         "pipeline": entry.owner,
-        "requests": moment.ledger.model(entry.name, entry.version).outcomes,
+        "requests": ledger.outcomes,
+        "queue_seconds": ledger.seconds["queue"].sum,
         "queue_depth": queue.depth,
         "predicted_wait_seconds": queue.predicted_wait,
-        "findings": [
-            {"question": f.question, "answer": f.answer, "reason": clean(f.reason)}
-            for f in model.findings.report
-        ],
+        "findings": _findings(model.findings.report, clean),
     }
+
+
+# An open page asks every second, and this runs in the scheduler's loop.
+@lru_cache(maxsize=1024)
+def _findings(report: tuple[Finding, ...], clean: Callable[[str], str]) -> list[Finding]:
+    return [Finding(f.question, f.answer, clean(f.reason), f.warning) for f in report]

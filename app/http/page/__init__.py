@@ -1,0 +1,57 @@
+"""The live page: static files that poll /status, and the routes that serve them."""
+
+from functools import cache
+from importlib.resources import files
+
+import msgspec
+from fastapi import APIRouter, HTTPException, Request, Response
+
+_MEDIA_TYPES = {
+    "page.css": "text/css",
+    "page.js": "text/javascript",
+    "charts.js": "text/javascript",
+    "models.js": "text/javascript",
+    "text.js": "text/javascript",
+    "icon.svg": "image/svg+xml",
+}
+_HEADERS = {
+    # With Trusted Types and no policy, the browser refuses every way of turning text into markup.
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
+    "img-src 'self'; connect-src 'self'; base-uri 'none'; form-action 'none'; "
+    "frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
+    "Vary": "Accept",
+}
+
+router = APIRouter(include_in_schema=False)
+
+
+@cache
+def _read(name: str) -> bytes:
+    return files(__name__).joinpath("static", name).read_bytes()
+
+
+@router.get("/")
+async def root(request: Request) -> Response:
+    """Browsers ask for HTML. KServe's v1 client, which does not, reads liveness here."""
+    if "text/html" in request.headers.get("accept", ""):
+        return Response(_read("index.html"), headers=_HEADERS, media_type="text/html")
+    return Response(b'{"status":"alive"}', headers=_HEADERS, media_type="application/json")
+
+
+@router.get("/page/example")
+async def example(request: Request, model: str, version: str | None = None) -> Response:
+    from app.http.page.example import example_for
+
+    state = request.app.state
+    described = example_for(state.inference.find(model, version), version)
+    body = msgspec.json.encode({"secured": state.secured, **msgspec.structs.asdict(described)})
+    return Response(body, headers=_HEADERS, media_type="application/json")
+
+
+@router.get("/page/{name}")
+async def static(name: str) -> Response:
+    if name not in _MEDIA_TYPES:
+        raise HTTPException(404)
+    return Response(_read(name), headers=_HEADERS, media_type=_MEDIA_TYPES[name])
