@@ -19,7 +19,7 @@ bucket:
   url: ""
   # A Secret of environment variables for rclone. Without it, the pod's own identity is used.
   secret: ""
-  image: rclone/rclone:1.71
+  image: rclone/rclone:1.73.3
 # Holds downloads and derived models. By default an emptyDir, which each new pod fills again.
 cacheVolume: {}
 

@@ -126,7 +126,7 @@ def test_the_init_containers_command_copies_a_bucket_and_refuses_an_empty_one(tm
     (tmp_path / "s3/store/live/1").mkdir(parents=True)
     (tmp_path / "s3/store/live/1/model.onnx").write_text("weights")
     address = f"127.0.0.1:{free_port()}"
-    secret = {"AWS_ACCESS_KEY_ID": "id", "AWS_SECRET_ACCESS_KEY": "key", "AWS_REGION": "us-east-1"}
+    secret = {"AWS_ACCESS_KEY_ID": "reader", "AWS_SECRET_ACCESS_KEY": "open-sesame"}
     secret |= {"RCLONE_S3_PROVIDER": "Other", "RCLONE_S3_ENDPOINT": f"http://{address}"}
     environment = {"PATH": os.environ["PATH"], "HOME": str(tmp_path), **secret}
     environment["AWS_EC2_METADATA_DISABLED"] = "true"
@@ -136,8 +136,8 @@ def test_the_init_containers_command_copies_a_bucket_and_refuses_an_empty_one(tm
         source, _ = arguments_of(container)
         run(*container["command"], source, tmp_path / "models", env=environment)
 
-    store = ("rclone", "serve", "s3", tmp_path / "s3", f"--addr={address}", "--auth-key=id,key")
-    with running(*store, log=tmp_path / "log"):
+    store = ("rclone", "serve", "s3", tmp_path / "s3", f"--addr={address}")
+    with running(*store, "--auth-key=reader,open-sesame", log=tmp_path / "log"):
         wait_until(lambda: "Starting s3 server" in (tmp_path / "log").read_text())
         # A pod may run its init container again, over the same volume.
         for _ in range(2):
