@@ -7,11 +7,11 @@ from typing import Any
 
 from app.bulk.backend import Description
 from app.bulk.job import Job
-from app.bulk.properties import files_digest
 from app.errors import UserError
 from app.inference.client import Inference
 from app.inference.model import Model
 from app.models.entry import Port
+from app.models.properties import files_digest
 from app.models.triton_ports import graph_shape
 from app.settings import Settings
 from app.supervision.local import local_inference
