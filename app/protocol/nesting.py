@@ -44,7 +44,7 @@ async def has_more_entries(text: Text, most: int) -> bool:
     async for piece in _structure(memoryview(text)):
         if piece:
             depths = depth + np.frombuffer(piece.translate(_STEPS), np.int8).cumsum()
-            commas += np.count_nonzero(depths[np.frombuffer(piece, np.uint8) == ord(",")] == 1)
+            commas += int(np.count_nonzero(depths[np.frombuffer(piece, np.uint8) == ord(",")] == 1))
             depth = depths[-1]
         if commas >= most:
             return True

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from app.http.openapi import document
 from tests.conformance.typed_models import write_models
 from tests.serving import serving
 
@@ -30,8 +31,8 @@ def run(*command, cwd, **variables):
 
 
 def test_each_model_has_its_own_names_types_and_sizes(server):
-    document = server.http.get("/openapi.json").json()
-    schemas = document["components"]["schemas"]
+    live = server.http.get("/openapi.json").json()
+    schemas = live["components"]["schemas"]
     number = {"type": "number", "format": "float"}
     assert schemas["TallyInstance"]["properties"] == {
         "features": {"type": "array", "items": number, "minItems": 2, "maxItems": 2},
@@ -41,7 +42,8 @@ def test_each_model_has_its_own_names_types_and_sizes(server):
     scores = schemas["ClassesPredictions"]["properties"]["predictions"]["items"]
     assert scores["additionalProperties"] == number
     assert schemas["RepeatInstance"]["required"] == ["text"]
-    names = [op["operationId"] for item in document["paths"].values() for op in item.values()]
+    assert schemas["RepeatInstance"]["properties"]["suffix"]["type"] == ["string", "null"]
+    names = [op["operationId"] for item in live["paths"].values() for op in item.values()]
     assert len(set(names)) == len(names)
     assert {"predict_tally", "infer_tally", "predict_model_3d_net_v2", "infer"} <= set(names)
 
@@ -53,6 +55,14 @@ def test_examples_work(server, model):
         example = paths[path]["post"]["requestBody"]["content"]["application/json"]["example"]
         response = server.http.post(path, json=example)
         assert response.status_code == 200, response.text
+
+
+def test_a_key_is_asked_for_on_every_route_but_health():
+    assert "security" not in document([], secured=False)
+    secured = document([], secured=True)
+    assert secured["security"] == [{"apiKey": []}]
+    exempt = [path for path, item in secured["paths"].items() if "security" in item.get("get", {})]
+    assert exempt == ["/v2/health/live", "/v2/health/ready"]
 
 
 def test_model_control_is_off_and_says_how_to_turn_it_on(server):

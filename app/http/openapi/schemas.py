@@ -9,7 +9,7 @@ Json: TypeAlias = dict[str, Any]
 STRING: Json = {"type": "string"}
 BOOLEAN: Json = {"type": "boolean"}
 INTEGER: Json = {"type": "integer", "format": "int64"}
-OBJECT: Json = {"type": "object", "additionalProperties": True}
+OBJECT: Json = {"type": "object"}
 
 
 def ref(name: str) -> Json:

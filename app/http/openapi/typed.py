@@ -75,7 +75,9 @@ def _identifier(name: str, taken: set[str]) -> str:
 def _name_schemas(model: Described, prefix: str, schemas: dict[str, Json]) -> tuple[Json, Json]:
     """Adds the model's schemas, and gives references to those of its reply and its request."""
     pipeline = model.entry.task == "pipeline"
-    instance, prediction = model.task.schemas() if pipeline else _row_schemas(model)
+    instance, prediction = (
+        map(_no_null_unions, model.task.schemas()) if pipeline else _row_schemas(model)
+    )
     for kind, key, row in (
         ("Instance", "instances", instance),
         ("Prediction", "predictions", prediction),
@@ -85,6 +87,21 @@ def _name_schemas(model: Described, prefix: str, schemas: dict[str, Json]) -> tu
             row = ref(prefix + kind)
         schemas[f"{prefix}{kind}s"] = record({key: array(row)})
     return ref(f"{prefix}Predictions"), ref(f"{prefix}Instances")
+
+
+def _no_null_unions(schema: Any) -> Any:
+    """`X | None` as a list of types. Given anyOf, openapi-generator nulls unrelated fields too."""
+    if not isinstance(schema, dict):
+        return schema
+    schema = {key: _no_null_unions(value) for key, value in schema.items()}
+    match schema.get("anyOf"):
+        case [{"type": str(kind)} as other, {"type": "null"}] if not other.keys() & {
+            "enum",
+            "const",
+        }:
+            del schema["anyOf"]
+            return _no_null_unions(other) | schema | {"type": [kind, "null"]}
+    return schema
 
 
 def _row_schemas(model: Described) -> tuple[Json, Json]:
