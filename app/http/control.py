@@ -4,6 +4,7 @@ The connection has already checked the key and the body's size. The OpenAPI docu
 by `app.http.openapi`, because it follows the loaded models.
 """
 
+import asyncio
 from importlib.metadata import version as distribution_version
 from typing import Annotated, Any
 
@@ -18,6 +19,7 @@ from app.http import page
 from app.inference.client import Inference
 from app.inference.model import Model
 from app.models.entry import Port
+from app.models.properties import properties
 from app.protocol.documents import read_document
 from app.protocol.wording import clip, quoted
 
@@ -163,6 +165,7 @@ async def model_metadata(request: Request, model: Named, inference: Served) -> R
             "platform": "python" if model.entry.task == "pipeline" else "onnxruntime_onnx",
             "inputs": [_tensor_metadata(port) for port in model.signature.inputs.values()],
             "outputs": [_tensor_metadata(port) for port in model.signature.outputs.values()],
+            "properties": await asyncio.to_thread(properties, model),
         }
     )
 

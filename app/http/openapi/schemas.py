@@ -82,6 +82,7 @@ SCHEMAS: dict[str, Json] = {
             "platform": STRING,
             "inputs": array(ref("TensorMetadata")),
             "outputs": array(ref("TensorMetadata")),
+            "properties": {"type": "object", "additionalProperties": STRING},
         }
     ),
     "StageTotal": record({"count": INTEGER, "ns": INTEGER}),
