@@ -8,7 +8,7 @@ import numpy as np
 
 from app.bulk.inputs.window import BARE, Cells, Column, Limit, Source, fold, values_of
 from app.bulk.job import Job
-from app.bulk.numerals import is_numeral
+from app.bulk.numerals import is_meant_as_number
 from app.errors import UserError
 from app.protocol.wording import listed
 
@@ -126,10 +126,10 @@ def _kind(column: Column) -> str | None:
 
 def _kind_of(value: Any, column: Column) -> str | None:
     if isinstance(value, str):
-        word = value.strip().lower().replace("\N{MINUS SIGN}", "-")
+        word = value.strip().lower()
         if word in ("", "na", "n/a", "null", "#n/a"):
             return None
-        if is_numeral(word) or word.lstrip("-") in ("nan", "inf", "true", "false"):
+        if is_meant_as_number(word):
             return "number"
         return "array" if isinstance(column, Cells) and word[0] + word[-1] == "[]" else "text"
     if isinstance(value, list | np.ndarray):

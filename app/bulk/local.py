@@ -59,7 +59,7 @@ def _describe(model: Model) -> Description:
     return Description(
         name=model.name,
         task=model.entry.task,
-        digest=files_digest(model),
+        digest=files_digest(model.entry),
         inputs={spec.name: _port(spec) for spec in findings.inputs},
         outputs={s.name: _port(s) for s in findings.outputs if s.name in model.signature.outputs},
         stacks=findings.independent_rows,

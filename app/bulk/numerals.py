@@ -5,12 +5,23 @@ from collections.abc import Iterable
 
 _NUMERAL = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?", re.ASCII)
 _WORD = re.compile(r"[-+]?(nan|inf|infinity)", re.IGNORECASE)
+_TRUTHS = ("true", "false")
 # A fraction in one country, and thousands in the next.
 _AMBIGUOUS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+# As a spreadsheet shows numbers: with thousands separators, a currency sign or a unit.
+_FORMATTED = re.compile(
+    r"[-+]?[$€£¥]?\s?[-+]?(\d{1,3}([.,'\s]\d{3})+|\d+)([.,]\d+)?(\s?[%$€£¥°]|\s°?[^\W\d]{1,3})?"
+)
 
 
 def is_numeral(text: str) -> bool:
     return _NUMERAL.fullmatch(text.strip()) is not None
+
+
+def is_meant_as_number(text: str) -> bool:
+    """Even if `parse_numeral` refuses it: such a cell is no column's name, and no prose."""
+    text = text.strip().lower().replace("\N{MINUS SIGN}", "-")
+    return text in _TRUTHS or any(form.fullmatch(text) for form in (_NUMERAL, _WORD, _FORMATTED))
 
 
 def decimal_mark_of(cells: Iterable[str]) -> str | None:
@@ -25,7 +36,7 @@ def parse_numeral(text: str, decimal: str | None) -> int | float:
     text = text.strip().replace("\N{MINUS SIGN}", "-")
     if _WORD.fullmatch(text):
         return float(text)
-    if text.lower() in ("true", "false"):
+    if text.lower() in _TRUTHS:
         return text.lower() == "true"
     shown = repr(text[:40])
     if not is_numeral(text):

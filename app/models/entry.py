@@ -1,8 +1,9 @@
 """A model as its files describe it, and as it is served once a worker has studied it."""
 
+import time
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from workers.findings import Findings, Timing
 from workers.recipe import Recipe
@@ -89,3 +90,5 @@ class ServedModel(Struct, frozen=True, kw_only=True):
     timings: tuple[Timing, ...] = ()
     # How many workers hold it.
     workers: int = 1
+    # By the wall clock, to compare with the times of its files.
+    loaded_at: float = field(default_factory=time.time)

@@ -79,6 +79,14 @@ def test_a_file_as_people_save_it_gives_the_clean_answers(model, tmp_path, name,
     [
         ("in.csv", "1.5,2,3,4\n5,6,7,8\n", "--header-line 0"),
         ("in.csv", ROWS, "--header-line 0"),
+        ("in.csv", '"[1,2,3,4]"\n"[5,6,7,8]"\n', "--header-line 0"),
+        ("in.csv", "true,nan,\u22121,inf\n1,2,3,4\n", "--header-line 0"),
+        ("in.csv", "Scores; x\nid;x\na;[1,2,3,4]\n", "could be line 1 or line 2"),
+        ("in.csv", "X\nid;x\na;[1,2,3,4]\n", "could be line 1 or line 2"),
+        *[
+            ("in.csv", f'a,b,c,d,label\n1,"{cell}",3,4,0\n', "5 are numeric")
+            for cell in ("2%", "$2.50", "1,234.5", "1\u202f234", "2 kg")
+        ],
         ("in.csv", "a,b,c,d\n1,2,3,4\n1,2,3\n", r"row 1 \(line 3\): it has 3 cells"),
         ("in.csv", "a,b,c,d\n1,2,3,4\n1,5,2,3,4\n", r"row 1 \(line 3\): it has 5 cells"),
         ("in.csv", "a,b,c,d\n1,2,3,4\n1,,3,4\n", "column 'b' has a missing value"),
@@ -154,6 +162,25 @@ def test_marks_inside_text_do_not_split_it(tmp_path, content):
 def test_an_option_settles_what_the_file_does_not(model, tmp_path, name, content, options, x):
     [row], _ = run(model, tmp_path, name, content, **options)
     np.testing.assert_array_equal(row["y"], np.array(x) @ WEIGHTS)
+
+
+@pytest.mark.parametrize("empty", [",,,", '"","","",""', "\t\t\t"])
+def test_a_row_of_missing_numbers_keeps_its_place_if_they_are_allowed(model, tmp_path, empty):
+    mark = "\t" if "\t" in empty else ","
+    content = "a,b,c,d\n1,2,3,4\n{}\n\n5,6,7,8\n".replace(",", mark).format(empty)
+    rows, _ = run(model, tmp_path, "in.csv", content, empty_as_nan=True)
+    np.testing.assert_array_equal([row["y"][0] for row in rows], [4321, np.nan, 8765])
+
+
+def test_rows_that_stray_quotes_swallow_are_pointed_out(model, tmp_path):
+    content = 'note,a,b,c,d\n"Great,1,2,3,4\nso good",5,6,7,8\n'
+    assert "quotes join lines 2 to 3" in run(model, tmp_path, "in.csv", content)[1]
+
+
+@pytest.mark.parametrize("key", [2**64 + 1, -(2**63) - 1])
+def test_a_long_id_is_kept_to_the_digit(model, tmp_path, key):
+    [row], _ = run(model, tmp_path, "in.jsonl", f'{{"id": {key}, "x": [1,2,3,4]}}', keep=("id",))
+    assert row["id"] == key
 
 
 @pytest.mark.parametrize("store", [np.asfortranarray, lambda x: x.astype(">f8")])

@@ -33,7 +33,12 @@ def folder(tmp_path_factory):
         [tensor("y", "FP32", ["batch"])],
         [constant("table", np.arange(100))],
     )
-    for name, graph in {"linear": linear(), "centre": centre, "lookup": lookup}.items():
+    for name, graph in {
+        "linear": linear(),
+        "stale": linear(),
+        "centre": centre,
+        "lookup": lookup,
+    }.items():
         save(graph, folder / f"{name}.onnx")
     (folder / "repeat").mkdir()
     (folder / "repeat/pipeline.py").write_text(PIPELINE)
@@ -98,6 +103,17 @@ def test_progress_is_tied_to_the_servers_weights(server, folder, tmp_path):
     assert server.http.post("/v2/repository/models/lookup/load").status_code == 200
     with pytest.raises(UserError, match="another model"):
         predict(server, "lookup", tmp_path / "in.npy", tmp_path / "out.jsonl")
+
+
+def test_old_weights_do_not_pass_for_the_files_that_replaced_them(server, folder, tmp_path):
+    source = tmp_path / "in.jsonl"
+    source.write_text("[1,2,3,4]\n[1]\n")
+    save(linear(-WEIGHTS), folder / "stale.onnx")
+    with pytest.raises(UserError, match=r"Finished rows \(1\)"):
+        predict(server, "stale", source, tmp_path / "out.jsonl")
+    assert server.http.post("/v2/repository/models/stale/load").status_code == 200
+    with pytest.raises(UserError, match="another model"):
+        predict(server, "stale", source, tmp_path / "out.jsonl", record_errors=True)
 
 
 @pytest.mark.parametrize(

@@ -27,6 +27,7 @@ class CsvFile:
         # Where files were joined end to end, a header turns up among the rows.
         self._telling_header = len(self.names) > 1 and not all(map(is_numeral, self.names))
         self._empty_lines = 0
+        self._first_long_row: range | None = None
         last = deque(enumerate(self._records(), 1), maxlen=1)
         self.rows = last[0][0] if last else 0
         if last and _TOTAL.match(last[0][1].text):
@@ -34,6 +35,11 @@ class CsvFile:
             self.notes.append(f"warning: line {line} looks like a total, and is answered as a row")
         if self._empty_lines:
             self.notes.append(f"lines with no values are not rows: {self._empty_lines} skipped")
+        if lines := self._first_long_row:
+            # Two stray quotes look the same, and swallow the rows between them.
+            self.notes.append(
+                f"quotes join lines {lines[0]} to {lines[-1]} into one row, and may join others"
+            )
 
     def read(self, span: range, names: Sequence[str], limit: Limit) -> Iterator[Window]:
         delimiter = self._layout.delimiter
@@ -61,6 +67,9 @@ class CsvFile:
         """Each row as text that has the header's number of cells, or with its fault."""
         delimiter, number = self._layout.delimiter, self._layout.lines_above
         width, padding = len(self.names), f"{delimiter} \t\r\n"
+        # Where every number may be missing, a line of empty cells is a row.
+        if may_be_empty := self._job.empty_as_nan:
+            padding = padding.replace(delimiter, "")
         header = delimiter.join("" if name.startswith(UNNAMED) else name for name in self.names)
         with open_text(self._job) as file:
             for line in islice(file, number, None):
@@ -73,10 +82,12 @@ class CsvFile:
                     yield Record(number, text, "it repeats the header" if repeated else None)
                 else:
                     cells, lines = self._cells(chain([line], file), number)
-                    if width == 1 or any(cells):
+                    if width == 1 or may_be_empty or any(cells):
                         yield self._record(number, cells)
                     else:
                         self._empty_lines += 1
+                    if lines > 1 and not self._first_long_row:
+                        self._first_long_row = range(number, number + lines)
                     number += lines - 1
 
     def _cells(self, lines: Iterator[str], number: int) -> tuple[list[str], int]:

@@ -11,13 +11,14 @@ from typing import NamedTuple
 from app.bulk.inputs.text import open_text
 from app.bulk.inputs.window import fold
 from app.bulk.job import Job
-from app.bulk.numerals import decimal_mark_of, is_numeral
+from app.bulk.numerals import decimal_mark_of, is_meant_as_number, is_numeral
 from app.errors import UserError
 
 _SAMPLE_LINES = 200
 _TITLE_LINES = 20
 _NO_DELIMITER = "\x1f"
 UNNAMED = "unnamed "
+_ARRAY = re.compile(r'\[\s*[-\d\["].*\]', re.DOTALL)
 
 csv.field_size_limit(1 << 26)
 
@@ -116,7 +117,7 @@ def _header(job: Job, lines: Sequence[_Line], wanted: set[str]) -> _Line:
         return any(fold(cell) in wanted for cell in line.cells)
 
     def wordy(line: _Line) -> bool:
-        return not any(map(is_numeral, line.cells))
+        return not any(is_meant_as_number(cell) or _ARRAY.fullmatch(cell) for cell in line.cells)
 
     top = lines[:_TITLE_LINES]
     # A spreadsheet pads a title with empty cells, to the width of the table.
@@ -124,6 +125,12 @@ def _header(job: Job, lines: Sequence[_Line], wanted: set[str]) -> _Line:
     filled = max(usual, key=lambda count: (usual[count], count))
     full = [line for line in top if sum(map(bool, line.cells)) >= max(min(filled, 2), filled - 1)]
     if known(top[0]) and wordy(top[0]):
+        # A title may hold a column's name too, and then says little about the delimiter.
+        for line in top[1:3]:
+            cells = [part for cell in line.cells for part in re.split("[,;|\t]", cell)]
+            rival = line._replace(cells=cells)
+            if line.cells != top[0].cells and known(rival) and wordy(rival):
+                raise _unclear(job, top[0], line)
         return top[0]
     full = [line for line in full if len(line.cells) == _width(lines)] or full or [top[0]]
     candidates = list(takewhile(wordy, full))
@@ -137,11 +144,15 @@ def _header(job: Job, lines: Sequence[_Line], wanted: set[str]) -> _Line:
     # In a single column, nothing but a gap tells a title and a header from a header and a row.
     unclear = above and len(header.cells) == 1 and above[-1].last + 1 == header.first
     if unclear or any(2 * sum(map(is_numeral, line.cells)) > len(line.cells) for line in above):
-        raise UserError(
-            f"the header of {job.input} could be line {top[0].first} or line {header.first}."
-            " Say which with --header-line"
-        )
+        raise _unclear(job, top[0], header)
     return header
+
+
+def _unclear(job: Job, one: _Line, other: _Line) -> UserError:
+    return UserError(
+        f"the header of {job.input} could be line {one.first} or line {other.first}."
+        " Say which with --header-line"
+    )
 
 
 def _names(job: Job, header: _Line) -> list[str]:

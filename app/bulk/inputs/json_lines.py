@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
@@ -13,6 +14,8 @@ from app.bulk.inputs.window import BARE, Column, Limit, Window, fold
 from app.bulk.job import Job
 
 _SAMPLE_ROWS = 100
+# orjson rounds an integer past 64 bits to a float, which would spoil a kept id.
+_LONG_INTEGER = re.compile(r":\s*[-\d]\d{19}")
 
 
 class JsonLinesFile:
@@ -64,11 +67,11 @@ def _parse(text: str) -> dict[str, Any]:
     with contextlib.suppress(orjson.JSONDecodeError):
         row = orjson.loads(text)
         # With no colon to spare, no key is repeated.
-        if isinstance(row, dict) and text.count(":") == len(row):
+        if isinstance(row, dict) and text.count(":") == len(row) and not _LONG_INTEGER.search(text):
             return row
         if not isinstance(row, dict):
             return _bare(row)
-    # Slower, but it reads NaN and shows repeated keys.
+    # Slower, but it reads NaN and long integers, and shows repeated keys.
     try:
         row = json.loads(text, object_pairs_hook=_without_repeats)
         if "\\u" in text:
