@@ -30,6 +30,7 @@ class Inference:
         self, index: int, arena: Arena, chute: socket.socket, prepare: Callable[[ServedModel], Any]
     ) -> None:
         self.pipe = Pipe[messages.ToIngress](messages.ToIngress, self._receive)
+        self.index = index
         self.slots = Slots(arena)
         self.jobs = Jobs(index, self.slots, chute, self.pipe.send)
         self.problem: str | None = "the server is starting"
