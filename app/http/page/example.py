@@ -12,8 +12,7 @@ from app.http.openapi.schemas import Json
 from app.inference.model import Model
 from app.models.entry import Port
 
-# In a body, the page's command replaces this with a file's content in base64.
-FILE = "@FILE@"
+_FILE = "@FILE@"
 _TEXT_ROUTES = {"embeddings": "v1/embeddings", "rerank": "v1/rerank"}
 _VALUES = {"string": "text", "boolean": False, "object": {}}
 _MAX_ITEMS = 64
@@ -27,6 +26,8 @@ class Example(Struct, frozen=True):
     form: dict[str, str] | None = None
     # Each input's `data` is one value, to be repeated over its shape.
     repeat: bool = False
+    # What stands in the body for a file's content in base64.
+    placeholder: str | None = None
     note: str = ""
 
 
@@ -42,8 +43,8 @@ def example_for(model: Model, version: str | None) -> Example:
     if task == "pipeline":
         body = _text({"instances": [_value_for(model.task.schemas()[0])]})
         note = "The values are made up from the pipeline's annotations."
-        note += " Set FILE to a file that it reads." if FILE in body else ""
-        return Example(f"v1/models/{where}:predict", body, note=note)
+        note += " Set FILE to a file that it reads." if _FILE in body else ""
+        return Example(f"v1/models/{where}:predict", body, placeholder=_FILE, note=note)
     _, rows = examples(model.findings, model.signature, model.entry)
     if rows:
         return Example(f"v1/models/{where}:predict", _text(rows))
@@ -83,7 +84,7 @@ def _value_for(schema: Json) -> Any:
     if "items" in schema:
         return [_value_for(schema["items"])] * min(schema.get("minItems") or 1, _MAX_ITEMS)
     if schema.get("format") == "byte":
-        return FILE
+        return _FILE
     if (kind := schema.get("type")) in _VALUES:
         return _VALUES[kind]
     low = schema.get("minimum", schema.get("exclusiveMinimum", 0) + 1)

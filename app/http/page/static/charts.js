@@ -1,6 +1,6 @@
 import { make, percent, sum } from "./text.js";
 
-export const HISTORY_SECONDS = 60;
+const LEAST_SECONDS = 10;
 // Samples further apart than this are not joined: the server was away, or the tab was hidden.
 const GAP_SECONDS = 4;
 
@@ -33,7 +33,10 @@ export function drawLines(target, history, { series, format, least, limit }) {
   // A far limit would flatten every line, so it is left to the legend.
   const near = limit < highest * 8;
   const top = roundUp(Math.max(highest, near ? limit : 0) * 1.05);
-  const x = (sample) => 100 - (100 * (history.at(-1).time - sample.time)) / HISTORY_SECONDS;
+  const now = history.at(-1).time;
+  // The axis widens as the history grows, so that a page just opened is not mostly blank.
+  const span = Math.max(LEAST_SECONDS, now - history[0].time);
+  const x = (sample) => 100 - (100 * (now - sample.time)) / span;
   const y = (value) => 100 - (100 * value) / top;
   const svg = shape("svg", { viewBox: "0 0 100 100", preserveAspectRatio: "none", "aria-hidden": true });
   svg.append(shape("path", { class: "rule", d: "M0 0H100M0 50H100M0 100H100" }));
@@ -47,7 +50,7 @@ export function drawLines(target, history, { series, format, least, limit }) {
       svg.append(shape("path", { class: series[key], d }));
     }
   }
-  const times = make("p", "", make("span", "", `${HISTORY_SECONDS} s ago`), make("span", "", "now"));
+  const times = make("p", "", make("span", "", `${Math.round(span)} s ago`), make("span", "", "now"));
   target.replaceChildren(make("p", "", format(top)), svg, times);
 }
 

@@ -12,7 +12,7 @@ let rows = new Map();
 
 const quote = (text) => `'${text.replaceAll("'", "'\\''")}'`;
 
-function command({ path, body, form, repeat, secured }) {
+function command({ path, body, form, repeat, placeholder, secured }) {
   const curl = [`curl ${quote(address(path))}`];
   if (secured) curl.push('-H "Authorization: Bearer $ORTSERVE_API_KEY"');
   let source = "";
@@ -20,7 +20,7 @@ function command({ path, body, form, repeat, secured }) {
     curl.push('-F file=@"$FILE"');
     curl.push(...Object.entries(form).map((field) => `--form-string ${quote(field.join("="))}`));
   } else {
-    const parts = body.split("@FILE@").map(quote);
+    const parts = (placeholder ? body.split(placeholder) : [body]).map(quote);
     if (repeat) source = `python3 -c ${quote(REPEAT)} \\\n  ${quote(body)} |\n`;
     else if (parts.length > 1) source = `printf %s ${parts.join(' "$(base64 < "$FILE" | tr -d \'\\n\')" ')} |\n`;
     curl.push("-H 'Content-Type: application/json'", `-d ${source ? "@-" : quote(body)}`);

@@ -1,10 +1,11 @@
 // Polls /status and shows it. The history lives in this tab alone.
 
-import { HISTORY_SECONDS, drawBars, drawBatches, drawLines } from "./charts.js";
+import { drawBars, drawBatches, drawLines } from "./charts.js";
 import { showModels } from "./models.js";
 import { ask, byId, duration, number, percent, sum, whole, write } from "./text.js";
 
 const POLL_MS = 1000;
+const HISTORY_SECONDS = 120;
 const STRAINED = 0.85;
 const CALM = { idle: "No bottleneck: idle", "too few clients": "No bottleneck: room for more" };
 

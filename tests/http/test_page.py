@@ -1,0 +1,226 @@
+"""The live page in headless Chromium, against a real server; and the manual's list of metrics."""
+
+import base64
+import contextlib
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.graphs import save, scale
+from tests.serving import MINILM, serving
+from tests.speech import RECORDINGS, WHISPER
+
+# Markup for the page, and quotes and substitutions for the shell. A name holds no slash.
+MARKUP = """<img src=x onerror="document.title='hit'">'$(touch hit)`touch hit`é"""
+KEY = "open:sesame"
+PIPELINE = """
+from typing import Literal
+
+async def predict(models, data: bytes, how: Literal["it's", "b"], sizes: list[int], n: int = 4):
+    return [len(data), how, sizes, n]
+"""
+SPEECH = RECORDINGS / "go-forward.ogg"
+
+expect.set_options(timeout=60_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    path = shutil.which("chromium") or shutil.which("chromium-browser")
+    if not path:
+        missing = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+        missing("the page's tests need chromium on PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=["--no-proxy-server"])
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root = tmp_path_factory.mktemp("models")
+    save(scale(2), root / "marked" / f"{MARKUP}.onnx")
+    save(scale(3, ("batch", 3, 32, 32)), root / "image.onnx")
+    save(scale(4), root / "sizes" / "own.onnx")
+    (root / "sizes" / "pipeline.py").write_text(PIPELINE)
+    for version in (1, 2):
+        save(scale(version * 10), root / "repository" / "twice" / str(version) / "model.onnx")
+    (root / "repository/twice/config.pbtxt").write_text("version_policy { all {} }")
+    return root
+
+
+@pytest.fixture(scope="module")
+def server(root):
+    models = [root / "marked" / f"{MARKUP}.onnx", root / "image.onnx", root / "sizes"]
+    models += [root / "repository", f"it's $text@FILE@={MINILM}", f"speech={WHISPER}"]
+    with serving(*models, "--api-key", KEY, "--deadline-ms", 100_000, "--triton-metrics") as server:
+        server.http.headers["Authorization"] = f"Bearer {KEY}"
+        yield server
+
+
+@contextlib.contextmanager
+def visiting(browser, server, **options):
+    """Fails if a script does, if the policy is broken, or if a request leaves the server."""
+    faults = []
+    with browser.new_context(permissions=["clipboard-read", "clipboard-write"], **options) as tabs:
+        page = tabs.new_page()
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("console", lambda line: "Failed to load" in line.text or faults.append(line.text))
+        page.on("request", lambda r: r.url.startswith(server.url) or faults.append(r.url))
+        page.goto(server.url)
+        expect(page.locator("#state")).to_have_text("Ready")
+        yield page
+    assert not faults
+
+
+@pytest.fixture(scope="module")
+def page(browser, server):
+    with visiting(browser, server, http_credentials={"username": "", "password": KEY}) as page:
+        yield page
+
+
+def opened(page, name):
+    row = page.locator("details", has=page.locator("summary", has_text=name)).first
+    if row.get_attribute("open") is None:
+        row.locator("summary").click()
+    return row
+
+
+def run_copied(page, name, folder):
+    """Presses Copy, and runs what reached the clipboard."""
+    button = opened(page, name).get_by_role("button")
+    page.evaluate("navigator.clipboard.writeText('')")
+    button.click()
+    while not (command := page.evaluate("navigator.clipboard.readText()")):
+        page.wait_for_timeout(20)
+    assert KEY not in command
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    variables = {"PATH": path, "ORTSERVE_API_KEY": KEY, "FILE": str(SPEECH)}
+    done = subprocess.run(["sh", "-c", command], capture_output=True, cwd=folder, env=variables)
+    assert done.returncode == 0 and not any(folder.iterdir()), done.stderr
+    return command, json.loads(done.stdout)
+
+
+def sent_rows(command):
+    return np.array(json.loads(command.rpartition("-d ")[2].strip("'"))["instances"])
+
+
+def test_markup_in_a_name_stays_text_on_the_page_and_in_the_shell(page, tmp_path):
+    command, reply = run_copied(page, MARKUP, tmp_path)
+    np.testing.assert_allclose(reply["predictions"], sent_rows(command) * 2, rtol=1e-6)
+    row = opened(page, MARKUP)
+    expect(row.locator(".name")).to_have_text(MARKUP)
+    expect(row.locator("dl")).to_contain_text("Are rows independent?yes")
+    assert page.title() == "ortserve" and not page.locator("main img").count()
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_version_has_its_own_request(page, tmp_path, version):
+    command, reply = run_copied(page, f"version {version}", tmp_path)
+    np.testing.assert_allclose(reply["predictions"], sent_rows(command) * version * 10, rtol=1e-6)
+
+
+def test_a_tensor_too_large_to_show_is_filled_by_the_command(page, tmp_path):
+    command, reply = run_copied(page, "image", tmp_path)
+    assert len(command) < 600 and reply["outputs"][0]["data"] == [3] * (3 * 32 * 32)
+
+
+def test_a_pipelines_request_follows_its_annotations(page, tmp_path):
+    _, reply = run_copied(page, "sizespipeline", tmp_path)
+    assert reply["predictions"] == [[SPEECH.stat().st_size, "it's", [1], 4]]
+    expect(opened(page, "sizes/own")).to_contain_text("Only the pipeline sizes calls this model.")
+
+
+def test_text_and_speech_models_show_their_own_routes(page, tmp_path):
+    _, reply = run_copied(page, "it's $text", tmp_path)
+    assert reply["model"] == "it's $text@FILE@" and len(reply["data"][1]["embedding"]) == 384
+    _, reply = run_copied(page, "speech", tmp_path)
+    assert "forward" in reply["text"].lower()
+
+
+def test_the_key_guards_the_page_and_as_a_password_opens_only_reading(server):
+    def basic(password):
+        return {"Authorization": "Basic " + base64.b64encode(f"me:{password}".encode()).decode()}
+
+    for path in ("/", "/page/page.js", "/page/example?model=image", "/status"):
+        assert server.http.get(path, headers=basic("wrong")).status_code == 401
+        assert server.http.get(path, headers=basic(KEY)).status_code == 200
+    assert server.http.post("/v1/models/image:predict", headers=basic(KEY)).status_code == 401
+
+
+def test_only_the_pages_own_files_are_served(server):
+    for path in ("/page/..%2Fexample.py", "/page/example.py", "/page/example?model=absent"):
+        assert server.http.get(path).status_code == 404
+
+
+def test_the_browser_refuses_markup_and_inline_scripts(browser, server):
+    with browser.new_context(http_credentials={"username": "", "password": KEY}) as tabs:
+        page = tabs.new_page()
+        page.goto(server.url)
+        with pytest.raises(Exception, match="TrustedHTML"):
+            page.evaluate("document.body.innerHTML = '<b>'")
+
+
+def test_150_models_fit_a_phone_and_can_be_filtered(browser, server):
+    status = server.http.get("/status").json()
+    status["models"] = [status["models"][0] | {"name": f"{'long' * 20}{n}"} for n in range(150)]
+    options = {"http_credentials": {"username": "", "password": KEY}}
+    with visiting(browser, server, viewport={"width": 340, "height": 700}, **options) as page:
+        opened(page, MARKUP).locator("pre").wait_for()
+        assert page.evaluate("document.documentElement.scrollWidth") == 340
+        page.route("**/status", lambda route: route.fulfill(json=status))
+        expect(page.locator("details")).to_have_count(150)
+        assert page.evaluate("document.documentElement.scrollWidth") == 340
+        page.get_by_role("searchbox").fill("LONG14")
+        expect(page.locator("details:visible")).to_have_count(11)
+
+
+def test_the_page_follows_traffic_and_outlasts_the_server(browser, root):
+    arguments = root / "repository/twice/1/model.onnx", "--deadline-ms", 20_000
+    with serving(*arguments) as server, visiting(browser, server) as page:
+        expect(page.locator("#explanation")).to_have_text("No requests are arriving.")
+        expect(page.locator("#deadline")).to_have_text("deadline 20 s")
+        sent = 0
+        # The page speaks of the last few seconds, so the traffic lasts until it has been seen.
+        while not re.search(r"\bp99 \d.* 3 rows on average", shown := _figures(page)):
+            server.infer("model", x=np.ones((3, 4), np.float32))
+            sent += 1
+            page.wait_for_timeout(100)
+        assert re.match(r"(?!0 )[\d.]+ requests/s .* actual wait [\d.]+ m?s", shown), shown
+        assert server.http.post("/v1/models/model:predict", json={}).status_code == 400
+        expect(page.locator("summary > span")).to_contain_text(["model", str(sent), "1", "0"])
+        expect(page.locator("#processes")).to_contain_text("worker 0 cpu")
+
+        server.process.terminate()
+        server.process.wait(60)
+        expect(page.locator("#explanation")).to_have_text("The server does not answer.")
+        with serving(root / "image.onnx", port=server.port):
+            expect(page.locator("#state")).to_have_text("Ready")
+            expect(page.locator(".name")).to_have_text(["image"])
+
+
+def _figures(page):
+    """Read in one step, so that all are of the same poll."""
+    return page.evaluate("""() => {
+        const text = (id) => document.getElementById(id).textContent;
+        return `${text("answered")} requests/s p99 ${text("p99")} ${text("actual")} `
+            + `${text("rows")} rows on average`;
+    }""")
+
+
+def test_the_manual_lists_every_metric_with_its_labels(server):
+    manual = (Path(__file__).parents[2] / "docs/monitoring.md").read_text()
+    rows = dict(re.findall(r"^\| `((?:ortserve|nv)_\w+)` \|([^|]*)\|", manual, re.MULTILINE))
+    scrape = server.http.get("/metrics").text
+    assert set(re.findall(r"^# TYPE (\w+)", scrape, re.MULTILINE)) == set(rows)
+    for name, labels in re.findall(
+        r"^(\w+?)(?:_bucket|_count|_sum)?\{(.*)\}", scrape, re.MULTILINE
+    ):
+        found = set(re.findall(r'(\w+)="(?:[^"\\]|\\.)*"', labels)) - {"le"}
+        assert found == set(re.findall(r"`(\w+)`", rows.get(name) or rows[f"{name}_count"])), name
