@@ -24,7 +24,7 @@ class PlainRunner:
         findings: Findings,
         run_options: ort.RunOptions | None = None,
     ) -> None:
-        self._session = session
+        self.session = session
         self._run_options = run_options
         self._shared = frozenset(findings.shared_inputs)
         self._padding = findings.padding
@@ -49,7 +49,7 @@ class PlainRunner:
                 self._run_unpadded(group)
 
     def close(self) -> None:
-        self._session = None
+        self.session = None
 
     def _run_unpadded(self, items: Sequence[Item]) -> None:
         first = items[0]
@@ -71,7 +71,7 @@ class PlainRunner:
     def _run_padded(self, items: Sequence[Item], padding: Padding, length: int) -> None:
         columns, ends = self._columns(items)
         merged = {
-            name: _pad(column, padding.input_axes[name], length, ends[-1])
+            name: pad(column, padding.input_axes[name], length, ends[-1])
             if name in padding.input_axes
             else np.concatenate(column)
             for name, column in columns.items()
@@ -115,10 +115,10 @@ class PlainRunner:
     def _run(self, inputs: Tensors, wanted: Sequence[str]) -> Tensors:
         if self._gives_bfloat16:
             feed = {name: _to_value(array) for name, array in inputs.items()}
-            values = self._session.run_with_ort_values(wanted, feed, self._run_options)
+            values = self.session.run_with_ort_values(wanted, feed, self._run_options)
             return dict(zip(wanted, map(_from_value, values), strict=False))
         feed = to_feed(inputs) if self._takes_bfloat16 else inputs
-        return dict(zip(wanted, self._session.run(wanted, feed, self._run_options), strict=False))
+        return dict(zip(wanted, self.session.run(wanted, feed, self._run_options), strict=False))
 
 
 def to_feed(inputs: Tensors) -> dict[str, Array | ort.OrtValue]:
@@ -126,7 +126,7 @@ def to_feed(inputs: Tensors) -> dict[str, Array | ort.OrtValue]:
     return {name: _to_value(a) if a.dtype == _BFLOAT16 else a for name, a in inputs.items()}
 
 
-def _pad(column: Sequence[Array], axis: int, length: int, rows: int) -> Array:
+def pad(column: Sequence[Array], axis: int, length: int, rows: int) -> Array:
     shape = [rows, *column[0].shape[1:]]
     shape[axis] = length
     merged = np.full(shape, "" if column[0].dtype == object else 0, column[0].dtype)

@@ -88,6 +88,13 @@ DEPENDENT = {
         "Reshape",
     ),
     "attention": (x_to_y("t = Transpose(x) g = MatMul(x, t) y = MatMul(g, x)"), "MatMul"),
+    "fused_product": (
+        x_to_y(
+            f"g = com.microsoft.FusedMatMul<transA=1>(x, x) m = ReduceMax(g) {_PAST_THRESHOLD}",
+            _BIG,
+        ),
+        "FusedMatMul",
+    ),
     "layer_norm": (
         x_to_y("y = LayerNormalization<axis=0>(x, w)", "float[4] w = {1, 1, 1, 1}"),
         "LayerNormalization",

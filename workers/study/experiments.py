@@ -8,6 +8,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from workers.findings import Findings, Padding, TensorSpec
+from workers.plain import pad
 from workers.study.probe import Probe, Rejected, take_rows
 from workers.study.samples import free_axes, is_mask, make_inputs
 from workers.tensors import DTYPES, Array, Tensors
@@ -21,7 +22,9 @@ _SCALES = (1, 0.01, 100, -1)
 # A row this quick is also tried in a large batch.
 _QUICK_SECONDS = 0.002
 _LARGE_BATCH = 37
-_PADDED_LENGTHS = (5, 1, 11, 3, 40)
+PADDED_LENGTHS = (5, 1, 11, 3, 40)
+# One short row is also padded this far, which is as far as a GPU's buckets go.
+_FAR = 512
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,7 @@ def compare_padded(
     """The padding with its output axes, where they can be found, and how it changes answers."""
     findings = replace(findings, padding=padding)
     rng = np.random.default_rng(2)
-    lengths = [min(n, findings.max_length or n) for n in _PADDED_LENGTHS]
+    lengths = [min(n, findings.max_length or n) for n in PADDED_LENGTHS]
     feeds = [make_inputs(findings, 1, length, rng) for length in lengths]
     if findings.sampled:
         row = take_rows(findings, example, [0])
@@ -93,7 +96,25 @@ def compare_padded(
             output_axes[spec.name] = axes
     padding = replace(padding, output_axes=output_axes)
     findings = replace(findings, padding=padding)
-    return padding, _compare(probe, findings, trials) or _compare(probe, findings, trials[:2])
+    harm = _compare(probe, findings, trials) or _compare(probe, findings, trials[:2])
+    return padding, harm or _compare_far(probe, findings, padding, trials[0])
+
+
+def _compare_far(probe: Probe, findings: Findings, padding: Padding, trial: Trial) -> str | None:
+    own, far = padding.length(trial.inputs), min(_FAR, findings.max_length or _FAR)
+    axes = {name: axis for name, axis in padding.input_axes.items() if name in trial.inputs}
+    padded = {name: pad([trial.inputs[name]], axis, far, 1) for name, axis in axes.items()}
+    try:
+        [answer] = probe.together(findings, [trial.inputs | padded])
+    except Rejected:
+        # Then no request is that long, and none is padded so far.
+        return None
+    for name, alone in trial.alone.items():
+        trimmed = padding.output_axes.get(name, ())
+        index = tuple(slice(own if axis in trimmed else None) for axis in range(alone.ndim))
+        if difference := _difference(alone, answer[name][index]):
+            return f"padded to {far}, output {name!r} {difference}"
+    return None
 
 
 def _symbol(spec: TensorSpec, axis: int) -> int | str | None:

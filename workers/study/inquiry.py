@@ -11,7 +11,7 @@ from workers.faults import LoadError
 from workers.findings import Finding, Findings, Padding, TensorSpec
 from workers.recipe import Recipe
 from workers.runner import Device
-from workers.study import experiments, limits
+from workers.study import experiments, lengths, limits
 from workers.study.counting import TRACED_ROWS
 from workers.study.outline import Outline
 from workers.study.probe import Probe, Rejected, read_sample, shapes_of, take_rows
@@ -258,6 +258,7 @@ class _Inquiry:
         harm: str | None = "it has no [rows, length] input with `mask` in its name"
         for candidate in experiments.padding_candidates(self._found, maskless=bool(declared)):
             padding, harm = experiments.compare_padded(self._probe, self._found, candidate, example)
+            harm = harm or self._harm_in_graph(candidate.mask)
             if harm is None:
                 break
         pads = padding is not None and (harm is None if declared is None else declared)
@@ -269,6 +270,12 @@ class _Inquiry:
         elif harm:
             evidence += "; only requests of equal shapes merge"
         self._say(PADDING, "yes" if pads else "no", evidence, warning=disagrees)
+
+    def _harm_in_graph(self, mask: str) -> str | None:
+        if len(self._traces) < 2:
+            return None
+        untried = max(experiments.PADDED_LENGTHS), self._found.max_length or self._found.max_units
+        return lengths.find_harm(self._outline, mask, self._traces, untried)
 
     def _answer_inputs(self) -> None:
         if not self._found.independent_rows:

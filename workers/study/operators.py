@@ -109,6 +109,12 @@ def _mixed_axes_of_first(
             return list(node.attribute("axes", [0, 2, 3]))
         case "Trilu" | "Det":
             return every[-2:]
+        case "QLinearSoftmax":
+            axis = node.attribute("axis", -1)
+            return [axis] if node.attribute("opset", 0) >= 13 else every[axis:]
+        case "DFT" | "STFT":
+            chosen = operator == "DFT" and (argument(2) or [node.attribute("axis", 1)])
+            return [*every[1:], *(chosen or ())]
         case "StringNormalizer":
             return every if node.attribute("stopwords") else ()
         case "Pad":
@@ -139,6 +145,21 @@ def _gemm(node: Node, index: int, rank: int) -> Iterable[int]:
     return contracted[index]
 
 
+def _quantised_gemm(node: Node, index: int, rank: int) -> Iterable[int]:
+    return _gemm(node, index // 3, rank) if index in (0, 3, 6) else range(rank)
+
+
+def _fused_product(node: Node, index: int, rank: int) -> Iterable[int]:
+    if rank < 2 or node.attribute("transBatchA") or node.attribute("transBatchB"):
+        return range(rank)
+    return [axis - 2 for axis in _gemm(node, index, rank)]
+
+
+def _quantised_concat(node: Node, index: int, rank: int) -> Iterable[int]:
+    # The result's scale and zero point, then each tensor with its own.
+    return [node.attribute("axis")] if index % 3 == 2 else range(rank)
+
+
 def _einsum(node: Node, index: int, rank: int) -> Iterable[int]:
     terms, arrow, result = node.attribute("equation").decode().replace(" ", "").partition("->")
     term = terms.split(",")[index]
@@ -160,10 +181,14 @@ def _gather(node: Node, index: int, rank: int) -> Iterable[int]:
 _RULES_FOR_ANY_INPUT: dict[str, Callable[[Node, int, int], Iterable[int]]] = {
     "ArrayFeatureExtractor": lambda node, index, rank: () if index else [-1],
     "Einsum": _einsum,
+    "FusedGemm": _gemm,
+    "FusedMatMul": _fused_product,
     "Gather": _gather,
     "GatherBlockQuantized": lambda node, index, rank: () if index == 1 else range(rank),
     "GatherElements": _gather,
     "Gemm": _gemm,
+    "QGemm": _quantised_gemm,
+    "QLinearConcat": _quantised_concat,
     "ReverseSequence": lambda node, index, rank: () if index else [node.attribute("time_axis", 0)],
     **dict.fromkeys(("GRU", "LSTM", "RNN"), _recurrent),
 }

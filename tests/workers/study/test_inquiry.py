@@ -86,6 +86,54 @@ def test_harmful_or_unmasked_padding_is_not_used(tmp_path, text):
     assert findings.padding is None
 
 
+LENGTH = "total = ReduceSum(kept, one) s = Shape<start=1>(x) length = Cast<to=1>(s)"
+# Not one random input reaches it.
+OVER = "big = Constant<value_float=1e6>() y = Greater(pooled, big)"
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (
+            masked(
+                f"{LENGTH} c = Constant<value_float=100.0>() d = Sub(length, c) "
+                "r = Relu(d) y = Add(total, r)"
+            ),
+            "padded to 512, output 'y' differs",
+        ),
+        (
+            masked(
+                f"{LENGTH} c = Constant<value_float=4096.0>() far = Greater(length, c) "
+                "other = Neg(total) y = Where(far, other, total)"
+            ),
+            "past a length of 4096",
+        ),
+        (masked(f"pooled = ReduceMean<axes=[1]>(x) {OVER}", "bool[n,1]"), "without the mask"),
+        (
+            masked(f"last = Neg(one) pooled = Gather<axis=1>(kept, last) {OVER}", "bool[n,1]"),
+            "the last position",
+        ),
+    ],
+)
+def test_padding_that_harms_only_some_requests_is_not_used(tmp_path, text, words):
+    model = loaded(tmp_path, text)
+    assert model.findings.independent_rows
+    assert model.findings.padding is None
+    assert words in model.finding("padding").reason
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = ReduceSum(x, one)",
+        "unused = ReduceMax<axes=[1]>(x) y = ReduceSum(kept, one)",
+        "first = Sub(one, one) y = Gather<axis=1>(x, first)",
+    ],
+)
+def test_the_length_may_be_dropped_where_zeros_change_nothing(tmp_path, body):
+    assert loaded(tmp_path, masked(body)).findings.padding
+
+
 def test_padding_can_be_declared_either_way(tmp_path):
     text = "(float[n,t] x) => (float[n,t] y) { y = Relu(x) }"
     model = loaded(tmp_path, text, declared=Declared(harmless_padding=True))

@@ -23,6 +23,18 @@ INDEPENDENT = {
     "ones_like": x_to_y("s = Shape(x) o = ConstantOfShape<value=float[1] {1}>(s) y = Add(x, o)"),
     "width": x_to_y("s = Shape<start=1>(x) f = Cast<to=1>(s) y = Div(x, f)"),
     "einsum": x_to_y('y = Einsum<equation="bi,bi->b">(x, x)', output="float[n]"),
+    "fused_product": x_to_y(
+        "y = com.microsoft.FusedMatMul<transB=1>(x, w)", "float[1,4] w = {1,2,3,4}", "float[n,1]"
+    ),
+    "statically_quantised": x_to_y(
+        "q = QuantizeLinear(x, s, z)"
+        " c = com.microsoft.QLinearConcat<axis=1>(s, z, q, s, z, q, s, z)"
+        " p = com.microsoft.QLinearSoftmax<axis=1, opset=13>(c, s, z, s, z)"
+        " y = com.microsoft.QGemm(p, s, z, w, s, z)",
+        "float s = {0.01}, uint8 z = {128}, uint8[8,1] w = {1,2,3,4,5,6,7,8}",
+        "float[n,1]",
+    ),
+    "spectrum": x_to_y("u = Unsqueeze(x, two) y = DFT(u)", "int64[1] two = {2}", "float[n,4,2]"),
     "unused_mixing": x_to_y("m = ReduceMax(x) y = Relu(x)"),
     "branch": x_to_y(
         "y = If(c) <then_branch = a () => (float[n,4] p) { p = Softmax(x) },"
