@@ -7,7 +7,7 @@ import numpy as np
 import onnxruntime as ort
 import pytest
 
-from tests.graphs import save
+from tests.graphs import build, constant, node, save, tensor
 from tests.serving import infer_body, ortserve, outputs_of, serving
 from tests.workers.models import DEPENDENT, floats, minilm, parse
 
@@ -61,6 +61,44 @@ async def test_minilm_requests_of_mixed_lengths_merge_and_equal_plain_onnx_runti
         [expected] = session.run(None, feed)
         np.testing.assert_allclose(answer["last_hidden_state"], expected, atol=1e-3, strict=True)
     assert batch_rows(server, "minilm", "count") < batch_rows(server, "minilm", "sum") == 200
+
+
+def test_a_declared_reduction_equals_numpys_and_its_source_never_enters_an_arena(tmp_path):
+    weights = floats(4, 20_000, seed=1)
+    inputs, outputs = (
+        [tensor("x", "FP32", ["n", "t", 4])],
+        [tensor("y", "FP32", ["n", "t", 20_000])],
+    )
+    model = build([node("MatMul", ["x", "w"], ["y"])], inputs, outputs, [constant("w", weights)])
+    for name in ("whole", "reduced"):
+        save(model, tmp_path / name / "model.onnx")
+    (tmp_path / "reduced/model.yaml").write_text(
+        "reductions:\n"
+        "  - {name: most, source: y, kind: max, axes: [1, 2]}\n"
+        "  - {name: best, source: y, kind: argmax}\n"
+        "  - {name: mean, source: y, kind: mean}\n"
+        "  - {name: top, source: y, kind: top_k, k: 3}\n"
+        "  - {name: last, source: y, kind: last_token}\n"
+    )
+    x = floats(2, 64, 4)
+    y = x @ weights
+    # One row of y alone is five times all of the server's shared memory.
+    with serving(tmp_path / "whole", tmp_path / "reduced", "--memory", "1MiB") as server:
+        answer = server.infer("reduced", x=x)
+        refusal = server.http.post("/v2/models/whole/infer", json=infer_body(x=x))
+    assert refusal.status_code == 413, refusal.text
+    order = np.argsort(-y)[..., :3]
+    expected = {
+        "most": y.max((1, 2)),
+        "best": y.argmax(-1),
+        "mean": y.mean(-1),
+        "last": y[:, -1],
+        "top": np.take_along_axis(y, order, -1),
+        "top_indices": order,
+    }
+    assert answer.keys() == expected.keys()
+    for name, array in expected.items():
+        np.testing.assert_allclose(answer[name], array, atol=1e-5, strict=True, err_msg=name)
 
 
 def test_inspect_says_why_rows_are_not_merged(paths):
