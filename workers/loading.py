@@ -41,14 +41,14 @@ def load(
 
 
 def _open(recipe: Recipe, known: Findings | None, device: Device) -> tuple[Runner, Findings]:
+    reads_values: dict[str, bool] = {}
     if known is None:
-        path, findings, session = _study(recipe, device)
+        path, findings, session, reads_values = _study(recipe, device)
         findings = forms.choose(path, recipe, findings, device)
     else:
         path = served_path(recipe, has_maps=any(spec.classes for spec in known.outputs))
         findings, session = known, None
     report: list[Finding] = []
-    runner: Runner
     if gpu.binds(device):
         # Its memory goes before the bound session takes its own.
         del session
@@ -57,11 +57,15 @@ def _open(recipe: Recipe, known: Findings | None, device: Device) -> tuple[Runne
         if session is None or findings.form != "plain":
             session = forms.open_form(path, recipe, findings, device)
         runner = PlainRunner(session, findings, run_options(recipe))
-    return runner, known or replace(findings, report=(*findings.report, *report))
+    if known:
+        return runner, known
+    # Of the form that is served, since a rewrite may use operators that CUDA lacks.
+    report.insert(0, placement(runner.session, device, reads_values))
+    return runner, replace(findings, report=(*findings.report, *report))
 
 
-def _study(recipe: Recipe, device: Device) -> tuple[str, Findings, Any]:
-    """The file to serve, what there is to know about it, and a session that may serve it."""
+def _study(recipe: Recipe, device: Device) -> tuple[str, Findings, Any, dict[str, bool]]:
+    """The file to serve, its findings, a session that may serve it, and which nodes compute."""
     model = read_model(recipe.path)
     classes = map_classes(model.graph)
     path = served_path(recipe, has_maps=bool(classes))
@@ -73,8 +77,7 @@ def _study(recipe: Recipe, device: Device) -> tuple[str, Findings, Any]:
     outline = Outline(model, Path(path).parent)
     del model
     findings = study(session, outline, signature, recipe, device)
-    findings = replace(findings, report=(*findings.report, placement(session, device)))
-    return path, findings, session if device.kind == "cpu" else None
+    return path, findings, session if device.kind == "cpu" else None, outline.reads_values()
 
 
 def return_freed_memory() -> None:

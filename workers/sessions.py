@@ -2,6 +2,7 @@
 
 import functools
 from collections import Counter
+from collections.abc import Mapping
 
 import onnxruntime as ort
 
@@ -76,8 +77,14 @@ def run_options(recipe: Recipe) -> ort.RunOptions | None:
     return options
 
 
-def placement(session: ort.InferenceSession, device: Device) -> Finding:
-    """Where the session's nodes run. Computation left on the CPU of a GPU worker is a warning."""
+def placement(
+    session: ort.InferenceSession, device: Device, reads_values: Mapping[str, bool] | None = None
+) -> Finding:
+    """Where the session's nodes run. Computation left on the CPU of a GPU worker is a warning.
+
+    `reads_values` tells, by a node's name, whether a request's values reach it. Any other node is
+    judged by its operator.
+    """
     question = "Where do its nodes run?"
     nodes = [
         (part.ep_name, node.op_type, node.name)
@@ -88,7 +95,9 @@ def placement(session: ort.InferenceSession, device: Device) -> Finding:
         return Finding(question, f"all {len(nodes)} on the CPU", "the device is the CPU")
     on_cpu = [(operator, name) for provider, operator, name in nodes if provider == CPU]
     answer = f"{len(nodes) - len(on_cpu)} on the GPU, {len(on_cpu)} on the CPU"
-    if computing := [f"{op} {name!r}" for op, name in on_cpu if op not in _SHAPE_ARITHMETIC]:
+    known = reads_values or {}
+    computing = [f"{op} {n!r}" for op, n in on_cpu if known.get(n, op not in _SHAPE_ARITHMETIC)]
+    if computing:
         more = f" and {len(computing) - 10} more" if len(computing) > 10 else ""
         reason = f"CUDA does not run {', '.join(computing[:10])}{more}; each costs two copies"
         return Finding(question, answer, reason, warning=True)

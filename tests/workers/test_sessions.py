@@ -4,10 +4,12 @@ import onnxruntime as ort
 import pytest
 
 from tests.graphs import scale
+from tests.workers.models import parse, x_to_y
 from workers.faults import DeviceError, LoadError
 from workers.recipe import Recipe
 from workers.runner import Device
 from workers.sessions import CPU, CUDA, open_session, placement
+from workers.study.outline import Outline
 
 MODEL = scale(2).SerializeToString()
 
@@ -37,14 +39,25 @@ def test_the_recipe_reaches_the_session():
         options(1, parameters={"execution_mode": "fast"})
 
 
-@pytest.mark.parametrize(("operator", "warns"), [("Concat", False), ("NonMaxSuppression", True)])
-def test_nodes_that_a_gpu_worker_leaves_on_the_cpu_are_named(operator, warns):
+@pytest.mark.parametrize(
+    ("operator", "name", "warns"),
+    [
+        ("Concat", "made by a rewrite", False),
+        ("NonMaxSuppression", "made by a rewrite", True),
+        ("Floor", "on_shape", False),
+        ("Mul", "on_values", True),
+    ],
+)
+def test_nodes_that_a_gpu_worker_leaves_on_the_cpu_are_named(tmp_path, operator, name, warns):
+    body = "s = Shape(x) f = Cast<to=1>(s) [on_shape] w = Floor(f) [on_values] y = Mul(x, w)"
+    reads_values = Outline(parse(x_to_y(body)), tmp_path).reads_values()
+
     def part(provider, op_type):
-        nodes = [SimpleNamespace(op_type=op_type, name="n")]
+        nodes = [SimpleNamespace(op_type=op_type, name=name)]
         return SimpleNamespace(ep_name=provider, get_nodes=lambda: nodes)
 
     parts = [part(CUDA, "Conv"), part(CPU, operator)]
     session = SimpleNamespace(get_provider_graph_assignment_info=lambda: parts)
-    line = placement(session, Device("cuda", 1))
+    line = placement(session, Device("cuda", 1), reads_values)
     assert (line.answer, line.warning) == ("1 on the GPU, 1 on the CPU", warns)
     assert operator in line.reason

@@ -5,9 +5,11 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from workers.findings import Finding, Findings
+    from workers.gpu.bound import BoundRunner
     from workers.gpu.pages import Pages
+    from workers.plain import PlainRunner
     from workers.recipe import Recipe
-    from workers.runner import Device, Runner
+    from workers.runner import Device
 
 _pages: "dict[str, Pages]" = {}
 
@@ -30,7 +32,7 @@ def bind(
     findings: "Findings",
     device: "Device",
     report: "list[Finding] | None" = None,
-) -> "Runner":
+) -> "BoundRunner | PlainRunner":
     """The fastest runner that gives the model's own answers. `report` gets a line that says which.
 
     Call it on the thread that will run the batches: ONNX Runtime keeps graphs by thread.

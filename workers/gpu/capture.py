@@ -5,6 +5,7 @@ that a graph can be replayed on other data, so every bucket is compared with `ru
 """
 
 import logging
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -32,13 +33,15 @@ _UNREPEATABLE = {
 }
 # The same kernels run on the same shapes, but some add up in no fixed order.
 _TOLERANCE = {"fp32": 1e-3, "fp16": 1e-2}
+# For one run of every padded bucket. Capturing and checking them takes about ten times as long.
+_ROUND_SECONDS = 0.5
 
 log = logging.getLogger("ortserve")
 
 
 def best_runner(
     path: str, recipe: Recipe, findings: Findings, device: Device, pages: Pages
-) -> tuple[Runner, Finding]:
+) -> tuple[BoundRunner | PlainRunner, Finding]:
     reasons = []
     for graphs in (True, False):
         try:
@@ -72,7 +75,8 @@ def bound_runner(
     runner = BoundRunner(session, layout, pages, plain)
     try:
         runner.allocate()
-        buckets = _capture(runner, findings, layout.buckets(), graphs)
+        buckets = _affordable(runner.plain, findings, layout.buckets())
+        _capture(runner, findings, buckets, graphs)
         _verify(runner, findings, buckets, _TOLERANCE[recipe.precision])
     except Exception as error:  # ONNX Runtime's errors have no common base.
         try:
@@ -97,27 +101,43 @@ def _check_session(session: Any, device: Device, graphs: bool) -> None:
         raise Unbindable(f"its {found[0]} node cannot be replayed")
 
 
-def _capture(
-    runner: BoundRunner, findings: Findings, extents: list[Extent], graphs: bool
-) -> list[Extent]:
-    """Largest first, since ONNX Runtime's memory must not have to grow during a capture."""
+def _affordable(plain: Runner, findings: Findings, extents: list[Extent]) -> list[Extent]:
+    """The shapes that run, smallest first. Of a padded model's many, the slow ones are left out.
+
+    They would hold up readiness most, and gain least: their kernels outlast their launches, and
+    rounding up costs them more than a graph saves.
+    """
     rng = np.random.default_rng(0)
-    buckets = []
+    buckets, spent = [], 0.0
     for extent in extents:
         inputs = _inputs(findings, extent, rng, left_padded=False)
         try:
-            run(runner.plain, [inputs], _names(findings))
+            run(plain, [inputs], _names(findings))
+            if findings.padding:
+                # Only a shape's second run shows its cost: the first also loads kernels.
+                start = perf_counter()
+                run(plain, [inputs], _names(findings))
+                spent += perf_counter() - start
         except Exception as error:  # Too long for the model, or too large for the memory.
             if classify(error)[0] == "device":
                 raise
             continue
-        runner.add_bucket(extent, graphs)
-        for _ in range(runner.depth):
-            _run_bound(runner, inputs, [])
         buckets.append(extent)
+        if spent > _ROUND_SECONDS:
+            break
     if not buckets:
         raise Unbindable("it does not run on random inputs, so binding cannot be checked")
     return buckets
+
+
+def _capture(runner: BoundRunner, findings: Findings, buckets: list[Extent], graphs: bool) -> None:
+    """Largest first, since ONNX Runtime's memory must not have to grow during a capture."""
+    rng = np.random.default_rng(0)
+    for extent in reversed(buckets):
+        inputs = _inputs(findings, extent, rng, left_padded=False)
+        runner.add_bucket(extent, graphs)
+        for _ in range(runner.depth):
+            _run_bound(runner, inputs, [])
 
 
 def _verify(

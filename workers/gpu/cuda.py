@@ -12,7 +12,7 @@ _SUCCESS = runtime.cudaError_t.cudaSuccess
 def _check(result: tuple[Any, ...]) -> Any:
     status = result[0]
     if status != _SUCCESS:
-        # Otherwise ONNX Runtime would find the error, and blame its own next kernel.
+        # CUDA would keep the error, for whoever next asks whether a launch failed.
         runtime.cudaGetLastError()
         # ONNX Runtime's wording, so that one rule sorts the faults of both.
         raise RuntimeError(f"CUDA failure {int(status)}: {status.name}")

@@ -88,7 +88,7 @@ class Layout:
             raise Unbindable(f"its tensors take over {_MOST_BYTES >> 20} MiB for one row")
 
     def buckets(self) -> list[Extent]:
-        """The shapes to prepare ahead, largest first."""
+        """The shapes to prepare ahead, smallest first."""
         units = min(self.capacity, _MOST_BUCKET_UNITS)
         most_rows = units if self.has_rows else 1
         lengths = [1]
@@ -97,7 +97,7 @@ class Layout:
             longest = min(self._findings.max_length or _LONGEST, units)
             lengths = _ladder(min(_SHORTEST, longest), longest)
         extents = [(r, n) for r in _ladder(1, most_rows) for n in lengths if r * n <= units]
-        return sorted(extents, key=math.prod, reverse=True)
+        return sorted(extents, key=math.prod)
 
     def extent(self, inputs: Tensors) -> Extent | None:
         """A request's rows and length; None unless its arrays are exactly what these imply.

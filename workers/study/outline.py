@@ -89,6 +89,10 @@ class Outline:
                 found.update(filter(None, node.outputs))
         return found
 
+    def reads_values(self) -> dict[str, bool]:
+        """For each node that has a name, whether it computes on the inputs' values."""
+        return {n.name: not self.from_inputs.isdisjoint(n.outputs) for n in self.nodes if n.name}
+
     def _blank_weights(self, graph: onnx.GraphProto, folder: Path) -> None:
         blanks = []
         for index in reversed(range(len(graph.initializer))):

@@ -12,7 +12,7 @@ from tests.graphs import build, constant, node, save, scale, tensor
 from tests.workers.gpu.models import Slots, padded_model, rows_model
 from workers.arena import Arena, create_memory
 from workers.findings import Findings, TensorSpec
-from workers.gpu import buffers
+from workers.gpu import buffers, capture
 from workers.gpu.bound import BoundRunner
 from workers.gpu.capture import best_runner
 from workers.gpu.host import HostSeam
@@ -71,6 +71,12 @@ def rig(request, tmp_path):
     yield rig
     for runner in rig.runners:
         runner.close()
+
+
+@pytest.fixture(autouse=True)
+def every_bucket(monkeypatch):
+    """However busy the machine is."""
+    monkeypatch.setattr(capture, "perf_counter", lambda: 0)
 
 
 @pytest.fixture(params=[0, 400, 1 << 16], ids=["direct", "mixed", "staged"])
@@ -269,6 +275,38 @@ def test_a_graph_id_keeps_one_binding_and_none_is_captured_while_serving(rig, mo
     run_overlapped(runner, [[Item(sequence(rng, 5, n), ["y"])] for n in (3, 17, 30, 45)])
     assert [graph > 0 for graph, _ in launches[-4:]] == [True, True, True, False]
     assert all(captured[graph] is binding for graph, binding in launches[:-1])
+
+
+def test_a_slow_model_gets_only_its_small_buckets_and_binds_the_rest_exactly(rig, monkeypatch):
+    monkeypatch.setattr(capture, "perf_counter", itertools.count(step=0.2).__next__)
+    runner, rng = rig.bind(padded_model(rig.path)), np.random.default_rng(0)
+    assert "in 3 shape buckets" in rig.finding.answer
+    graphs, launch = [], rig.seam.launch
+
+    def note(session, binding, options):
+        graphs.append(options.get_run_config_entry("gpu_graph_id") != "-1")
+        launch(session, binding, options)
+
+    monkeypatch.setattr(rig.seam, "launch", note)
+    items = [Item(sequence(rng, *extent), ["y"]) for extent in [(1, 20), (5, 20), (1, 3), (2, 30)]]
+    run_overlapped(runner, [[item] for item in items])
+    assert graphs == [True, False, True, False]
+    rig.check(items)
+
+
+def test_graphs_survive_a_batch_larger_than_any_that_they_were_captured_with(rig):
+    """A kernel that moved its scratch memory for that batch would leave them a stale address."""
+    weights = [constant("w", np.eye(4) + 1), constant("bias", [1, 2, 3, 4])]
+    values = ([tensor(name, "FP32", ("batch", 4))] for name in "xy")
+    save(build([node("Gemm", ["x", "w", "bias"], ["y"])], *values, weights), rig.path)
+    runner, rng = rig.bind(scale_findings()), np.random.default_rng(0)
+    assert "a CUDA graph each" in rig.finding.answer
+    large, *small = (
+        Item({"x": rng.standard_normal((rows, 4), np.float32)}, ["y"]) for rows in (1 << 18, 8, 3)
+    )
+    assert runner.start([large]) is None
+    run_overlapped(runner, [[item] for item in small])
+    rig.check([large, *small])
 
 
 @pytest.mark.parametrize("step", ["follow uploads", "follow compute", "wait", "clear"])
