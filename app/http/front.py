@@ -18,6 +18,7 @@ from app.http import coding
 from app.http.asgi import call_asgi
 from app.http.incoming import Incoming
 from app.http.replies import Response, error_response
+from app.http.tracing import start_tracing
 from app.inference.client import Inference
 from app.protocol.exchange import Handler, Request
 from app.settings import MIB, Settings, size_text
@@ -42,9 +43,12 @@ class Front:
         self._id_prefix = os.urandom(6).hex().encode()
         self._ids = count(1)
         self._log_all = log.isEnabledFor(logging.DEBUG)
+        self._tracing = start_tracing(announce=inference.index == 0)
 
     def close(self) -> None:
         self.inference.send_tally()
+        if self._tracing is not None:
+            self._tracing.close()
 
     def request_id(self, given: bytes | None) -> bytes:
         if given and _REQUEST_ID.fullmatch(given):
@@ -105,7 +109,8 @@ class Front:
                 timeout = _deadline(headers[b"x-deadline-ms"])
             except Invalid as error:
                 incoming.error = incoming.error or error
-        with inference.call(timeout) as call:
+        call = inference.call(timeout)
+        with call if self._tracing is None else self._tracing.around(call, incoming):
             if incoming.error or inference.refusing or b"content-encoding" in headers:
                 call.count_under(route.model, route.version)
                 await self._unpack(incoming)
