@@ -14,7 +14,7 @@ from workers.recipe import Reduction
 EMBEDDING = "ortserve:embedding"
 # The output of an export that includes every sentence-transformers module.
 _POOLED = "sentence_embedding"
-_TOKEN_INPUTS = {"input_ids", "attention_mask", "token_type_ids", "position_ids"}
+TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 _DEFAULT_LENGTH = 512
 # Tokenizers with no limit state 1e30.
 _LONGEST_REAL_LIMIT = 1 << 20
@@ -78,7 +78,7 @@ def _guess(folder: Path, manifest: Manifest) -> Task:
 
 
 def _check_inputs(graph: Outline) -> None:
-    if others := [name for name in graph.inputs if name not in _TOKEN_INPUTS]:
+    if others := [name for name in graph.inputs if name not in TOKEN_INPUTS]:
         raise _Unfit(f"a tokenizer cannot supply its input {others[0]!r}")
     for name in ("input_ids", "attention_mask"):
         if name not in graph.inputs:

@@ -8,10 +8,11 @@ import msgspec
 import numpy as np
 import orjson
 
-from app.errors import Invalid
+from app.errors import Invalid, TooLarge
 from app.inference.call import Call
 from app.inference.model import Model
 from app.models.entry import ServedModel
+from app.protocol.documents import explain, read_document
 from app.protocol.exchange import Reply, Request
 from app.tasks import text_routes
 from app.tasks.text_model import Groups, TextModel
@@ -20,7 +21,7 @@ from workers.tensors import Array
 
 
 class _Body(msgspec.Struct):
-    input: str | list[str | int | list[int]]
+    input: msgspec.Raw
     model: str | None = None
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: Annotated[int, msgspec.Meta(ge=1)] | None = None
@@ -28,6 +29,10 @@ class _Body(msgspec.Struct):
 
 
 _DECODER = msgspec.json.Decoder(_Body)
+_TEXTS = msgspec.json.Decoder(str | list[str])
+_TEXTS_OR_IDS = msgspec.json.Decoder(str | list[str | int | list[int]])
+# Decoded, token ids take up to twenty times the bytes of their JSON.
+_MAX_ID_BYTES = 16_000_000
 
 
 class Embedder:
@@ -57,7 +62,7 @@ class Embedder:
 
 async def embeddings(request: Request) -> Reply:
     call = request.call
-    body = text_routes.decode(_DECODER, request.body)
+    body, _ = await read_document(request.body, _DECODER, lift=False)
     model = text_routes.choose_model(call, "embeddings", body.model)
     call.refuse_if_hopeless(model)
     embedder = cast(Embedder, model.task)
@@ -78,8 +83,21 @@ async def embeddings(request: Request) -> Reply:
     return Reply([orjson.dumps(reply, option=orjson.OPT_SERIALIZE_NUMPY)])
 
 
+def _items(given: msgspec.Raw) -> list[Any]:
+    large = len(given) > _MAX_ID_BYTES
+    try:
+        items = (_TEXTS if large else _TEXTS_OR_IDS).decode(given)
+    except (ValueError, RecursionError) as error:
+        if large and isinstance(error, msgspec.ValidationError):
+            raise TooLarge(
+                f"an input of over {_MAX_ID_BYTES} bytes may hold only strings"
+            ) from None
+        raise Invalid(f"input: {explain(error, given).replace('`$', '`input')}") from None
+    return [items] if isinstance(items, str) else list(items)
+
+
 async def _tokens(text: TextModel, body: _Body) -> Groups:
-    items: list[Any] = [body.input] if isinstance(body.input, str) else body.input
+    items = _items(body.input)
     kinds = set(map(type, items))
     if not kinds:
         raise Invalid("input is an empty list")

@@ -1,6 +1,5 @@
 """POST /v1/rerank: a cross-encoder scores each document against a query."""
 
-import json
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Annotated, Any, cast
@@ -13,6 +12,8 @@ from app.errors import Failed, UserError
 from app.inference.call import Call
 from app.inference.model import Model
 from app.models.entry import ServedModel
+from app.models.files import read_json
+from app.protocol.documents import read_document
 from app.protocol.exchange import Reply, Request
 from app.tasks import text_routes
 from app.tasks.text_model import Groups, TextModel
@@ -67,8 +68,8 @@ class Reranker:
 
 def _activation(folder: Path) -> str:
     """What sentence-transformers' CrossEncoder applies: the one that the files name, or Sigmoid."""
-    settings = _read(folder / "config_sentence_transformers.json")
-    config = _read(folder / "config.json")
+    settings = read_json(folder / "config_sentence_transformers.json")
+    config = read_json(folder / "config.json")
     named = (
         settings.get("activation_fn")
         or (config.get("sentence_transformers") or {}).get("activation_fn")
@@ -77,16 +78,9 @@ def _activation(folder: Path) -> str:
     return str(named or "Sigmoid").rpartition(".")[2]
 
 
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes())) if path.exists() else {}
-    except (OSError, TypeError, ValueError) as error:
-        raise UserError(f"{path} is not a JSON object: {error}") from None
-
-
 async def rerank(request: Request) -> Reply:
     call = request.call
-    body = text_routes.decode(_DECODER, request.body)
+    body, _ = await read_document(request.body, _DECODER, lift=False)
     model = text_routes.choose_model(call, "rerank", body.model)
     call.refuse_if_hopeless(model)
     texts = [item if isinstance(item, str) else item.text for item in body.documents]

@@ -13,6 +13,7 @@ from app.errors import Failed, Invalid, UserError
 from app.inference.call import Call
 from app.inference.model import Model
 from app.models.entry import ServedModel
+from app.models.text_tasks import TOKEN_INPUTS
 from workers.tensors import DTYPES, Array, Tensors
 
 Text: TypeAlias = str | tuple[str, str]
@@ -20,7 +21,6 @@ Text: TypeAlias = str | tuple[str, str]
 Row: TypeAlias = tuple[list[int], list[int] | None]
 Result = TypeVar("Result")
 
-_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 # A group's longest row is at most this much longer than its shortest. The scheduler may still
 # merge groups where its cost model says that the padding pays.
 _SPREAD = 1.1
@@ -53,11 +53,11 @@ class TextModel:
             self._tokenizer = source.compile()
         except (OSError, ValueError) as error:
             raise UserError(f"{entry.name}: tokenizer.json cannot be read: {error}") from None
-        specs = {s.name: s for s in findings.inputs if s.name in _INPUTS or not s.optional}
-        if "input_ids" not in specs or not specs.keys() <= set(_INPUTS):
+        specs = {s.name: s for s in findings.inputs if s.name in TOKEN_INPUTS or not s.optional}
+        if "input_ids" not in specs or not specs.keys() <= set(TOKEN_INPUTS):
             raise UserError(
                 f"{entry.name} takes {', '.join(specs)}, but a model for {entry.task} takes "
-                f"input_ids, and at most {', '.join(_INPUTS[1:])} beside it"
+                f"input_ids, and at most {', '.join(TOKEN_INPUTS[1:])} beside it"
             )
         self._dtypes = {name: DTYPES[spec.datatype] for name, spec in specs.items()}
         width = (specs["input_ids"].shape or (None,))[-1]
@@ -72,10 +72,16 @@ class TextModel:
         self._closing = self._closing_tokens()
 
     async def from_texts(self, texts: Sequence[Text], truncate: bool = True) -> Groups:
+        # No real text needs this many characters to fill the model, and tokenising one long text
+        # would hold up every other request's turn.
+        limit = self.max_length * _CHARACTERS_PER_TOKEN
         if truncate:
-            # No real text needs this many characters to fill the model.
-            limit = self.max_length * _CHARACTERS_PER_TOKEN
             texts = _each(texts, lambda text: text[:limit])
+        elif long := [index for index, text in enumerate(texts) if _characters(text) > limit]:
+            raise Invalid(
+                f"text {long[0]} has {_characters(texts[long[0]])} characters and the model takes "
+                f"{self.max_length} tokens; shorten it, or leave truncate on"
+            )
         if len(texts) <= 16 and sum(map(_characters, texts)) <= _INLINE_CHARACTERS:
             return self._group(self._tokenise(texts, 0, truncate))
         rows: list[Row] = []

@@ -1,9 +1,7 @@
 """What the routes that name their model in a JSON body have in common."""
 
 from collections.abc import Iterable
-from typing import Any, TypeVar
-
-import msgspec
+from typing import Any
 
 from app.errors import Invalid, NotFound, TooLarge
 from app.inference.call import Call
@@ -13,8 +11,6 @@ from app.models.entry import Task
 MAX_TEXTS = 2048
 # This bounds the time that one request can take.
 MAX_CHARACTERS = 16_000_000
-
-Body = TypeVar("Body")
 
 _FAILURES = {
     "400": "The request is wrong",
@@ -27,15 +23,6 @@ _FAILURES = {
     "503": "The server is starting or shutting down",
     "504": "The deadline passed",
 }
-
-
-def decode(decoder: msgspec.json.Decoder[Body], body: bytes | memoryview) -> Body:
-    try:
-        return decoder.decode(body)
-    except msgspec.ValidationError as error:
-        raise Invalid(str(error)) from None
-    except (ValueError, RecursionError) as error:
-        raise Invalid(f"the body is not UTF-8 JSON: {error}") from None
 
 
 def check_size(field: str, texts: int, characters: int) -> None:

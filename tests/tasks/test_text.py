@@ -137,6 +137,8 @@ def test_an_unknown_name_is_never_answered_by_another_model(client):
         ("embeddings", {"input": "a", "dimensions": 0}, 400, "dimensions"),
         ("embeddings", {"input": "a", "encoding_format": "hex"}, 400, "encoding_format"),
         ("embeddings", {"input": ["a", "a " * 511], "truncate": False}, 400, "1 has 513 tokens"),
+        ("embeddings", {"input": "a " * 60_000, "truncate": False}, 400, "120000 characters"),
+        ("embeddings", {"input": 5}, 400, "input: Expected `str | array`"),
         ("embeddings", {"input": "a", "model": "marco"}, 400, "does not do embeddings"),
         ("rerank", {"query": "a", "documents": ["b"]}, 400, "counter, marco"),
         ("rerank", {"model": "marco", "query": "a", "documents": "b"}, 400, "documents"),
@@ -148,6 +150,26 @@ def test_a_wrong_request_is_told_why(server, route, body, status, words):
     assert reply.status_code == status
     error = reply.json()["error"]
     assert words in (error["message"] if route == "embeddings" else error)
+
+
+def test_a_flood_of_token_ids_is_refused_before_it_is_decoded(server):
+    reply = server.http.post("/v1/embeddings", content=b'{"input":[%b[]]}' % (b"[]," * 6_000_000))
+    assert (reply.status_code, "only strings" in reply.text) == (413, True)
+
+
+@pytest.mark.parametrize(
+    ("route", "body"),
+    [
+        ("embeddings", {"input": ["café // au lait", "NaN"]}),
+        ("rerank", {"model": "marco", "query": "café", "documents": ["/* a */"]}),
+    ],
+)
+def test_a_body_saved_in_an_editor_gets_the_clean_ones_answer(server, route, body):
+    lines = json.dumps(body, indent=1, ensure_ascii=False).replace("[", "[ // the texts")
+    saved = lines.replace("\n", "\r\n").encode("utf-8-sig")
+    reply = server.http.post(f"/v1/{route}", content=saved)
+    assert reply.status_code == 200
+    assert reply.json() == server.http.post(f"/v1/{route}", json=body).json()
 
 
 @pytest.mark.parametrize(("query", "key"), [(QUERY, "scores"), (LONG_QUERY, "long_query_scores")])
