@@ -130,7 +130,10 @@ def watched_files(path: Path) -> list[Path]:
     folder = path if path.is_dir() else task_folder(path)
     models = onnx_files(folder) if path.is_dir() else [path]
     found = [p for pattern in (FILENAME, *TASK_FILES) for p in visible(folder, pattern)]
-    found += visible(folder, "*.py") if (path / PIPELINE).exists() else []
+    if (path / PIPELINE).exists():
+        found += visible(folder, "*.py") + visible(folder, "*/*.py")
+        for package in visible(folder, "*/__init__.py"):
+            found += visible(package.parent, "*/**/*.py")
     # Broken files are for `read` to report.
     with contextlib.suppress(UserError):
         manifest = read_manifest(folder)

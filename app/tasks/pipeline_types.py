@@ -49,7 +49,8 @@ class Types:
         parameters = list(inspect.signature(predict).parameters.values())
         if not parameters or parameters[0].kind > inspect.Parameter.POSITIONAL_OR_KEYWORD:
             raise TypeError("its first parameter must be `models`")
-        hints = _hints(predict, leaving_out=parameters[0].name)
+        self._first = parameters[0].name
+        hints = _hints(predict, leaving_out=self._first)
         self._arrays: set[str] = set()
         fields: dict[str, Any] = {}
         for parameter in parameters[1:]:
@@ -78,6 +79,8 @@ class Types:
         if not isinstance(row, dict):
             keys = ", ".join(self._row_schema["properties"])
             raise ValueError(f"a row must be an object keyed by parameter name ({keys})")
+        if self._first in row:
+            raise ValueError(f"{self._first}: a row cannot give this parameter")
         try:
             return dict(self._row.validate_python(self._decode(row, self._row_schema, "")))
         except ValidationError as error:
@@ -86,13 +89,17 @@ class Types:
             raise ValueError("the row is nested too deeply") from None
 
     def row_from(self, inputs: Tensors) -> dict[str, Any]:
-        """Tensors stay arrays, but for parameters annotated as lists or single values."""
+        """Tensors stay arrays, but for parameters annotated as lists, bytes or single values."""
         row: dict[str, Any] = dict(inputs)
         for name in inputs.keys() - self._arrays:
             schema = self.schemas[0]["properties"].get(name, {})
-            is_list = any(s.get("type") == "array" for s in schema.get("anyOf", [schema]))
+            options = schema.get("anyOf", [schema])
+            is_list = any(option.get("type") == "array" for option in options)
             array = inputs[name]
-            row[name] = array.item() if array.size == 1 and not is_list else array.tolist()
+            if array.dtype == np.uint8 and any(o.get("format") == "byte" for o in options):
+                row[name] = array.tobytes()
+            else:
+                row[name] = array.item() if array.size == 1 and not is_list else array.tolist()
         return row
 
     def check_result(self, result: Any) -> None:

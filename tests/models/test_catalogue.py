@@ -153,6 +153,15 @@ def test_the_fingerprint_follows_the_files_that_matter(tmp_path, argument, chang
     assert catalogue.fingerprint("m") != before
 
 
+@pytest.mark.parametrize("changed", ["pipeline.py", "plain/cut.py", "steps/deep/join.py"])
+def test_the_fingerprint_follows_the_code_that_a_pipeline_may_import(tmp_path, changed):
+    write(tmp_path, {"pipeline.py": "", "steps/__init__.py": "", changed: ""})
+    catalogue = Catalogue([f"m={tmp_path}"], "fp32")
+    before = catalogue.fingerprint("m")
+    write(tmp_path, {changed: "SIZE = 2"})
+    assert catalogue.fingerprint("m") != before
+
+
 def test_a_new_version_changes_the_fingerprint(tmp_path):
     folder = triton_model(tmp_path / "net")
     catalogue = Catalogue([str(tmp_path)], "fp32")

@@ -31,6 +31,10 @@ PIPELINES = {
         async def predict(models, data: bytes) -> bytes:
             return data[::-1]
     """,
+    "files": """
+        async def predict(models, raw: bytes, coded: bytes):
+            return {"joined": raw + coded, "swapped": coded + raw}
+    """,
     "tensors": """
         async def predict(models, x, gain: float, word: str):
             y = (await models["triple"](x=x))["y"] * gain
@@ -79,6 +83,14 @@ outputs:
   - {name: y, datatype: FP32, shape: [-1, 4]}
   - {name: shout, datatype: BYTES, shape: [1]}
 """
+FILES = """
+inputs:
+  - {name: raw, datatype: UINT8, shape: [-1]}
+  - {name: coded, datatype: BYTES, shape: [1]}
+outputs:
+  - {name: joined, datatype: UINT8, shape: [-1]}
+  - {name: swapped, datatype: BYTES, shape: [1]}
+"""
 
 
 @pytest.fixture(scope="module")
@@ -89,6 +101,7 @@ def root(tmp_path_factory):
         (root / name / "pipeline.py").write_text(textwrap.dedent(source))
     (root / "chain" / "settings.py").write_text("OFFSET = 1\n")
     (root / "tensors" / "model.yaml").write_text(TENSORS)
+    (root / "files" / "model.yaml").write_text(FILES)
     save(scale(2), root / "chain" / "double.onnx")
     save(scale(3), root / "triple.onnx")
     return root
@@ -153,6 +166,13 @@ def test_declared_tensors_are_served_on_both_routes(server):
     reply = server.http.post("/v2/models/tensors/infer", json=body)
     assert reply.status_code == 500
     assert "expected shape [-1, 4], got [4]" in reply.json()["error"]
+
+
+def test_bytes_are_raw_in_a_uint8_tensor_and_base64_in_a_string_one(server):
+    raw, coded = np.array([255, 216], np.uint8), np.array(["AAE="], object)
+    outputs = server.infer("files", raw=raw, coded=coded)
+    assert outputs["joined"].tobytes() == b"\xff\xd8\0\1"
+    assert [base64.b64decode(text) for text in outputs["swapped"]] == [b"\0\1\xff\xd8"]
 
 
 def test_a_pipeline_without_tensors_points_to_its_route(server):

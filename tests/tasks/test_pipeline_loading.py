@@ -18,7 +18,7 @@ from app.models.entry import ModelEntry, Port, ServedModel, Signature
 from app.tasks import prepare
 from app.tasks.pipeline_import import import_pipeline
 from app.tasks.pipeline_types import Types
-from app.tasks.pipeline_values import from_base64, to_json
+from app.tasks.pipeline_values import from_base64, to_array, to_json
 from workers.findings import Findings
 
 
@@ -165,6 +165,33 @@ def test_bytes_are_decoded_at_any_depth_and_raw_ones_pass():
 def test_a_wrong_row_names_its_parameter(change, words):
     with pytest.raises(ValueError, match=words):
         Types(annotated, {}).arguments({"page": {"scan": ""}} | change)
+
+
+@pytest.mark.parametrize(
+    ("value", "dtype", "words"),
+    [
+        ([1e300], np.dtype("float32"), "values that float32 cannot"),
+        ([70_000], np.dtype("float16"), "values that float16 cannot"),
+        ([1, "a"], None, "only numbers, or only strings"),
+        ([1, None], None, "only numbers, or only strings"),
+    ],
+)
+def test_no_value_changes_on_its_way_into_an_array(value, dtype, words):
+    with pytest.raises(ValueError, match=words):
+        to_array(value, dtype)
+
+
+def test_infinity_and_nan_stay_what_they_are():
+    values = [np.inf, -np.inf, np.nan, 0.5]
+    np.testing.assert_array_equal(to_array(values, np.dtype("float16")), values)
+
+
+def test_open_keywords_do_not_let_a_row_give_models():
+    async def predict(models, **rest):
+        pass
+
+    with pytest.raises(ValueError, match="models: a row cannot"):
+        Types(predict, {}).arguments({"models": 1})
 
 
 def test_a_tagged_union_decodes_only_the_variant_that_was_sent():
