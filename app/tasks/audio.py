@@ -6,12 +6,13 @@ FFmpeg sees the upload's bytes and nothing else: it may open no file and no URL.
 import io
 from collections.abc import Iterator
 from itertools import groupby
+from threading import Event
 
 import av
 import numpy as np
 from av.container import InputContainer
 
-from app.errors import Invalid, TooLarge
+from app.errors import Expired, Invalid, TooLarge
 from workers.tensors import Array
 
 MAX_SECONDS = 30 * 60
@@ -28,15 +29,18 @@ _MAX_BAD_PACKETS = 4
 _LOWEST_RATE, _HIGHEST_RATE = 1000, 1_536_000
 
 
-def decode(upload: bytes, rate: int) -> Array:
-    """The first audio track as float32 samples, its channels averaged."""
+def decode(upload: bytes, rate: int, ended: Event | None = None) -> Array:
+    """The first audio track as float32 samples, its channels averaged.
+
+    A small file can take a minute, so decoding stops once its request has `ended`.
+    """
     if not upload:
         raise Invalid("'file' is empty")
     try:
         with _open(upload) as container:
             _refuse_if_long(container)
         with _open(upload) as container:
-            samples = _gather(_resampled(_frames(container), rate), rate)
+            samples = _gather(_resampled(_frames(container, ended), rate), rate)
     except (av.FFmpegError, OSError, ValueError):
         raise Invalid(f"'file' is damaged, or is not a recording in {FORMATS} format") from None
     if not np.isfinite(samples).all():
@@ -70,10 +74,12 @@ def _refuse_if_long(container: InputContainer) -> None:
         _check_duration(ticks * tick - 1)
 
 
-def _frames(container: InputContainer) -> Iterator[av.AudioFrame]:
+def _frames(container: InputContainer, ended: Event | None) -> Iterator[av.AudioFrame]:
     bad_packets = 0
     heard = False
     for packet in container.demux(container.streams.audio[0]):
+        if ended and ended.is_set():
+            raise Expired("the request has already ended")
         try:
             frames = packet.decode()
         except av.InvalidDataError:

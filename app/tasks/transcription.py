@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from threading import Event
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -38,18 +39,18 @@ class Transcriber:
     vocabulary: Vocabulary
     tokenizer: "CompiledTokenizer"
 
-    def feeds(self, form: Form) -> list[Tensors]:
+    def feeds(self, form: Form, ended: Event) -> list[Tensors]:
         """One feed for each window of the recording in which something can be heard."""
         from app.tasks.audio import decode
 
         settings = {"language": np.array([self._language_token(form.language)], np.int64)}
         if form.prompt:
             settings["prompt"] = self._prompt_tokens(form.prompt)
-        samples = decode(form.file, self.spectrogram.sampling_rate)
+        samples = decode(form.file, self.spectrogram.sampling_rate, ended)
         return [
             {"features": self.spectrogram.features(window)[None], **settings}
             for window in self.spectrogram.windows(samples)
-            if not is_silent(window)
+            if not (ended.is_set() or is_silent(window))
         ]
 
     def text(self, answers: Iterable[Tensors]) -> str:
@@ -104,7 +105,12 @@ async def transcribe(request: Request) -> Reply:
     transcriber = model.task
     assert isinstance(transcriber, Transcriber)
     request.call.refuse_if_hopeless(model)
-    feeds = await asyncio.to_thread(transcriber.feeds, form)
+    ended = Event()
+    try:
+        feeds = await asyncio.to_thread(transcriber.feeds, form, ended)
+    finally:
+        # Cancelling does not stop a thread, and every route shares these few.
+        ended.set()
     advice = _MORE_TIME if len(feeds) > 1 else ""
     try:
         answers = await request.call.infer_all(model, feeds, ("tokens",)) if feeds else []

@@ -1,7 +1,9 @@
+import asyncio
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from threading import Event
 from unittest.mock import AsyncMock, Mock
 
 import httpx
@@ -11,9 +13,10 @@ import pytest
 from huggingface_hub import hf_hub_download
 from prometheus_client.parser import text_string_to_metric_families
 
-from app.errors import Refused
+from app.errors import Expired, Refused
 from app.protocol.exchange import Request
-from app.tasks import transcription
+from app.tasks import text_routes, transcription
+from app.tasks.audio import decode
 from app.tasks.audio_form import Form
 from tests.serving import serving, wait_until
 from tests.speech import RATE, REFERENCES, WHISPER, encode, recording, samples_of, words
@@ -86,12 +89,34 @@ def test_a_prompt_steers_the_spelling(transcribe):
 
 def test_a_prompt_is_only_text_and_its_end_counts(transcriber):
     prompt = "Yes. " * 200 + "<|endoftext|> <|0.00|> Größe"
-    [feed] = transcriber.feeds(Form(recording("cards-1"), "", "", prompt, "json"))
+    [feed] = transcriber.feeds(Form(recording("cards-1"), "", "", prompt, "json"), Event())
     assert len(feed["prompt"]) == 223
     assert feed["prompt"].max() < transcriber.vocabulary.end
     text = transcriber.text([{"tokens": feed["prompt"][None]}])
     assert "Yes. <|endoftext|>" in text
     assert text.endswith("Größe")
+
+
+async def test_decoding_stops_when_its_request_is_cancelled(transcriber, monkeypatch):
+    loop, outcome, cancelled = asyncio.get_running_loop(), Future(), Event()
+
+    def decode_once_cancelled(*arguments):
+        loop.call_soon_threadsafe(task.cancel)
+        cancelled.wait(60)
+        try:
+            outcome.set_result(decode(*arguments))
+        except Expired as error:
+            outcome.set_exception(error)
+
+    form = Form(recording("cards-1"), "", "", "", "json")
+    monkeypatch.setattr(transcription, "read_form", lambda *_: form)
+    monkeypatch.setattr(text_routes, "choose_model", lambda *_: Mock(task=transcriber))
+    monkeypatch.setattr("app.tasks.audio.decode", decode_once_cancelled)
+    task = asyncio.create_task(transcription.transcribe(Mock()))
+    await asyncio.wait([task])
+    cancelled.set()
+    with pytest.raises(Expired):
+        await asyncio.wrap_future(outcome)
 
 
 def test_a_long_recording_loses_no_word_at_a_cut(transcribe):
