@@ -42,6 +42,8 @@ _TASK_KEYS = {
     "outputs": ("pipeline",),
     "models": ("pipeline",),
 }
+# Whisper has its own runner, and is neither studied nor extended.
+_NOT_FOR_WHISPER = {"sample", "independent_rows", "harmless_padding", "labels", "reductions"}
 
 
 def onnx_files(folder: Path) -> list[Path]:
@@ -106,6 +108,8 @@ def read_model(
 
 def read_whisper(name: str, folder: Path, manifest: Manifest, precision: Precision) -> ModelEntry:
     _refuse_unused_keys(folder, manifest, "transcription")
+    if idle := manifest.model_fields_set & _NOT_FOR_WHISPER:
+        raise UserError(f"{folder / FILENAME}: {min(idle)} does not apply to transcription")
     if manifest.file:
         encoder = existing(folder, manifest.file, f"{folder / FILENAME}: file")
     else:

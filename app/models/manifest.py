@@ -8,7 +8,7 @@ import difflib
 import json
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
 import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -41,7 +41,7 @@ class Section(BaseModel):
     def _skip_empty_keys(cls, given: Any) -> Any:
         """A key whose entries are all commented out is as good as absent."""
         if not isinstance(given, dict):
-            return given
+            return {} if given is None else given
         return {k: v for k, v in given.items() if v is not None or k not in cls.model_fields}
 
 
@@ -63,6 +63,12 @@ class ReductionSection(Section):
     """Scale each vector of the result to length 1."""
     keep_source: bool = False
     """Go on serving the source too."""
+
+    @model_validator(mode="after")
+    def _refuse_idle_k(self) -> Self:
+        if self.k != 1 and self.kind != "top_k":
+            raise ValueError(f"k applies only to the kind top_k, and this one's is {self.kind}")
+        return self
 
 
 class TensorSection(Section):
@@ -201,11 +207,14 @@ def _explain(fault: ErrorDetails) -> str:
         return f"unknown key {key!r}; the nearest valid one is {nearest!r}"
     if fault["type"] == "missing":
         return f"the key {key!r} is missing"
+    if fault["type"] == "value_error":
+        return f"{key}: {fault['ctx']['error']}"
     given = fault["input"]
     shown = f"a {type(given).__name__}" if isinstance(given, list | dict) else repr(given)[:80]
     expected = {
         "string_pattern_mismatch": "should be cpu, cuda or cuda:N",
         "model_type": "should hold keys and values",
+        "dict_type": "should hold keys and values",
         "list_type": "should be a list, such as [a, b]",
     }.get(fault["type"], fault["msg"].removeprefix("Input "))
     if fault["type"] == "invalid_key":

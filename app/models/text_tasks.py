@@ -69,7 +69,9 @@ def _guess(folder: Path, manifest: Manifest) -> Task:
     listed = config.get("architectures")
     architecture = str(listed[0]) if listed and isinstance(listed, list) else ""
     if architecture.endswith("ForSequenceClassification"):
-        labels = len(config.get("id2label") or ()) or config.get("num_labels")
+        labels = len(_section(config, "id2label", folder / "config.json")) or config.get(
+            "num_labels"
+        )
         return "rerank" if labels == 1 else "tensors"
     bare = architecture.endswith("Model") and "Head" not in architecture
     encoder = bare and not config.get("is_encoder_decoder")
@@ -154,8 +156,15 @@ def _token_output(graph: Outline) -> str:
 
 
 def _default_prompt(folder: Path) -> str:
-    config = read_json(folder / "config_sentence_transformers.json")
-    return str((config.get("prompts") or {}).get(config.get("default_prompt_name")) or "")
+    path = folder / "config_sentence_transformers.json"
+    config = read_json(path)
+    return str(_section(config, "prompts", path).get(str(config.get("default_prompt_name"))) or "")
+
+
+def _section(config: dict[str, Any], key: str, path: Path) -> dict[str, Any]:
+    if not isinstance(section := config.get(key) or {}, dict):
+        raise UserError(f"{path}: {key} must be a JSON object")
+    return section
 
 
 def _max_length(folder: Path, manifest: Manifest) -> int:

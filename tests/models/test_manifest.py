@@ -9,7 +9,14 @@ import yaml
 
 from app.errors import UserError
 from app.models.entry import Port
-from app.models.manifest import Datatype, Manifest, ModelSection, ReductionSection, json_schema
+from app.models.manifest import (
+    Datatype,
+    Manifest,
+    ModelSection,
+    ReductionSection,
+    json_schema,
+    read_manifest,
+)
 from tests.graphs import scale
 from tests.models.layouts import entries, entry, triton_model, write
 from workers.recipe import Declared, Recipe, Reduction
@@ -206,3 +213,15 @@ def test_the_keys_keep_up_with_the_workers():
     assert set(get_args(Datatype)) == set(DTYPES)
     assert set(Declared.__struct_fields__) <= set(ModelSection.model_fields)
     assert set(Reduction.__struct_fields__) - {"internal"} == set(ReductionSection.model_fields)
+
+
+def test_a_model_whose_settings_are_all_commented_out_keeps_the_defaults(tmp_path):
+    saved = write(tmp_path / "saved", {"model.yaml": "models:\n  a:\n    # max_rows: 1\n"})
+    clean = write(tmp_path / "clean", {"model.yaml": "models: {a: {}}"})
+    assert read_manifest(saved) == read_manifest(clean)
+
+
+def test_k_is_refused_where_it_would_be_ignored(tmp_path):
+    write(tmp_path, {"model.yaml": "reductions: [{name: a, source: y, kind: max, k: 5}]"})
+    with pytest.raises(UserError, match=r"reductions\[0\]: k applies only to the kind top_k"):
+        read_manifest(tmp_path)

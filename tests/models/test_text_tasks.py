@@ -156,3 +156,21 @@ def test_whisper_needs_both_graphs(tmp_path, graphs):
     (tmp_path / second).unlink()
     with pytest.raises(UserError, match=r"needs Whisper's .*decoder_model_merged\.onnx"):
         entry(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "line", ["independent_rows: false", "reductions: [{name: a, source: y, kind: max}]"]
+)
+def test_whisper_refuses_a_key_that_it_would_ignore(tmp_path, line):
+    write(tmp_path, {"model.yaml": f"task: transcription\n{line}"})
+    with pytest.raises(UserError, match=f"{line.partition(':')[0]} does not apply"):
+        entry(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("file", "key"), [("config.json", "id2label"), ("config_sentence_transformers.json", "prompts")]
+)
+def test_a_malformed_setting_is_named_with_its_file(tmp_path, file, key):
+    content = {"architectures": ["BertForSequenceClassification"], key: 3}
+    with pytest.raises(UserError, match=f"{file}: {key} must be a JSON object"):
+        entry(text_model(tmp_path, {file: content}))
