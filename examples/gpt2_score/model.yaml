@@ -1,4 +1,4 @@
 models:
   gpt2:
-    # The logits of a row of 1024 tokens take 200 MB while it runs.
-    max_rows: 16
+    # A row of 1024 tokens takes 400 MB while it runs: the logits, and their log-softmax.
+    max_rows: 4

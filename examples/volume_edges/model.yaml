@@ -3,3 +3,6 @@ inputs:
   - {name: volume, datatype: FP32, shape: [-1, -1, -1]}
 outputs:
   - {name: edges, datatype: FP32, shape: [-1, -1, -1]}
+# Listing a model stops the start where its file is missing. export.py writes this one.
+models:
+  detector: {}

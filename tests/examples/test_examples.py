@@ -1,4 +1,4 @@
-"""Each example's own pipeline.py and model.yaml, behind a real server."""
+"""Each example's own export.py, pipeline.py and model.yaml, behind a real server."""
 
 import base64
 import io
@@ -11,33 +11,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tritonclient.http as triton
-from huggingface_hub import hf_hub_download
 from PIL import ExifTags, Image
-from tokenizers import Tokenizer
 
-from tests.graphs import build, constant, node, save, tensor
+from app.errors import UserError
+from tests.models.layouts import entries
 from tests.serving import serving
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 PHOTOGRAPHS = Path(find_spec("sklearn").origin).parent / "datasets" / "images"
 # The model is unsure of this one, so its scores move with any change to the pixels.
 FLOWER = PHOTOGRAPHS / "flower.jpg"
-SURPRISE = np.random.default_rng(0).uniform(1, 9, 50257).astype(np.float32)
-
-
-def unigram_model():
-    """Stands in for GPT-2, whose export needs PyTorch: each token has a fixed surprise."""
-    nodes = [
-        node("Gather", ["surprise", "input_ids"], ["each"]),
-        node("Cast", ["attention_mask"], ["mask"], to=1),
-        node("Mul", ["each", "mask"], ["kept"]),
-        node("ReduceSum", ["kept", "axis"], ["total"], keepdims=0),
-        node("ReduceSum", ["mask", "axis"], ["count"], keepdims=0),
-        node("Div", ["total", "count"], ["loss"]),
-    ]
-    inputs = [tensor(n, "INT64", ["batch", "length"]) for n in ("input_ids", "attention_mask")]
-    constants = [constant("surprise", SURPRISE), constant("axis", [1], np.int64)]
-    return build(nodes, inputs, [tensor("loss", "FP32", ["batch"])], constants)
 
 
 @pytest.fixture(scope="module")
@@ -46,11 +29,7 @@ def root(tmp_path_factory):
     exported = shutil.ignore_patterns("*.onnx*")
     for name in ("image_labels", "volume_edges", "gpt2_score"):
         shutil.copytree(EXAMPLES / name, root / name, ignore=exported)
-    for name in ("image_labels", "volume_edges"):
         subprocess.run([sys.executable, root / name / "export.py"], check=True)
-    save(unigram_model(), root / "gpt2_score" / "gpt2.onnx")
-    tokenizer = hf_hub_download("distilbert/distilgpt2", "tokenizer.json")
-    shutil.copyfile(tokenizer, root / "gpt2_score" / "tokenizer.json")
     return root
 
 
@@ -151,15 +130,29 @@ def test_tiles_join_without_a_seam(server, shape):
     np.testing.assert_allclose(edges, edges_without_tiles(volume), atol=1e-5)
 
 
-def test_each_text_gets_one_perplexity(server, root):
-    tokenizer = Tokenizer.from_file(root / "gpt2_score" / "tokenizer.json").compile()
-    texts = ["Hello", "A rather longer text, in which 狐 appears.", "Two words"]
-    expected = [np.exp(SURPRISE[[50256, *tokenizer.encode(t).ids]].mean()) for t in texts]
-    reply = post(server, "gpt2_score", *({"text": text} for text in texts))
-    assert reply.json()["predictions"] == pytest.approx(expected, rel=1e-4)
+def test_each_text_gets_the_originals_perplexity(server):
+    # exp(loss) from transformers' distilbert/distilgpt2, for each text after <|endoftext|>.
+    expected = {
+        "Hello": 3331.676,
+        "The cat sat on the mat.": 109.9581,
+        "Mat the on sat cat the.": 6882.135,
+        "A rather longer text, in which 狐 appears.": 401.9899,
+    }
+    reply = post(server, "gpt2_score", *({"text": text} for text in expected))
+    assert reply.json()["predictions"] == pytest.approx(list(expected.values()), rel=1e-3)
 
 
 @pytest.mark.parametrize(("text", "words"), [("", "has 0 tokens"), (" a" * 1024, "has 1024")])
 def test_a_text_that_gpt2_cannot_score_is_refused(server, text, words):
     reply = post(server, "gpt2_score", {"text": text})
     assert (reply.status_code, words in reply.text) == (400, True)
+
+
+@pytest.mark.parametrize(
+    ("name", "missing"),
+    [("image_labels", "resnet"), ("volume_edges", "detector"), ("gpt2_score", "gpt2")],
+)
+def test_an_example_that_was_not_exported_names_the_missing_file(tmp_path, name, missing):
+    shutil.copytree(EXAMPLES / name, tmp_path / name, ignore=shutil.ignore_patterns("*.onnx*"))
+    with pytest.raises(UserError, match=rf"'{missing}\.onnx', which is not a file"):
+        entries(tmp_path / name)
