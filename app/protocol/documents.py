@@ -6,6 +6,7 @@ Infinity. Those cost nothing until the strict parser has failed.
 
 import asyncio
 import codecs
+import contextlib
 import re
 from typing import TypeAlias, TypeVar
 
@@ -13,7 +14,7 @@ import msgspec
 from msgspec.json import Decoder
 
 from app.errors import Invalid, TooLarge
-from app.protocol.wording import clip
+from app.protocol.wording import clip, near
 
 T = TypeVar("T")
 Text: TypeAlias = bytes | memoryview | msgspec.Raw
@@ -37,6 +38,16 @@ _MASKS = {b"NaN": b"0e0", b"Infinity": b"0e000000"}
 _LONE_SURROGATE = re.compile(
     rb"\\ud[89ab]..(?!\\ud[c-f])|(?<!\\ud[89ab]..)\\ud[c-f]", re.IGNORECASE
 )
+_OFFSET = re.compile(r" \(byte (\d+)\)$")
+# What Python's `str`, word processors and shells make of JSON.
+_HABITS = {
+    re.compile("'|“|”".encode()): "strings take straight double quotes",
+    re.compile(rb"None|True|False|nan|inf"): "the words are null, true, false, NaN and Infinity",
+}
+
+
+class Misshapen(Invalid):
+    """Valid JSON, but not the document that the route takes."""
 
 
 async def read_document(
@@ -44,17 +55,22 @@ async def read_document(
 ) -> tuple[T, Lifted]:
     """Pass each `Raw` field of the result through `resolve`, unless `lift` is off."""
     lifted: Lifted = {}
+    short = body
     if len(body) > 2 * _BLOCK:
         stretches = await _stretches(memoryview(body))
         if lift:
-            body = _lift_arrays(memoryview(body), stretches, lifted)
+            short = _lift_arrays(memoryview(body), stretches, lifted)
     try:
-        return decoder.decode(body), lifted
+        return decoder.decode(short), lifted
     except (ValueError, RecursionError):
         pass
-    if len(body) > _BLOCK:
-        return await asyncio.to_thread(_read_leniently, body, decoder, bool(lifted)), lifted
-    return _read_leniently(body, decoder, bool(lifted)), lifted
+    if len(body) <= _BLOCK:
+        return _read_leniently(body, decoder), lifted
+    if lifted:
+        # A fault is left for the whole body to show, so that its line and column are right.
+        with contextlib.suppress(Invalid):
+            return await asyncio.to_thread(_read_leniently, short, decoder), lifted
+    return await asyncio.to_thread(_read_leniently, body, decoder), {}
 
 
 def resolve(text: Text, lifted: Lifted) -> Text:
@@ -71,11 +87,29 @@ def explain(error: Exception, text: Text) -> str:
         return clip(str(error), 300)
     if _LONE_SURROGATE.search(text):
         return "the JSON escapes half of a surrogate pair, which is no character"
-    return "not valid JSON: " + str(error).removeprefix("JSON is malformed: ")
+    if str(error) == "Input data was truncated":
+        return "not valid JSON: it ends early; a closing bracket or quote is missing"
+    reason = "not valid JSON: " + str(error).removeprefix("JSON is malformed: ")
+    if not (found := _OFFSET.search(reason)):
+        return reason
+    # For this fault alone, the parser has already stepped over the character.
+    offset = int(found[1]) - ("trailing characters" in reason)
+    return reason[: found.start()] + _place(bytes(text), offset)
 
 
-def _read_leniently(body: bytes | memoryview, decoder: Decoder[T], shortened: bool) -> T:
-    text = bytes(body).removeprefix(codecs.BOM_UTF8)
+def _place(text: bytes, offset: int) -> str:
+    line, column = text.count(b"\n", 0, offset) + 1, offset - text.rfind(b"\n", 0, offset)
+    place = f" {near(text, offset)} (line {line}, column {column})"
+    # The parser has taken the first letter of "nan" for that of "null".
+    starts = (offset, offset - 1) if text[offset - 1 : offset] == b"n" else (offset,)
+    for habit, advice in _HABITS.items():
+        if any(habit.match(text, start) for start in starts):
+            return f"{place}; {advice}"
+    return place
+
+
+def _read_leniently(body: bytes | memoryview, decoder: Decoder[T]) -> T:
+    text = saved = bytes(body).removeprefix(codecs.BOM_UTF8)
     if not text.strip():
         raise Invalid("the body is empty, where JSON was expected")
     if b"\0" in text[:4]:
@@ -88,8 +122,8 @@ def _read_leniently(body: bytes | memoryview, decoder: Decoder[T], shortened: bo
     try:
         document = decoder.decode(masked)
     except (ValueError, RecursionError) as error:
-        reason = explain(error, text)
-        raise Invalid(reason.partition(" (byte")[0] if shortened else reason) from None
+        kind = Misshapen if isinstance(error, msgspec.ValidationError) else Invalid
+        raise kind(explain(error, saved)) from None
     # Raw fields view this buffer, so the words are now back in them.
     masked[:] = text
     return document

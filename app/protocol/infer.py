@@ -10,7 +10,7 @@ from app.inference.model import Model
 from app.models.entry import Port, Signature
 from app.protocol.binary import read_numbers, read_raw, read_strings
 from app.protocol.classification import classify
-from app.protocol.documents import Lifted, read_document, resolve
+from app.protocol.documents import Lifted, Misshapen, read_document, resolve
 from app.protocol.envelope import ENVELOPE, Envelope, Input, Output
 from app.protocol.exchange import Reply, Request
 from app.protocol.ports import check_complete, count_values, from_graph, to_graph, unknown_input
@@ -52,7 +52,10 @@ async def infer(request: Request) -> Reply:
         wanted = dict.fromkeys(signature.outputs, (True, 0))
     else:
         # No value is parsed yet, so a refusal is still cheap, and it knows the timeout.
-        envelope, lifted = await read_document(head, ENVELOPE)
+        try:
+            envelope, lifted = await read_document(head, ENVELOPE)
+        except Invalid as error:
+            raise _advised(error, model, head if length is None else b"") from None
         if envelope.parameters and envelope.parameters.timeout:
             call.set_timeout(envelope.parameters.timeout / 1e6)
         call.refuse_if_hopeless(model)
@@ -70,6 +73,20 @@ async def infer(request: Request) -> Reply:
         # Triton's statistics count these rows, also where the scheduler sees one indivisible job.
         call.rows = rows
     return await _reply(model, request_id, outputs, wanted)
+
+
+def _advised(error: Invalid, model: Model, unframed: bytes | memoryview) -> Invalid:
+    if isinstance(error, Misshapen):
+        return Invalid(
+            f'{error}; this route takes {{"inputs": [{{"name", "datatype", "shape", "data"}}]}}, '
+            f'and /v1/models/{model.name}:predict takes {{"instances": [ROW, ...]}}'
+        )
+    if "trailing characters" in str(error) and b'"binary_data_size"' in bytes(unframed[:65536]):
+        return Invalid(
+            "binary tensors need the length of the JSON in the header "
+            "Inference-Header-Content-Length, which is missing"
+        )
+    return error
 
 
 def _split(body: bytes | memoryview, length: bytes) -> tuple[memoryview, memoryview]:

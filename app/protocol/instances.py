@@ -30,6 +30,7 @@ MAX_INSTANCES = 100_000
 ROWS_PER_TURN = 256
 
 _OPENING = re.compile(rb"\[\s*(.)")
+_LINE_AND_COLUMN = re.compile(r" \(line \d+, column \d+\)")
 _VALUES = msgspec.json.Decoder(list[Raw])
 _OBJECTS = msgspec.json.Decoder(list[dict[str, Raw]])
 
@@ -81,8 +82,14 @@ async def read_instances(
         if (port := bare_input(signature)) is None:
             names = listed(signature.inputs)
             raise Invalid(f"each instance must be an object, with the inputs as keys: {names}")
-        if feeds := await _stack({port.name: text}, signature, shared):
-            return feeds
+        try:
+            if feeds := await _stack({port.name: text}, signature, shared):
+                return feeds
+        except Invalid:
+            # Otherwise the fault is found again below, with the number of its instance.
+            if await has_more_entries(text, MAX_INSTANCES):
+                raise
+            feeds = None
         objects = [{port.name: cell} for cell in await _split(text, _VALUES)]
     return feeds or await _group(objects, signature, shared, lifted or {})
 
@@ -97,7 +104,8 @@ async def _split(text: Text, decoder: msgspec.json.Decoder[list[Row]]) -> list[R
     try:
         rows, _ = await read_document(memoryview(text), decoder, lift=False)
     except Invalid as error:
-        raise Invalid(f"instances: {error}") from None
+        # A line and column would count from the start of the array, and not of the body.
+        raise Invalid(f"instances: {_LINE_AND_COLUMN.sub('', str(error))}") from None
     return rows
 
 
@@ -109,7 +117,11 @@ async def _stack_objects(
         return None
     check_complete(names, signature)
     columns = {name: b"[%b]" % b",".join([cells[name] for cells in objects]) for name in names}
-    return await _stack(columns, signature, shared)
+    try:
+        return await _stack(columns, signature, shared)
+    except Invalid:
+        # Row by row, null may leave an optional input out, and a fault gets its instance's number.
+        return None
 
 
 async def _stack(
@@ -132,6 +144,12 @@ def _fitted(shape: Shape, port: Port, pattern: Shape | None, whole: bool) -> Sha
     """A bare value may stand for [value], and a whole tensor may leave out a first axis of 1."""
     if fits(shape, pattern):
         return shape
+    if not shape and not whole and pattern == (-1,) and port.datatype != "BYTES":
+        # [101, 2023, 102] is far more likely one sequence than three of one value each.
+        raise Invalid(
+            f"input {quoted(port.name)} expects a list in each row, got a bare value; "
+            'one row is written {"instances": [[1, 2, 3]]}'
+        )
     if pattern is not None and (whole or not shape) and fits((1, *shape), pattern):
         return (1, *shape)
     expected = f"at most {MAX_RANK} dimensions" if pattern is None else f"shape {shown(pattern)}"

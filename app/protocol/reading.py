@@ -13,7 +13,7 @@ import simdjson
 
 from app.errors import Invalid
 from app.protocol.documents import TOO_DEEP, Text, explain
-from app.protocol.wording import clip, quoted
+from app.protocol.wording import clip, near, quoted
 from workers.tensors import DTYPES, Array
 
 # About a third of a millisecond of parsing, after which other requests get a turn.
@@ -166,7 +166,7 @@ def read_plain(text: Text) -> Any:
         return json.loads(str(text, "utf-8"), parse_float=_finite, parse_int=_whole)
     except json.JSONDecodeError as error:
         # Its position would count from the start of `text`, and not of the body.
-        raise ValueError(error.msg) from None
+        raise ValueError(f"{error.msg} {near(bytes(text), error.pos)}") from None
 
 
 def _whole(number: str) -> int:

@@ -7,7 +7,7 @@ import msgspec
 
 from app.errors import Invalid
 from app.inference.model import Model
-from app.protocol.documents import explain, read_document
+from app.protocol.documents import Misshapen, explain, read_document
 from app.protocol.exchange import Reply, Request
 from app.protocol.instances import check_count, read_instances
 from app.protocol.predictions import write_predictions
@@ -19,6 +19,7 @@ class Body(msgspec.Struct, gc=False):
 
 
 _BODY = msgspec.json.Decoder(Body)
+_FORM = 'this route takes {"instances": [ROW, ...]}'
 
 
 async def predict(request: Request) -> Reply:
@@ -28,7 +29,11 @@ async def predict(request: Request) -> Reply:
         return await _predict_with_pipeline(request, model)
     call.refuse_if_hopeless(model)
     signature = model.signature
-    body, lifted = await read_document(request.body, _BODY)
+    try:
+        body, lifted = await read_document(request.body, _BODY)
+    except Misshapen as error:
+        tensors = f'/v2/models/{model.name}/infer takes {{"inputs": [TENSOR, ...]}}'
+        raise Invalid(f"{error}; {_FORM}, and {tensors}") from None
     feeds = await read_instances(body.instances, signature, model.findings.shared_inputs, lifted)
     if not feeds:
         return Reply([b'{"predictions":[]}'])
@@ -44,7 +49,10 @@ async def predict(request: Request) -> Reply:
 
 
 async def _predict_with_pipeline(request: Request, model: Model) -> Reply:
-    body, _ = await read_document(request.body, _BODY, lift=False)
+    try:
+        body, _ = await read_document(request.body, _BODY, lift=False)
+    except Misshapen as error:
+        raise Invalid(f"{error}; {_FORM}") from None
     await check_count(body.instances)
     try:
         if len(body.instances) <= SLICE_BYTES:

@@ -17,5 +17,10 @@ def listed(names: Iterable[str]) -> str:
     return ", ".join(shown[:20] + ["..."] * (len(shown) > 20)) or "none"
 
 
+def near(text: bytes, offset: int) -> str:
+    start = max(offset - 16, 0)
+    return "near " + repr(" ".join(text[start : offset + 16].decode(errors="replace").split()))
+
+
 def shown(shape: Iterable[int]) -> str:
     return clip(str(list(shape)))

@@ -48,6 +48,25 @@ def test_a_bare_value_stands_for_a_column_of_one():
     assert model.rows([1, 2]) == model.rows([[1], 2]) == [[1], [2]]
 
 
+def test_a_sequence_without_its_outer_brackets_is_not_taken_for_rows():
+    with pytest.raises(Invalid, match="'x' expects a list in each row, got a bare value"):
+        Echo(port(datatype="INT64")).rows([101, 2023, 102])
+    assert Echo(port(datatype="BYTES")).rows(["a", "b"]) == [["a"], ["b"]]
+
+
+@pytest.mark.parametrize("wrap", [list, lambda row: {"x": row}], ids=["bare", "named"])
+@pytest.mark.parametrize("width", [1, 20_000])
+def test_a_wrong_value_is_given_with_the_number_of_its_instance(wrap, width):
+    rows = [[1] * width, [2] * width, [None] * width]
+    with pytest.raises(Invalid, match=r"instance 2: input 'x' expects numbers .* got null"):
+        Echo().rows(list(map(wrap, rows)))
+
+
+def test_a_body_for_the_tensor_route_is_pointed_there():
+    with pytest.raises(Invalid, match=r"field `instances`; .*/v2/models/echo/infer takes"):
+        Echo().reply(predict, {"inputs": []})
+
+
 def test_rows_share_a_feed_only_where_their_shared_inputs_are_equal():
     model = Echo(port(), port("k", "INT64", ()), shared=("k",))
     rows = [{"x": [1], "k": 5}, {"x": [2], "k": 6}, {"x": [3], "k": 5}]
@@ -62,7 +81,8 @@ def test_an_optional_input_may_be_left_out_or_null():
     model = Echo(port(), port("o", optional=True))
     assert model.rows([{"x": [1]}, {"x": [2], "o": [9]}, {"x": [3], "o": None}]) == [[1], [2], [3]]
     assert [sorted(feed) for feed in model.feeds] == [["x"], ["o", "x"]]
-    assert model.rows([[4]]) == [[4]]
+    assert model.rows([[4]]) == model.rows([{"x": [4], "o": None}]) == [[4]]
+    assert model.rows([{"x": [1], "o": [9]}, {"x": [2], "o": None}]) == [[1], [2]]
 
 
 def test_a_model_with_no_batch_axis_runs_once_for_each_instance():
