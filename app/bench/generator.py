@@ -11,6 +11,7 @@ from typing import cast
 from urllib.parse import urlsplit
 
 import httptools
+import httpx
 import numpy as np
 
 from app.errors import UserError
@@ -41,15 +42,17 @@ class Measurement:
         return float(np.percentile([took for _, _, took in self.answers] or [np.nan], percentile))
 
     def generator_is_the_limit(self) -> bool:
+        if not self.answers:
+            return False
         late = float(np.percentile(self.delays or [0.0], 90))
         return self.cpu_share > 0.85 or late > max(0.005, self.latency(50) / 2)
 
 
 def http_request(url: str, body: bytes, headers: Mapping[str, str]) -> bytes:
-    parts = urlsplit(url)
-    fields = {"Host": parts.netloc, "Content-Length": str(len(body)), **headers}
+    parts = httpx.URL(url)
+    fields = {"Host": parts.netloc.decode(), "Content-Length": str(len(body)), **headers}
     lines = "".join(f"{name}: {value}\r\n" for name, value in fields.items())
-    return f"POST {parts.path} HTTP/1.1\r\n{lines}\r\n".encode() + body
+    return f"POST {parts.raw_path.decode()} HTTP/1.1\r\n{lines}\r\n".encode() + body
 
 
 class _Caller(asyncio.Protocol):

@@ -1,6 +1,7 @@
 """The requests of a load test: made from a model's signature, or read from a file."""
 
 import json
+import math
 import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -12,15 +13,21 @@ from app.errors import UserError
 from workers.tensors import DATATYPES, DTYPES, Array, Tensors, pack_strings
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
+_MOST_VALUES = 1 << 28
 
 
 def from_signature(inputs: Sequence[Mapping[str, Any]], rows: int, length: int) -> Tensors:
     """`inputs` is the list in the model's metadata. Integers are 0, which any table holds."""
     rng, tensors = np.random.default_rng(0), {}
     for tensor in inputs:
+        # A made-up value would replace the model's own, often a table of weights.
+        if tensor.get("optional"):
+            continue
         name, dtype = tensor["name"], DTYPES[tensor["datatype"]]
         free = [rows] + [length] * len(tensor["shape"])
         shape = [size if size >= 0 else free[axis] for axis, size in enumerate(tensor["shape"])]
+        if math.prod(shape) > _MOST_VALUES:
+            raise UserError(f"'{name}' would have the shape {shape}. Lower --rows or --length.")
         if dtype.hasobject:
             tensors[name] = np.full(shape, "text", dtype)
         elif dtype.kind in "biu":

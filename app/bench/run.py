@@ -1,12 +1,17 @@
 """One load test from start to finish, printed as it goes."""
 
 import contextlib
+import json
+import os
+import re
+import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, unquote, urlsplit
 
+import psutil
 import uvloop
 
 from app.bench import inputs
@@ -15,7 +20,7 @@ from app.bench.generator import NO_REPLY, Load, Measurement, http_request
 from app.bench.target import Target, started
 from app.errors import UserError
 from app.machine.placement import plan
-from app.metrics.ledger import STAGES
+from app.metrics.ledger import RECENT_SECONDS, STAGES
 from app.models.catalogue import Catalogue
 from app.settings import Settings
 from workers.tensors import Tensors
@@ -23,6 +28,14 @@ from workers.tensors import Tensors
 # Latency is measured at this share of the capacity, unless a rate is given.
 WORKING_LOAD = 0.7
 WARM_UP_SECONDS = 1.0
+
+_THIS_MACHINE = ("localhost", "127.0.0.1", "::1")
+_ROUTE = re.compile(
+    r"(?P<server>https?://.+?)(?P<route>"
+    r"/v2/models/(?P<name>[^/]+)(?:/versions/[^/]+)?(?P<verb>/infer)?"
+    r"|/v1/models/(?P<row_name>[^/]+)(?:/versions/[^/]+)?:predict"
+    r"|/v1/(?:embeddings|rerank))/?"
+)
 
 
 @dataclass(frozen=True)
@@ -46,10 +59,11 @@ class Plan:
 
 
 def bench(test: Plan) -> None:
+    test = _with_route_from_url(test)
     with _target(test) as target:
         model = test.model or target.only_model()
-        path = "/" + (test.route or f"v2/models/{quote(model, safe='')}/infer").lstrip("/")
         tensors, bodies = _bodies(test, target, model)
+        path = _path(test, model, bodies[0][0])
         try:
             target.request(path, bodies[0][0], headers=bodies[0][1])
         except UserError as error:
@@ -58,11 +72,13 @@ def bench(test: Plan) -> None:
             ) from None
         url = target.url + path
         requests = [http_request(url, body, headers | target.headers) for body, headers in bodies]
-        uvloop.run(
+        warm_up = uvloop.run(
             Load(url, requests).closed_loop(test.connections, min(WARM_UP_SECONDS, test.seconds))
         )
 
+        _idle_cores()
         full = uvloop.run(Load(url, requests).closed_loop(test.connections, test.seconds))
+        crowded = urlsplit(url).hostname in _THIS_MACHINE and _idle_cores() < 0.2
         status = target.status()
         _line(
             "Throughput",
@@ -72,14 +88,57 @@ def bench(test: Plan) -> None:
             raise UserError("No request was answered.")
         steady = _latency(test, target, model, Load(url, requests), full, status is not None)
     _ceiling(test, model, tensors, full, status)
-    if full.generator_is_the_limit():
+    if verdict := bottleneck(full, status, crowded):
+        _line("Bottleneck", verdict)
+    if status and warm_up.seconds + full.seconds < 0.8 * status["recent"]["seconds"]:
         _line(
-            "Bottleneck", "This load generator is the limit: the server may do more. Run several."
+            "Caution", f"The server's view of its load spans {RECENT_SECONDS} s. Test for longer."
         )
-    elif status:
-        _line("Bottleneck", "{explanation} {advice}".format_map(status["bottleneck"]))
     if steady.generator_is_the_limit():
         _line("Caution", "The generator could not keep to the rate, so it adds to these latencies.")
+
+
+def bottleneck(full: Measurement, status: Any, crowded: bool) -> str | None:
+    """`crowded` says that the server is on this machine, and that no core was idle."""
+    if full.generator_is_the_limit():
+        return "This load generator is the limit: the server may do more. Run several."
+    if not status:
+        return None
+    # The server sees only its own processes wait, and would ask for more clients.
+    if crowded and status["bottleneck"]["name"] in ("idle", "too few clients"):
+        return (
+            f"This machine's cores are all busy, and the generator takes {full.cpu_share:.0%} of "
+            "one. Stop other programs, or run the generator on another machine."
+        )
+    return "{explanation} {advice}".format_map(status["bottleneck"])
+
+
+def _idle_cores() -> float:
+    """How many of the cores that this process may use were idle, since the last call."""
+    busy = psutil.cpu_percent(percpu=True)
+    allowed = os.sched_getaffinity(0) if sys.platform == "linux" else range(len(busy))
+    return sum(1 - share / 100 for core, share in enumerate(busy) if core in allowed)
+
+
+def _with_route_from_url(test: Plan) -> Plan:
+    """A URL may be the one that clients post to, or a model's."""
+    if not (parts := _ROUTE.fullmatch(test.target)):
+        return test
+    route = parts["route"] + ("/infer" if parts["name"] and not parts["verb"] else "")
+    named = parts["name"] or parts["row_name"]
+    model = test.model or (unquote(named) if named else None)
+    return replace(test, target=parts["server"], model=model, route=test.route or route)
+
+
+def _path(test: Plan, model: str, body: bytes) -> str:
+    if test.route:
+        return "/" + test.route.lstrip("/")
+    name = quote(model, safe="")
+    if test.input and test.input.suffix.lower() != ".npz":
+        document = json.loads(body)
+        if isinstance(document, dict) and "instances" in document:
+            return f"/v1/models/{name}:predict"
+    return f"/v2/models/{name}/infer"
 
 
 @contextlib.contextmanager
@@ -87,6 +146,8 @@ def _target(test: Plan) -> Iterator[Target]:
     if test.is_remote:
         yield Target(test.target, test.api_key)
         return
+    if re.fullmatch(r"[\w.-]+:\d+(/.*)?", test.target) and not Path(test.target).exists():
+        raise UserError(f"For a running server, write http://{test.target}")
     server = test.server
     arguments = ["--device", server.device, "--precision", server.precision]
     arguments += ["--workers", str(server.workers)] if server.workers else []
@@ -100,6 +161,8 @@ def _bodies(
     if test.input and test.input.suffix.lower() != ".npz":
         headers = {"Content-Type": "application/json"}
         return None, [(body, headers) for body in inputs.read_bodies(test.input)]
+    if test.route and not test.route.endswith("/infer"):
+        raise UserError(f"{test.route} takes no tensors. Give a file of JSON bodies with --input.")
     if test.input:
         tensors = inputs.read_arrays(test.input)
     else:
@@ -116,15 +179,23 @@ def _latency(
     rate = test.rate or WORKING_LOAD * full.rate
     before = target.stage_totals(model) if has_stages else {}
     steady = uvloop.run(load.open_loop(rate, test.seconds))
-    percentiles = ", ".join(f"p{p:g} {steady.latency(p) * 1e3:,.2f}" for p in (50, 90, 99, 99.9))
-    _line("Latency", f"{percentiles} ms, at {rate:,.1f} arrivals/s{_others(steady)}")
-    if has_stages:
+    _line("Latency", f"{percentiles(steady)}, at {rate:,.1f} arrivals/s{_others(steady)}")
+    if has_stages and steady.answers:
         spent = {key: total - before[key] for key, total in target.stage_totals(model).items()}
         requests = spent["requests"] or 1
         stages = ", ".join(f"{stage} {spent[stage] / requests * 1e3:,.3f}" for stage in STAGES)
         rows = spent["rows"] / (spent["batches"] or 1)
         _line("Time by stage", f"{stages} ms, in batches of {rows:.1f} rows")
     return steady
+
+
+def percentiles(steady: Measurement) -> str:
+    """Only those that the number of answers can tell."""
+    if not (count := len(steady.answers)):
+        return "no answers"
+    known = [50, *(p for p, least in ((90, 10), (99, 100), (99.9, 1000)) if count >= least)]
+    figures = ", ".join(f"p{p:g} {steady.latency(p) * 1e3:,.2f}" for p in known)
+    return f"{figures} ms over {count:,} answers"
 
 
 def _ceiling(
@@ -137,7 +208,8 @@ def _ceiling(
         if entry.recipe and not entry.triton:
             seats = plan(server.device, server.workers, None).workers
             bare = bare_rate(entry.recipe, seats, tensors, min(3.0, test.seconds))
-            _line("Ceiling", f"{full.rate / bare:.1%} of the {bare:,.1f}/s of bare ONNX Runtime")
+            share = f"{full.rate / bare:.1%}" if full.rate > bare / 1000 else "Under 0.1%"
+            _line("Ceiling", f"{share} of the {bare:,.1f}/s of bare ONNX Runtime")
             return
     if status:
         _line(

@@ -18,6 +18,8 @@ from app.metrics.ledger import STAGES
 
 class Target:
     def __init__(self, url: str, api_key: str | None) -> None:
+        if api_key and not (api_key.isascii() and api_key.isprintable()):
+            raise UserError("The API key may hold only printable ASCII characters.")
         self.url = url.rstrip("/")
         self.headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self._http = httpx.Client(headers=self.headers, timeout=120, trust_env=False)
@@ -49,7 +51,9 @@ class Target:
     def status(self) -> Any:
         """None from a server that is not ortserve."""
         with contextlib.suppress(UserError):
-            return self.json("/status")
+            status = self.json("/status")
+            if isinstance(status, dict) and "bottleneck" in status:
+                return status
         return None
 
     def stage_totals(self, model: str) -> dict[str, float]:

@@ -1,9 +1,10 @@
 """`ortserve bench`."""
 
+import math
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
 from app.cli.options import Device, Precision, PrecisionOption
 from app.settings import Settings
@@ -39,6 +40,8 @@ def bench(
     from app.bench import run
     from app.machine.limits import raise_descriptor_limit
 
+    if not math.isfinite(seconds + (rate or 0)):
+        raise BadParameter("--rate and --seconds must be finite.")
     raise_descriptor_limit()
     server = Settings(device=device, workers=workers, precision=precision.literal())
     run.bench(

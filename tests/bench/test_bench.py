@@ -1,15 +1,17 @@
 import asyncio
 import json
 import re
+import time
 
 import numpy as np
 import pytest
 
 from app.bench.generator import NO_REPLY, Load, Measurement, http_request
-from app.bench.inputs import read_bodies
+from app.bench.inputs import from_signature, read_bodies
+from app.bench.run import bottleneck, percentiles
 from app.errors import UserError
 from tests.graphs import save, scale
-from tests.serving import infer_body, ortserve, serving
+from tests.serving import infer_body, ortserve, serving, wait_until
 from tests.traps import metric
 
 QUICK = ("--seconds", 0.3, "--connections", 4)
@@ -37,12 +39,13 @@ def test_a_model_is_served_measured_and_compared_with_bare(model):
     assert lines["Bottleneck"].endswith(".")
 
 
-def test_a_running_server_gets_the_bodies_of_a_file(server, tmp_path):
+@pytest.mark.parametrize("path", ["", "/v1/models/triple/versions/1:predict"])
+def test_a_running_server_gets_the_bodies_of_a_file(server, tmp_path, path):
     (tmp_path / "rows.jsonl").write_text('{"instances": [[1, 2, 3, 4]]}\n' * 2)
-    arguments = ("--input", tmp_path / "rows.jsonl", "--route", "/v1/models/triple:predict")
-    result = ortserve("bench", server.url, *arguments, *QUICK)
+    before = metric(server, "ortserve_requests_total", outcome="ok")
+    result = ortserve("bench", server.url + path, "--input", tmp_path / "rows.jsonl", *QUICK)
     assert result.returncode == 0, result.stderr
-    assert metric(server, "ortserve_requests_total", outcome="ok") > 4
+    assert metric(server, "ortserve_requests_total", outcome="ok") > before + 4
     assert metric(server, "ortserve_requests_total", outcome="invalid") == 0
 
 
@@ -67,12 +70,55 @@ async def test_a_stalled_server_holds_no_arrival_back(server):
     request = http_request(url, json.dumps(infer_body(x=np.ones((1, 4), "f4"))).encode(), {})
     (worker,) = server.children("workers")
     worker.suspend()
-    asyncio.get_running_loop().call_later(1, worker.resume)
-    measured = await Load(url, [request]).open_loop(rate=100, seconds=0.5)
+    running = asyncio.create_task(Load(url, [request]).open_loop(rate=100, seconds=0.5))
+    try:
+        await asyncio.to_thread(wait_until, lambda: metric(server, "ortserve_queue_depth") >= 20)
+        resumed = time.monotonic()
+    finally:
+        worker.resume()
+    measured = await running
     assert measured.statuses[200] == len(measured.delays) > 30
     assert not measured.statuses[NO_REPLY]
-    first_due = min(due for _, due, _ in measured.answers)
-    assert all(due + took - first_due > 0.5 for _, due, took in measured.answers)
+    assert sum(due < resumed for _, due, _ in measured.answers) >= 20
+    assert all(due + took > resumed for _, due, took in measured.answers)
+
+
+@pytest.mark.parametrize(
+    ("path", "arguments", "complaint"),
+    [
+        ("/v2/models/triple", ("--rows", 10**11), "Lower --rows"),
+        ("", ("--route", "/v1/embeddings"), "Give a file of JSON bodies"),
+        ("", ("--rate", "inf"), "must be finite"),
+        ("", ("--api-key", "clé"), "ASCII"),
+    ],
+)
+def test_mistakes_are_named(server, path, arguments, complaint):
+    result = ortserve("bench", server.url + path, *arguments)
+    assert complaint in result.stderr and "Traceback" not in result.stderr
+
+
+def test_an_optional_input_keeps_the_value_that_the_model_has():
+    x = {"name": "x", "datatype": "FP32", "shape": [-1, 2]}
+    assert list(from_signature([x, x | {"name": "weights", "optional": True}], 1, 1)) == ["x"]
+
+
+def test_the_timed_request_has_the_query_and_the_escapes_of_the_checked_one():
+    assert http_request("http://a:1/b c?d=1", b"", {}).startswith(b"POST /b%20c?d=1 HTTP/1.1\r\n")
+
+
+def test_percentiles_need_enough_answers():
+    assert percentiles(Measurement()) == "no answers"
+    few = Measurement(answers=[(0, 0.0, ms / 1e3) for ms in range(11)])
+    assert percentiles(few) == "p50 5.00, p90 9.00 ms over 11 answers"
+
+
+def test_a_machine_with_no_idle_core_is_not_said_to_need_more_clients():
+    full = Measurement(answers=[(0, 0.0, 0.002)], cpu_share=0.3)
+    status = {"bottleneck": {"name": "too few clients", "explanation": "Room.", "advice": "More."}}
+    assert bottleneck(full, status, crowded=False) == "Room. More."
+    assert "cores are all busy, and the generator takes 30%" in bottleneck(full, status, True)
+    status["bottleneck"]["name"] = "device"
+    assert bottleneck(full, status, crowded=True) == "Room. More."
 
 
 def test_the_generator_knows_when_it_is_the_limit():
