@@ -1,6 +1,5 @@
 """The last commit, installed with pip outside the checkout."""
 
-import re
 import sys
 
 import numpy as np
@@ -9,6 +8,8 @@ import pytest
 from tests import graphs
 from tests.deploy.programs import ROOT, run, running
 from tests.serving import Server, free_port, wait_until
+
+PAGE = ROOT / "app/http/page/static"
 
 
 @pytest.fixture(params=["wheel", "git"])
@@ -34,10 +35,10 @@ def test_it_serves_a_model_and_the_page(requirement, tmp_path):
         server = Server(process, port, log)
         wait_until(server.is_ready, 300)
         assert server.infer("double", x=np.ones((1, 4), np.float32))["y"].tolist() == [[2] * 4]
-        page = server.http.get("/")
+        page = server.http.get("/", headers={"Accept": "text/html"})
         assert page.status_code == 200 and page.headers["content-type"].startswith("text/html")
         assert "<script" in page.text
-        links = re.findall(r'(?:src|href)="(?!data:|#|https?:)([^"]+)"', page.text)
-        for link in (*links, "status", "docs"):
+        parts = [f"page/{f.name}" for f in PAGE.iterdir() if f.name != "index.html"]
+        for link in (*parts, "status", "docs"):
             assert server.http.get(link).status_code == 200, link
     assert process.returncode == 0, server.log()

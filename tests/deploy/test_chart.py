@@ -1,5 +1,6 @@
 """What needs no cluster. check_cluster.py gives the same variants to a real API server."""
 
+import re
 import tomllib
 
 import httpx
@@ -24,6 +25,15 @@ def test_every_variant_passes_lint_and_mounts_only_its_own_volumes(name):
         assert mounted == {volume["name"] for volume in pod["volumes"]}
         assert all(c["securityContext"]["readOnlyRootFilesystem"] for c in containers)
         assert pod["enableServiceLinks"] is False
+
+
+def test_the_values_in_the_manual_render():
+    blocks = re.findall(
+        r"```yaml\n(models:.*?)```", (ROOT / "docs/deployment.md").read_text(), re.S
+    )
+    served, bulk = (render(yaml.safe_load(block)) for block in blocks)
+    assert "/models/ranker" in pod_of(served)["containers"][0]["args"]
+    assert only(bulk, "Job")["spec"]["completions"] == 8
 
 
 def test_the_chart_names_this_version():
