@@ -59,12 +59,12 @@ def _receipt(path: Path, output: Path) -> Receipt:
         raise UserError(f"the shard {path} does not exist")
     if path.resolve() == output.resolve():
         raise UserError(f"{path} is both a shard and the output")
-    if type(format_of(path)) is not type(format_of(output)):
-        raise UserError(f"{path} is not in the format of {output}")
     receipt = stored.load(stored.receipt_path(path), Receipt)
     if receipt is None:
         raise UserError(
             f"{path} has no {stored.receipt_path(path).name} beside it. `predict --shard` writes"
             " both, and they must be copied together"
         )
+    if type(format_of(path)) is not type(format_of(output)):
+        raise UserError(f"{path} is not in the format of {output}")
     return receipt

@@ -127,6 +127,8 @@ class Run:
         for name, sources in question.mapping.items():
             several = "columns, in this order:" if len(sources) > 1 else "column"
             say(f"Input {name!r} <- {several} {listed(sources)}")
+            if len(sources) > 1 and not job.columns:
+                say("That is the file's order. If the model's is another, give it with --columns")
         if model.task != "pipeline":
             check_names([*columns.kept, *question.nothing, *[ERROR] * job.record_errors])
         flow = Flow(

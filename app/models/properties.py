@@ -50,8 +50,13 @@ def _served_digest(model: Model) -> str:
     entry, loaded_at = model.entry, model.served.loaded_at
     with contextlib.suppress(OSError, UserError):
         digest = files_digest(entry)
+        if entry.recipe and entry.recipe.precision == "fp16":
+            digest += "-fp16"
+        # A local run writes the graph's own shapes, so its rows must not join a server's.
+        if any(port.graph_shape is not None for port in model.signature.outputs.values()):
+            digest += "-reshaped"
         if all(file.stat().st_ctime <= loaded_at for file in _files(entry)):
-            return digest + ("-fp16" if entry.recipe and entry.recipe.precision == "fp16" else "")
+            return digest
     return f"loaded at {loaded_at}"
 
 

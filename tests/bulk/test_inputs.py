@@ -127,6 +127,7 @@ def test_anything_else_is_refused_with_its_cause(model, tmp_path, name, content,
 def test_the_mapping_and_what_was_skipped_are_printed(model, tmp_path):
     _, said = run(model, tmp_path, "in.csv", f"Title\n{CSV}\nTotal,1.25,8,10,12\n")
     assert "Input 'x' <- columns, in this order: 'a', 'b', 'c', 'd'" in said
+    assert "the file's order. If the model's is another, give it with --columns" in said
     assert "line 2 is the header" in said
     assert "1 skipped" in said
     assert "line 6 looks like a total" in said

@@ -8,7 +8,7 @@ from app.bulk.run import run
 from app.errors import UserError
 from tests.bulk.files import WEIGHTS, features, linear, read_array, read_rows, write_features
 from tests.graphs import build, constant, node, save, tensor
-from tests.serving import MINILM, serving
+from tests.serving import MINILM, ortserve, serving
 
 KEY = "sesame"
 PIPELINE = """
@@ -16,6 +16,12 @@ async def predict(models, word: str, times: int = 2) -> str:
     if not word.isalpha():
         raise ValueError("letters only")
     return word * times
+"""
+RESHAPED = """
+backend: "onnxruntime"
+max_batch_size: 8
+input [{name: "i", data_type: TYPE_INT64, dims: [1], reshape: {shape: []}}]
+output [{name: "y", data_type: TYPE_FP32, dims: [1], reshape: {shape: []}}]
 """
 
 
@@ -40,6 +46,9 @@ def folder(tmp_path_factory):
         "lookup": lookup,
     }.items():
         save(graph, folder / f"{name}.onnx")
+    (folder / "repository/reshaped/1").mkdir(parents=True)
+    save(lookup, folder / "repository/reshaped/1/model.onnx")
+    (folder / "repository/reshaped/config.pbtxt").write_text(RESHAPED)
     (folder / "repeat").mkdir()
     (folder / "repeat/pipeline.py").write_text(PIPELINE)
     return folder
@@ -114,6 +123,19 @@ def test_old_weights_do_not_pass_for_the_files_that_replaced_them(server, folder
     assert server.http.post("/v2/repository/models/stale/load").status_code == 200
     with pytest.raises(UserError, match="another model"):
         predict(server, "stale", source, tmp_path / "out.jsonl", record_errors=True)
+
+
+@pytest.mark.parametrize(("path", "alike"), [("linear.onnx", True), ("repository", False)])
+def test_a_local_run_goes_on_from_a_servers_only_if_it_writes_the_same_shapes(
+    server, folder, tmp_path, path, alike
+):
+    source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    source.write_text("[1,2,3,4]\n[1,2]\n" if alike else "7\n[1,2]\n")
+    with pytest.raises(UserError, match=r"Finished rows \(1\)"):
+        predict(server, "linear" if alike else "reshaped", source, output)
+    options = ["--input", source, "--output", output, "--workers", 1, "--on-error", "record"]
+    said = ortserve("predict", folder / path, "--device", "cpu", *options).stderr
+    assert ("1 were done before" if alike else "another model") in said
 
 
 @pytest.mark.parametrize(
