@@ -31,6 +31,8 @@ class Survey:
     gpus: tuple[Gpu, ...] = ()
     # Why there is no GPU; empty where there is one.
     lack: str = ""
+    # GPUs are there and were asked for, so the lack is probably a mistake.
+    misnamed: bool = False
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,8 @@ def survey() -> Survey:
         return Survey(tuple(part for gpu in present for part in _slices(gpu) or [gpu]))
     if chosen := _select(inherited, present):
         return Survey(tuple(chosen))
-    return Survey(lack=f"{_VISIBLE}={inherited!r} names none of this machine's {len(present)} GPUs")
+    lack = f"{_VISIBLE}={inherited!r} names none of this machine's {len(present)} GPUs"
+    return Survey(lack=lack, misnamed=True)
 
 
 def driver() -> tuple[str, int]:

@@ -3,6 +3,7 @@
 Threads never outnumber cores, but for one thread each where the workers themselves do.
 """
 
+import logging
 import random
 import re
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from app.machine.gpus import Gpu, survey
 
 # NumPy's BLAS would otherwise start a thread for every core, which no worker has work for.
 _ENVIRONMENT = {"ORT_DISABLE_TELEMETRY": "1", "OPENBLAS_NUM_THREADS": "1"}
+
+log = logging.getLogger("ortserve")
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,8 @@ def _choose_gpus(device: str) -> list[tuple[int, Gpu]]:
             f"--device {text} needs a GPU that CUDA can use, but {found.lack}. "
             "Pass --device cpu to serve without one."
         )
+    if found.misnamed:
+        log.warning("models run on the CPU, since %s", found.lack)
     named = dict.fromkeys(int(number) for number in re.findall("[0-9]+", text))
     for index in named:
         if index >= len(found.gpus):

@@ -167,3 +167,9 @@ def test_planning_loads_neither_onnx_runtime_nor_cuda():
         "print({'onnxruntime', 'cuda'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_the_log_says_why_a_machine_with_gpus_serves_on_its_cpu(monkeypatch, caplog):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7")
+    assert seen(workers=1) == [("cpu", "")]
+    assert "CUDA_VISIBLE_DEVICES='7' names none of this machine's 4 GPUs" in caplog.text
