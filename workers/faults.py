@@ -59,9 +59,9 @@ def classify(error: Exception) -> tuple[Fault, str]:
     if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(text):
         return "memory", "the model ran out of memory"
     failure = _LIBRARY_FAILURE.search(text)
-    if isinstance(error, DeviceError) or (failure and not _BAD_SHAPE.search(text)):
-        return "device", f"the device failed ({failure[0]})" if failure else "the device failed"
-    return "rejected", plain_words(error)
+    if failure and not _BAD_SHAPE.search(text):
+        return "device", f"the device failed ({failure[0]})"
+    return "device" if isinstance(error, DeviceError) else "rejected", plain_words(error)
 
 
 def plain_words(error: Exception) -> str:

@@ -27,7 +27,7 @@ from workers.recipe import Recipe
 from workers.rewrites import REVISION, rewritten
 from workers.runner import Device, run
 from workers.sessions import open_session
-from workers.study.probe import read_sample
+from workers.study.probe import example_of, read_sample
 from workers.study.samples import make_inputs
 from workers.tensors import Tensors
 
@@ -154,6 +154,11 @@ def _try_all(
 
 def _feeds(findings: Findings, device: Device) -> list[Tensors]:
     """The batch to time, then small ones with masks that end, and that start, with zeros."""
+    if findings.steered:
+        # On any values but those that the study ran, it might never finish.
+        if not findings.example_shapes:
+            raise ValueError("random inputs cannot run the model; name a `sample` in model.yaml")
+        return [example_of(findings)]
     rng = np.random.default_rng(0x0F0E)
     rows, length = _TIMED_BATCH[device.kind]
     length = min(length, findings.max_length or length, findings.max_units)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.workers.models import floats, loaded
-from workers.faults import classify
+from workers.faults import DeviceError, classify
 
 CUDA_CALL = (
     "[ONNXRuntimeError] : 1 : FAIL : /src/core/providers/cuda/cuda_call.cc:129 void "
@@ -58,3 +58,8 @@ def test_cuda_failures_are_told_apart_without_naming_the_host(failure, fault):
     assert found == fault
     assert "node7" not in text
     assert "/src" not in text
+
+
+def test_a_provider_that_does_not_start_keeps_its_advice():
+    advice = "CUDAExecutionProvider did not start; `ortserve doctor` says what it lacks"
+    assert classify(DeviceError(advice)) == ("device", advice)

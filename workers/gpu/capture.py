@@ -50,7 +50,7 @@ def best_runner(
             reasons.append(str(error))
             continue
         way = "a CUDA graph each" if graphs else "without CUDA graphs"
-        answer = f"by IO binding, in {buckets} shape buckets, {way}"
+        answer = f"by IO binding, in {buckets} shape bucket{'s' * (buckets > 1)}, {way}"
         reason = reasons[0] if reasons else "every bucket agrees with run() on fresh inputs"
         log.info("%s: batches run %s: %s", recipe.name, answer, reason)
         return runner, Finding(QUESTION, answer, reason)

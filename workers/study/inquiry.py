@@ -231,10 +231,7 @@ class _Inquiry:
     def _answer_length(self, tracer: Tracer, requests: list[Tensors]) -> None:
         found, rng = self._found, np.random.default_rng(4)
         for request in requests:
-            rows = take_rows(found, request, [0] * TRACED_ROWS[0])
-            # RoBERTa gives no position to its padding token, which is among the first ids.
-            for name in rows.keys() & found.index_ranges.keys():
-                rows[name] = np.full_like(rows[name], rows[name].max(initial=0))
+            rows = self._without_padding_tokens(take_rows(found, request, [0] * TRACED_ROWS[0]))
             with contextlib.suppress(Rejected):
                 self._traces[found.measure(shapes_of(rows))[1]] = tracer.trace(rows)
         one_axis = all(len(free_axes(spec)) <= 2 for spec in self._batched())
@@ -245,10 +242,16 @@ class _Inquiry:
         # Positions may be clamped to the table. Only the CPU raises for one that is not.
         if self._device.kind == "cpu" and limit < _LONGEST_TRIED:
             with contextlib.suppress(Rejected):
-                self._probe.together(found, [make_inputs(found, 1, limit + 1, rng)])
+                longer = self._without_padding_tokens(make_inputs(found, 1, limit + 1, rng))
+                self._probe.together(found, [longer])
                 return
         self._learn(max_length=limit)
         self._say(LENGTH, f"{limit:,}", f"{node} reads a table with that many positions")
+
+    def _without_padding_tokens(self, inputs: Tensors) -> Tensors:
+        """RoBERTa gives no position to its padding token, which is among the first ids."""
+        ids = inputs.keys() & self._found.index_ranges.keys()
+        return inputs | {n: np.full_like(inputs[n], inputs[n].max(initial=0)) for n in ids}
 
     def _answer_padding(self, example: Tensors) -> None:
         if not any(axis > 0 for spec in self._batched() for axis in free_axes(spec)):

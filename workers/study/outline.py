@@ -102,8 +102,9 @@ class Outline:
                 del graph.initializer[index]
         for index in reversed(range(len(graph.node))):
             node = graph.node[index]
-            tensor = node.attribute[0].t if node.op_type == "Constant" else None
-            if tensor is not None and (blank := self._blank(node.output[0], tensor, folder)):
+            if node.op_type != "Constant":
+                continue
+            if blank := self._blank(node.output[0], node.attribute[0].t, folder):
                 blanks += blank
                 del graph.node[index]
         for blank_node in reversed(blanks):
@@ -162,9 +163,11 @@ def _renamed(original: onnx.GraphProto, suffix: str) -> onnx.GraphProto:
     copy.CopyFrom(original)
     graphs = list(graphs_within(copy))
     own = {name for graph in graphs for node in graph.node for name in node.output if name}
-    own.update(value.name for graph in graphs for value in (*graph.input, *graph.initializer))
+    own.update(value.name for graph in graphs for value in graph.input)
+    own.update(tensor.name for graph in graphs for tensor in graph.initializer)
     for graph in graphs:
-        for value in (*graph.input, *graph.output, *graph.initializer, *graph.value_info):
+        named: list[Any] = [*graph.input, *graph.output, *graph.initializer, *graph.value_info]
+        for value in named:
             value.name += suffix if value.name in own else ""
         for node in graph.node:
             for names in (node.input, node.output):

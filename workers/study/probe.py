@@ -117,7 +117,7 @@ def read_sample(path: str, findings: Findings) -> Tensors:
     """The operator's .npz file, as inputs of the model's own types."""
     name = Path(path).name
     try:
-        with np.lib.npyio.NpzFile(path) as file:
+        with open(path, "rb") as content, np.lib.npyio.NpzFile(content) as file:
             arrays = dict(file)
     except (OSError, ValueError, zipfile.BadZipFile) as error:
         cause = error.strerror if isinstance(error, OSError) else error

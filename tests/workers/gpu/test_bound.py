@@ -193,7 +193,7 @@ def test_a_model_of_one_fixed_shape_is_one_bucket(rig, datatype, shape):
     save(build([node("Identity", ["x"], ["y"])], *values), rig.path)
     inputs, outputs = ((TensorSpec(name, datatype, shape),) for name in "xy")
     runner = rig.bind(Findings(inputs=inputs, outputs=outputs, output_shapes={"y": shape}))
-    assert "in 1 shape buckets" in rig.finding.answer
+    assert "in 1 shape bucket," in rig.finding.answer
     item = Item({"x": np.ones(shape, DTYPES[datatype])}, ["y"])
     run_overlapped(runner, [[item]])
     assert item.outputs["y"].tobytes() == item.inputs["x"].tobytes()

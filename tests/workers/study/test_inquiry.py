@@ -170,6 +170,16 @@ def test_the_position_table_limits_length_unless_positions_are_clamped(tmp_path,
     assert loaded(tmp_path, text).findings.max_length == limit
 
 
+def test_the_limit_holds_where_a_padding_token_takes_no_position(tmp_path):
+    text = (
+        f"(int64[n,t] ids) => (float[n,t] y) <float[60] table = {{{','.join('1' * 60)}}}, "
+        "float[4] words = {1, 2, 3, 4}, int64 one = {1}> { w = Gather(words, ids) "
+        "pad = Equal(ids, one) real = Not(pad) counted = Cast<to=7>(real) "
+        "p = CumSum(counted, one) e = Gather(table, p) y = Add(w, e) }"
+    )
+    assert loaded(tmp_path, text).findings.max_length == 59
+
+
 def test_output_shapes_tell_height_from_width(tmp_path):
     text = "(float[n,h,w] x) => (float[n,a,b] y) { y = Transpose<perm=[0,2,1]>(x) }"
     assert loaded(tmp_path, text).findings.output_shapes == {"y": (("x", 0), ("x", 2), ("x", 1))}
@@ -221,8 +231,9 @@ def test_a_loop_that_random_inputs_never_end_is_stopped(tmp_path):
         "b (int64 i, bool c, float v) => (bool d, float w) "
         "{ w = Abs(v) d = Greater(w, zero) }> }"
     )
-    model = loaded(tmp_path, text)
+    model = loaded(tmp_path, text, precision="fp16")
     assert "still running" in model.finding("rows independent").reason
+    assert "name a `sample`" in model.finding("faster form").reason
     assert model.run({"x": np.array(0, np.float32)})[0]["y"] == 0
 
 
