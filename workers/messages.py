@@ -135,7 +135,7 @@ class Answers(Message):
 
 
 RejectionKind: TypeAlias = Literal[
-    "invalid", "too_large", "refused", "expired", "cancelled", "failed", "unavailable"
+    "invalid", "too_large", "memory", "refused", "expired", "cancelled", "failed", "unavailable"
 ]
 
 

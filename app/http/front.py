@@ -20,6 +20,7 @@ from app.http.incoming import Incoming
 from app.http.replies import Response, error_response
 from app.http.tracing import start_tracing
 from app.inference.client import Inference
+from app.inference.slots import Full
 from app.protocol.exchange import Handler, Request
 from app.settings import MIB, Settings, size_text
 from workers.arena import ALIGNMENT
@@ -117,7 +118,12 @@ class Front:
                 if inference.refusing:
                     raise Unavailable(inference.problem)
             request = Request(route.model, route.version, headers, incoming.body, call)
-            reply = await handler(request)
+            try:
+                reply = await handler(request)
+            except Full as full:
+                # Where its own body is what is in the way, retrying would not help.
+                inference.slots.check_size(len(incoming.body) + full.needed)
+                raise
             lines = b"content-type: %s\r\n%s" % (reply.content_type, reply.headers)
             accepted = headers.get(b"accept-encoding")
             if accepted and (chosen := coding.chosen_coding(accepted)):

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from app.errors import Expired, Failed, Invalid, Refused, RequestError, TooLarge, Unavailable
 from app.inference.model import Model
-from app.inference.slots import Slot
+from app.inference.slots import Full, Slot
 from app.inference.staging import Staged
 from app.settings import MIB
 from workers.messages import Rejection
@@ -27,10 +27,13 @@ TIMER_HORIZON = 2.0
 # Larger copies would hold up other requests, so they leave the event loop.
 THREAD_BYTES = 4 * MIB
 ROOM_POLL_SECONDS = 0.005
+# A part that alone runs the device out of memory is cut in two, at most this many times over.
+MOST_HALVINGS = 6
 
 _ERRORS: dict[str, type[RequestError]] = {
     "invalid": Invalid,
     "too_large": TooLarge,
+    "memory": TooLarge,
     "failed": Failed,
     "unavailable": Unavailable,
 }
@@ -83,9 +86,8 @@ class Call:
             self.inference.end(self, outcome)
         elif self._expired and task and not task.uncancel():
             self.inference.end(self, "expired")
-            raise Expired(
-                f"the deadline of {self._deadline_text()} passed; X-Deadline-Ms sets another"
-            ) from None
+            remedy = "" if self._is_models_limit() else "; X-Deadline-Ms sets another"
+            raise Expired(f"{self._deadline_text(' of ')} passed{remedy}") from None
         else:
             self.inference.end(self, "cancelled")
 
@@ -93,8 +95,8 @@ class Call:
         model = self.inference.find(name, version)
         if self.label is None:
             self.label = model
-            if model.entry.queue.timeout and self.deadline < math.inf:
-                self.set_timeout(self.deadline - self.started)
+            if model.time_limit and self.deadline < math.inf:
+                self._move_deadline(min(self.deadline, self.started + model.time_limit))
         return model
 
     def count_under(self, name: str, version: str | None) -> None:
@@ -103,9 +105,15 @@ class Call:
             self.model(name, version)
 
     def set_timeout(self, seconds: float) -> None:
-        if self.label and (limit := self.label.entry.queue.timeout):
-            seconds = min(seconds, limit)
-        self.deadline = self.started + seconds
+        """As in Triton, a model's own timeout can only be shortened, and only if it says so."""
+        if self.label and self.label.time_limit:
+            if not self.label.entry.queue.allow_timeout_override:
+                return
+            seconds = min(seconds, self.label.time_limit)
+        self._move_deadline(self.started + seconds)
+
+    def _move_deadline(self, deadline: float) -> None:
+        self.deadline = deadline
         if self._timer:
             self._timer.cancel()
             self._timer = None
@@ -127,27 +135,32 @@ class Call:
         return (await self.infer_all(model, (inputs,), wanted))[0]
 
     async def infer_all(
-        self, model: Model, feeds: Sequence[Tensors], wanted: tuple[str, ...] | None = None
+        self,
+        model: Model,
+        feeds: Sequence[Tensors],
+        wanted: tuple[str, ...] | None = None,
+        halvings: int = 0,
     ) -> list[Tensors]:
         """Outputs for each feed. The feeds are admitted or refused together."""
         if not feeds:
             return []
         slots, jobs = self.inference.slots, self.inference.jobs
-        staged = [Staged(slots, model, feed, wanted) for feed in feeds]
+        staged = [Staged(slots, model, feed, wanted, halvings) for feed in feeds]
         if len(staged) > 1:
             slots.check_size(sum(each.size() for each in staged))
+        try:
+            room = [slots.allocate(each.size()) for each in staged]
+        except Full as full:
+            if self._may_refuse():
+                self.unseen = True
+                full.needed = sum(each.size() for each in staged)
+                raise
+            room = await self._wait_for_room(staged)
         for each in staged:
-            try:
-                slot = slots.allocate(each.size())
-            except Refused:
-                if self._may_refuse():
-                    self.unseen = True
-                    raise
-                slot = await self._wait_for_room(each.size())
             if each.copied_bytes < THREAD_BYTES:
-                each.fill(slot)
+                each.fill(room.pop(0))
             else:
-                await asyncio.to_thread(each.fill, slot)
+                await asyncio.to_thread(each.fill, room.pop(0))
         if not self._task:
             raise Expired("the request has already ended")
 
@@ -161,6 +174,9 @@ class Call:
             if submission.unanswered:
                 jobs.cancel(submission)
         if rejection:
+            if rejection.kind == "memory" and _can_halve(staged, halvings):
+                del staged, each
+                return await self.infer_all(model, feeds, wanted, halvings + 1)
             raise self._error(model, rejection)
         self.answered = monotonic()
         self.run_seconds += submission.run_seconds
@@ -179,17 +195,18 @@ class Call:
     def _may_refuse(self) -> bool:
         return not self.answered and self.deadline < math.inf
 
-    async def _wait_for_room(self, size: int) -> Slot:
+    async def _wait_for_room(self, staged: list[Staged]) -> list[Slot]:
+        """All at once or none: callers that each held a part could wait for ever."""
         while True:
             await asyncio.sleep(ROOM_POLL_SECONDS)
             try:
-                return self.inference.slots.allocate(size)
-            except Refused:
+                return [self.inference.slots.allocate(each.size()) for each in staged]
+            except Full:
                 continue
 
     def _error(self, model: Model, rejection: Rejection) -> RequestError:
         if rejection.kind in ("expired", "cancelled"):
-            return Expired(f"the deadline of {self._deadline_text()} could no longer be met")
+            return Expired(f"{self._deadline_text(' of ')} could no longer be met")
         if rejection.kind == "refused":
             model.earliest_finish = rejection.earliest_finish
             predicted = f"{(rejection.finish - self.started) * 1e3:.1f} ms"
@@ -197,12 +214,23 @@ class Call:
         return _ERRORS[rejection.kind](rejection.text)
 
     def _refusal_text(self, predicted: str) -> str:
-        return f"the deadline is {self._deadline_text()}, and the answer would take {predicted}"
+        return f"{self._deadline_text(' is ')}, and the answer would take {predicted}"
 
-    def _deadline_text(self) -> str:
-        return f"{round((self.deadline - self.started) * 1e3, 3):.10g} ms"
+    def _is_models_limit(self) -> bool:
+        return self.label is not None and self.deadline == self.started + self.label.time_limit
+
+    def _deadline_text(self, link: str) -> str:
+        name, seconds = "the deadline", self.deadline - self.started
+        if self.label and self.label.entry.queue.timeout and self._is_models_limit():
+            name, seconds = "the model's queue timeout", self.label.entry.queue.timeout
+        return f"{name}{link}{round(seconds * 1e3, 3):.10g} ms"
 
     def _expire(self) -> None:
         if self._task:
             self._expired = True
             self._task.cancel()
+
+
+def _can_halve(staged: list[Staged], halvings: int) -> bool:
+    divisible = any(each.plan.divisible and each.plan.cuts[0].rows > 1 for each in staged)
+    return divisible and halvings < MOST_HALVINGS

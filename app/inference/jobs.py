@@ -30,10 +30,11 @@ _decode_result = msgspec.msgpack.Decoder(Result).decode
 class Submission:
     """Jobs that succeed or fail together. `done` gives their rejection, if any."""
 
-    __slots__ = ("done", "ids", "last_answers", "run_seconds", "unanswered")
+    __slots__ = ("done", "ids", "last_answers", "may_refuse", "run_seconds", "unanswered")
 
-    def __init__(self, done: asyncio.Future[Rejection | None]) -> None:
+    def __init__(self, done: asyncio.Future[Rejection | None], may_refuse: bool) -> None:
         self.done = done
+        self.may_refuse = may_refuse
         self.ids: list[int] = []
         self.unanswered = 0
         self.run_seconds = 0.0
@@ -61,7 +62,7 @@ class Jobs:
     def submit(
         self, model: Model, staged: Sequence[Staged], deadline: float, may_refuse: bool
     ) -> Submission:
-        submission = Submission(self._loop.create_future())
+        submission = Submission(self._loop.create_future(), may_refuse)
         parts = []
         for each in staged:
             plan, room = each.plan, each.copied_bytes
@@ -143,9 +144,22 @@ class Jobs:
             for descriptor in descriptors:
                 try:
                     if (id := int.from_bytes(label)) in self._pending:
-                        self._mappings[id] = self._map(descriptor)
+                        self._keep(id, descriptor)
                 finally:
                     os.close(descriptor)
+
+    def _keep(self, id: int, descriptor: int) -> None:
+        """No room was set aside for this output, so only now can the limit apply to it."""
+        submission, slots = self._pending[id][0], self._slots
+        if submission.done.done():
+            return
+        if (
+            submission.may_refuse
+            and slots.outside + os.fstat(descriptor).st_size > slots.arena.size
+        ):
+            submission.done.set_result(Rejection([], "refused", str(slots.full()), retry_after=1))
+        else:
+            self._mappings[id] = self._map(descriptor)
 
     def _map(self, descriptor: int) -> Array:
         mapping = mmap.mmap(descriptor, 0)

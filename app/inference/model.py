@@ -22,11 +22,15 @@ class Model:
         self.task = task
         # From the latest refusal: no request that arrives can be answered before this time.
         self.earliest_finish = 0.0
+        # The latest deadline that its config.pbtxt allows; 0 where it sets none.
+        self.time_limit = _time_limit(served)
         self._all_outputs = tuple(served.signature.outputs)
         self._plans: dict[tuple[object, ...], Plan] = {}
 
-    def plan(self, inputs: Tensors, wanted: tuple[str, ...] | None) -> Plan:
+    def plan(self, inputs: Tensors, wanted: tuple[str, ...] | None, halvings: int = 0) -> Plan:
         """Checks the shapes once, however often they come."""
+        if halvings:
+            return make_plan(self.served, inputs, wanted or self._all_outputs, halvings)
         form = (wanted, *[(name, a.shape, a.dtype) for name, a in inputs.items()])
         plan = self._plans.get(form)
         if plan is None:
@@ -34,3 +38,15 @@ class Model:
                 self._plans.clear()
             plan = self._plans[form] = make_plan(self.served, inputs, wanted or self._all_outputs)
         return plan
+
+
+def _time_limit(served: ServedModel) -> float:
+    """Triton's timeout is for waiting alone, so there must be ample time left for a full batch."""
+    if not (timeout := served.entry.queue.timeout):
+        return 0.0
+    rows = served.signature.max_rows or 1
+    timings = [timing for timing in served.timings if timing.rows <= rows]
+    if not timings:
+        return timeout
+    largest = max(timings, key=lambda timing: timing.rows * timing.length)
+    return timeout + 2 * largest.seconds * rows / largest.rows

@@ -34,9 +34,13 @@ class Plan:
     room: int
     wanted: tuple[str, ...]
     datatypes: dict[str, str]
+    # Its rows may be cut anywhere.
+    divisible: bool
 
 
-def make_plan(served: ServedModel, inputs: Tensors, wanted: tuple[str, ...]) -> Plan:
+def make_plan(
+    served: ServedModel, inputs: Tensors, wanted: tuple[str, ...], halvings: int = 0
+) -> Plan:
     findings = served.findings
     checks.check_inputs(findings, inputs)
     checks.check_outputs(findings, wanted)
@@ -51,17 +55,19 @@ def make_plan(served: ServedModel, inputs: Tensors, wanted: tuple[str, ...]) -> 
         rows, length = findings.measure(shapes) if measurable else (1, 1)
         cut = Cut(0, rows, _room(findings, shapes, wanted))
         key = None if findings.independent_rows else digest(repr(sorted(shapes.items())).encode())
-        return Plan(key, length, (cut,), cut.room, wanted, datatypes)
+        return Plan(key, length, (cut,), cut.room, wanted, datatypes, divisible=False)
 
     rows, length = findings.measure(shapes)
-    step = _rows_per_part(served, rows, length)
+    step = math.ceil(_rows_per_part(served, rows, length) / 2**halvings)
     cuts = []
     for start in range(0, rows, step):
         count = min(step, rows - start)
         part = shapes | {name: (count, *shapes[name][1:]) for name in by_row}
         cuts.append(Cut(start, count, _room(findings, part, wanted)))
     room = sum(cut.room for cut in cuts)
-    return Plan(_shape_key(findings, shapes), length, tuple(cuts), room, wanted, datatypes)
+    return Plan(
+        _shape_key(findings, shapes), length, tuple(cuts), room, wanted, datatypes, divisible=True
+    )
 
 
 def digest(*parts: bytes) -> int:
@@ -96,8 +102,8 @@ def _rows_per_part(served: ServedModel, rows: int, length: int) -> int:
     parts = math.ceil(rows / max(1, most))
     if served.timings:
         shortest = min(timing.seconds for timing in served.timings)
-        largest = max(served.timings, key=lambda timing: timing.rows * timing.length)
-        seconds = rows * length * largest.seconds / max(1, largest.rows * largest.length)
+        # The best rate, because an interruption at warm-up only ever makes a timing longer.
+        seconds = rows * length * min(t.seconds / max(1, t.rows * t.length) for t in served.timings)
         longest = max(LAUNCHES_PER_PART * shortest, 5 * SHORTEST_PART_SECONDS)
         worthwhile = int(seconds / max(SHORTEST_PART_SECONDS, shortest / 2))
         parts = max(parts, math.ceil(seconds / longest), min(served.workers, worthwhile))

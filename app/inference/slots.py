@@ -32,6 +32,13 @@ class Slot(np.ndarray[tuple[int], np.dtype[np.uint8]]):
             self.released.append((self.offset, self.offset + len(self)))
 
 
+class Full(Refused):
+    def __init__(self, arena_size: int, needed: int = 0) -> None:
+        text = f"the memory for requests in flight ({size_text(arena_size)}) is full"
+        super().__init__(text, retry_after=1)
+        self.needed = needed
+
+
 class Slots:
     """First fit from the lowest address, so that the same few pages are used again and again."""
 
@@ -63,7 +70,7 @@ class Slots:
             gc.collect()
             offset = self._take(size)
         if offset is None:
-            raise self.full()
+            raise self.full(size)
         slot = Slot((size,), _BYTE, self.arena.memory, offset)
         slot.offset = offset
         slot.released = self._released
@@ -76,9 +83,8 @@ class Slots:
                 f"--memory leaves at most {size_text(self.largest)} for one"
             )
 
-    def full(self) -> Refused:
-        size = size_text(self.arena.size)
-        return Refused(f"the memory for requests in flight ({size}) is full", retry_after=1)
+    def full(self, needed: int = 0) -> Full:
+        return Full(self.arena.size, needed)
 
     def offset_of(self, array: Array) -> int | None:
         """Where an array lies, if a worker can read it there."""

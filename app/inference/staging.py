@@ -35,11 +35,16 @@ class Staged:
     slot: Slot
 
     def __init__(
-        self, slots: Slots, model: Model, inputs: Tensors, wanted: tuple[str, ...] | None
+        self,
+        slots: Slots,
+        model: Model,
+        inputs: Tensors,
+        wanted: tuple[str, ...] | None,
+        halvings: int = 0,
     ) -> None:
         """Checks the inputs and lays them out. Nothing is allocated yet."""
         findings = model.findings
-        self.plan = plan = model.plan(inputs, wanted)
+        self.plan = plan = model.plan(inputs, wanted, halvings)
         if findings.index_ranges:
             check_indices(findings, inputs)
         self.key = plan.key

@@ -73,7 +73,7 @@ class Dispatcher:
     def submit(self, client: Client, submit: Submit, now: float) -> None:
         load, deadline, parts = submit.load, submit.deadline, submit.parts
         if self.outage or load not in self._models:
-            text = self.outage or "the model is being reloaded"
+            text = self.outage or "no worker has the model loaded"
             client.pipe.send(Rejection([part.id for part in parts], "unavailable", text))
             return
         requests = [Request(load, p.key, p.rows, p.length, deadline, (client, p)) for p in parts]
@@ -153,7 +153,7 @@ class Dispatcher:
             half = len(requests) // 2
             self._retry([requests[:half], requests[half:]])
         elif raised.fault == "memory":
-            self._reject(requests, "too_large", "the request alone ran the device out of memory")
+            self._reject(requests, "memory", "the request alone ran the device out of memory")
         else:
             self._reject(requests, "invalid", f"the model rejected the request: {raised.text}")
 

@@ -173,6 +173,13 @@ def test_stalled_peers_are_dropped_and_their_memory_comes_back(server):
         wait_until(lambda: bytes_held(server) == 0)
 
 
+def test_a_request_that_can_never_fit_is_not_told_to_retry(model):
+    with serving(model, "--memory", "8MiB") as server:
+        status, reply = exchange(server, raw_request(5 * MIB // 16))
+    assert status == 413
+    assert reply["error"].startswith("the request needs 10 MiB")
+
+
 def test_a_request_id_is_echoed_and_logged_and_text_stays_text(server):
     response = server.http.post("/v2/models/a%0Ab%1B/infer", headers={"X-Request-Id": "trace-7"})
     assert (response.status_code, response.headers["x-request-id"]) == (404, "trace-7")

@@ -5,16 +5,21 @@ import asyncio
 import numpy as np
 import pytest
 import pytest_asyncio
+from msgspec.structs import replace
 
 from app.errors import Invalid, Refused, TooLarge
+from app.inference.plans import make_plan
 from app.settings import MIB, Settings
 from app.supervision.local import local_inference
 from tests.graphs import build, constant, node, save, scale, tensor
+from workers.findings import Timing
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
 MODELS = {
     "triple": scale(3),
+    # A single row is never split, whatever the timings at warm-up were.
+    "wide": scale(3, ("batch", "width")),
     "pair": build(
         [node("Add", ["a", "b"], ["total"]), node("Mul", ["a", "gain"], ["scaled"])],
         [tensor("a", "FP32", ["n", 2]), tensor("b", "FP32", ["n", 2]), tensor("gain", "FP32", [])],
@@ -60,6 +65,16 @@ async def test_many_rows_are_split_and_joined_in_order(inference):
     np.testing.assert_array_equal(outputs["scaled"], a * 2)
 
 
+async def test_one_interrupted_timing_does_not_shred_requests(inference):
+    inputs, served = {"x": np.ones((100_000, 4), "f4")}, inference.find("triple").served
+    clean = (Timing(1, 1, 2e-5), Timing(64, 1, 3e-5))
+    parts = [
+        len(make_plan(replace(served, timings=timings), inputs, ("y",)).cuts)
+        for timings in (clean, (*clean, Timing(256, 1, 0.02)))
+    ]
+    assert parts[0] == parts[1]
+
+
 async def test_only_equal_shared_inputs_merge(inference):
     ones = np.ones((1, 2), "f4")
     calls = [
@@ -70,9 +85,9 @@ async def test_only_equal_shared_inputs_merge(inference):
 
 
 async def test_an_output_is_passed_on_with_no_copy_and_outlives_later_requests(inference):
-    first = (await infer(inference, "triple", x=np.ones((10_000, 4), "f4")))["y"]
+    first = (await infer(inference, "wide", x=np.ones((1, 40_000), "f4")))["y"]
     before = inference.slots.held()
-    second = (await infer(inference, "triple", x=first))["y"]
+    second = (await infer(inference, "wide", x=first))["y"]
     assert inference.slots.held() - before == second.nbytes
     assert (first == 3).all() and (second == 9).all()
 
@@ -91,6 +106,26 @@ async def test_outputs_of_unforeseen_size_arrive_and_are_freed(inference, size):
 async def test_an_output_past_the_memory_limit_is_refused(inference):
     with pytest.raises(TooLarge, match="output 'y' is 129 MiB"):
         await infer(inference, "fill", size=np.array([129 * MIB // 4]))
+
+
+async def test_outputs_of_unforeseen_size_cannot_add_up_past_the_memory_limit(inference):
+    size = np.array([50 * MIB // 4])
+    answers = await asyncio.gather(
+        *(infer(inference, "fill", 60, size=size) for _ in range(4)), return_exceptions=True
+    )
+    assert sorted(type(answer).__name__ for answer in answers) == ["Refused"] * 2 + ["dict"] * 2
+    assert inference.slots.outside == 100 * MIB
+    answers.clear()
+
+
+async def test_bulk_calls_that_wait_for_memory_hold_none_meanwhile(inference):
+    async def count(feeds):
+        with inference.call(None) as call:
+            return len(await call.infer_all(call.model("wide"), feeds))
+
+    # Each call takes 96 MiB of the 128, so two that kept a part of it would wait for ever.
+    feeds = [{"x": np.ones((1, 2 * MIB), "f4")}] * 6
+    assert await asyncio.wait_for(asyncio.gather(count(feeds), count(feeds)), 30) == [6, 6]
 
 
 async def test_full_memory_refuses_a_request_but_holds_bulk_work_back(inference):

@@ -5,12 +5,13 @@ import contextlib
 
 import httpx
 import numpy as np
+import onnx
 import psutil
 import pytest
 
 from tests import traps
 from tests.graphs import save, scale
-from tests.serving import serving, wait_until
+from tests.serving import infer_body, serving, wait_until
 from tests.traps import assert_right, metric, post, queue_behind_a_frozen_worker, until
 
 PATIENT = {"X-Deadline-Ms": "50000"}
@@ -60,6 +61,41 @@ async def test_only_the_requests_that_raise_get_400(server):
 async def test_a_batch_that_runs_out_of_memory_is_retried_in_smaller_ones(server):
     assert_all_right_but(await in_one_batch(server, [traps.GREEDY] * 8))
     assert "ran out of memory; the limit is lowered" in server.log()
+
+
+def test_a_lone_request_that_runs_out_of_memory_is_retried_in_smaller_parts(tmp_path):
+    x = np.arange(24, dtype="f4").reshape(6, 4)
+    with serving(traps.write_trap(tmp_path)) as server:
+        answer = server.infer("trap", x=x, code=np.full((6, 1), traps.GREEDY, "i4"))
+    assert answer["y"].tolist() == (3 * x).tolist()
+
+
+def test_a_request_that_runs_out_of_memory_and_cannot_be_split_gets_413(tmp_path):
+    body = infer_body(x=np.ones((2, 4), "f4"), code=np.full((2, 1), traps.GREEDY, "i4"))
+    with serving(traps.write_trap(tmp_path, merged=False)) as server:
+        response = server.http.post("/v2/models/trap/infer", json=body)
+    assert (response.status_code, response.json()) == (
+        413,
+        {"error": "the request alone ran the device out of memory"},
+    )
+
+
+async def test_a_sticky_cuda_error_restarts_the_worker_and_its_requests_are_retried(tmp_path):
+    """ONNX Runtime quotes a failing node's name, which gives a CPU's error the words of CUDA's."""
+    folder = traps.write_trap(tmp_path)
+    model = onnx.load(folder / "model.onnx")
+    (gather,) = [node for node in model.graph.node if node.op_type == "Gather"]
+    gather.name = "CUDA failure 700: an illegal memory access was encountered ; GPU=0"
+    save(model, folder / "model.onnx")
+    with serving(folder) as server:
+        codes = [traps.RAISE if number == 2 else traps.FINE for number in range(6)]
+        responses = await in_one_batch(server, codes, headers=PATIENT)
+        assert_all_right_but(responses, 2)
+        assert responses[2].status_code == 500
+        await until(server.is_ready)
+        # In the batch, then twice alone.
+        assert (restarts(server, "device"), restarts(server, "crash")) == (3, 0)
+        assert "can no longer use its device: the device failed (CUDA failure 700)" in server.log()
 
 
 async def test_a_request_that_crashes_a_worker_alone_twice_gets_500(server):
