@@ -4,6 +4,7 @@ import ctypes
 import os
 import signal
 import sys
+from functools import partial
 from typing import TypeVar
 
 import msgspec
@@ -40,7 +41,10 @@ def enter(kind: type[B]) -> B:
     if sys.platform == "linux":
         os.sched_setaffinity(0, boot.cores)
         # A closed pipe ends a healthy child; this also ends one that is stuck in a batch.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        die_with_parent = partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, signal.SIGKILL)
+        die_with_parent()
+        # A pipeline's process pool inherits the pipe, and would hide this process's end.
+        os.register_at_fork(after_in_child=die_with_parent)
     if os.getppid() != boot.parent:
         sys.exit()
     # These reach the whole process group, and only the parent knows when the work is done.

@@ -1,8 +1,8 @@
 """A worker's life: receive, execute, reply, in the order asked. It decides nothing."""
 
+import os
 import select
 import socket
-import sys
 from collections import deque
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
@@ -118,4 +118,5 @@ class Loop:
         log.debug("a batch raised", exc_info=error)
         send(self._pipe, Raised(fault, text))
         if fault == "device":
-            sys.exit(1)
+            # Destructors would call into the broken device, and may never return.
+            os._exit(1)

@@ -1,5 +1,6 @@
 """`ortserve serve`."""
 
+import os
 from enum import StrEnum
 from typing import Annotated, Any
 
@@ -99,6 +100,11 @@ def serve(
 
     if api_key is not None and not api_key.strip():
         raise UserError("--api-key is empty. Give a key, or leave the flag out.")
+    # The parser takes an empty variable for an absent one, which would leave the server open.
+    if api_key is None and "ORTSERVE_API_KEY" in os.environ:
+        raise UserError("ORTSERVE_API_KEY is empty. Give a key, or unset the variable.")
+    if api_key and not api_key.strip().isprintable():
+        raise UserError("--api-key must be printable text on one line, as a header carries it.")
     if memory is not None and memory < MIB:
         raise UserError(f"--memory must be at least 1MiB, not {size_text(memory)}.")
     if deadline_ms != deadline_ms:

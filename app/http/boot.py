@@ -11,3 +11,5 @@ class IngressBoot(Boot, kw_only=True):
     chute: int
     listener: int
     settings: Settings
+    # It takes a dead one's place in a server that is already serving.
+    replacement: bool = False

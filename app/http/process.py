@@ -62,10 +62,17 @@ async def _serve(boot: IngressBoot) -> None:
     gc.set_threshold(20_000)
     listener = socket.socket(fileno=boot.listener)
     listener.set_inheritable(False)
+
+    async def accept() -> None:
+        if boot.replacement:
+            # Until then clients wait in the socket's backlog, instead of getting 503.
+            await inference.serving.wait()
+        await _Server(config).serve([listener])
+
     tasks = [
         asyncio.create_task(work)
         for work in (
-            _Server(config).serve([listener]),
+            accept(),
             inference.pipe.closed.wait(),
             _drain(front, connections),
             _sweep(connections),

@@ -58,6 +58,7 @@ class Ingress:
             chute=self.chute_end.fileno(),
             listener=listener.fileno(),
             settings=settings,
+            replacement=self.child is not None,
         )
         child = Child[messages.FromIngress](messages.FromIngress, self.receive)
         await child.start("app.http", boot, [boot.arena, boot.chute, boot.listener], {})

@@ -25,6 +25,8 @@ from workers.messages import Loaded
 WATCH_SECONDS = 1.0
 # How long a load waits for a worker that is being replaced.
 RESTART_SECONDS = 60.0
+# Loading a changed file may be what kills workers, so their restarts try it only this often.
+TRIES_PER_FILE = 2
 
 
 class Library:
@@ -41,6 +43,8 @@ class Library:
         self.served: dict[str, list[ServedModel]] = {}
         # Held while what is served changes.
         self.changing = asyncio.Lock()
+        # Held only while ingresses are told of it, so that a new one need not wait out a load.
+        self.publishing = asyncio.Lock()
         self._workers = workers
         self._dispatcher = dispatcher
         self._ledger = ledger
@@ -53,6 +57,8 @@ class Library:
         # Why a model is not served, or that it is being loaded.
         self._states: dict[str, tuple[str, str]] = {}
         self._reloads: set[asyncio.Task[None]] = set()
+        # For a load whose file has changed: that file's state, and how often it has been tried.
+        self._tried: dict[int, tuple[Hashable, int]] = {}
 
     def models(self) -> list[ServedModel]:
         return [model for models in self.served.values() for model in models]
@@ -118,10 +124,19 @@ class Library:
                 if _stamp(served.entry) is None:
                     raise UserError(f"the file of {name} is gone")
                 self._dispatcher.remove_model(load)
-            log.warning("the file of %s has changed since it was loaded; reloading it", name)
-            task = asyncio.create_task(self._try_load(name))
-            self._reloads.add(task)
-            task.add_done_callback(self._reloads.discard)
+            self._reload_changed(load, name, _stamp(served.entry))
+
+    def _reload_changed(self, load: int, name: str, stamp: Hashable) -> None:
+        tried, times = self._tried.get(load, (stamp, 0))
+        times = times + 1 if tried == stamp else 1
+        self._tried[load] = (stamp, times)
+        if times > TRIES_PER_FILE:
+            log.error("the changed file of %s is not tried again until it is replaced", name)
+            return
+        log.warning("the file of %s has changed since it was loaded; reloading it", name)
+        task = asyncio.create_task(self._try_load(name))
+        self._reloads.add(task)
+        task.add_done_callback(self._reloads.discard)
 
     def stranded(self) -> list[str]:
         """Models that are served, but that no worker can load any more."""
@@ -172,20 +187,22 @@ class Library:
             await self.load(name)
 
     async def _switch(self, served: dict[str, list[ServedModel]]) -> None:
-        before = self.served
-        self.served = served
-        try:
-            await self._publish(self.models())
-        except UserError:
-            self.served = before
-            with contextlib.suppress(UserError):
+        async with self.publishing:
+            before = self.served
+            self.served = served
+            try:
                 await self._publish(self.models())
-            raise
+            except UserError:
+                self.served = before
+                with contextlib.suppress(UserError):
+                    await self._publish(self.models())
+                raise
         self._free(set(self._resident) - {model.load for model in self.models()})
 
     def _free(self, loads: set[int]) -> None:
         for load in loads:
             del self._resident[load]
+            self._tried.pop(load, None)
             self._dispatcher.remove_model(load)
             for worker in self._workers:
                 worker.unload(load)

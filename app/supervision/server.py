@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import math
 import os
 import signal
 import sys
@@ -21,6 +22,9 @@ from app.supervision.service import Service
 from app.supervision.waiting import first_of
 from workers.boot import STOP_SIGNALS
 from workers.logs import configure_logging, log
+
+# `timeout` and a closing terminal send one wish to stop as two signals, this close together.
+ECHO_SECONDS = 0.25
 
 
 def serve(models: Sequence[str], settings: Settings) -> None:
@@ -43,9 +47,12 @@ async def _run(
 ) -> None:
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
     service = Service(catalogue, settings, placement)
+    first_signal = math.inf
 
     def on_signal(number: int) -> None:
-        if stop.is_set():
+        nonlocal first_signal
+        first_signal = min(first_signal, loop.time())
+        if loop.time() > first_signal + ECHO_SECONDS:
             log.warning("a second signal: leaving at once")
             service.kill()
             os._exit(128 + number)

@@ -81,6 +81,9 @@ class Service:
         """Returns once every ingress has answered all that it received, and has left."""
         for task in self._supervising:
             task.cancel()
+        # Connections must not gather at the socket of an ingress that has left before the others.
+        for listener in self._listeners:
+            listener.close()
         clients = [ingress.client for ingress in self.ingresses if ingress.client]
         for client in clients:
             client.pipe.send(messages.Drain())
@@ -127,7 +130,7 @@ class Service:
         worker.open()
 
     async def _restart_ingress(self, ingress: Ingress) -> None:
-        async with self.library.changing:
+        async with self.library.publishing:
             listener = self._listeners[ingress.index]
             await ingress.start(self._settings, listener, self._placement.front_cores)
             ingress.send(self._readiness)

@@ -43,9 +43,61 @@ async def test_a_second_signal_exits_at_once(tmp_path):
             _, held, _ = await queue_behind_a_frozen_worker(server, client, [])
             server.process.terminate()
             await until(lambda: "shutting down" in server.log())
+            await asyncio.sleep(0.5)
             server.process.terminate()
             assert server.process.wait(30) == 128 + signal.SIGTERM
             await asyncio.gather(held, return_exceptions=True)
+
+
+async def test_one_signal_that_arrives_twice_still_drains(tmp_path):
+    """`timeout` signals its child and then the group, and a terminal that closes does the like."""
+    with serving(traps.write_trap(tmp_path)) as server:
+        async with server.async_client() as client:
+            worker, held, _ = await queue_behind_a_frozen_worker(server, client, [])
+            server.process.terminate()
+            os.killpg(server.process.pid, signal.SIGHUP)
+            worker.resume()
+            assert_right(await held, -1)
+        assert server.process.wait(30) == 0
+
+
+async def test_no_connection_waits_for_an_ingress_that_has_finished_draining(tmp_path):
+    with serving(traps.write_trap(tmp_path), "--http-workers", 2) as server:
+        (worker,) = server.children("workers")
+        worker.suspend()
+        async with server.async_client() as client:
+            held = asyncio.ensure_future(post(client, 1, headers={"X-Deadline-Ms": "600000"}))
+            await until(
+                lambda: any(i["bytes_held"] for i in server.http.get("/status").json()["ingresses"])
+            )
+            server.http.close()
+            server.process.terminate()
+            await until(lambda: len(server.children("app.http")) == 1)
+            await asyncio.sleep(0.5)
+            for _ in range(16):
+                assert (await client.get("/v2/health/ready", timeout=10)).status_code == 503
+            worker.resume()
+            assert_right(await held, 1)
+        assert server.process.wait(30) == 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "variables", "words"),
+    [
+        ((), {"ORTSERVE_API_KEY": ""}, "ORTSERVE_API_KEY is empty"),
+        (("--api-key", "caf\udce9"), {}, "--api-key must be printable text"),
+        (("--api-key", "two\nlines"), {}, "--api-key must be printable text"),
+        (("--memory", "1e999"), {}, "expected a size"),
+        (("--host", "caf\udce9"), {}, "Cannot listen on"),
+    ],
+)
+def test_an_odd_flag_is_one_clear_message(tmp_path, flags, variables, words):
+    result = ortserve(
+        "serve", tmp_path / "no.onnx", "--port", 0, *flags, env=os.environ | variables
+    )
+    assert result.returncode
+    assert words in result.stderr
+    assert "Traceback" not in result.stderr
 
 
 def test_a_signal_while_starting_leaves_no_process(tmp_path):
