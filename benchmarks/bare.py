@@ -32,24 +32,29 @@ class Bare:
         self._sessions = {core: open_session(workload.path) for core in cores}
 
     def rate(self, size, seconds):
-        """Requests a second over whole passes through the workload, in batches of `size`."""
+        return self.measure(size, seconds)[0]
+
+    def measure(self, size, seconds):
+        """Requests a second and CPU seconds a request, over whole passes in batches of `size`."""
         batches = list(_batches(self._feeds, size))
 
         def run(core):
             os.sched_setaffinity(0, [core])
             session = self._sessions[core]
             session.run(None, batches[-1])
-            started, passes = time.perf_counter(), 0
+            started, cpu, passes = time.perf_counter(), time.thread_time(), 0
             while time.perf_counter() - started < seconds:
                 for batch in batches:
                     session.run(None, batch)
                 passes += 1
-            return passes * len(self._feeds) / (time.perf_counter() - started)
+            count = passes * len(self._feeds)
+            return count / (time.perf_counter() - started), (time.thread_time() - cpu) / count
 
         # A run releases the GIL, so threads serve as well as processes.
         with ThreadPoolExecutor(len(self._sessions)) as pool:
-            return sum(pool.map(run, self._sessions))
+            rates, cpus = zip(*pool.map(run, self._sessions), strict=True)
+        return sum(rates), sum(cpus) / len(cpus)
 
     def best_size(self):
-        sizes = [size for size in (1, 2, 4, 8, 16) if size <= len(self._feeds)]
+        sizes = [size for size in (1, 2, 4, 8, 16, 64) if size <= len(self._feeds)]
         return max(sizes, key=lambda size: self.rate(size, 0.3))

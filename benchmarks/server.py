@@ -29,6 +29,7 @@ from tests.traps import metric
 
 CORES = sorted(os.sched_getaffinity(0))[:2]
 DEADLINE = 0.2
+PATIENT = {"X-Deadline-Ms": "30000"}
 
 
 def serve(*arguments, cores=CORES):
@@ -58,7 +59,9 @@ def start():
         os.environ["ORTSERVE_CACHE"] = cache
         started = time.monotonic()
         with serve(MINILM) as server:
-            print(f"MiniLM is ready in {time.monotonic() - started:.1f} s (target: 10)")
+            print(
+                f"MiniLM, once downloaded, is ready in {time.monotonic() - started:.1f} s (target: 10)"
+            )
             before = sum(sum(process.cpu_times()[:2]) for process in tree(server))
             time.sleep(10)
             used = sum(sum(process.cpu_times()[:2]) for process in tree(server)) - before
@@ -96,12 +99,14 @@ def overload(seconds=10):
     size = bare.best_size()
     tokens = np.array([feed["input_ids"].size for feed in minilm.feeds])
     with serve(minilm.path, "--deadline-ms", DEADLINE * 1e3, cores=CORES[:1]) as server:
-        with serve(minilm.path) as patient:
-            minilm.check(patient.url + INFER)
+        minilm.check(server.url + INFER, lambda body, headers: (body, headers | PATIENT))
+        before = metric(server, "ortserve_stage_seconds_sum", stage="queue")
         os.sched_setaffinity(0, CORES[1:])
         alone = uvloop.run(load_on(server, minilm).closed_loop(1, 60, len(tokens)))
-        queued = metric(server, "ortserve_stage_seconds_sum", stage="queue") / len(alone.answers)
-        print(f"A lone request spends {queued * 1e3:.2f} ms outside the model and the codecs")
+        queued = (metric(server, "ortserve_stage_seconds_sum", stage="queue") - before) / len(
+            alone.answers
+        )
+        print(f"A lone request spends {queued * 1e3:.2f} ms in the queue and the pipes")
         for times in (0.3, 1, 2, 3):
             capacity = bare.rate(size, 2)
             loads = []

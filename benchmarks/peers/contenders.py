@@ -34,6 +34,7 @@ class Contender:
     environment: str | None = None
     script: str = ""
     batch: int = 1
+    workers: int = 1
     arguments: tuple[str, ...] = ()
 
     def wrap(self, body, headers):
@@ -50,10 +51,12 @@ ASYNC_FASTAPI = Contender("FastAPI, async def", "fastapi", "with_fastapi.py", ar
 ECHO = Contender("uvicorn echo, no model", "fastapi", "with_echo.py")
 
 
-def batching_peers(*batches):
+def batching_peers(*batches, workers=1):
+    titles = {"litserve": "LitServe", "mosec": "mosec", "triton": "Triton (Python backend)"}
+    more = f", {workers} workers" if workers > 1 else ""
     return [
-        Contender(f"{name}, batch {batch}", name.lower(), f"with_{name.lower()}.py", batch)
-        for name in ("LitServe", "mosec", "Triton")
+        Contender(f"{title}, batch {batch}{more}", name, f"with_{name}.py", batch, workers)
+        for name, title in titles.items()
         for batch in batches
     ]
 
@@ -111,6 +114,7 @@ def start(contender, workload, cores):
         "PEER_MODEL": str(workload.path),
         "PEER_PORT": str(port),
         "PEER_BATCH": str(contender.batch),
+        "PEER_WORKERS": str(contender.workers),
         "PEER_BINARY": str(int(workload.binary)),
     }
     pinned = ["taskset", "--cpu-list", ",".join(map(str, cores))]

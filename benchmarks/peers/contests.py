@@ -15,8 +15,8 @@ from benchmarks import workloads
 from benchmarks.bare import Bare
 from benchmarks.peers.contenders import ASYNC_FASTAPI, ECHO, FASTAPI, OURS, batching_peers, start
 
-BARE = "Bare ONNX Runtime"
-BARE_SINGLY = "Bare ONNX Runtime, one at a time"
+BARE = "Bare ONNX Runtime, one core, best batch"
+BARE_SINGLY = "Bare ONNX Runtime, one core, one at a time"
 
 
 @dataclass(frozen=True)
@@ -34,16 +34,17 @@ class Contest:
     arrivals: tuple[float, ...] = ()
 
 
+_CORES = len(os.sched_getaffinity(0))
 _TEXT = [OURS, FASTAPI, ASYNC_FASTAPI]
 CONTESTS = {
     "tiny": Contest(
         workloads.tiny,
-        _TEXT + batching_peers(1, 32),
+        _TEXT + batching_peers(1, 32) + batching_peers(32, workers=_CORES),
         64,
         None,
         False,
         (1, 640),
-        (0.02, 0.1, 0.3, 0.6),
+        (0.02, 0.05, 0.15, 0.3, 0.6),
     ),
     "pooled": Contest(
         lambda: workloads.minilm(pooled=True),
@@ -51,10 +52,12 @@ CONTESTS = {
         *(32, 256, True, (), (0.3, 0.6, 0.8, 0.95)),
     ),
     "json": Contest(
-        lambda: workloads.minilm(pooled=False), _TEXT + batching_peers(1), 32, 128, True
+        lambda: workloads.minilm(pooled=False), _TEXT + batching_peers(1, 4), 32, 128, True
     ),
     "resnet": Contest(workloads.resnet, [OURS, FASTAPI, *batching_peers(1, 8)], 8, 24, True),
-    "large": Contest(workloads.identity, [OURS, ECHO, FASTAPI, *batching_peers(1)], 2, 10, False),
+    "large": Contest(
+        workloads.identity, [OURS, ECHO, FASTAPI, *batching_peers(1, workers=_CORES)], 2, 10, False
+    ),
 }
 
 
@@ -88,9 +91,9 @@ def hold(contest, rounds, seconds, only=None):
         os.sched_setaffinity(0, allowed[1:] if contest.one_core and allowed[1:] else allowed)
         for _ in range(rounds):
             for name, size in ((BARE, best_size), (BARE_SINGLY, 1)):
-                rate = bare.rate(size, seconds / 2)
+                rate, cpu = bare.measure(size, seconds)
                 samples[name]["rate"].append(rate)
-                samples[name]["cpu"].append(1 / rate)
+                samples[name]["cpu"].append(cpu)
             for server in servers:
                 with server.turn():
                     for figure, value in _turn(contest, workload, server, seconds).items():
@@ -144,5 +147,6 @@ def _curves(contest, workload, servers, figures, seconds):
             if rate < 1.1 * figures[name]["rate"]:
                 with server.turn():
                     measured = uvloop.run(Load(server.url, requests).open_loop(rate, seconds))
-                curves[name].append((measured.rate, measured.latency(99) * 1e3))
+                if len(measured.answers) == measured.statuses.total():
+                    curves[name].append((measured.rate, measured.latency(99) * 1e3))
     return dict(curves)

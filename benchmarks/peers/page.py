@@ -85,6 +85,8 @@ def targets(outcomes):
         for what, value, bound, target in ratios(name, outcome):
             met = value <= target if bound == "at most" else value >= target
             verdict = "met" if met else "**missed**"
+            if outcome.skipped and "peer" in what:
+                verdict += f", with {len(outcome.skipped)} skipped"
             lines.append(
                 f"| {outcome.title}: {what} | {value:.3g} | {bound} {target:.3g} | {verdict} |"
             )

@@ -13,6 +13,8 @@ import onnxruntime as ort
 
 PORT = int(os.environ["PEER_PORT"])
 BATCH = int(os.environ["PEER_BATCH"])
+WORKERS = int(os.environ["PEER_WORKERS"])
+BINARY = os.environ["PEER_BINARY"] == "1"
 ROUTE = "/v2/models/model/infer"
 DTYPES = {"FP32": np.float32, "INT64": np.int64}
 
@@ -79,6 +81,3 @@ def to_binary(outputs):
     parameters = {"binary_data_size": array.nbytes}
     tensor = {"name": name, "datatype": "FP32", "shape": array.shape, "parameters": parameters}
     return b"".join([json.dumps({"outputs": [tensor]}).encode(), np.ascontiguousarray(array).data])
-
-
-BINARY = os.environ["PEER_BINARY"] == "1"

@@ -28,5 +28,7 @@ class Api(litserve.LitAPI):
 if __name__ == "__main__":
     wait = 0.001 if code.BATCH > 1 else 0.0
     api = Api(api_path=code.ROUTE, max_batch_size=code.BATCH, batch_timeout=wait)
-    server = litserve.LitServer(api, accelerator="cpu", timeout=120)
+    server = litserve.LitServer(
+        api, accelerator="cpu", workers_per_device=code.WORKERS, timeout=120
+    )
     server.run(host="127.0.0.1", port=code.PORT, log_level="warning", generate_client_file=False)

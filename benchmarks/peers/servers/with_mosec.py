@@ -31,5 +31,7 @@ class Inference(mosec.Worker):
 
 if __name__ == "__main__":
     server = mosec.Server()
-    server.append_worker(Inference, max_batch_size=code.BATCH, max_wait_time=1, route=code.ROUTE)
+    server.append_worker(
+        Inference, num=code.WORKERS, max_batch_size=code.BATCH, max_wait_time=1, route=code.ROUTE
+    )
     server.run()

@@ -35,7 +35,7 @@ backend: "python"
 max_batch_size: {code.BATCH}
 input [ {listed(session.get_inputs())} ]
 output [ {listed(session.get_outputs())} ]
-instance_group [ {{ count: 1 kind: KIND_CPU }} ]
+instance_group [ {{ count: {code.WORKERS} kind: KIND_CPU }} ]
 {"dynamic_batching { }" if code.BATCH > 1 else ""}
 """)
 os.environ.update(
