@@ -15,13 +15,13 @@ def check_coding(coding: bytes) -> None:
         raise Unsupported(f"Content-Encoding: expected gzip or deflate, got '{came}'")
 
 
-def inflated_size(body: bytes | memoryview, coding: bytes, limit: int) -> int:
+def inflated_size(body: bytes | memoryview, coding: bytes, limit: int, whose: str) -> int:
     """Inflates without keeping anything, so that a bomb costs no memory."""
     size = 0
     for chunk in inflate(body, coding):
         size += len(chunk)
         if size > limit:
-            raise TooLarge(f"the body decompresses to more than --max-body, {size_text(limit)}")
+            raise TooLarge(f"the body decompresses to more than {whose}, {size_text(limit)}")
     return size
 
 

@@ -71,8 +71,11 @@ class Front:
 
     def check_length(self, incoming: Incoming, length: int) -> None:
         if length > (limit := self.body_limit(incoming)):
-            whose = "--max-body" if limit == self._settings.max_body else "this route's limit"
+            whose = self._whose(limit)
             raise TooLarge(f"the body of {size_text(length)} is over {whose}, {size_text(limit)}")
+
+    def _whose(self, limit: int) -> str:
+        return "--max-body" if limit == self._settings.max_body else "this route's limit"
 
     def allocate_body(self, incoming: Incoming, length: int) -> memoryview:
         """Room in the arena, placed so that the tensors after the JSON are aligned."""
@@ -140,7 +143,9 @@ class Front:
             return
         coding.check_coding(name)
         packed, limit = incoming.body, self.body_limit(incoming)
-        size = await asyncio.to_thread(coding.inflated_size, packed, name, limit)
+        size = await asyncio.to_thread(
+            coding.inflated_size, packed, name, limit, self._whose(limit)
+        )
         body = self.allocate_body(incoming, size)
 
         def fill() -> None:

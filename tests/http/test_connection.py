@@ -142,6 +142,12 @@ def test_a_gzip_bomb_costs_no_memory(server):
     assert ingress.memory_info().rss - before < 16 * MIB
 
 
+def test_a_control_route_has_its_own_limit_after_decompression_too(server):
+    packed, headers = gzip.compress(bytes(2 * MIB)), {"Content-Encoding": "gzip"}
+    response = server.http.post("/v2/repository/index", content=packed, headers=headers)
+    assert response.json()["error"].endswith("more than this route's limit, 1 MiB")
+
+
 @pytest.mark.parametrize(("name", "pack"), [("gzip", gzip.compress), ("deflate", zlib.compress)])
 def test_compression_works_both_ways(server, name, pack):
     headers = {"Content-Encoding": name, "Accept-Encoding": name}
