@@ -60,7 +60,7 @@ def start():
         started = time.monotonic()
         with serve(MINILM) as server:
             print(
-                f"MiniLM, once downloaded, is ready in {time.monotonic() - started:.1f} s (target: 10)"
+                f"Downloaded MiniLM is ready in {time.monotonic() - started:.1f} s (target: 10)"
             )
             before = sum(sum(process.cpu_times()[:2]) for process in tree(server))
             time.sleep(10)

@@ -15,7 +15,6 @@ from workers.faults import LoadError, classify
 from workers.logs import log
 from workers.messages import (
     FromWorker,
-    Job,
     Load,
     Loaded,
     NotLoaded,
@@ -24,7 +23,7 @@ from workers.messages import (
     Run,
     ToWorker,
 )
-from workers.results import SlotItem
+from workers.results import Items, SlotItem
 from workers.runner import Device, Runner, Running
 
 # While the device computes, how often the pipe is checked for a batch to start beside it.
@@ -32,7 +31,6 @@ OVERLAP_POLL_SECONDS = 50e-6
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(list[ToWorker]).decode
-_decode_job = msgspec.msgpack.Decoder(Job).decode
 
 
 def send(pipe: Connection, message: FromWorker) -> None:
@@ -44,6 +42,7 @@ class Loop:
         self._pipe = pipe
         self._device = device
         self._chutes = chutes
+        self._items = Items(device.arenas)
         self._runners: dict[int, Runner] = {}
         self._running: deque[tuple[Running, list[SlotItem], float]] = deque()
         self._last_finish = 0.0
@@ -82,9 +81,8 @@ class Loop:
 
     def _start(self, message: Run) -> None:
         started = monotonic()
-        arenas = self._device.arenas
         try:
-            items = [SlotItem(job, arenas[job.arena]) for job in map(_decode_job, message.jobs)]
+            items = self._items.of(message.load, message.jobs)
             running = self._runners[message.load].start(items)
         except Exception as error:
             self._finish_all()
@@ -104,7 +102,7 @@ class Loop:
         try:
             if running:
                 running.finish()
-            results = [msgspec.Raw(_encode(item.deliver(self._chutes))) for item in items]
+            results = [item.deliver(self._chutes) for item in items]
         except Exception as error:
             self._report(error)
             return

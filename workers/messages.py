@@ -45,6 +45,8 @@ class Job(Record):
     # The part of the slot that is kept for outputs.
     room_offset: int
     room_size: int
+    # The same job will come again, with other values in its slot.
+    repeats: bool = False
 
 
 class Result(Record):

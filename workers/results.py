@@ -6,6 +6,7 @@ import socket
 from collections.abc import Sequence
 
 import numpy as np
+from msgspec import Raw, msgpack
 
 from workers.arena import Arena, aligned, create_memory, read_tensor
 from workers.messages import Job, Placed, Result
@@ -14,10 +15,14 @@ from workers.tensors import DATATYPES, DTYPES, Array, Shape, Tensors, pack_strin
 
 # Up to this size, outputs that outgrow their room travel in the message.
 MESSAGE_BYTES = 16 * 1024
+_MOST_REPEATS = 8192
+
+_encode = msgpack.Encoder().encode
+_decode_job = msgpack.Decoder(Job).decode
 
 
 class SlotItem(Item):
-    __slots__ = ("_arena", "_job", "_reserved")
+    __slots__ = ("_arena", "_job", "_last", "_reserved")
 
     def __init__(self, job: Job, arena: Arena) -> None:
         memory = arena.memory
@@ -29,6 +34,8 @@ class SlotItem(Item):
         self._job = job
         self._arena = arena
         self._reserved: list[Placed] | None = None
+        # For a job that repeats: views of its outputs' places, and the result that names them.
+        self._last: tuple[list[tuple[str, Array]], Raw] | None = None
 
     def reserve(self, layout: Sequence[tuple[str, str, Shape]]) -> Tensors:
         placed, end = [], 0
@@ -39,18 +46,41 @@ class SlotItem(Item):
         if end > self._job.room_size:
             return super().reserve(layout)
         self._reserved = placed
-        memory, room = self._arena.memory, self._job.room_offset
-        self.outputs = {
-            t.name: read_tensor(memory, t.datatype, t.shape, room + t.offset, t.size)
-            for t in placed
-        }
+        self.outputs = self._views(placed)
         return self.outputs
 
     def answer(self, outputs: Tensors) -> None:
         self._reserved = None
         self.outputs = outputs
 
-    def deliver(self, chutes: Sequence[socket.socket]) -> Result:
+    def deliver(self, chutes: Sequence[socket.socket]) -> Raw:
+        """The encoded result. The item is then ready to be used again."""
+        outputs = self.outputs
+        if self._last and self._reserved is None:
+            places, encoded = self._last
+            for name, place in places:
+                array = outputs[name]
+                if array.shape != place.shape:
+                    break
+                place[...] = array
+            else:
+                self.outputs = {}
+                return encoded
+        result = self._place(chutes)
+        encoded = Raw(_encode(result))
+        if self._job.repeats and result.place == "room":
+            self._last = list(self._views(result.outputs).items()), encoded
+        self.outputs, self._reserved = {}, None
+        return encoded
+
+    def _views(self, placed: list[Placed]) -> Tensors:
+        memory, room = self._arena.memory, self._job.room_offset
+        return {
+            t.name: read_tensor(memory, t.datatype, t.shape, room + t.offset, t.size)
+            for t in placed
+        }
+
+    def _place(self, chutes: Sequence[socket.socket]) -> Result:
         if self._reserved is not None:
             return Result(self._reserved, "room")
         job = self._job
@@ -81,6 +111,27 @@ class SlotItem(Item):
         finally:
             os.close(descriptor)
         return Result(placed, "mapping")
+
+
+class Items:
+    """Makes the item of each job, and keeps those of jobs that will come again."""
+
+    def __init__(self, arenas: Sequence[Arena]) -> None:
+        self._arenas = arenas
+        self._kept: dict[tuple[int, bytes], SlotItem] = {}
+
+    def of(self, load: int, jobs: list[Raw]) -> list[SlotItem]:
+        kept = self._kept
+        return [kept.get((load, job)) or self._make(load, job) for job in map(bytes, jobs)]
+
+    def _make(self, load: int, encoded: bytes) -> SlotItem:
+        job = _decode_job(encoded)
+        item = SlotItem(job, self._arenas[job.arena])
+        if job.repeats:
+            if len(self._kept) >= _MOST_REPEATS:
+                self._kept.clear()
+            self._kept[load, encoded] = item
+        return item
 
 
 def _write(

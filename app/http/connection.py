@@ -17,6 +17,7 @@ from app.http.front import Front
 from app.http.incoming import Incoming
 from app.http.replies import STATUS_LINES, Response
 from app.http.routes import route
+from app.inference.repeats import RepeatCall
 from app.settings import size_text
 
 HEAD_BYTES = 64 * 1024
@@ -51,7 +52,7 @@ class Connection(asyncio.BufferedProtocol):
         # After an error that leaves the stream unreadable, input is thrown away.
         self._deaf = False
         self._waiting: deque[Incoming] = deque()
-        self._task: asyncio.Task[None] | None = None
+        self._task: asyncio.Task[None] | RepeatCall | None = None
         self._unsent = 0
         # When the present period began, and the bytes that were then read or unsent.
         self._since = monotonic()
@@ -215,6 +216,20 @@ class Connection(asyncio.BufferedProtocol):
             self._waiting.append(incoming)
             self._transport.pause_reading()
         else:
+            self._start(incoming)
+
+    def _start(self, incoming: Incoming) -> None:
+        self._task = self._front.repeat(incoming, self._repeated) or self._loop.create_task(
+            self._answer(incoming)
+        )
+
+    def _repeated(self, incoming: Incoming, response: Response | None) -> None:
+        self._task = None
+        if self._transport.is_closing():
+            return
+        if response:
+            self._write(incoming, response)
+        else:
             self._task = self._loop.create_task(self._answer(incoming))
 
     async def _answer(self, incoming: Incoming) -> None:
@@ -236,11 +251,16 @@ class Connection(asyncio.BufferedProtocol):
         head = b"%s%scontent-length: %d\r\nx-request-id: %s\r\nconnection: %s\r\n\r\n" % (
             STATUS_LINES[status],
             headers,
-            sum(map(len, chunks)),
+            length := sum(map(len, chunks)),
             incoming.id,
             b"keep-alive" if keep_alive else b"close",
         )
-        transport.writelines((head,) if incoming.method == b"HEAD" else (head, *chunks))
+        if incoming.method == b"HEAD":
+            transport.write(head)
+        elif length < LARGE_BYTES:
+            transport.write(b"".join((head, *chunks)))
+        else:
+            transport.writelines((head, *chunks))
         self._since = monotonic()
         if keep_alive:
             if self._waiting:
@@ -257,7 +277,7 @@ class Connection(asyncio.BufferedProtocol):
 
     def _next(self) -> None:
         if self._waiting and not self._task and not self._unsent:
-            self._task = self._loop.create_task(self._answer(self._waiting.popleft()))
+            self._start(self._waiting.popleft())
             if not self._waiting:
                 self._transport.resume_reading()
 

@@ -86,8 +86,7 @@ class Call:
             self.inference.end(self, outcome)
         elif self._expired and task and not task.uncancel():
             self.inference.end(self, "expired")
-            remedy = "" if self._is_models_limit() else "; X-Deadline-Ms sets another"
-            raise Expired(f"{self._deadline_text(' of ')} passed{remedy}") from None
+            raise self._expiry() from None
         else:
             self.inference.end(self, "cancelled")
 
@@ -212,6 +211,10 @@ class Call:
             predicted = f"{(rejection.finish - self.started) * 1e3:.1f} ms"
             return Refused(rejection.text or self._refusal_text(predicted), rejection.retry_after)
         return _ERRORS[rejection.kind](rejection.text)
+
+    def _expiry(self) -> Expired:
+        remedy = "" if self._is_models_limit() else "; X-Deadline-Ms sets another"
+        return Expired(f"{self._deadline_text(' of ')} passed{remedy}")
 
     def _refusal_text(self, predicted: str) -> str:
         return f"{self._deadline_text(' is ')}, and the answer would take {predicted}"

@@ -94,11 +94,15 @@ class Inference:
             self._ticking = True
             self._loop.call_later(TALLY_SECONDS, self._tick)
 
-    def end(self, call: Call, outcome: str) -> None:
+    def end(self, call: Call, outcome: str | None) -> None:
+        """With no outcome, the request goes on as another call."""
         self._calls.discard(call)
-        self._accounts.record(call, outcome)
+        if outcome:
+            self._accounts.record(call, outcome)
 
     def send_tally(self, flush: int = 0) -> None:
+        if flush or not self._calls:
+            self.jobs.free_berths()
         ended, held = self._accounts.take(), self.slots.held()
         self.pipe.send(messages.Tally(ended, process_time(), self.connections, held, flush))
 

@@ -11,20 +11,27 @@ import socket
 import weakref
 from collections.abc import Callable, Sequence
 from itertools import count
+from time import monotonic
 
 import msgspec
 import numpy as np
 
 from app.inference.model import Model
+from app.inference.repeats import Berth, Layout, RepeatCall
 from app.inference.slots import Slots
 from app.inference.staging import Staged
-from app.settings import size_text
+from app.settings import MIB, size_text
 from workers.arena import read_tensor
 from workers.messages import Answers, Cancel, Job, Message, Part, Rejection, Result, Submit
 from workers.tensors import Array
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode_result = msgspec.msgpack.Decoder(Result).decode
+
+# The most memory that idle berths may hold.
+SPARE_BYTES = 8 * MIB
+# About what a berth's Python objects take.
+BERTH_BYTES = 2048
 
 
 class Submission:
@@ -54,6 +61,9 @@ class Jobs:
         self._batches = 0
         self._pending: dict[int, tuple[Submission, Staged, int, int]] = {}
         self._mappings: dict[int, Array] = {}
+        self._repeats: dict[int, tuple[RepeatCall, Berth]] = {}
+        self._berths: dict[Layout, list[Berth]] = {}
+        self._spare_bytes = min(SPARE_BYTES, slots.arena.size // 32)
         chute.setblocking(False)
         # Whatever is there already was meant for an ingress that has died.
         self._take_mappings()
@@ -84,9 +94,41 @@ class Jobs:
         if ids := [id for id in submission.ids if id in self._pending]:
             self._send(Cancel(ids))
 
+    def take_berth(self, layout: Layout) -> Berth:
+        if idle := self._berths.get(layout):
+            self._spare_bytes += layout.size + BERTH_BYTES
+            return idle.pop()
+        return Berth(layout, self._slots.allocate(layout.size), next(self._ids), self._arena)
+
+    def return_berth(self, berth: Berth) -> None:
+        layout = berth.layout
+        if self._spare_bytes < layout.size + BERTH_BYTES:
+            # Berths of shapes that no longer come must not keep the others out.
+            self.free_berths()
+        else:
+            self._spare_bytes -= layout.size + BERTH_BYTES
+            self._berths.setdefault(layout, []).append(berth)
+
+    def free_berths(self) -> None:
+        for layout, idle in self._berths.items():
+            self._spare_bytes += (layout.size + BERTH_BYTES) * len(idle)
+        self._berths.clear()
+
+    def submit_repeat(self, call: RepeatCall, load: int, berth: Berth) -> None:
+        self._repeats[berth.part.id] = (call, berth)
+        self._send(Submit(load, call.deadline, True, [berth.part]))
+
+    def cancel_repeat(self, berth: Berth) -> None:
+        self._send(Cancel([berth.part.id]))
+
     def answer(self, answers: Answers) -> None:
         self._batches += 1
+        now = monotonic()
         for id, raw in zip(answers.ids, answers.results, strict=True):
+            if repeat := self._repeats.pop(id, None):
+                repeat[0].answer(raw, answers.run_seconds, now)
+                self.return_berth(repeat[1])
+                continue
             result = _decode_result(raw)
             if result.place == "mapping":
                 self._take_mappings()
@@ -115,6 +157,10 @@ class Jobs:
 
     def reject(self, rejection: Rejection) -> None:
         for id in rejection.ids:
+            if repeat := self._repeats.pop(id, None):
+                repeat[0].reject(rejection)
+                self.return_berth(repeat[1])
+                continue
             self._mappings.pop(id, None)
             submission = self._pending.pop(id)[0]
             if not submission.done.done():

@@ -1,5 +1,6 @@
 """A served model as an ingress holds it."""
 
+from collections.abc import Hashable
 from typing import Any
 
 from app.inference.plans import Plan, make_plan
@@ -24,6 +25,9 @@ class Model:
         self.earliest_finish = 0.0
         # The latest deadline that its config.pbtxt allows; 0 where it sets none.
         self.time_limit = _time_limit(served)
+        # What the protocol's handler has learned of the small requests that keep coming.
+        self.repeats: dict[Hashable, Any] = {}
+        self.repeatable = self.entry.recipe is not None and not self.time_limit
         self._all_outputs = tuple(served.signature.outputs)
         self._plans: dict[tuple[object, ...], Plan] = {}
 

@@ -79,11 +79,20 @@ def digest(*parts: bytes) -> int:
     return int.from_bytes(state.digest()) >> 1
 
 
-def key_with_values(key: int, findings: Findings, inputs: Tensors) -> int:
-    """Only requests that agree on their shared inputs may merge."""
-    arrays = (inputs[name] for name in findings.shared_inputs if name in inputs)
-    values = (pack_strings(a) if a.dtype.hasobject else a.tobytes() for a in arrays)
-    return digest(key.to_bytes(8), *values)
+def key_for(plan: Plan, findings: Findings, inputs: Tensors) -> int | None:
+    """The plan's key, narrowed by what only the values can tell. Checks them too."""
+    if findings.index_ranges:
+        checks.check_indices(findings, inputs)
+    if (key := plan.key) is None:
+        return None
+    if findings.shared_inputs:
+        arrays = (inputs[name] for name in findings.shared_inputs if name in inputs)
+        values = (pack_strings(a) if a.dtype.hasobject else a.tobytes() for a in arrays)
+        key = digest(key.to_bytes(8), *values)
+    if findings.padding and not findings.padding.suits(inputs):
+        # It may still share a batch with others of its own length.
+        key = digest(key.to_bytes(8), plan.length.to_bytes(8))
+    return key
 
 
 def _shape_key(findings: Findings, shapes: dict[str, Shape]) -> int:

@@ -8,9 +8,8 @@ Inputs that already lie in the arena stay where they are.
 import numpy as np
 
 from app.errors import Invalid
-from app.inference.checks import check_indices
 from app.inference.model import Model
-from app.inference.plans import Cut, digest, key_with_values
+from app.inference.plans import Cut, key_for
 from app.inference.slots import Slot, Slots
 from workers.arena import aligned
 from workers.messages import Placed
@@ -45,14 +44,7 @@ class Staged:
         """Checks the inputs and lays them out. Nothing is allocated yet."""
         findings = model.findings
         self.plan = plan = model.plan(inputs, wanted, halvings)
-        if findings.index_ranges:
-            check_indices(findings, inputs)
-        self.key = plan.key
-        if findings.shared_inputs and plan.key is not None:
-            self.key = key_with_values(plan.key, findings, inputs)
-        if self.key is not None and findings.padding and not findings.padding.suits(inputs):
-            # It may still share a batch with others of its own length.
-            self.key = digest(self.key.to_bytes(8), plan.length.to_bytes(8))
+        self.key = key_for(plan, findings, inputs)
         self._slots = slots
         # Kept, since a worker may read them in place.
         self._inputs = tuple(inputs.values())

@@ -7,6 +7,7 @@ from typing import TypeAlias
 from app.inference.call import Call
 
 JSON = b"application/json"
+BINARY = b"application/octet-stream"
 
 
 @dataclass(slots=True)

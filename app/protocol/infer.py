@@ -12,9 +12,10 @@ from app.protocol.binary import read_numbers, read_raw, read_strings
 from app.protocol.classification import classify
 from app.protocol.documents import Lifted, Misshapen, read_document, resolve
 from app.protocol.envelope import ENVELOPE, Envelope, Input, Output
-from app.protocol.exchange import Reply, Request
+from app.protocol.exchange import BINARY, Reply, Request
 from app.protocol.ports import check_complete, count_values, from_graph, to_graph, unknown_input
 from app.protocol.reading import read_long_values
+from app.protocol.repeats import MOST_BODY_BYTES, remember
 from app.protocol.wording import clip, listed, quoted, shown
 from app.protocol.writing import (
     SLICE_VALUES,
@@ -72,7 +73,11 @@ async def infer(request: Request) -> Reply:
     if rows:
         # Triton's statistics count these rows, also where the scheduler sees one indivisible job.
         call.rows = rows
-    return await _reply(model, request_id, outputs, wanted)
+    reply = await _reply(model, request_id, outputs, wanted)
+    body = request.body
+    if model.repeatable and isinstance(body, bytes) and len(body) <= MOST_BODY_BYTES:
+        remember(model, body, length, inputs, outputs, reply, call.rows)
+    return reply
 
 
 def _advised(error: Invalid, model: Model, unframed: bytes | memoryview) -> Invalid:
@@ -235,7 +240,7 @@ async def _reply(model: Model, request_id: str | None, outputs: Tensors, wanted:
     if not blobs:
         return Reply(chunks)
     header = b"inference-header-content-length: %d\r\n" % sum(map(len, chunks))
-    return Reply([*chunks, *blobs], b"application/octet-stream", header)
+    return Reply([*chunks, *blobs], BINARY, header)
 
 
 async def _fill_gaps(head: bytes, arrays: list[Array]) -> list[bytes | memoryview]:

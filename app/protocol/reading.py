@@ -29,7 +29,7 @@ _LIMITS = {
     if "INT" in name
 }
 # NumPy's type codes are also those of `struct`, once the sizes of C's long are pinned.
-_FORMATS = {
+FORMATS = {
     name: {"l": "q", "L": "Q"}.get(dtype.char, dtype.char)
     for name, dtype in DTYPES.items()
     if name.startswith(("INT", "UINT", "FP"))
@@ -41,19 +41,19 @@ _KINDS: dict[str, type] = {
     "BYTES": str,
 }
 _EXPECTED = {int: "integers", float: "numbers", bool: "true or false", str: "strings"}
-_FLAT = {name: msgspec.json.Decoder(list[kind]) for name, kind in _KINDS.items()}  # type: ignore[valid-type]
+FLAT = {name: msgspec.json.Decoder(list[kind]) for name, kind in _KINDS.items()}  # type: ignore[valid-type]
 _PARSER = simdjson.Parser()
 
 
 def read_flat(text: Text, datatype: str) -> Array | None:
     """The quickest way for a short, flat and faultless array. None for any other."""
-    code = _FORMATS.get(datatype)
+    code = FORMATS.get(datatype)
     try:
         if code and len(text) <= SHORT_BYTES:
-            values = _FLAT[datatype].decode(text)
+            values = FLAT[datatype].decode(text)
             return np.frombuffer(struct.pack(f"<{len(values)}{code}", *values), DTYPES[datatype])
         if datatype in ("BOOL", "BYTES"):
-            return np.array(_FLAT[datatype].decode(text), DTYPES[datatype])
+            return np.array(FLAT[datatype].decode(text), DTYPES[datatype])
     except (ValueError, OverflowError, struct.error):
         pass
     return None
