@@ -59,9 +59,7 @@ def start():
         os.environ["ORTSERVE_CACHE"] = cache
         started = time.monotonic()
         with serve(MINILM) as server:
-            print(
-                f"Downloaded MiniLM is ready in {time.monotonic() - started:.1f} s (target: 10)"
-            )
+            print(f"Downloaded MiniLM is ready in {time.monotonic() - started:.1f} s (target: 10)")
             before = sum(sum(process.cpu_times()[:2]) for process in tree(server))
             time.sleep(10)
             used = sum(sum(process.cpu_times()[:2]) for process in tree(server)) - before

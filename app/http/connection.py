@@ -16,7 +16,7 @@ from app.errors import HeadTooLarge, Invalid, RequestError, TimedOut
 from app.http.front import Front
 from app.http.incoming import Incoming
 from app.http.replies import STATUS_LINES, Response
-from app.http.routes import route
+from app.http.routes import Route, route
 from app.inference.repeats import RepeatCall
 from app.settings import size_text
 
@@ -30,6 +30,9 @@ IDLE_SECONDS = 620.0
 
 # One loop reads for all connections and parses at once, so they can share it.
 _scratch = memoryview(bytearray(64 * 1024))
+# What the parser made of each head: a client sends the same few again and again.
+_known_heads: dict[bytes, tuple[Route, dict[bytes, bytes], int]] = {}
+_PER_REQUEST = frozenset([b"expect", b"x-request-id", b"traceparent"])
 
 
 class Connection(asyncio.BufferedProtocol):
@@ -41,6 +44,7 @@ class Connection(asyncio.BufferedProtocol):
         self._loop = asyncio.get_running_loop()
         self._parser = httptools.HttpRequestParser(self)
         # The request being read: its head, then its body in pieces or in the arena.
+        self._head = b""
         self._target = b""
         self._headers: dict[bytes, bytes] = {}
         self._incoming: Incoming | None = None
@@ -90,6 +94,8 @@ class Connection(asyncio.BufferedProtocol):
         if self._deaf:
             return
         if not self._target:
+            if not self._unparsed and nbytes < LARGE_BYTES and self._take_whole(nbytes):
+                return
             self._since, self._mark = monotonic(), self._received
         self._received += nbytes
         if self._unfilled is None:
@@ -104,6 +110,36 @@ class Connection(asyncio.BufferedProtocol):
             self._parser = httptools.HttpRequestParser(self)
             self.on_message_complete()
 
+    def _take_whole(self, nbytes: int) -> bool:
+        """Spare the parser a request that came in one piece, with a head that it has read before."""
+        head, blank, body = bytes(_scratch[:nbytes]).partition(b"\r\n\r\n")
+        known, front = _known_heads.get(head), self._front
+        if known is None:
+            self._head = head if blank else b""
+            return False
+        path, headers, length = known
+        if length != len(body):
+            return False
+        id = front.request_id(None)
+        incoming = Incoming(b"POST", path, headers, id, True, body)
+        try:
+            front.admit(incoming, length)
+        except RequestError:
+            return False
+        self._take(incoming)
+        return True
+
+    def _remember_head(self, incoming: Incoming, length: int) -> None:
+        head, self._head = self._head, b""
+        headers = incoming.headers
+        usual = incoming.keep_alive and length and _PER_REQUEST.isdisjoint(headers)
+        # The read may have begun in the middle of a method's name, or with blank lines.
+        whole = incoming.method == b"POST" and head.startswith(b"POST %s " % self._target)
+        if usual and whole and len(head) < 2048:
+            if len(_known_heads) >= 2048:
+                _known_heads.clear()
+            _known_heads[head] = (incoming.route, headers, length)
+
     def _parse(self, data: bytes | memoryview) -> None:
         try:
             self._parser.feed_data(data)
@@ -115,7 +151,7 @@ class Connection(asyncio.BufferedProtocol):
                 return
             lines = b"".join(b"%s: %s\r\n" % header for header in headers.items())
             head = b"%s %s HTTP/1.1\r\n%s\r\n" % (method, self._target, lines)
-            self._target, self._headers = b"", {}
+            self._head, self._target, self._headers = b"", b"", {}
             self._parser = httptools.HttpRequestParser(self)
             self._parse(head + bytes(data[upgrade.args[0] :]))
         except httptools.HttpParserCallbackError as error:
@@ -145,6 +181,8 @@ class Connection(asyncio.BufferedProtocol):
             parser.should_keep_alive(),
         )
         length = self._length = int(headers.get(b"content-length", 0))
+        if self._head:
+            self._remember_head(incoming, length)
         front.admit(incoming, length)
         if length >= LARGE_BYTES:
             incoming.body = self._unfilled = front.allocate_body(incoming, length)

@@ -49,7 +49,8 @@ def diagnose(signs: Signs) -> Bottleneck:
             f"ingress, while {busy}.",
             "Send binary tensors instead of JSON, or add cores and raise --http-workers.",
         )
-    strained = signs.load > SATURATED or (
+    # Workers that idle while requests are turned away are short of time, not of speed.
+    strained = (signs.load > SATURATED and signs.worker_busy > 0.5) or (
         signs.worker_busy > SATURATED and (signs.queueing or signs.shed_share > 0.01)
     )
     if strained and signs.padding_share > 0.3:

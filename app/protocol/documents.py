@@ -143,7 +143,10 @@ def _lift_arrays(
         opening = _ARRAY_START.match(body, max(start - 2, 0), start + 256)
         tail = max(start, end - _BLOCK)
         last = tail + bytes(body[tail:end]).rfind(b"]")
-        if opening and _ARRAY_END.match(body, last, end + 1):
+        # Nobody reads an array under an unknown key, so the parser must see one that is too deep.
+        beginning = bytes(body[start : start + 2048])
+        shallow = beginning.count(b"[") - beginning.count(b"]") < 100
+        if opening and shallow and _ARRAY_END.match(body, last, end + 1):
             stand_in = b"[-0.0e-0%d]" % len(lifted)
             lifted[stand_in] = body[opening.start(1) : last + 1]
             kept += (body[done : opening.start(1)], stand_in)

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from app.scheduling.costs import Costs, length_class
 from app.scheduling.lanes import Lanes
 from app.scheduling.work import Batch, Policy
@@ -18,8 +20,7 @@ _REFRESH_SECONDS = 0.5
 _RECOVERY_SECONDS = 30.0
 
 
-@dataclass(slots=True)
-class Flight:
+class Flight(Struct):
     batch: Batch
     placement: "Placement"
     sent: float

@@ -1,11 +1,13 @@
 """The plain data that goes in and out of the scheduler. Times are seconds on one clock."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
+from msgspec import Struct
 
-@dataclass(slots=True, eq=False)
-class Request:
+
+# Structs, because one is made for every request, at a tenth of a dataclass's cost.
+class Request(Struct, eq=False):
     model: int
     # Only requests with equal keys share a batch.
     key: int
@@ -14,7 +16,7 @@ class Request:
     deadline: float
     payload: Any
     # The rest belongs to the scheduler. While queued: the lane or the retry group that holds it.
-    place: Any = field(default=None, repr=False)
+    place: Any = None
     # Its rows, but at least one: an empty request still takes a place in a batch.
     weight: int = 1
     # Its share of an efficient batch's time, which is what it adds to the backlog.
@@ -25,8 +27,7 @@ class Request:
     probe: bool = False
 
 
-@dataclass(slots=True, eq=False)
-class Batch:
+class Batch(Struct, eq=False):
     worker: int
     model: int
     requests: list[Request]

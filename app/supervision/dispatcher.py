@@ -47,7 +47,6 @@ class Dispatcher:
         self._ledger = ledger
         self._loop = asyncio.get_running_loop()
         self._models: dict[int, tuple[ServedModel, ModelLedger]] = {}
-        self._turn_due = False
         self._alarm: asyncio.TimerHandle | None = None
 
     def add_model(self, served: ServedModel) -> None:
@@ -76,7 +75,11 @@ class Dispatcher:
             text = self.outage or "no worker has the model loaded"
             client.pipe.send(Rejection([part.id for part in parts], "unavailable", text))
             return
-        requests = [Request(load, p.key, p.rows, p.length, deadline, (client, p)) for p in parts]
+        requests = []
+        for part in parts:  # Before Python 3.12, a comprehension costs a call.
+            requests.append(
+                Request(load, part.key, part.rows, part.length, deadline, (client, part))
+            )
         refusal = self.core.admit(requests, now, submit.may_refuse)
         if refusal is None:
             for request in requests:
@@ -100,14 +103,8 @@ class Dispatcher:
         queued = [request for request in client.requests.values() if self.core.cancel(request)]
         self._reject(queued, "unavailable", text)
 
-    def wake(self) -> None:
-        """Decide once everything that this loop turn brings has been read."""
-        if not self._turn_due:
-            self._turn_due = True
-            self._loop.call_soon(self._turn)
-
-    def _turn(self) -> None:
-        self._turn_due = False
+    def decide(self) -> None:
+        """Call after any event."""
         now = monotonic()
         batches, expired = self.core.schedule(now)
         for batch in batches:
@@ -119,12 +116,11 @@ class Dispatcher:
         if (wake_at := self.core.wake_at()) is not None:
             if self._alarm:
                 self._alarm.cancel()
-            self._alarm = self._loop.call_later(max(0.001, wake_at - now), self.wake)
+            self._alarm = self._loop.call_later(max(0.001, wake_at - now), self.decide)
 
     def ran(self, worker: int, account: WorkerLedger, ran: Ran) -> None:
         now = monotonic()
-        batch = self.core.finish(worker, ran.seconds, now)
-        self.watchdog.returned(worker, now)
+        batch = self.watchdog.returned(worker, now)
         by_client: dict[Client, Answers] = {}
         for request, result in zip(batch.requests, ran.results, strict=True):
             client, part = request.payload
@@ -136,6 +132,8 @@ class Dispatcher:
             answers.results.append(result)
         for client, answers in by_client.items():
             client.pipe.send_now(answers)
+        # Only now, so that no answer waits for the bookkeeping.
+        self.core.finish(worker, ran.seconds, now)
         account.busy_seconds += ran.seconds
         if known := self._models.get(batch.model):
             known[1].record_batch(batch, ran.seconds, padded=known[0].findings.padding is not None)
@@ -172,7 +170,7 @@ class Dispatcher:
             client, part = held[0].payload
             client.suspects.add(part.id)
             self._retry([held], last=True)
-        self.wake()
+        self.decide()
 
     def is_overdue(self, worker: int, now: float) -> bool:
         def allowance(batch: Batch) -> tuple[float, bool]:

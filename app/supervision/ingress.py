@@ -126,4 +126,4 @@ class Ingress:
                 self._switched.put_nowait(message)
             else:
                 self._consult(self, message)
-        dispatcher.wake()
+        dispatcher.decide()

@@ -35,9 +35,9 @@ class Watchdog:
             self._since[batch.worker] = now
         batches.append(batch)
 
-    def returned(self, worker: int, now: float) -> None:
-        self._batches[worker].popleft()
+    def returned(self, worker: int, now: float) -> Batch:
         self._since[worker] = now
+        return self._batches[worker].popleft()
 
     def forget(self, worker: int) -> None:
         self._batches.pop(worker, None)

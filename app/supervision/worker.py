@@ -171,7 +171,7 @@ class Worker:
     def _resume(self) -> None:
         if self.child and not self.child.pipe.closed.is_set():
             self._dispatcher.core.resume(self.index, monotonic())
-            self._dispatcher.wake()
+            self._dispatcher.decide()
 
     async def _await_reply(self, doing: str) -> Reply:
         child, reply = self.child, self._reply
@@ -199,4 +199,4 @@ class Worker:
                 self._dispatcher.core.pause(self.index)
             else:
                 self._dispatcher.raised(self.index, message)
-        self._dispatcher.wake()
+        self._dispatcher.decide()

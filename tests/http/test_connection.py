@@ -130,6 +130,16 @@ def test_a_client_that_sends_too_much_can_still_read_why(server, wrap):
     assert bytes_held(server) == 0
 
 
+@pytest.mark.parametrize("place", [b'{"parameters": {"any": %s}, ', b'{"any": %s, '])
+def test_deep_nesting_is_refused_even_where_it_would_be_ignored(server, place):
+    body = place % (b"[" * 100_000 + b"]" * 100_000) + BODY[1:]
+    response = server.http.post(PATH, content=body)
+    assert (response.status_code, response.json()["error"]) == (
+        400,
+        "the JSON is nested too deeply",
+    )
+
+
 def test_a_gzip_bomb_costs_no_memory(server):
     bomb = gzip.compress(bytes(16 * MIB)) * 64
     (ingress,) = server.children("app.http")

@@ -20,6 +20,7 @@ LIGHT = Signs(100, 0.2, 0, 0.3, 0, 0.1, 0.05, queueing=False)
         ({"ingress_cpu": 0.95}, "ingress CPU"),
         ({"scheduler_cpu": 0.95, "ingress_cpu": 0.6}, "scheduler CPU"),
         ({"shed_share": 0.9}, "deadline"),
+        ({"shed_share": 0.9, "load": 70}, "deadline"),
     ],
 )
 def test_the_bottleneck_is_named(changes, name):

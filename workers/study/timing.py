@@ -29,6 +29,7 @@ def time_batches(runner: Runner, findings: Findings, sample: str | None) -> list
     wanted = [spec.name for spec in findings.outputs]
     timings: list[Timing] = []
     end = time.monotonic() + _BUDGET_SECONDS
+    expected = 0.0
     for units, count, length in sizes:
         if timings:
             last = timings[-1]
@@ -39,7 +40,11 @@ def time_batches(runner: Runner, findings: Findings, sample: str | None) -> list
             if late or enough or units > findings.max_units or expected > 4 * _BUDGET_SECONDS:
                 break
         try:
-            seconds = _time(runner, [rows_by_length[length]] * count, wanted, cold=not timings)
+            feeds = [rows_by_length[length]] * count
+            seconds = _time(runner, feeds, wanted, cold=not timings)
+            # One interruption would pass for the model's cost, and end the table early.
+            if seconds < _BUDGET_SECONDS / 4 and (not timings or seconds > 2 * expected):
+                seconds = min(seconds, _time(runner, feeds, wanted, cold=False))
         except Exception as error:  # ONNX Runtime's errors have no common base.
             fault, text = classify(error)
             if fault == "device":
