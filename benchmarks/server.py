@@ -90,7 +90,7 @@ def scaling():
     print(f"  {four / two:.2f}x that with four workers (target: 0.9)")
 
 
-def overload(seconds=10):
+def overload(seconds=12):
     """The server has one core, and the load generator the other."""
     minilm = workloads.minilm(pooled=True)
     bare = Bare(minilm, CORES[:1])
@@ -117,12 +117,14 @@ def overload(seconds=10):
             for timer in timers:
                 timer.start()
             measured = uvloop.run(load_on(server, minilm).open_loop(times * capacity, seconds))
-            capacity = (capacity + bare.rate(size, 2)) / 2
+            capacity, singly = (capacity + bare.rate(size, 2)) / 2, bare.rate(1, 2)
             on_time = [index for index, _, took in measured.answers if took <= DEADLINE]
+            # By tokens too, so that dropping the long requests cannot flatter it.
+            rates = np.array([len(on_time), tokens[on_time].sum() / tokens.mean()]) / seconds
             print(
                 f"At {measured.statuses.total() / seconds / capacity:.2f}x of {capacity:.0f}/s: "
-                f"on time {len(on_time) / seconds / capacity:.2f} of bare by count and "
-                f"{tokens[on_time].sum() / tokens.mean() / seconds / capacity:.2f} by tokens, "
+                f"on time, by count and by tokens, {np.round(rates / capacity, 2)} of bare at its "
+                f"best batch and {np.round(rates / singly, 2)} of bare one at a time; "
                 f"late {1 - len(on_time) / len(measured.answers):.2%}, "
                 f"statuses {dict(+measured.statuses)}, ortserve_load {statistics.mean(loads):.2f}"
             )

@@ -111,7 +111,7 @@ class Connection(asyncio.BufferedProtocol):
             self.on_message_complete()
 
     def _take_whole(self, nbytes: int) -> bool:
-        """Spare the parser a request that came in one piece, with a head that it has read before."""
+        """Spare the parser a request that came in one piece, with a head that it knows."""
         head, blank, body = bytes(_scratch[:nbytes]).partition(b"\r\n\r\n")
         known, front = _known_heads.get(head), self._front
         if known is None:

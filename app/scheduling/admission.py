@@ -51,7 +51,8 @@ def judge(model: Model, parts: list[Request], now: float) -> Refusal | None:
         return None
     # The door refuses by this figure without asking, so a doubtful prediction must not be in it.
     doubtful = any(f.batch.requests[0].probe for p in serving for f in p.worker.flights)
-    earliest = 0.0 if doubtful else min(free + backlog, max(allowed, 0.0) + _DOOR_SECONDS)
+    least = free + (backlog + launch) * margin if backlog else free
+    earliest = 0.0 if doubtful else min(least, max(allowed, 0.0) + _DOOR_SECONDS)
     return Refusal(wait, free + backlog, now + earliest, queue_full=False)
 
 

@@ -102,6 +102,8 @@ def hold(contest, rounds, seconds, only=None):
             name: {figure: statistics.median(values) for figure, values in own.items()}
             for name, own in samples.items()
         }
+        # The search for the best batch is brief, and so may have been misled.
+        figures[BARE] = max(figures[BARE], figures[BARE_SINGLY], key=lambda own: own["rate"])
         curves = _curves(contest, workload, servers, figures, seconds)
     return Outcome(workload.title, figures, curves, skipped)
 
