@@ -1,16 +1,18 @@
 """ortserve against bare ONNX Runtime and against itself, on the first two cores.
 
-python -m benchmarks.server [start | scaling | overload | reloads | memory]...
+python -m benchmarks.server [start | scaling | overload | reloads | many | limits | memory]...
 
 Each prints its figures beside their targets. `memory` takes ten minutes, and runs only if named.
 """
 
+import gzip
 import os
 import statistics
 import sys
 import tempfile
 import threading
 import time
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +25,7 @@ from benchmarks import workloads
 from benchmarks.bare import Bare
 from benchmarks.hardware import describe
 from benchmarks.workloads import INFER
+from tests.conformance import test_operators as operators
 from tests.graphs import build, constant, node, save, tensor
 from tests.serving import MINILM, serving
 from tests.traps import metric
@@ -41,6 +44,10 @@ def serve(*arguments, cores=CORES):
 def tree(server):
     parent = psutil.Process(server.process.pid)
     return [parent, *parent.children()]
+
+
+def mebibytes(server):
+    return sum(process.memory_info().rss for process in tree(server)) / 2**20
 
 
 def load_on(server, workload, **headers):
@@ -168,7 +175,7 @@ def reloads():
             for _ in range(30):
                 server.http.post("/v2/repository/models/model/load").raise_for_status()
                 time.sleep(0.3)
-                memory.append(round(sum(p.memory_info().rss for p in tree(server)) / 2**20))
+                memory.append(round(mebibytes(server)))
             done.set()
             checker.join()
     assert checked[-1] == 0, "a request failed"
@@ -177,19 +184,49 @@ def reloads():
     )
 
 
+def many():
+    cases = (case for case in operators.collect_cases(every=True) if operators.tensors_of(case))
+    passing = (
+        case for case in cases if operators.passes_plainly(case, *operators.tensors_of(case))
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        files = [save(c.model, Path(folder) / f"{c.name}.onnx") for c in islice(passing, 150)]
+        started = time.monotonic()
+        with serve(*files):
+            seconds = time.monotonic() - started
+    print(f"{len(files)} of ONNX's operator cases load in {seconds:.1f} s (target: 60)")
+
+
+def limits():
+    rows = '{"inputs": [{"name": "x", "datatype": "FP32", "shape": [%d, 16], "data": %s}]}'
+    attacks = {
+        "A 1 GiB gzip bomb": (gzip.compress(bytes(1 << 24)) * 64, {"Content-Encoding": "gzip"}),
+        "100,000 nested brackets": (rows % (1, "[" * 100_000 + "]" * 100_000), {}),
+        "A shape of 10^12": (rows % (10**12, "[1]"), {}),
+    }
+    with serve(workloads.tiny().path) as server:
+        for name, (body, headers) in attacks.items():
+            before, started = mebibytes(server), time.monotonic()
+            status = server.http.post(INFER, content=body, headers=headers).status_code
+            took, grown = time.monotonic() - started, mebibytes(server) - before
+            print(f"{name}: {status} in {took:.3f} s (target: 1), memory {grown:+.1f} MiB")
+
+
 def memory():
     tiny = workloads.tiny()
     with serve(tiny.path) as server:
         tiny.check(server.url + INFER)
         for minute in range(1, 11):
             rate = rate_of(server, tiny, seconds=60, connections=640)
-            size = sum(process.memory_info().rss for process in tree(server)) / 2**20
+            size = mebibytes(server)
             print(f"Minute {minute}: {rate:,.0f} requests/s, {size:.1f} MiB", flush=True)
 
 
 if __name__ == "__main__":
     raise_descriptor_limit()
     print(describe())
-    known = {check.__name__: check for check in (start, scaling, overload, reloads, memory)}
+    known = {
+        check.__name__: check for check in (start, scaling, overload, reloads, many, limits, memory)
+    }
     for name in sys.argv[1:] or list(known)[:-1]:
         known[name]()

@@ -26,12 +26,12 @@ SAMPLE = 40
 MODELS_PER_SERVER = 150
 
 
-def collect_cases():
+def collect_cases(every=EVERY_CASE):
     modules = sorted(module.name for module in pkgutil.iter_modules(node_cases.__path__))
     rng = random.Random(5)
     # Importing a module computes its cases, which for some takes seconds.
     with warnings.catch_warnings(action="ignore"):
-        for name in modules if EVERY_CASE else rng.sample(modules, 25):
+        for name in modules if every else rng.sample(modules, 25):
             importlib.import_module(f"{node_cases.__name__}.{name}")
     cases = sorted(node_cases._NodeTestCases, key=lambda case: case.name)
     rng.shuffle(cases)
