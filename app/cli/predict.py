@@ -10,9 +10,6 @@ from typer import Argument, Option
 from app.bulk.job import Job, Shard
 from app.cli.options import Device, Precision, PrecisionOption
 
-_CSV = "CSV input"
-_SERVER = "Using a running server"
-
 
 class OnError(StrEnum):
     stop = "stop"
@@ -55,25 +52,22 @@ def predict(
     device: Device = "auto",
     workers: Annotated[int | None, Option(min=1, help="Worker processes in total.")] = None,
     precision: PrecisionOption = Precision.fp32,
-    url: Annotated[str | None, Option(help="Its address.", rich_help_panel=_SERVER)] = None,
+    url: Annotated[str | None, Option(help="A running server to use, not local workers.")] = None,
     api_key: Annotated[
-        str | None, Option(envvar="ORTSERVE_API_KEY", help="Its key.", rich_help_panel=_SERVER)
+        str | None, Option(envvar="ORTSERVE_API_KEY", help="With --url: the server's key.")
     ] = None,
     concurrency: Annotated[
-        int, Option(min=1, max=256, help="The most requests in flight.", rich_help_panel=_SERVER)
+        int, Option(min=1, max=256, help="With --url: the most requests in flight.")
     ] = 8,
     delimiter: Annotated[
-        str | None, Option(help="The character between cells, or 'tab'.", rich_help_panel=_CSV)
+        str | None, Option(help="CSV: the character between cells, or 'tab'.")
     ] = None,
-    decimal: Annotated[
-        str | None, Option(help="The decimal mark: '.' or ','.", rich_help_panel=_CSV)
-    ] = None,
+    decimal: Annotated[str | None, Option(help="CSV: the decimal mark, '.' or ','.")] = None,
     header_line: Annotated[
-        int | None,
-        Option(min=0, help="The line that names the columns; 0 for none.", rich_help_panel=_CSV),
+        int | None, Option(min=0, help="CSV: the line that names the columns; 0 for none.")
     ] = None,
     encoding: Annotated[
-        str, Option(help="Such as cp1252 or utf-16; JSON Lines too.", rich_help_panel=_CSV)
+        str, Option(help="CSV and JSON Lines: such as cp1252 or utf-16.")
     ] = "utf-8",
 ) -> None:
     """Run a model over every row of a file, in order. Run it again to resume after a kill."""
