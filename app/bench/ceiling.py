@@ -56,7 +56,8 @@ def _run(recipe: Recipe, seat: Seat, request: Tensors, seconds: float, together:
                 done += copies
             return done / (monotonic() - started)
 
-        rates = {(copies := 1): rate(1, TRIAL_SECONDS)}
+        copies = 1
+        rates = {copies: rate(copies, TRIAL_SECONDS)}
         rows, length = findings.measure({name: array.shape for name, array in request.items()})
         most = min(1024, findings.max_units // max(1, rows * length))
         while findings.independent_rows and copies * 2 <= most:

@@ -38,7 +38,7 @@ _ROUTE = re.compile(
 )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Plan:
     target: str
     model: str | None
@@ -76,6 +76,7 @@ def bench(test: Plan) -> None:
             Load(url, requests).closed_loop(test.connections, min(WARM_UP_SECONDS, test.seconds))
         )
 
+        # Starts the span that the next call measures.
         _idle_cores()
         full = uvloop.run(Load(url, requests).closed_loop(test.connections, test.seconds))
         crowded = urlsplit(url).hostname in _THIS_MACHINE and _idle_cores() < 0.2

@@ -10,12 +10,10 @@ from app.bulk.job import Job
 from app.errors import UserError
 from app.inference.client import Inference
 from app.inference.model import Model
-from app.models.entry import Port
 from app.models.properties import files_digest
-from app.models.triton_ports import graph_shape
+from app.models.signature import graph_port
 from app.settings import Settings
 from app.supervision.local import local_inference
-from workers.findings import TensorSpec
 from workers.tensors import Array, Tensors
 
 
@@ -55,25 +53,16 @@ class Local:
 
 
 def _describe(model: Model) -> Description:
-    findings, workers = model.findings, model.served.workers
+    findings = model.findings
+    outputs = [spec for spec in findings.outputs if spec.name in model.signature.outputs]
     return Description(
         name=model.name,
         task=model.entry.task,
         digest=files_digest(model.entry),
-        inputs={spec.name: _port(spec) for spec in findings.inputs},
-        outputs={s.name: _port(s) for s in findings.outputs if s.name in model.signature.outputs},
+        inputs={spec.name: graph_port(spec) for spec in findings.inputs},
+        outputs={spec.name: graph_port(spec) for spec in outputs},
         stacks=findings.independent_rows,
         shared_inputs=findings.shared_inputs,
         parameters=model.task.schemas()[0] if model.entry.task == "pipeline" else {},
-        least_rows=2 * workers,
-    )
-
-
-def _port(spec: TensorSpec) -> Port:
-    return Port(
-        name=spec.name,
-        datatype=spec.datatype,
-        shape=graph_shape(spec),
-        optional=spec.optional,
-        classes=spec.classes,
+        least_rows=2 * model.served.workers,
     )

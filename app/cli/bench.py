@@ -43,20 +43,18 @@ def bench(
     if not math.isfinite(seconds + (rate or 0)):
         raise BadParameter("--rate and --seconds must be finite.")
     raise_descriptor_limit()
-    server = Settings(device=device, workers=workers, precision=precision.literal())
-    run.bench(
-        run.Plan(
-            target,
-            model,
-            input,
-            route,
-            rows,
-            length,
-            not json,
-            connections,
-            rate,
-            seconds,
-            api_key,
-            server,
-        )
+    plan = run.Plan(
+        target=target,
+        model=model,
+        input=input,
+        route=route,
+        rows=rows,
+        length=length,
+        binary=not json,
+        connections=connections,
+        rate=rate,
+        seconds=seconds,
+        api_key=api_key,
+        server=Settings(device=device, workers=workers, precision=precision.literal()),
     )
+    run.bench(plan)

@@ -1,4 +1,4 @@
-"""What a run must know about a served model beyond its tensors.
+"""What `ortserve predict` must know about a served model beyond its tensors.
 
 A server gives these as the `properties` of a model's metadata, where every value is a string.
 """

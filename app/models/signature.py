@@ -32,7 +32,7 @@ def _signature(entry: ModelEntry, findings: Findings) -> Signature:
     if entry.recipe is None:
         inputs, outputs, batched = list(entry.inputs), list(entry.outputs), False
     elif entry.triton is None:
-        inputs, outputs = list(map(_port, findings.inputs)), list(map(_port, specs))
+        inputs, outputs = list(map(graph_port, findings.inputs)), list(map(graph_port, specs))
         batched = findings.independent_rows or _share_rows(findings.inputs, specs)
     else:
         limit = triton_ports.max_batch_size(entry.triton, findings.inputs, specs)
@@ -48,7 +48,8 @@ def _signature(entry: ModelEntry, findings: Findings) -> Signature:
     )
 
 
-def _port(spec: TensorSpec) -> Port:
+def graph_port(spec: TensorSpec) -> Port:
+    """The tensor in the graph's own shape."""
     return Port(
         name=spec.name,
         datatype=spec.datatype,

@@ -84,15 +84,16 @@ def _parts(content_type: bytes, body: bytes | memoryview) -> dict[str, bytes]:
     if kind.lower() != b"multipart/form-data":
         raise Unsupported("Content-Type must be multipart/form-data, with the recording as 'file'")
     parts: dict[str, bytes] = {}
-    ended: list[bool] = []
+    count, closed = 0, False
 
     def keep(raw_name: bytes | None, value: bytes) -> None:
+        nonlocal count
         name = (raw_name or b"").decode(errors="replace")
         if name in parts and not name.endswith("[]"):
             raise Invalid(f"the form gives {name[:40]!r} twice")
         parts[name] = value
-        ended.append(False)
-        if len(ended) > _MAX_PARTS:
+        count += 1
+        if count > _MAX_PARTS:
             raise Invalid(f"the form has more than {_MAX_PARTS} parts")
 
     def on_field(field: Field) -> None:
@@ -102,12 +103,16 @@ def _parts(content_type: bytes, body: bytes | memoryview) -> dict[str, bytes]:
         file.file_object.seek(0)
         keep(file.field_name, file.file_object.read())
 
+    def on_end() -> None:
+        nonlocal closed
+        closed = True
+
     try:
         parser = FormParser(
             "multipart/form-data",
             on_field,
             on_file,
-            on_end=lambda: ended.append(True),
+            on_end=on_end,
             boundary=options.get(b"boundary"),
             # The body is in memory already, and the file system may be read-only.
             config={"MAX_MEMORY_FILE_SIZE": math.inf},
@@ -115,6 +120,6 @@ def _parts(content_type: bytes, body: bytes | memoryview) -> dict[str, bytes]:
         parser.write(bytes(body))
     except ValueError:
         raise Invalid("the body is not a multipart form with the boundary that it names") from None
-    if not any(ended):
+    if not closed:
         raise Invalid("the multipart form ends before its closing boundary")
     return parts

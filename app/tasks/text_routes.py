@@ -1,4 +1,4 @@
-"""What the routes that name their model in a JSON body have in common."""
+"""What the routes that name their model in the body have in common."""
 
 from collections.abc import Iterable
 from typing import Any

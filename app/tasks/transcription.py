@@ -80,7 +80,7 @@ class Transcriber:
         return np.array(words[-self.vocabulary.longest_prompt :], np.int64)
 
 
-def prepare(served: ServedModel) -> object:
+def prepare(served: ServedModel) -> Transcriber:
     import tokenizers
 
     tokenizers.set_max_threads(1)
