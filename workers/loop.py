@@ -14,6 +14,7 @@ from workers import loading
 from workers.faults import LoadError, classify
 from workers.logs import log
 from workers.messages import (
+    Fault,
     FromWorker,
     Load,
     Loaded,
@@ -70,11 +71,12 @@ class Loop:
     def _load(self, message: Load) -> None:
         try:
             runner, findings, timings = loading.load(message.recipe, message.findings, self._device)
-        except LoadError as error:
-            send(self._pipe, NotLoaded(str(error)))
         except Exception as error:
+            # A LoadError too may quote a failure of the device, met while opening a session.
+            fault, text = classify(error)
             log.debug("loading %s raised", message.recipe.name, exc_info=True)
-            send(self._pipe, NotLoaded(classify(error)[1]))
+            send(self._pipe, NotLoaded(str(error) if isinstance(error, LoadError) else text))
+            _exit_if_broken(fault)
         else:
             self._runners[message.load] = runner
             send(self._pipe, Loaded(findings, timings, runner.depth))
@@ -115,6 +117,10 @@ class Loop:
         fault, text = classify(error)
         log.debug("a batch raised", exc_info=error)
         send(self._pipe, Raised(fault, text))
-        if fault == "device":
-            # Destructors would call into the broken device, and may never return.
-            os._exit(1)
+        _exit_if_broken(fault)
+
+
+def _exit_if_broken(fault: Fault) -> None:
+    if fault == "device":
+        # Destructors would call into the broken device, and may never return.
+        os._exit(1)
