@@ -31,6 +31,15 @@ _HOW_TO_HELP = (
     "In model.yaml, name an .npz file of real inputs as `sample`, or declare "
     "`independent_rows` and `harmless_padding`"
 )
+_HOW_TO_MERGE = (
+    "Requests run one at a time, and merging them could serve more each second. To allow it, give "
+    "config.pbtxt `dynamic_batching` and a `max_batch_size` above 0, or take "
+    "`independent_rows: false` out of model.yaml"
+)
+_HOW_TO_PAD = (
+    "Requests of unequal length could share a batch, and so be served faster. To allow it, take "
+    "`harmless_padding: false` out of model.yaml"
+)
 # A longer row than this is too costly to try.
 _LONGEST_TRIED = 4096
 
@@ -184,8 +193,10 @@ class _Inquiry:
         independent = mixing is None if declared is None else declared and possible
         self._learn(independent_rows=independent)
         disagrees = declared is not None and declared != (mixing is None)
-        if disagrees:
-            evidence = f"declared {'independent' if declared else 'dependent'}, but {evidence}"
+        if disagrees and declared:
+            evidence = f"declared independent, but {evidence}"
+        elif disagrees:
+            evidence = f"merging is turned off, but {evidence}. {_HOW_TO_MERGE}"
         self._say(ROWS, "yes" if independent else "no", evidence, warning=disagrees)
 
     def _answer_sizes(self, example: Tensors, *, proven: bool) -> None:
@@ -268,8 +279,10 @@ class _Inquiry:
         self._learn(padding=padding if pads else None)
         evidence = harm or "rows run alone and padded with a zero mask agree, once trimmed"
         disagrees = declared is not None and declared != (harm is None)
-        if disagrees:
-            evidence = f"declared {'harmless' if declared else 'harmful'}, but {evidence}"
+        if disagrees and declared:
+            evidence = f"declared harmless, but {evidence}"
+        elif disagrees:
+            evidence = f"padding is turned off, but {evidence}. {_HOW_TO_PAD}"
         elif harm:
             evidence += "; only requests of equal shapes merge"
         self._say(PADDING, "yes" if pads else "no", evidence, warning=disagrees)

@@ -159,6 +159,12 @@ def test_a_declaration_wins_with_a_warning(tmp_path, kind, declared):
     assert model.finding("rows independent").warning
 
 
+def test_a_cautious_declaration_is_told_how_to_allow_merging(tmp_path):
+    model = loaded(tmp_path, INDEPENDENT["softmax"], declared=Declared(independent_rows=False))
+    reason = model.finding("rows independent").reason
+    assert "`dynamic_batching`" in reason and "`independent_rows: false`" in reason
+
+
 def test_a_declaration_that_agrees_gives_no_warning(tmp_path):
     model = loaded(tmp_path, INDEPENDENT["softmax"], declared=Declared(independent_rows=True))
     assert not any(line.warning for line in model.findings.report)
