@@ -61,8 +61,8 @@ def folder() -> Path:
 def content_digest(model_path: str | Path) -> str:
     """A digest of the model and of the external weights that it names."""
     path = Path(model_path)
-    digest, weights = _read_model(path, _stamp(path))
-    parts = [digest, *(_read_file(file, _stamp(file)) for file in weights)]
+    digest, weights = _digest_and_weights(path, _stamp(path))
+    parts = [digest, *(_file_digest(file, _stamp(file)) for file in weights)]
     return hashlib.sha256("".join(parts).encode()).hexdigest()
 
 
@@ -80,18 +80,19 @@ def _private_folder() -> Path:
 
 
 def _stamp(path: Path) -> tuple[int, ...]:
+    """Passed to the cached functions below only so that a changed file is read again."""
     status = path.stat()
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 @functools.lru_cache(maxsize=256)
-def _read_file(path: Path, stamp: tuple[int, ...]) -> str:
+def _file_digest(path: Path, stamp: tuple[int, ...]) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 @functools.lru_cache(maxsize=256)
-def _read_model(path: Path, stamp: tuple[int, ...]) -> tuple[str, tuple[Path, ...]]:
+def _digest_and_weights(path: Path, stamp: tuple[int, ...]) -> tuple[str, tuple[Path, ...]]:
     content = path.read_bytes()
     digest = hashlib.sha256(content).hexdigest()
     # External weights are named under this key. Without it, there is no need to parse the model.

@@ -64,6 +64,13 @@ def classify(error: Exception) -> tuple[Fault, str]:
     return "device" if isinstance(error, DeviceError) else "rejected", plain_words(error)
 
 
+def raise_if_device_failed(error: Exception) -> None:
+    """For trials that outlive a model's errors, but must not carry on with a broken device."""
+    fault, text = classify(error)
+    if fault == "device":
+        raise DeviceError(text) from error
+
+
 def plain_words(error: Exception) -> str:
     """What ONNX Runtime objected to, without its source locations, folders or host name."""
     # The text may quote a request's strings, so it is bounded before any pattern sees it.

@@ -19,7 +19,7 @@ from msgspec.structs import replace
 
 from workers.agreement import relative_error
 from workers.cache import cached
-from workers.faults import DeviceError, classify, plain_words
+from workers.faults import classify, plain_words, raise_if_device_failed
 from workers.findings import Finding, Findings
 from workers.gpu import tensorrt
 from workers.plain import PlainRunner
@@ -65,8 +65,9 @@ def choose(path: str, recipe: Recipe, findings: Findings, device: Device) -> Fin
         verdict = cached(path, "trials", key, build=build, name="trials.json")
         trials = msgspec.json.decode(verdict.read_bytes(), type=list[Trial])
     except Exception as error:  # ONNX Runtime's errors have no common base.
+        raise_if_device_failed(error)
         # Nothing is kept, so the next start tries again.
-        trials = [Trial(form, f"it could not be tried: {_explain(error)}") for form in forms]
+        trials = [Trial(form, f"it could not be tried: {classify(error)[1]}") for form in forms]
     winners = [trial for trial in trials if trial.speedup >= _LEAST_SPEEDUP]
     form = max(winners, key=lambda trial: trial.speedup).form if winners else "plain"
     # Whoever asked for fp16 should learn what it costs, or why it is not used.
@@ -166,7 +167,8 @@ def _feeds(findings: Findings, device: Device) -> list[Tensors]:
     small = min(length, 11) if findings.padding else None
     _, units = findings.measure(findings.example_shapes) if findings.example_shapes else (1, 1)
     rows = max(1, min(rows, findings.max_units // (large or units)))
-    left, right = (make_inputs(findings, min(rows, 3), small, rng, left_padded=True) for _ in "lr")
+    left = make_inputs(findings, min(rows, 3), small, rng, left_padded=True)
+    right = make_inputs(findings, min(rows, 3), small, rng, left_padded=True)
     if padding := findings.padding:
         right[padding.mask] = np.flip(right[padding.mask], padding.input_axes[padding.mask]).copy()
     return [make_inputs(findings, rows, large, rng), right, left]
@@ -195,13 +197,6 @@ def _hardware(device: Device) -> tuple[object, ...]:
 
         return device_name(), tensorrt.version()
     return platform.machine(), np.show_config("dicts")["SIMD Extensions"], device.threads
-
-
-def _explain(error: Exception) -> str:
-    fault, text = classify(error)
-    if fault == "device":
-        raise DeviceError(text) from error
-    return text
 
 
 def _describe(trial: Trial) -> str:

@@ -132,7 +132,8 @@ class _Appender:
         scalar = len(axes) == rank and reduction.kind != "top_k"
         if reduction.normalize and (reduction.kind == "argmax" or scalar):
             raise _refuse(reduction, "its result has no vectors to normalize")
-        masks = [value.name for value in self._graph.input if len(_dims(value) or "??") == 2]
+        # An input that declares no axes may still have two.
+        masks = [value.name for value in self._graph.input if len(_dims(value) or ()) in (0, 2)]
         if reduction.mask and reduction.mask not in masks:
             raise _refuse(reduction, f"its mask {reduction.mask!r} is no [rows, length] input")
         return axes

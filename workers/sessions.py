@@ -15,7 +15,7 @@ CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"
 
 # A rejected request is the client's news, and ONNX Runtime would log each one as an error.
-_FATAL_ONLY = 4
+FATAL_ONLY = 4
 _GRAPH_LEVELS = {
     "all": ort.GraphOptimizationLevel.ORT_ENABLE_ALL,
     "extended": ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED,
@@ -72,7 +72,7 @@ def run_options(recipe: Recipe) -> ort.RunOptions | None:
     if _SHRINKAGE not in recipe.parameters:
         return None
     options = ort.RunOptions()
-    options.log_severity_level = _FATAL_ONLY
+    options.log_severity_level = FATAL_ONLY
     options.add_run_config_entry(_SHRINKAGE, recipe.parameters[_SHRINKAGE])
     return options
 
@@ -140,7 +140,7 @@ def _session_options(recipe: Recipe, device: Device) -> ort.SessionOptions:
         return min(number(key, 0) or default, device.threads)
 
     options = ort.SessionOptions()
-    options.log_severity_level = _FATAL_ONLY
+    options.log_severity_level = FATAL_ONLY
     options.graph_optimization_level = _GRAPH_LEVELS[recipe.graph_level]
     options.intra_op_num_threads = threads("intra_op_thread_count", device.threads)
     options.inter_op_num_threads = threads("inter_op_thread_count", 1)

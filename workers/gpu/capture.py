@@ -4,7 +4,6 @@ In order: a CUDA graph for each bucket, IO binding alone, and `run()`. ONNX Runt
 that a graph can be replayed on other data, so every bucket is compared with `run()` here.
 """
 
-import logging
 from time import perf_counter
 from typing import Any
 
@@ -17,6 +16,7 @@ from workers.forms import open_form
 from workers.gpu.bound import NO_GRAPH, BoundRunner, run_options
 from workers.gpu.layout import Extent, Layout, Unbindable
 from workers.gpu.pages import Pages
+from workers.logs import log
 from workers.plain import PlainRunner
 from workers.recipe import Recipe
 from workers.runner import Device, Item, Runner, run
@@ -35,8 +35,6 @@ _UNREPEATABLE = {
 _TOLERANCE = {"fp32": 1e-3, "fp16": 1e-2}
 # For one run of every padded bucket. Capturing and checking them takes about ten times as long.
 _ROUND_SECONDS = 0.5
-
-log = logging.getLogger("ortserve")
 
 
 def best_runner(

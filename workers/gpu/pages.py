@@ -4,15 +4,13 @@ Locking commits memory, and an arena may be gigabytes, so it is locked a piece a
 stays locked for the life of the process: its pages must never be handed back to the kernel.
 """
 
-import logging
 from collections.abc import Iterator, Sequence
 
 from workers.arena import Arena
 from workers.gpu.seam import Seam
+from workers.logs import log
 
 PIECE = 16 << 20
-
-log = logging.getLogger("ortserve")
 
 
 class Pages:

@@ -57,16 +57,17 @@ def padding_candidates(findings: Findings, *, maskless: bool) -> list[Padding]:
     masks = [s for s in batched if is_mask(s) and free[s.name] == [1] and len(s.shape or ()) == 2]
     if maskless and not masks:
         masks = [spec for spec in batched if free[spec.name]]
-    candidates = []
-    for mask in masks[:1]:
-        symbol = _symbol(mask, free[mask.name][0])
-        # Some exporters give each input's length a symbol of its own, or none.
-        if all(len(axes) <= 1 for axes in free.values()):
-            candidates.append({name: axes[0] for name, axes in free.items() if axes})
-        named = {s.name: a for s in batched for a in free[s.name] if _symbol(s, a) == symbol}
-        if symbol is not None and named not in candidates:
-            candidates.insert(0, named)
-    return [Padding(masks[0].name, axes, {}) for axes in candidates]
+    if not masks:
+        return []
+    mask, candidates = masks[0], []
+    symbol = _symbol(mask, free[mask.name][0])
+    # Some exporters give each input's length a symbol of its own, or none.
+    if all(len(axes) <= 1 for axes in free.values()):
+        candidates.append({name: axes[0] for name, axes in free.items() if axes})
+    named = {s.name: a for s in batched for a in free[s.name] if _symbol(s, a) == symbol}
+    if symbol is not None and named not in candidates:
+        candidates.insert(0, named)
+    return [Padding(mask.name, axes, {}) for axes in candidates]
 
 
 def compare_padded(
@@ -80,8 +81,8 @@ def compare_padded(
     if findings.sampled:
         row = take_rows(findings, example, [0])
         feeds = [_resized(row, padding, length) for length in lengths]
-    for mask in (feed[padding.mask] for feed in feeds[2:3]):
-        mask[:, 2::3] = 0
+    # One request comes with holes in its own mask.
+    feeds[2][padding.mask][:, 2::3] = 0
     trials = _trials(probe, findings, feeds, example)
     lengths = [padding.length(trial.inputs) for trial in trials]
     if len(set(lengths)) < 2:

@@ -11,10 +11,11 @@ import numpy as np
 import onnxruntime as ort
 from msgspec.structs import replace
 
-from workers.faults import DeviceError, LoadError, classify
+from workers.faults import LoadError, classify, raise_if_device_failed
 from workers.findings import Findings, TensorSpec
 from workers.plain import PlainRunner
 from workers.runner import run
+from workers.sessions import FATAL_ONLY
 from workers.study.samples import SHORT, guess_shape, is_width, make_inputs
 from workers.tensors import DTYPES, Array, Shape, Tensors
 
@@ -30,7 +31,7 @@ class Rejected(Exception):
 
 
 class Overdue(Rejected):
-    pass
+    """The model was stopped, because it ran on these inputs for too long."""
 
 
 @contextlib.contextmanager
@@ -39,19 +40,17 @@ def limited(findings: Findings) -> Iterator[ort.RunOptions]:
     may_never_end = findings.steered and not findings.sampled
     seconds = _STEERED_PATIENCE_SECONDS if may_never_end else _PATIENCE_SECONDS
     options = ort.RunOptions()
-    options.log_severity_level = 4
+    options.log_severity_level = FATAL_ONLY
     timer = threading.Timer(seconds, setattr, (options, "terminate", True))
     timer.daemon = True
     timer.start()
     try:
         yield options
     except Exception as error:  # ONNX Runtime's errors have no common base.
-        fault, text = classify(error)
-        if fault == "device":
-            raise DeviceError(text) from error
+        raise_if_device_failed(error)
         if options.terminate:
             raise Overdue(f"it was still running after {seconds:.0f} s") from error
-        raise Rejected(text) from error
+        raise Rejected(classify(error)[1]) from error
     finally:
         timer.cancel()
 

@@ -4,7 +4,7 @@ import time
 
 import numpy as np
 
-from workers.faults import DeviceError, classify
+from workers.faults import raise_if_device_failed
 from workers.findings import Findings, Timing
 from workers.runner import Runner, run
 from workers.study.probe import example_of, read_sample, shapes_of, take_rows
@@ -46,9 +46,7 @@ def time_batches(runner: Runner, findings: Findings, sample: str | None) -> list
             if seconds < _BUDGET_SECONDS / 4 and (not timings or seconds > 2 * expected):
                 seconds = min(seconds, _time(runner, feeds, wanted, cold=False))
         except Exception as error:  # ONNX Runtime's errors have no common base.
-            fault, text = classify(error)
-            if fault == "device":
-                raise DeviceError(text) from error
+            raise_if_device_failed(error)
             continue
         timings.append(Timing(count, length, seconds))
     return timings
