@@ -64,6 +64,7 @@ class Jobs:
         self._repeats: dict[int, tuple[RepeatCall, Berth]] = {}
         self._berths: dict[Layout, list[Berth]] = {}
         self._spare_bytes = min(SPARE_BYTES, slots.arena.size // 32)
+        slots.free_spares = self.free_berths
         chute.setblocking(False)
         # Whatever is there already was meant for an ingress that has died.
         self._take_mappings()

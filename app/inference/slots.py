@@ -8,6 +8,7 @@ written, so no order of disconnects, deadlines and retries can free one that is 
 import gc
 from bisect import bisect
 from collections import deque
+from collections.abc import Callable
 from time import monotonic
 
 import numpy as np
@@ -48,6 +49,8 @@ class Slots:
         self.largest = arena.size - arena.size // 16
         # Bytes held for requests outside the arena, which count against it all the same.
         self.outside = 0
+        # Drops the slots that are kept only for speed: even a small one can split the arena.
+        self.free_spares: Callable[[], None] = lambda: None
         self._held = 0
         # The starts and ends of the free stretches, in turn.
         self._edges = [0, arena.size]
@@ -64,6 +67,8 @@ class Slots:
         offset = self._take(size)
         if offset is None:
             self.check_size(size)
+            self.free_spares()
+            offset = self._take(size)
         if offset is None and monotonic() > self._next_collection:
             # A traceback's reference cycle may be all that holds a slot.
             self._next_collection = monotonic() + 1
