@@ -15,7 +15,7 @@ from app.protocol.envelope import ENVELOPE, Envelope, Input, Output
 from app.protocol.exchange import BINARY, Reply, Request
 from app.protocol.ports import check_complete, count_values, from_graph, to_graph, unknown_input
 from app.protocol.reading import read_long_values
-from app.protocol.repeats import MOST_BODY_BYTES, remember
+from app.protocol.repeats import MOST_BODY_BYTES, Answered, remember
 from app.protocol.wording import clip, listed, quoted, shown
 from app.protocol.writing import (
     SLICE_VALUES,
@@ -76,7 +76,7 @@ async def infer(request: Request) -> Reply:
     reply = await _reply(model, request_id, outputs, wanted)
     body = request.body
     if model.repeatable and isinstance(body, bytes) and len(body) <= MOST_BODY_BYTES:
-        remember(model, body, length, inputs, outputs, reply, call.rows)
+        remember(model, Answered(body, length, inputs, outputs, reply, call.rows))
     return reply
 
 

@@ -7,6 +7,7 @@ the same skeleton, so only the values are left to check, and the reply is a temp
 import re
 import struct
 from collections.abc import Hashable
+from typing import NamedTuple
 
 from app.inference.model import Model
 from app.inference.repeats import Berth, Layout
@@ -21,7 +22,8 @@ from workers.tensors import DATATYPES, DTYPES, Array, Tensors
 MOST_BODY_BYTES = 8 * 1024
 MOST_OUTPUT_BYTES = 16 * 1024
 _MOST_SKELETONS = 1024
-_cut_out_values = re.compile(rb'"data" ?: ?(\[[^\]]*\])').split
+# Requiring the closing bracket would take quadratic time on a body that has none.
+_cut_out_values = re.compile(rb'"data" ?: ?(\[[^\]]*\]?)').split
 
 
 def dissect(body: bytes, json_length: bytes | None) -> tuple[Hashable, list[bytes], bytes]:
@@ -80,17 +82,20 @@ class Repeat:
         return self._template % tuple(map(write_values, outputs))
 
 
-def remember(
-    model: Model,
-    body: bytes,
-    json_length: bytes | None,
-    inputs: Tensors,
-    outputs: Tensors,
-    reply: Reply,
-    rows: int,
-) -> None:
-    """Called with each small request that the full handler has answered."""
-    skeleton = dissect(body, json_length)[0]
+class Answered(NamedTuple):
+    """A small request, and what the full handler made of it."""
+
+    body: bytes
+    json_length: bytes | None
+    inputs: Tensors
+    # In the order of the reply.
+    outputs: Tensors
+    reply: Reply
+    rows: int
+
+
+def remember(model: Model, answered: Answered) -> None:
+    skeleton = dissect(answered.body, answered.json_length)[0]
     known = model.repeats
     if skeleton is None:
         return
@@ -100,18 +105,11 @@ def remember(
             known.clear()
         known[skeleton] = None
     elif known[skeleton] is None:
-        known[skeleton] = _learn(model, body, json_length, inputs, outputs, reply, rows) or False
+        known[skeleton] = _learn(model, answered) or False
 
 
-def _learn(
-    model: Model,
-    body: bytes,
-    json_length: bytes | None,
-    inputs: Tensors,
-    outputs: Tensors,
-    reply: Reply,
-    rows: int,
-) -> Repeat | None:
+def _learn(model: Model, answered: Answered) -> Repeat | None:
+    body, json_length, inputs, outputs, reply, rows = answered
     plan = model.plan(inputs, tuple(outputs))
     if len(plan.cuts) > 1 or plan.key is None or plan.room > MOST_OUTPUT_BYTES:
         return None
@@ -138,14 +136,15 @@ def _learn(
 def _numbered(head: bytes) -> Envelope | None:
     """The envelope, if the arrays that were cut out are exactly its inputs' values, in order."""
     first, *rest = _cut_out_values(head)[::2]
-    numbered = first + b"".join(b'"data":[%d]%s' % pair for pair in enumerate(rest))
+    # Strings, so that no array of numbers that was left in place can pass for a mark.
+    numbered = first + b"".join(b'"data":["%d"]%s' % pair for pair in enumerate(rest))
     try:
         envelope = ENVELOPE.decode(numbered)
     except (ValueError, RecursionError):
         return None
     found = [bytes(tensor.data) for tensor in envelope.inputs if not _in_binary(tensor)]
     classes = any(o.parameters and o.parameters.classification for o in envelope.outputs or ())
-    return envelope if found == [b"[%d]" % n for n in range(len(rest))] and not classes else None
+    return envelope if found == [b'["%d"]' % n for n in range(len(rest))] and not classes else None
 
 
 def _in_binary(tensor: Input) -> bool:

@@ -1,6 +1,7 @@
 """A request of a known form takes a shorter way, and must not be able to tell."""
 
 import asyncio
+import http.client
 import json
 import socket
 
@@ -13,7 +14,7 @@ from app.bench.inputs import encode
 from app.inference.model import Model
 from app.models.entry import ModelEntry, ServedModel, Signature
 from app.protocol.exchange import Reply
-from app.protocol.repeats import remember
+from app.protocol.repeats import Answered, remember
 from tests import traps
 from tests.graphs import build, constant, node, save, tensor
 from tests.serving import serving, wait_until
@@ -122,6 +123,28 @@ async def test_shared_inputs_still_keep_batches_apart(server):
     ]
 
 
+def test_many_pipelined_requests_are_answered_in_order(server):
+    def request(n):
+        # Every hundredth has an index out of range, and so takes the full way.
+        body = (BODY % ("0, 1" if n % 100 else "0, 9", f"{n}, 1", 2, 0)).encode()
+        return b"POST %s HTTP/1.1\r\nContent-Length: %d\r\n\r\n%s" % (
+            PATH.encode(),
+            len(body),
+            body,
+        )
+
+    with (
+        socket.create_connection(("127.0.0.1", server.port), timeout=60) as connection,
+        connection.makefile("rb") as stream,
+    ):
+        connection.sendall(b"".join(map(request, range(300))))
+        for n in range(300):
+            status = int(stream.readline().split()[1])
+            body = stream.read(int(http.client.parse_headers(stream)["content-length"]))
+            assert status == (200 if n % 100 else 400)
+            assert status == 400 or json.loads(body)["outputs"][1]["data"] == [2 * n, 2]
+
+
 def test_outputs_whose_shape_turns_out_to_follow_the_data_are_right(server):
     for second in (1, 2, 3, 4, 5000, 6):
         answer = server.infer("shrinking", x=np.array([7, second], "f4"))["y"]
@@ -162,6 +185,11 @@ def test_a_rejection_a_deadline_and_a_hang_up_are_each_counted_once(server):
             b'[{"name": "x", "datatype": "FP32", "shape": [1], "d\\u0061ta": [7]}]}',
             False,
         ),
+        (
+            b'{"parameters": {"data": [1]}, "inputs": '
+            b'[{"name": "x", "datatype": "FP32", "shape": [1], "data":  [0]}]}',
+            False,
+        ),
     ],
 )
 def test_a_form_is_learned_only_where_its_arrays_are_the_inputs(body, learned):
@@ -170,6 +198,7 @@ def test_a_form_is_learned_only_where_its_arrays_are_the_inputs(body, learned):
     entry = ModelEntry(name="m", folder="", recipe=Recipe(name="m", path=""))
     model = Model(ServedModel(load=1, entry=entry, findings=findings, signature=Signature()))
     one = np.ones(1, "f4")
+    answered = Answered(body, None, {"x": one}, {"y": one}, Reply([b'{"data":[1.0]}']), 1)
     for _ in range(2):
-        remember(model, body, None, {"x": one}, {"y": one}, Reply([b'{"data":[1.0]}']), 1)
+        remember(model, answered)
     assert [bool(repeat) for repeat in model.repeats.values()] == [learned]
