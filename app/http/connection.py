@@ -15,6 +15,7 @@ import httptools
 from app.errors import HeadTooLarge, Invalid, RequestError, TimedOut
 from app.http.front import Front
 from app.http.incoming import Incoming
+from app.http.repeats import start_repeat
 from app.http.replies import STATUS_LINES, Response
 from app.http.routes import Route, route
 from app.inference.repeats import RepeatCall
@@ -181,9 +182,9 @@ class Connection(asyncio.BufferedProtocol):
             parser.should_keep_alive(),
         )
         length = self._length = int(headers.get(b"content-length", 0))
+        front.admit(incoming, length)
         if self._head:
             self._remember_head(incoming, length)
-        front.admit(incoming, length)
         if length >= LARGE_BYTES:
             incoming.body = self._unfilled = front.allocate_body(incoming, length)
         if b"expect" in headers and not self._task:
@@ -257,7 +258,7 @@ class Connection(asyncio.BufferedProtocol):
             self._start(incoming)
 
     def _start(self, incoming: Incoming) -> None:
-        self._task = self._front.repeat(incoming, self._repeated) or self._loop.create_task(
+        self._task = start_repeat(self._front, incoming, self._repeated) or self._loop.create_task(
             self._answer(incoming)
         )
 

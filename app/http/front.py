@@ -8,7 +8,6 @@ import logging
 import math
 import os
 import re
-from collections.abc import Callable
 from itertools import count
 from time import monotonic
 
@@ -21,16 +20,11 @@ from app.http.incoming import Incoming
 from app.http.replies import Response, error_response
 from app.http.tracing import start_tracing
 from app.inference.client import Inference
-from app.inference.plans import key_for
-from app.inference.repeats import RepeatCall
 from app.inference.slots import Full
 from app.protocol.exchange import Handler, Request
-from app.protocol.infer import infer
-from app.protocol.repeats import MOST_BODY_BYTES, dissect
 from app.settings import MIB, Settings, size_text
 from workers.arena import ALIGNMENT
 from workers.logs import log
-from workers.tensors import Array
 
 # The control routes take a few keys and a config at most.
 CONTROL_BODY_BYTES = MIB
@@ -44,14 +38,15 @@ class Front:
         # requests are turned away.
         self.closing = False
         self.closed = False
-        self._settings = settings
+        self.settings = settings
         self._control = control
         self._key = None if settings.api_key is None else settings.api_key.encode()
         self._id_prefix = os.urandom(6).hex().encode()
         self._ids = count(1)
         self._log_all = log.isEnabledFor(logging.DEBUG)
         self._tracing = start_tracing(announce=inference.index == 0)
-        self._follows_each = self._log_all or self._tracing is not None
+        # Whether every request is logged or traced.
+        self.follows_each = self._log_all or self._tracing is not None
 
     def close(self) -> None:
         self.inference.send_tally()
@@ -67,13 +62,13 @@ class Front:
         """Raises for whatever can be told from the head alone."""
         if self._key is not None and not incoming.route.health:
             _check_key(incoming, self._key)
-        if length > CONTROL_BODY_BYTES or length > self._settings.max_body:
+        if length > CONTROL_BODY_BYTES or length > self.settings.max_body:
             self.check_length(incoming, length)
         if self.closed and incoming.route.handler:
             raise Unavailable("the server is shutting down")
 
     def body_limit(self, incoming: Incoming) -> int:
-        most = self._settings.max_body
+        most = self.settings.max_body
         return most if incoming.route.handler else min(most, CONTROL_BODY_BYTES)
 
     def check_length(self, incoming: Incoming, length: int) -> None:
@@ -82,65 +77,13 @@ class Front:
             raise TooLarge(f"the body of {size_text(length)} is over {whose}, {size_text(limit)}")
 
     def _whose(self, limit: int) -> str:
-        return "--max-body" if limit == self._settings.max_body else "this route's limit"
+        return "--max-body" if limit == self.settings.max_body else "this route's limit"
 
     def allocate_body(self, incoming: Incoming, length: int) -> memoryview:
         """Room in the arena, placed so that the tensors after the JSON are aligned."""
         declared = incoming.headers.get(b"inference-header-content-length", b"").strip()
         shift = -int(declared) % ALIGNMENT if declared.isdigit() and len(declared) < 20 else 0
         return self.inference.slots.allocate(shift + length).data[shift : shift + length]
-
-    def repeat(
-        self, incoming: Incoming, done: Callable[[Incoming, Response | None], None]
-    ) -> RepeatCall | None:
-        """Start a request of a known form. None, now or through `done`, leaves it to `respond`."""
-        route, headers, body, inference = (
-            incoming.route,
-            incoming.headers,
-            incoming.body,
-            self.inference,
-        )
-        if (
-            route.handler is not infer
-            or not isinstance(body, bytes)
-            or len(body) > MOST_BODY_BYTES
-            or incoming.method != b"POST"
-            or incoming.error
-            or inference.refusing
-            or self._follows_each
-            or b"content-encoding" in headers
-            or (b"accept-encoding" in headers and coding.chosen_coding(headers[b"accept-encoding"]))
-        ):
-            return None
-        started, timeout = monotonic(), self._settings.deadline
-        try:
-            model = inference.find(route.model, route.version)
-            skeleton, arrays, tail = dissect(body, headers.get(b"inference-header-content-length"))
-            if not (repeat := model.repeats.get(skeleton)):
-                return None
-            if b"x-deadline-ms" in headers:
-                timeout = _deadline(headers[b"x-deadline-ms"])
-            call = RepeatCall(inference, model, started, repeat.timeout or timeout)
-            if model.earliest_finish > call.deadline:
-                return None
-            berth = inference.jobs.take_berth(repeat.layout)
-            if not repeat.fill(berth, arrays, tail):
-                inference.jobs.return_berth(berth)
-                return None
-            if repeat.layout.reads_values:
-                berth.part.key = key_for(repeat.layout.plan, model.findings, berth.inputs) or 0
-        except RequestError:
-            return None
-
-        def deliver(ending: list[Array] | RequestError | None) -> None:
-            if isinstance(ending, list):
-                done(incoming, Response(200, repeat.header_lines, (repeat.reply(ending),)))
-            else:
-                done(incoming, ending and _refusal(incoming, ending))
-
-        call.rows = repeat.rows
-        call.submit(berth, deliver)
-        return call
 
     async def respond(self, incoming: Incoming) -> Response:
         started = monotonic() if self._log_all else 0.0
@@ -152,7 +95,7 @@ class Front:
                 await self._unpack(incoming)
                 response = await call_asgi(self._control, incoming)
         except RequestError as error:
-            return _refusal(incoming, error)
+            return refusal(incoming, error)
         except Exception:
             log.exception("a request failed", extra={"request_id": incoming.id.decode()})
             return error_response(Failed("internal error; the server's log has the cause"), route)
@@ -164,10 +107,10 @@ class Front:
 
     async def _infer(self, handler: Handler, incoming: Incoming) -> Response:
         inference, headers, route = self.inference, incoming.headers, incoming.route
-        timeout = self._settings.deadline
+        timeout = self.settings.deadline
         if b"x-deadline-ms" in headers:
             try:
-                timeout = _deadline(headers[b"x-deadline-ms"])
+                timeout = read_deadline(headers[b"x-deadline-ms"])
             except Invalid as error:
                 incoming.error = incoming.error or error
         call = inference.call(timeout)
@@ -219,7 +162,7 @@ class Front:
 _LEVELS = {429: logging.DEBUG, 503: logging.DEBUG, 504: logging.DEBUG, 500: logging.ERROR}
 
 
-def _refusal(incoming: Incoming, error: RequestError) -> Response:
+def refusal(incoming: Incoming, error: RequestError) -> Response:
     _log(incoming, _LEVELS.get(error.status, logging.INFO), error.status, str(error))
     return error_response(error, incoming.route)
 
@@ -232,7 +175,7 @@ def _log(incoming: Incoming, level: int, status: int, detail: str) -> None:
         )
 
 
-def _deadline(header: bytes) -> float:
+def read_deadline(header: bytes) -> float:
     try:
         milliseconds = float(header)
     except ValueError:
