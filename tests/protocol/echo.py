@@ -21,6 +21,9 @@ class Echo:
     name, version = "echo", "1"
     entry = SimpleNamespace(task="tensors")
 
+    # Repeats need real workers, and have tests of their own.
+    repeatable = False
+
     def __init__(self, *ports, batched=True, max_rows=None, shared=(), outputs=None):
         ports = {p.name: p for p in ports or [port()]}
         if outputs is None:
