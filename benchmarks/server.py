@@ -97,51 +97,50 @@ def scaling():
     print(f"  {four / two:.2f}x that with four workers (target: 0.9)")
 
 
-def overload(seconds=12):
-    """The server has one core, and the load generator the other."""
+def overload(rounds=5):
+    """The whole server has one core, and the load generator the other."""
     minilm = workloads.minilm(pooled=True)
     bare = Bare(minilm, CORES[:1])
     size = bare.best_size()
-    tokens = np.array([feed["input_ids"].size for feed in minilm.feeds])
     with serve(minilm.path, "--deadline-ms", DEADLINE * 1e3, cores=CORES[:1]) as server:
         minilm.check(server.url + INFER, lambda body, headers: (body, headers | PATIENT))
-        before = metric(server, "ortserve_stage_seconds_sum", stage="queue")
         os.sched_setaffinity(0, CORES[1:])
-        alone = uvloop.run(load_on(server, minilm).closed_loop(1, 60, len(tokens)))
-        queued = (metric(server, "ortserve_stage_seconds_sum", stage="queue") - before) / len(
-            alone.answers
-        )
-        print(f"A lone request spends {queued * 1e3:.2f} ms in the queue and the pipes")
+        before = metric(server, "ortserve_stage_seconds_sum", stage="queue")
+        alone = uvloop.run(load_on(server, minilm).closed_loop(1, 60, len(minilm.feeds)))
+        queued = metric(server, "ortserve_stage_seconds_sum", stage="queue") - before
+        print(f"A lone request spends {queued / len(alone.answers) * 1e3:.2f} ms in the pipes")
         for times in (0.3, 1, 2, 3):
-            capacity = bare.rate(size, 2)
-            loads = []
-            timers = [
-                threading.Timer(
-                    at, lambda loads=loads: loads.append(metric(server, "ortserve_load"))
-                )
-                for at in (seconds - 6.2, seconds - 3.2, seconds - 0.2)
-            ]
-            for timer in timers:
-                timer.start()
-            measured = uvloop.run(load_on(server, minilm).open_loop(times * capacity, seconds))
-            capacity, singly = (capacity + bare.rate(size, 2)) / 2, bare.rate(1, 2)
-            on_time = [index for index, _, took in measured.answers if took <= DEADLINE]
-            # By tokens too, so that dropping the long requests cannot flatter it.
-            rates = np.array([len(on_time), tokens[on_time].sum() / tokens.mean()]) / seconds
-            print(
-                f"At {measured.statuses.total() / seconds / capacity:.2f}x of {capacity:.0f}/s: "
-                f"on time, by count and by tokens, {np.round(rates / capacity, 2)} of bare at its "
-                f"best batch and {np.round(rates / singly, 2)} of bare one at a time; "
-                f"late {1 - len(on_time) / len(measured.answers):.2%}, "
-                f"statuses {dict(+measured.statuses)}, ortserve_load {statistics.mean(loads):.2f}"
-            )
+            # A shared machine's speed drifts, so short rounds alternate with bare's.
+            trials = [arrivals(server, minilm, bare, size, times, seed) for seed in range(rounds)]
+            figures = {name: statistics.median(t[name] for t in trials) for name in trials[0]}
+            print(", ".join(f"{name} {value:.3g}" for name, value in figures.items()))
         os.sched_setaffinity(0, CORES)
-        below = {
-            le: metric(server, "ortserve_prediction_ratio_bucket", le=le)
-            for le in ("0.85", "1.15", "+Inf")
-        }
-        within = (below["1.15"] - below["0.85"]) / below["+Inf"]
-        print(f"{within:.0%} of batches took within 15% of their predicted time (target: half)")
+        low, high, every = (
+            metric(server, "ortserve_prediction_ratio_bucket", le=bound)
+            for bound in ("0.85", "1.15", "+Inf")
+        )
+        print(f"{(high - low) / every:.0%} of batches took within 15% of their predicted time")
+
+
+def arrivals(server, workload, bare, size, times, seed, seconds=4):
+    tokens = np.array([feed["input_ids"].size for feed in workload.feeds])
+    capacity, loads = bare.rate(size, 0.1), []
+    threading.Timer(seconds - 0.3, lambda: loads.append(metric(server, "ortserve_load"))).start()
+    measured = uvloop.run(load_on(server, workload).open_loop(times * capacity, seconds, seed))
+    assert set(+measured.statuses) <= {200, 429, 504}, measured.statuses
+    singly, capacity = bare.rate(1, 0.1), (capacity + bare.rate(size, 0.1)) / 2
+    on_time = [index for index, _, took in measured.answers if took <= DEADLINE]
+    offered = measured.statuses.total() / seconds / capacity
+    # By tokens too, so that dropping the long requests cannot flatter it.
+    by_tokens = tokens[on_time].sum() / tokens.mean() / measured.seconds
+    return {
+        "offered": offered,
+        "on time over bare at its best batch": len(on_time) / measured.seconds / capacity,
+        "the same by tokens": by_tokens / capacity,
+        "by tokens over bare one at a time": by_tokens / singly,
+        "late": 1 - len(on_time) / len(measured.answers),
+        "ortserve_load over the true ratio": loads[0] / offered,
+    }
 
 
 def reloads():
