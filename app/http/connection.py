@@ -81,6 +81,8 @@ class Connection(asyncio.BufferedProtocol):
         del self._parser
         if self._task:
             self._task.cancel()
+            # A repeat holds its slot, and this object may outlive its socket for long.
+            self._task = None
 
     def is_busy(self) -> bool:
         unsent = self._transport.get_write_buffer_size()

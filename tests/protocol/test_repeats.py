@@ -5,6 +5,7 @@ import http.client
 import json
 import socket
 
+import httpx
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -202,3 +203,32 @@ def test_a_form_is_learned_only_where_its_arrays_are_the_inputs(body, learned):
     for _ in range(2):
         remember(model, answered)
     assert [bool(repeat) for repeat in model.repeats.values()] == [learned]
+
+
+def test_the_last_connection_to_hang_up_keeps_no_slot(tmp_path):
+    body = BODY % ("0, 1", "1, 2", 3, 4)
+    with serving(save(MIXED, tmp_path / "mixed.onnx")) as server:
+        # No other connection stays open, so the sweep for slow peers sees the next one last.
+        server.http.headers["Connection"] = "close"
+        for _ in range(3):
+            assert server.http.post(PATH, content=body).status_code == 200
+        (worker,) = server.children("workers")
+        worker.suspend()
+        with pytest.raises(httpx.ReadTimeout):
+            server.http.post(PATH, content=body, timeout=1.5)
+        wait_until(lambda: metric(server, "ortserve_requests_total", outcome="cancelled"))
+        worker.resume()
+        wait_until(lambda: metric(server, "ortserve_batch_rows_count") == 4)
+        assert server.http.get("/status").json()["ingresses"][0]["bytes_held"] == 0
+
+
+def test_a_repeat_that_outlives_its_deadline_gets_504_once(server):
+    body = BODY % ("0, 1", "1, 2", 3, 4)
+    before = metric(server, "ortserve_requests_total", model="mixed")
+    (worker,) = server.children("workers")
+    worker.suspend()
+    response = server.http.post(PATH, content=body, headers={"X-Deadline-Ms": "500"})
+    worker.resume()
+    assert response.status_code == 504
+    assert server.http.post(PATH, content=body).json()["outputs"][1]["data"] == [3, 6]
+    assert metric(server, "ortserve_requests_total", model="mixed") == before + 2
