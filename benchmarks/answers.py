@@ -8,7 +8,7 @@ from app.bench.inputs import HEADER_LENGTH
 from workers.tensors import DTYPES
 
 
-def is_right(body, headers, expected):
+def is_right(body, headers, expected, tolerance=1e-3):
     if HEADER_LENGTH in headers:
         offset = int(headers[HEADER_LENGTH])
     else:
@@ -27,6 +27,6 @@ def is_right(body, headers, expected):
             )
         if tuple(output["shape"]) != right.shape:
             return False
-        if not np.allclose(values, right.ravel(), rtol=1e-3, atol=1e-3):
+        if not np.allclose(values, right.ravel(), rtol=tolerance, atol=tolerance):
             return False
     return len(outputs) == len(expected)

@@ -1,6 +1,7 @@
 """The models and requests that the serving benchmarks share."""
 
 import functools
+import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,10 +31,11 @@ class Workload:
     path: Path
     feeds: list[dict[str, np.ndarray]]
     binary: bool
+    tolerance: float = 1e-3
 
     @functools.cached_property
     def expected(self):
-        session = open_session(self.path, threads=2)
+        session = open_session(self.path, threads=len(os.sched_getaffinity(0)))
         names = [output.name for output in session.get_outputs()]
         return [dict(zip(names, session.run(names, feed), strict=True)) for feed in self.feeds]
 
@@ -49,7 +51,7 @@ class Workload:
             response = client.post(url, content=body, headers=headers)
             if response.status_code != 200:
                 raise RuntimeError(f"{url} answered {response.status_code}: {response.text[:300]}")
-            if not is_right(response.content, response.headers, expected):
+            if not is_right(response.content, response.headers, expected, self.tolerance):
                 raise RuntimeError(f"{url} gave a wrong answer")
 
         with httpx.Client(timeout=120, trust_env=False) as client, ThreadPoolExecutor(8) as pool:

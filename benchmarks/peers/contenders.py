@@ -30,7 +30,7 @@ PACKAGES = {
 @dataclass(frozen=True)
 class Contender:
     name: str
-    # Its environment and its script; None for ortserve.
+    # None for this project's own. With no script, the contender is ortserve.
     environment: str | None = None
     script: str = ""
     batch: int = 1
@@ -75,8 +75,9 @@ def install(environment):
 
 
 class Running:
-    def __init__(self, contender, process, port):
+    def __init__(self, contender, process, port, log):
         self.contender = contender
+        self.log = log
         self.url = f"http://127.0.0.1:{port}{INFER}"
         self.process = process
 
@@ -108,8 +109,9 @@ def start(contender, workload, cores):
     """A server whose answers have been checked, frozen until its turn."""
     port = free_port()
     command = [ORTSERVE, "serve", workload.path, "--port", str(port)]
-    if contender.environment:
-        command = [install(contender.environment), SERVERS / contender.script]
+    if contender.script:
+        python = install(contender.environment) if contender.environment else sys.executable
+        command = [python, SERVERS / contender.script]
     environment = os.environ | {
         "PEER_MODEL": str(workload.path),
         "PEER_PORT": str(port),
@@ -126,17 +128,17 @@ def start(contender, workload, cores):
             stdout=log,
             stderr=log,
         )
-        running = Running(contender, process, port)
+        running = Running(contender, process, port, Path(log.name))
         try:
             with running.turn():
-                _await_answers(running, workload, log)
+                _await_answers(running, workload)
             yield running
         finally:
             _stop(running)
 
 
-def _await_answers(running, workload, log):
-    give_up = time.monotonic() + 90
+def _await_answers(running, workload):
+    give_up = time.monotonic() + 300
     while True:
         try:
             if running.contender == ECHO:
@@ -147,8 +149,7 @@ def _await_answers(running, workload, log):
         except (httpx.TransportError, RuntimeError) as error:
             starting = isinstance(error, httpx.ConnectError) or "answered 503" in str(error)
             if not starting or running.process.poll() is not None or time.monotonic() > give_up:
-                log.seek(0)
-                raise RuntimeError(f"{error} {log.read()[-300:]}".strip()) from None
+                raise RuntimeError(f"{error} {running.log.read_text()[-300:]}".strip()) from None
             time.sleep(0.3)
 
 

@@ -5,6 +5,7 @@ This folder runs in the peers' own environments, and is set up through PEER_* va
 
 import json
 import os
+import sys
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
@@ -23,9 +24,11 @@ class Model:
     def __init__(self):
         options = ort.SessionOptions()
         options.intra_op_num_threads = 1
-        self.session = ort.InferenceSession(
-            os.environ["PEER_MODEL"], options, providers=["CPUExecutionProvider"]
-        )
+        if "cuda" in sys.argv:
+            ort.preload_dlls()
+        provider = "CUDAExecutionProvider" if "cuda" in sys.argv else "CPUExecutionProvider"
+        self.session = ort.InferenceSession(os.environ["PEER_MODEL"], options, providers=[provider])
+        assert self.session.get_providers()[0] == provider
         self.names = [output.name for output in self.session.get_outputs()]
 
     def run(self, feed):
@@ -72,8 +75,11 @@ def to_json(outputs):
 
 def from_binary(body):
     head, offset = json.JSONDecoder().raw_decode(body[:4096].decode("latin-1"))
-    (tensor,) = head["inputs"]
-    return {tensor["name"]: np.frombuffer(body, np.float32, offset=offset).reshape(tensor["shape"])}
+    feed = {}
+    for tensor in head["inputs"]:
+        feed[tensor["name"]] = np.ndarray(tensor["shape"], DTYPES[tensor["datatype"]], body, offset)
+        offset += tensor["parameters"]["binary_data_size"]
+    return feed
 
 
 def to_binary(outputs):

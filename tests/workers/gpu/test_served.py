@@ -5,6 +5,7 @@ A GPU gets the models at full size. Any other machine gets small ones, on the ho
 
 import json
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -101,3 +102,6 @@ def test_the_gpu_script_runs_to_its_last_figure_on_the_host_seam():
     rows = [line.split() for line in result.stdout.splitlines() if line.strip().startswith("8 ")]
     assert len(rows) == 4
     assert all("-" not in row and float(row[-1]) < 1e-3 for row in rows)
+    served = re.findall(r"^\| .*, fp32 \| [18] \| (\S+) \| (\S+) \| (\S+) \|", result.stdout, re.M)
+    assert len(served) == 4
+    assert all("0" not in rates for rates in served)

@@ -1,27 +1,17 @@
-"""What `run()`, IO binding, CUDA graphs and overlap each take for a batch, copies included.
+"""What `run()`, IO binding, CUDA graphs and overlap each take for a batch, copies included."""
 
-    python -m benchmarks.gpu [--rehearse]
-
-`--rehearse` runs the same code on small models and host memory. Its figures mean nothing.
-"""
-
-import argparse
-import os
-import tempfile
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 from msgspec.structs import replace
 
-from benchmarks.networks import minilm, resnet50
 from workers import gpu
 from workers.agreement import relative_error
-from workers.arena import Arena, aligned, create_memory
-from workers.faults import DeviceError, LoadError
+from workers.arena import Arena, aligned
+from workers.faults import LoadError
 from workers.findings import Findings
 from workers.forms import open_form
 from workers.gpu.capture import bound_runner
@@ -29,9 +19,9 @@ from workers.gpu.layout import Unbindable
 from workers.loading import load
 from workers.plain import PlainRunner
 from workers.recipe import Recipe
-from workers.runner import Device, Item, Runner, Running
+from workers.runner import Device, Item, OutputLayout, Runner, Running
 from workers.study.samples import make_inputs
-from workers.tensors import DTYPES, Array, Shape, Tensors
+from workers.tensors import DTYPES, Array, Tensors
 
 ROWS_PER_REQUEST = 8
 IMAGE_SHAPES = [(1, None), (8, None), (32, None), (128, None)]
@@ -58,7 +48,7 @@ class Request(Item):
     slots: Slots | None = None
     room: Tensors = field(default_factory=dict)
 
-    def reserve(self, layout: Sequence[tuple[str, str, Shape]]) -> Tensors:
+    def reserve(self, layout: OutputLayout) -> Tensors:
         assert self.slots
         if not self.room:
             self.room = {n: self.slots.copy(np.zeros(s, DTYPES[kind])) for n, kind, s in layout}
@@ -66,40 +56,15 @@ class Request(Item):
         return self.room
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rehearse", action="store_true")
-    rehearse = parser.parse_args().rehearse
-    arena = Arena(create_memory(1 << 28))
-    device = Device("cpu" if rehearse else "cuda", 1, [arena])
-    print("Milliseconds a batch on", "host memory" if rehearse else start_gpu())
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ["ORTSERVE_CACHE"] = folder
-        images, text = Path(folder, "resnet50.onnx"), Path(folder, "minilm-pooled.onnx")
-        if rehearse:
-            resnet50(images, side=8, width=2)
-            minilm(text, pooled=True, layers=1, hidden=12, vocabulary=99, positions=32)
-        else:
-            resnet50(images)
-            minilm(text, pooled=True)
-        precisions: tuple[Literal["fp32", "fp16"], ...] = "fp32", "fp16"
-        for path, shapes in ((images, IMAGE_SHAPES), (text, TEXT_SHAPES)):
-            for precision in precisions:
-                recipe = Recipe(name=path.stem, path=str(path), precision=precision)
-                if rehearse:
-                    sweep(replace(recipe, forms="all"), device, shapes[:2], seconds=0)
-                else:
-                    sweep(recipe, device, shapes, seconds=0.5)
-
-
-def start_gpu() -> str:
-    try:
-        gpu.prepare()
-    except DeviceError as error:
-        raise SystemExit(str(error)) from None
-    from workers.gpu.cuda import device_name
-
-    return device_name()
+def compare(images: Path, text: Path, device: Device) -> None:
+    print("\nMilliseconds a batch")
+    for path, shapes in ((images, IMAGE_SHAPES), (text, TEXT_SHAPES)):
+        for precision in ("fp32", "fp16"):
+            recipe = Recipe(name=path.parent.name, path=str(path), precision=precision)
+            if device.kind == "cpu":
+                sweep(replace(recipe, forms="all"), device, shapes[:2], seconds=0)
+            else:
+                sweep(recipe, device, shapes, seconds=0.25)
 
 
 def sweep(
@@ -171,7 +136,3 @@ def time_batches(
         if earlier:
             earlier.finish()
     return (time.perf_counter() - start) / count
-
-
-if __name__ == "__main__":
-    main()
