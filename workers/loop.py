@@ -79,7 +79,7 @@ class Loop:
             _exit_if_broken(fault)
         else:
             self._runners[message.load] = runner
-            send(self._pipe, Loaded(findings, timings, runner.depth))
+            send(self._pipe, Loaded(findings, timings, runner.depth, runner.buckets))
 
     def _start(self, message: Run) -> None:
         started = monotonic()

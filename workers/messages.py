@@ -8,6 +8,7 @@ scheduler passes jobs and results on without decoding them. Times are seconds on
 clock, which all processes of a machine share.
 """
 
+from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
 from msgspec import Raw, Struct
@@ -211,6 +212,7 @@ class Loaded(Message):
     findings: Findings
     timings: list[Timing]
     depth: int
+    buckets: Sequence[tuple[int, int]]
 
 
 class NotLoaded(Message):

@@ -17,6 +17,7 @@ _ONNX_BFLOAT16 = 16
 
 class PlainRunner:
     depth = 1
+    buckets: Sequence[tuple[int, int]] = ()
 
     def __init__(
         self,

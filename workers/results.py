@@ -1,17 +1,19 @@
 """Reads a job's inputs from its slot, and puts its outputs where its ingress will find them."""
 
+import math
 import mmap
 import os
 import socket
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 from msgspec import Raw, msgpack
 
 from workers.arena import Arena, aligned, create_memory, read_tensor
 from workers.messages import Job, Placed, Result
-from workers.runner import Item
-from workers.tensors import DATATYPES, DTYPES, Array, Shape, Tensors, pack_strings
+from workers.runner import Item, OutputLayout
+from workers.tensors import DATATYPES, DTYPES, Array, Tensors, pack_strings
 
 # Up to this size, outputs that outgrow their room travel in the message.
 MESSAGE_BYTES = 16 * 1024
@@ -22,7 +24,7 @@ _decode_job = msgpack.Decoder(Job).decode
 
 
 class SlotItem(Item):
-    __slots__ = ("_arena", "_job", "_last", "_reserved")
+    __slots__ = ("_arena", "_job", "_last", "_last_layout", "_reserved")
 
     def __init__(self, job: Job, arena: Arena) -> None:
         memory = arena.memory
@@ -33,44 +35,44 @@ class SlotItem(Item):
         self.outputs = {}
         self._job = job
         self._arena = arena
-        self._reserved: list[Placed] | None = None
-        # For a job that repeats: views of its outputs' places, and the result that names them.
-        self._last: tuple[list[tuple[str, Array]], Raw] | None = None
+        self._reserved = False
+        # Where the outputs lay last, for a job that repeats: their views, and the result.
+        self._last: tuple[Tensors, Raw] | None = None
+        self._last_layout: OutputLayout | None = None
 
-    def reserve(self, layout: Sequence[tuple[str, str, Shape]]) -> Tensors:
-        placed, end = [], 0
-        for name, datatype, shape in layout:
-            size = int(np.prod(shape)) * DTYPES[datatype].itemsize
-            placed.append(Placed(name, datatype, shape, aligned(end), size))
-            end = aligned(end) + size
-        if end > self._job.room_size:
-            return super().reserve(layout)
-        self._reserved = placed
-        self.outputs = self._views(placed)
+    def reserve(self, layout: OutputLayout) -> Tensors:
+        if layout is not self._last_layout or not self._last:
+            placed, size, encoded = _in_room(layout)
+            if size > self._job.room_size:
+                return super().reserve(layout)
+            self._last, self._last_layout = (self._views(placed), encoded), layout
+        self._reserved = True
+        self.outputs = self._last[0]
         return self.outputs
 
     def answer(self, outputs: Tensors) -> None:
-        self._reserved = None
+        self._reserved = False
         self.outputs = outputs
 
     def deliver(self, chutes: Sequence[socket.socket]) -> Raw:
         """The encoded result. The item is then ready to be used again."""
-        outputs = self.outputs
-        if self._last and self._reserved is None:
+        outputs, reserved = self.outputs, self._reserved
+        self.outputs, self._reserved = {}, False
+        if self._last:
             places, encoded = self._last
-            for name, place in places:
+            if reserved:
+                return encoded
+            for name, place in places.items():
                 array = outputs[name]
                 if array.shape != place.shape:
                     break
                 place[...] = array
             else:
-                self.outputs = {}
                 return encoded
-        result = self._place(chutes)
+        result = self._place(outputs, chutes)
         encoded = Raw(_encode(result))
         if self._job.repeats and result.place == "room":
-            self._last = list(self._views(result.outputs).items()), encoded
-        self.outputs, self._reserved = {}, None
+            self._last, self._last_layout = (self._views(result.outputs), encoded), None
         return encoded
 
     def _views(self, placed: list[Placed]) -> Tensors:
@@ -80,13 +82,11 @@ class SlotItem(Item):
             for t in placed
         }
 
-    def _place(self, chutes: Sequence[socket.socket]) -> Result:
-        if self._reserved is not None:
-            return Result(self._reserved, "room")
+    def _place(self, outputs: Tensors, chutes: Sequence[socket.socket]) -> Result:
         job = self._job
         placed, sources, end = [], [], 0
         for name in job.wanted:
-            source = array = self.outputs[name]
+            source = array = outputs[name]
             datatype = DATATYPES[array.dtype]
             if datatype == "BYTES":
                 source = np.frombuffer(pack_strings(array), np.uint8)
@@ -132,6 +132,16 @@ class Items:
                 self._kept.clear()
             self._kept[load, encoded] = item
         return item
+
+
+@lru_cache(4096)
+def _in_room(layout: OutputLayout) -> tuple[list[Placed], int, Raw]:
+    placed, end = [], 0
+    for name, datatype, shape in layout:
+        size = math.prod(shape) * DTYPES[datatype].itemsize
+        placed.append(Placed(name, datatype, shape, aligned(end), size))
+        end = aligned(end) + size
+    return placed, end, Raw(_encode(Result(placed, "room")))
 
 
 def _write(

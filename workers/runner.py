@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Literal, Protocol, TypeAlias
 
 import numpy as np
 
 from workers.arena import Arena
 from workers.tensors import DTYPES, Array, Shape, Tensors
+
+# The name, datatype and shape of each output.
+OutputLayout: TypeAlias = tuple[tuple[str, str, Shape], ...]
 
 
 @dataclass(frozen=True)
@@ -32,8 +35,8 @@ class Item:
         """Hand over the wanted outputs, which must stay as they are until the batch finishes."""
         self.outputs = outputs
 
-    def reserve(self, layout: Sequence[tuple[str, str, Shape]]) -> Tensors:
-        """Contiguous arrays to fill with the wanted numeric outputs: (name, datatype, shape).
+    def reserve(self, layout: OutputLayout) -> Tensors:
+        """Contiguous arrays to fill with the wanted numeric outputs.
 
         In a worker they lie in the request's slot, which saves the copy that `answer` costs.
         """
@@ -55,6 +58,8 @@ class Runner(Protocol):
 
     # How many batches may be started and not yet finished.
     depth: int
+    # The (rows, length) shapes that a batch is rounded up to, where it fits one.
+    buckets: Sequence[tuple[int, int]]
 
     def start(self, items: Sequence[Item]) -> Running | None:
         """Run a batch. Returns None when it has already finished."""

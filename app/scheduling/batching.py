@@ -66,7 +66,11 @@ def _form(lane: Lane, placement: Placement, seconds: float, now: float) -> list[
     batch = _select(group, placement, limit, max(now, worker.free_at))
     if enough and batch and sum(map(_weight, batch)) + batch[-1].weight <= enough:
         return []
-    return _without_waste(batch, placement) if model.policy.padded and len(batch) > 1 else batch
+    if len(batch) > 1 and model.policy.padded:
+        batch = _without_waste(batch, placement)
+    if len(batch) > 1 and placement.buckets:
+        batch = _without_spare_rows(batch, placement)
+    return batch
 
 
 def _is_small(lane: Lane, placement: Placement, seconds: float, now: float) -> bool:
@@ -215,3 +219,19 @@ def _without_waste(batch: list[Request], placement: Placement) -> list[Request]:
     _, launch, row_seconds = placement.rate(length)
     padding = sum(request.weight * (length - request.length) for request in batch) / length
     return batch[:1] if padding * row_seconds > launch * (len(batch) - 1) else batch
+
+
+def _without_spare_rows(batch: list[Request], placement: Placement) -> list[Request]:
+    """Only as much as fills the bucket below, where that runs more rows a second."""
+    ends = list(accumulate(map(_weight, batch)))
+    length = max(map(_length, batch)) or 1
+    below, above = placement.buckets.around(ends[-1], length)
+    count = bisect_right(ends, below)
+    if not count:
+        return batch
+    _, launch, row_seconds = placement.rate(length)
+    kept, short, long = ends[count - 1], launch + below * row_seconds, launch + above * row_seconds
+    if not placement.worker.flights and placement.model.lanes.count == len(batch):
+        # With no other work to join, the rest would pay for a launch of its own.
+        return batch[:count] if short + launch + (ends[-1] - kept) * row_seconds < long else batch
+    return batch[:count] if kept * long > ends[-1] * short else batch

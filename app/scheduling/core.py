@@ -11,6 +11,7 @@ from itertools import count
 from math import inf
 
 from app.scheduling import admission, batching
+from app.scheduling.buckets import Buckets
 from app.scheduling.costs import Costs
 from app.scheduling.fleet import Flight, Model, Placement, Worker
 from app.scheduling.lanes import Lane
@@ -59,13 +60,22 @@ class Scheduler:
         return retried + state.lanes.drain()
 
     def place(
-        self, model: int, worker: int, timings: Iterable[tuple[int, int, float]], depth: int = 1
+        self,
+        model: int,
+        worker: int,
+        timings: Iterable[tuple[int, int, float]],
+        depth: int = 1,
+        buckets: Iterable[tuple[int, int]] = (),
     ) -> None:
-        """The model is loaded on the worker, which may hold `depth` of its batches at once."""
+        """The model is loaded on the worker, which may hold `depth` of its batches at once.
+
+        `buckets` are the (rows, length) shapes that the worker rounds a batch up to.
+        """
         state, host = self._models[model], self._workers[worker]
         if model in host.placements:
             state.placements.remove(host.placements[model])
-        placement = Placement(state, host, Costs(timings, self._request_seconds), depth)
+        costs = Costs(timings, self._request_seconds)
+        placement = Placement(state, host, costs, depth, Buckets(buckets))
         host.placements[model] = placement
         state.placements.append(placement)
         state.forget()

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from app.scheduling.buckets import Buckets
 from app.scheduling.costs import Costs, length_class
 from app.scheduling.lanes import Lanes
 from app.scheduling.work import Batch, Policy
@@ -72,6 +73,7 @@ class Placement:
     worker: Worker
     costs: Costs
     depth: int
+    buckets: Buckets
     rates: dict[int, Rate] = field(default_factory=dict)
     _units_by_class: dict[int, int] = field(default_factory=dict)
 

@@ -105,7 +105,9 @@ class Worker:
                 register(loaded)
                 timings = [(t.rows, t.length, t.seconds) for t in loaded.timings]
                 if self._dispatcher.has_model(load):
-                    self._dispatcher.core.place(load, self.index, timings, loaded.depth)
+                    self._dispatcher.core.place(
+                        load, self.index, timings, loaded.depth, loaded.buckets
+                    )
                 else:
                     self.unload(load)
             finally:

@@ -37,14 +37,14 @@ class Rig:
             self.scheduler.resume(worker, self.now)
         self.add_model(0, cost, **model)
 
-    def add_model(self, model, cost, depth=1, timed=True, **policy):
+    def add_model(self, model, cost, depth=1, buckets=(), timed=True, **policy):
         padded = cost in (gpu_text, cpu_text)
         policy = {"mergeable": True, "padded": padded, "max_units": 1 << 20} | policy
         self.costs[model] = cost
         self.scheduler.add_model(model, Policy(**policy))
         known = timings(cost, (16, 128, 512) if padded else (1,)) if timed else []
         for worker in self.workers:
-            self.scheduler.place(model, worker, known, depth)
+            self.scheduler.place(model, worker, known, depth, buckets)
 
     def request(self, timeout=inf, rows=1, length=1, key=0, model=0):
         return Request(model, key, rows, length, self.now + timeout, None)

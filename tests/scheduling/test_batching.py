@@ -168,6 +168,37 @@ def test_a_second_batch_goes_in_flight_once_it_is_as_large_as_the_first():
     assert rig.schedule() == []
 
 
+STEPS = [(rows, 1) for rows in (1, 2, 4, 8, 16, 32, 64, 128)]
+
+
+@pytest.mark.parametrize(("queued", "sent"), [(5, 5), (40, 40), (60, 60), (70, 64), (150, 150)])
+def test_a_burst_is_cut_at_a_bucket_only_where_spare_rows_cost_more_than_a_launch(queued, sent):
+    rig = Rig(buckets=[(rows, 1) for rows in (4, 8, 32, 48, 64, 128)])
+    rig.queue(queued)
+    assert sizes(rig.schedule()) == [sent]
+
+
+def test_a_busy_worker_gets_full_buckets():
+    rig = Rig(buckets=STEPS, depth=2, max_rows=80)
+    rig.queue(30, rows=8)
+    assert [batch.rows for batch in rig.schedule()] == [64, 64]
+
+
+def test_a_request_larger_than_the_bucket_below_is_not_held_back():
+    rig = Rig(buckets=STEPS)
+    rig.queue(rows=65)
+    rig.queue(rows=2)
+    assert [batch.rows for batch in rig.schedule()] == [67]
+
+
+def test_only_the_buckets_of_a_batchs_own_length_count():
+    rig = Rig(gpu_text, buckets=[(16, 32), (256, 32), (16, 512)])
+    rig.queue(20, length=400)
+    assert sizes(rig.drain()) == [20]
+    rig.queue(20, length=30)
+    assert sizes(rig.drain()) == [16, 4]
+
+
 def test_idle_workers_are_served_before_any_gets_a_second_batch():
     rig = Rig(workers=2, depth=2, max_rows=4)
     rig.queue(100)

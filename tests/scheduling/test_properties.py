@@ -14,6 +14,7 @@ QUICK = settings(
     stateful_step_count=50,
     suppress_health_check=list(HealthCheck),
 )
+BUCKETS = [(rows, length) for rows in (1, 2, 4, 16) for length in (16, 128)]
 MAX_UNITS = 2048
 workers = st.integers(0, 1)
 
@@ -23,7 +24,9 @@ class Server(RuleBasedStateMachine):
 
     def __init__(self):
         super().__init__()
-        self.rig = Rig(gpu_text, workers=2, request_seconds=4e-6, depth=2, max_units=MAX_UNITS)
+        self.rig = Rig(
+            gpu_text, workers=2, request_seconds=4e-6, depth=2, buckets=BUCKETS, max_units=MAX_UNITS
+        )
         self.rig.add_model(1, resnet, timed=False, mergeable=False)
         self.rig.add_model(2, cpu_text, delay=0.01, max_units=MAX_UNITS, max_requests=20)
         self.scheduler = self.rig.scheduler

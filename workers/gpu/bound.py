@@ -64,6 +64,7 @@ class BoundRunner:
         """`plain` runs the same session, uncaptured, for batches that the buffers cannot take."""
         self.session = session
         self.plain = plain
+        self.buckets: Sequence[Extent] = ()
         self._layout = layout
         self._seam = pages.seam
         self._pages = pages
@@ -89,6 +90,7 @@ class BoundRunner:
             )
             for buffers in self._sets
         ]
+        self.buckets = sorted(self._launches)
         self._row_steps = sorted({rows for rows, _ in self._launches})
         self._length_steps = sorted({length for _, length in self._launches})
 
@@ -161,9 +163,10 @@ class BoundRunner:
         if rows > 1 and not self._layout.has_rows:
             return None
         bucket = _step_up(self._row_steps, rows), _step_up(self._length_steps, length)
-        if padding := self._layout.padding:
+        padding = self._layout.padding
+        if padding and any(own < bucket[1] for _, _, own in places):
             pairs = zip(items, places, strict=True)
-            if unpaddable := {own for item, (*_, own) in pairs if not padding.suits(item.inputs)}:
+            if unpaddable := {own for item, (_, _, own) in pairs if not padding.suits(item.inputs)}:
                 if unpaddable != {length}:
                     return None
                 bucket = bucket[0], length
@@ -189,12 +192,10 @@ class BoundRunner:
         places: list[tuple[int, int, int]],
         extent: Extent,
     ) -> list[tuple[Array, Array]]:
-        outputs = self._layout.outputs
-        shares: dict[str, list[Share]] = {name: [] for name in outputs}
+        layout = self._layout
+        shares: dict[str, list[Share]] = {name: [] for name in layout.outputs}
         for item, (first_row, rows, length) in zip(items, places, strict=True):
-            wanted = [outputs[name] for name in item.wanted]
-            arrays = item.reserve([(t.name, t.datatype, t.shape(rows, length)) for t in wanted])
-            for name, array in arrays.items():
+            for name, array in item.reserve(layout.answer(rows, length, *item.wanted)).items():
                 shares[name].append((array, first_row, rows, length))
         left = []
         for buffer in buffers.outputs:

@@ -43,8 +43,11 @@ class Buffer:
         if (staged := self._staged(shares, extent)) is not None:
             if ragged:
                 staged.fill(0)
-            for array, first_row, rows, length in shares:
-                staged[tensor.place(first_row, rows, length)] = array
+            if ragged or len(shares) == 1:
+                for array, first_row, rows, length in shares:
+                    staged[tensor.place(first_row, rows, length)] = array
+            else:
+                np.concatenate([share[0] for share in shares], out=staged[:used])
             if spare:
                 staged[used:] = staged[:spare]
             seam.copy(self.address, self.staging.ctypes.data, staged.nbytes, seam.uploads)

@@ -9,6 +9,7 @@ from types import EllipsisType
 from typing import TypeAlias
 
 from workers.findings import Findings, TensorSpec
+from workers.runner import OutputLayout
 from workers.tensors import DTYPES, Shape, Tensors
 
 # A batch's rows and length. Each is 1 where the model has no such axis.
@@ -74,6 +75,8 @@ class Layout:
         self.outputs = {spec.name: self._output(spec) for spec in findings.outputs}
         self.tensors = [*self.inputs.values(), *self.outputs.values()]
         self.padding = findings.padding
+        self.answer = lru_cache(_REMEMBERED)(self._answer)
+        self._remembered_extent = lru_cache(_REMEMBERED)(self._extent)
         # The input that a request's rows and length are read from.
         self._leader = self.padding.mask if self.padding else required[0].name
         if self._leader not in self.inputs:
@@ -104,19 +107,27 @@ class Layout:
 
         Copies go by address, so this is all that keeps them within their buffers.
         """
-        if inputs.keys() != self.inputs.keys():
+        arrays = [(name, a.shape, a.dtype, a.flags.c_contiguous) for name, a in inputs.items()]
+        return self._remembered_extent(*arrays)
+
+    def _extent(self, *arrays: tuple[str, Shape, object, bool]) -> Extent | None:
+        shapes = {name: shape for name, shape, _, _ in arrays}
+        if shapes.keys() != self.inputs.keys():
             return None
-        shape = inputs[self._leader].shape
+        shape = shapes[self._leader]
         if len(shape) != len(self.inputs[self._leader].dimensions):
             return None
         rows = shape[0] if self.has_rows else 1
         length = shape[self.padding.input_axes[self._leader]] if self.padding else 1
-        for name, tensor in self.inputs.items():
-            array = inputs[name]
-            fits = array.shape == tensor.shape(rows, length) and array.dtype == tensor.dtype
-            if not fits or not array.flags.c_contiguous:
+        for name, shape, dtype, contiguous in arrays:
+            tensor = self.inputs[name]
+            if shape != tensor.shape(rows, length) or dtype != tensor.dtype or not contiguous:
                 return None
         return (rows, length) if rows and length else None
+
+    def _answer(self, rows: int, length: int, *wanted: str) -> OutputLayout:
+        tensors = (self.outputs[name] for name in wanted)
+        return tuple((t.name, t.datatype, t.shape(rows, length)) for t in tensors)
 
     def _input(self, spec: TensorSpec) -> Template:
         findings = self._findings

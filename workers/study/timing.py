@@ -40,11 +40,12 @@ def time_batches(runner: Runner, findings: Findings, sample: str | None) -> list
             if late or enough or units > findings.max_units or expected > 4 * _BUDGET_SECONDS:
                 break
         try:
-            feeds = [rows_by_length[length]] * count
-            seconds = _time(runner, feeds, wanted, cold=not timings)
+            row = rows_by_length[length]
+            feed = take_rows(findings, row, [0] * count) if count > 1 else row
+            seconds = _time(runner, feed, wanted, cold=not timings)
             # One interruption would pass for the model's cost, and end the table early.
             if seconds < _BUDGET_SECONDS / 4 and (not timings or seconds > 2 * expected):
-                seconds = min(seconds, _time(runner, feeds, wanted, cold=False))
+                seconds = min(seconds, _time(runner, feed, wanted, cold=False))
         except Exception as error:  # ONNX Runtime's errors have no common base.
             raise_if_device_failed(error)
             continue
@@ -64,12 +65,12 @@ def _rows_to_time(findings: Findings, sample: str | None) -> list[Tensors]:
     return [example_of(findings), *(make_inputs(findings, 1, n, rng) for n in lengths)]
 
 
-def _time(runner: Runner, feeds: list[Tensors], wanted: list[str], cold: bool) -> float:
+def _time(runner: Runner, feed: Tensors, wanted: list[str], cold: bool) -> float:
     if cold:
-        run(runner, feeds, wanted)
+        run(runner, [feed], wanted)
     times: list[float] = []
     while len(times) < 3 and sum(times) < _REPEAT_UNDER_SECONDS:
         start = time.perf_counter()
-        run(runner, feeds, wanted)
+        run(runner, [feed], wanted)
         times.append(time.perf_counter() - start)
     return min(times)

@@ -34,6 +34,7 @@ class _Opened(NamedTuple):
 
 class WhisperRunner:
     depth = 1
+    buckets: Sequence[tuple[int, int]] = ()
 
     def __init__(self, network: Network, vocabulary: Vocabulary) -> None:
         self._network = network

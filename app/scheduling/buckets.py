@@ -1,0 +1,22 @@
+"""The shapes that a worker rounds a batch up to. Its spare rows cost as much as real ones."""
+
+from bisect import bisect_left
+from collections.abc import Iterable
+
+
+class Buckets:
+    def __init__(self, shapes: Iterable[tuple[int, int]]) -> None:
+        self._rows: dict[int, list[int]] = {}
+        for rows, length in sorted(shapes):
+            self._rows.setdefault(length, []).append(rows)
+        self._lengths = sorted(self._rows)
+
+    def __bool__(self) -> bool:
+        return bool(self._rows)
+
+    def around(self, rows: int, length: int) -> tuple[int, int]:
+        """The rows of the last bucket that is too small, or 0; and the rows that would run."""
+        index = bisect_left(self._lengths, length)
+        steps = self._rows[self._lengths[index]] if index < len(self._lengths) else []
+        index = bisect_left(steps, rows)
+        return (steps[index - 1], steps[index]) if 0 < index < len(steps) else (0, rows)
