@@ -12,6 +12,8 @@ from app.scheduling.work import Request
 # Sharing work among workers makes no piece shorter than this: its messages would cost more.
 _SMALLEST_SHARE_SECONDS = 3e-4
 _MOST_LANES_PASSED = 16
+# A deadline is safe if the whole backlog could run this many times before it.
+_AMPLE_BACKLOGS = 4
 
 _deadline, _weight, _length = attrgetter("deadline"), attrgetter("weight"), attrgetter("length")
 _length_class = attrgetter("length_class")
@@ -39,7 +41,7 @@ def take(
             _expire(relative, placement, now, expired)
         if not lane.requests:
             continue
-        if batch := _form(lane, placement, seconds, now):
+        if batch := _form(_most_urgent(lane, placement, now), placement, seconds, now):
             lanes.serve(lane, batch)
             return batch, wake_at
         # What is late on this worker is left to a faster one.
@@ -47,6 +49,18 @@ def take(
             break
         passed.append(lane)
     return [], wake_at
+
+
+def _most_urgent(lane: Lane, placement: Placement, now: float) -> Lane:
+    """While no deadline is in danger, a lane's turn goes to the length that has waited longest.
+
+    By turns alone, the commonest lengths would wait for several rounds and set the tail latency.
+    """
+    if len(lane.family) == 1:
+        return lane
+    first = min(lane.family.values(), key=lambda relative: urgency(relative.requests[0]))
+    slack = first.requests[0].deadline - max(now, placement.worker.free_at)
+    return first if _AMPLE_BACKLOGS * placement.model.lanes.backlog < slack < inf else lane
 
 
 def _form(lane: Lane, placement: Placement, seconds: float, now: float) -> list[Request]:

@@ -168,6 +168,14 @@ def test_a_second_batch_goes_in_flight_once_it_is_as_large_as_the_first():
     assert rig.schedule() == []
 
 
+@pytest.mark.parametrize(("timeout", "lengths"), [(30, [16, 16, 256]), (0.25, [16, 256, 16])])
+def test_lengths_run_in_order_of_arrival_unless_a_deadline_is_in_danger(timeout, lengths):
+    rig = Rig(cpu_text, max_rows=2)
+    rig.queue(4, length=16, timeout=timeout)
+    rig.queue(length=256, timeout=timeout)
+    assert [batch.length for batch in rig.drain()] == lengths
+
+
 STEPS = [(rows, 1) for rows in (1, 2, 4, 8, 16, 32, 64, 128)]
 
 

@@ -3,6 +3,7 @@
 import time
 
 import numpy as np
+from msgspec.structs import replace
 
 from workers.faults import raise_if_device_failed
 from workers.findings import Findings, Timing
@@ -30,6 +31,7 @@ def time_batches(runner: Runner, findings: Findings, sample: str | None) -> list
     timings: list[Timing] = []
     end = time.monotonic() + _BUDGET_SECONDS
     expected = 0.0
+    smallest: Tensors = {}
     for units, count, length in sizes:
         if timings:
             last = timings[-1]
@@ -50,6 +52,12 @@ def time_batches(runner: Runner, findings: Findings, sample: str | None) -> list
             raise_if_device_failed(error)
             continue
         timings.append(Timing(count, length, seconds))
+        smallest = smallest or feed
+    if len(timings) > 1 and timings[0].seconds < _BUDGET_SECONDS / 4:
+        # The first runs are slow, and whatever they add to the smallest batch would pass for a
+        # launch cost that merging saves.
+        seconds = min(timings[0].seconds, _time(runner, smallest, wanted, cold=True))
+        timings[0] = replace(timings[0], seconds=seconds)
     return timings
 
 
