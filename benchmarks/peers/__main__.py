@@ -18,7 +18,7 @@ DOCS = Path(__file__).parents[2] / "docs"
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("workloads", nargs="*", help=f"of {', '.join(CONTESTS)}; all by default")
 parser.add_argument("--only", action="append", help="only peers whose names hold this")
-parser.add_argument("--rounds", type=int, default=3)
+parser.add_argument("--rounds", type=int, default=7)
 parser.add_argument("--seconds", type=float, default=2)
 parser.add_argument("--write", action="store_true")
 arguments = parser.parse_args()

@@ -1,6 +1,8 @@
 """One workload on every server in turn, a few rounds, and the medians."""
 
 import contextlib
+import gc
+import itertools
 import os
 import statistics
 import subprocess
@@ -8,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import numpy as np
 import uvloop
 
 from app.bench.generator import Load
@@ -17,6 +20,10 @@ from benchmarks.peers.contenders import ASYNC_FASTAPI, ECHO, FASTAPI, OURS, batc
 
 BARE = "Bare ONNX Runtime, one core, best batch"
 BARE_SINGLY = "Bare ONNX Runtime, one core, one at a time"
+# After this many rounds, a peer's setting that trails the best peer by this factor in every figure
+# is measured no further. The time goes to the close ones, whose ratios are the noisiest.
+SCREENING_ROUNDS, TRAILING = 2, 1.2
+OPEN_LOOP_ROUNDS = 3
 
 
 @dataclass(frozen=True)
@@ -49,12 +56,12 @@ CONTESTS = {
     "pooled": Contest(
         lambda: workloads.minilm(pooled=True),
         _TEXT + batching_peers(1, 4, 32),
-        *(32, 256, True, (), (0.3, 0.6, 0.8, 0.95)),
+        *(32, 256, True, (), (0.3, 0.6, 0.75, 0.9)),
     ),
     "json": Contest(
         lambda: workloads.minilm(pooled=False), _TEXT + batching_peers(1, 4), 32, 128, True
     ),
-    "resnet": Contest(workloads.resnet, [OURS, FASTAPI, *batching_peers(1, 8)], 8, 24, True),
+    "resnet": Contest(workloads.resnet, [OURS, FASTAPI, *batching_peers(1, 8)], 8, 16, True),
     "large": Contest(
         workloads.identity, [OURS, ECHO, FASTAPI, *batching_peers(1, workers=_CORES)], 2, 10, False
     ),
@@ -89,23 +96,46 @@ def hold(contest, rounds, seconds, only=None):
         best_size = bare.best_size()
         stack.callback(os.sched_setaffinity, 0, allowed)
         os.sched_setaffinity(0, allowed[1:] if contest.one_core and allowed[1:] else allowed)
-        for _ in range(rounds):
+        # A collection in the load generator would pass for a server's stall.
+        gc.freeze()
+        racing = servers
+        for round in range(rounds):
+            if round == SCREENING_ROUNDS:
+                racing = _still_racing(servers, _medians(samples))
             for name, size in ((BARE, best_size), (BARE_SINGLY, 1)):
                 rate, cpu = bare.measure(size, seconds)
                 samples[name]["rate"].append(rate)
                 samples[name]["cpu"].append(cpu)
-            for server in servers:
+            for server in racing:
                 with server.turn():
                     for figure, value in _turn(contest, workload, server, seconds).items():
                         samples[server.contender.name][figure].append(value)
-        figures = {
-            name: {figure: statistics.median(values) for figure, values in own.items()}
-            for name, own in samples.items()
-        }
+        figures = _medians(samples)
         # The search for the best batch is brief, and so may have been misled.
         figures[BARE] = max(figures[BARE], figures[BARE_SINGLY], key=lambda own: own["rate"])
         curves = _curves(contest, workload, servers, figures, seconds)
     return Outcome(workload.title, figures, curves, skipped)
+
+
+def _medians(samples):
+    return {
+        name: {figure: statistics.median(values) for figure, values in own.items()}
+        for name, own in samples.items()
+    }
+
+
+def _still_racing(servers, figures):
+    def costs(server):
+        own = figures[server.contender.name]
+        return np.array([1 / own["rate"], own["cpu"], own.get("p50 alone", np.inf)])
+
+    peers = [server for server in servers if server.contender not in (OURS, ECHO)]
+    best = np.min([costs(peer) for peer in peers] or [np.inf], axis=0)
+    return [
+        server
+        for server in servers
+        if server.contender in (OURS, ECHO, FASTAPI) or any(costs(server) < TRAILING * best)
+    ]
 
 
 def _turn(contest, workload, server, seconds):
@@ -140,15 +170,21 @@ def _curves(contest, workload, servers, figures, seconds):
     best = {}
     for server in sorted(servers, key=lambda server: figures[server.contender.name]["rate"]):
         best[server.contender.environment] = server
-    curves = defaultdict(list)
-    for server in best.values():
-        name = server.contender.name
-        requests = workload.requests(server.url, server.contender.wrap)
-        for share in contest.arrivals:
-            rate = share * figures[OURS.name]["rate"]
-            if rate < 1.1 * figures[name]["rate"]:
+    runs = defaultdict(list)
+    for share, seed in itertools.product(contest.arrivals, range(OPEN_LOOP_ROUNDS)):
+        rate = share * figures[OURS.name]["rate"]
+        for server in best.values():
+            if rate < figures[server.contender.name]["rate"]:
+                load = Load(server.url, workload.requests(server.url, server.contender.wrap))
+                # A slow model needs longer to show a tail.
+                duration = seconds * (1.5 if contest.requests else 0.5)
                 with server.turn():
-                    measured = uvloop.run(Load(server.url, requests).open_loop(rate, seconds))
-                if len(measured.answers) == measured.statuses.total():
-                    curves[name].append((measured.rate, measured.latency(99) * 1e3))
+                    measured = uvloop.run(load.open_loop(rate, duration, seed))
+                runs[server.contender.name, rate].append(measured)
+    curves = defaultdict(list)
+    for (name, _), measured in runs.items():
+        if all(len(each.answers) == each.statuses.total() for each in measured):
+            latencies = [took for each in measured for _, _, took in each.answers]
+            rate = len(latencies) / sum(each.seconds for each in measured)
+            curves[name].append((rate, np.percentile(latencies, 99) * 1e3))
     return dict(curves)

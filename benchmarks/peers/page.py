@@ -97,7 +97,7 @@ def plot(outcomes, path):
     from matplotlib.figure import Figure
 
     drawn = [outcome for outcome in outcomes.values() if outcome.curves]
-    figure = Figure(figsize=(5.5 * len(drawn), 4), layout="constrained")
+    figure = Figure(figsize=(5.5 * len(drawn), 4.6), layout="constrained")
     for axes, outcome in zip(figure.subplots(1, len(drawn), squeeze=False)[0], drawn, strict=True):
         for name, points in sorted(outcome.curves.items(), key=lambda curve: curve[0].lower()):
             style = {"color": "black", "linewidth": 2.5} if name == OURS.name else {}
@@ -106,5 +106,5 @@ def plot(outcomes, path):
             title=outcome.title, xlabel="Answers a second", ylabel="p99 latency, ms", yscale="log"
         )
         axes.grid(alpha=0.3)
-        axes.legend()
+        axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.16), ncols=2, fontsize="small")
     figure.savefig(path, dpi=110)
