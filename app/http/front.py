@@ -113,7 +113,7 @@ class Front:
                 timeout = read_deadline(headers[b"x-deadline-ms"])
             except Invalid as error:
                 incoming.error = incoming.error or error
-        call = inference.call(timeout)
+        call = inference.call(timeout, incoming.started)
         with call if self._tracing is None else self._tracing.around(call, incoming):
             if incoming.error or inference.refusing or b"content-encoding" in headers:
                 call.count_under(route.model, route.version)

@@ -17,3 +17,5 @@ class Incoming:
     body: bytes | memoryview = b""
     # What was wrong before the body had even arrived.
     error: RequestError | None = None
+    # When its time began, if it has already been to a worker by the shorter way.
+    started: float | None = None

@@ -59,6 +59,6 @@ def start_repeat(
         else:
             done(incoming, refusal(incoming, ending) if ending else None)
 
-    call.rows = repeat.rows
+    call.rows, incoming.started = repeat.rows, started
     call.submit(berth, deliver)
     return call

@@ -55,16 +55,18 @@ class Call:
     _expired = False
     _task: asyncio.Task[object] | None = None
 
-    def __init__(self, inference: Inference, timeout: float | None) -> None:
+    def __init__(
+        self, inference: Inference, timeout: float | None, started: float | None = None
+    ) -> None:
         self.inference = inference
-        self.started = monotonic()
+        self.started = started or monotonic()
         self.deadline = math.inf if timeout is None else self.started + timeout
         self._open: set[Submission] = set()
 
     def __enter__(self) -> Call:
         self._task = asyncio.current_task()
         self.inference.begin(self)
-        self.arm(self.started)
+        self.arm(monotonic())
         return self
 
     def __exit__(

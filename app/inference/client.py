@@ -76,8 +76,8 @@ class Inference:
         served = ", ".join(names[:10]) + (", ..." if len(names) > 10 else "")
         raise NotFound(f"unknown model '{name[:200]}': this server has {served or 'none'}")
 
-    def call(self, timeout: float | None) -> Call:
-        return Call(self, timeout)
+    def call(self, timeout: float | None, started: float | None = None) -> Call:
+        return Call(self, timeout, started)
 
     async def ask(self, question: messages.Question, *arguments: str) -> bytes:
         id = next(self._question_ids)

@@ -4,6 +4,8 @@ import asyncio
 import http.client
 import json
 import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import numpy as np
@@ -18,7 +20,7 @@ from app.protocol.exchange import Reply
 from app.protocol.repeats import Answered, remember
 from tests import traps
 from tests.graphs import build, constant, node, save, tensor
-from tests.serving import serving, wait_until
+from tests.serving import infer_body, outputs_of, serving, wait_until
 from tests.traps import assert_right, metric, post
 from workers.findings import Findings, TensorSpec
 from workers.recipe import Recipe
@@ -38,12 +40,18 @@ MIXED = build(
     [tensor("100%", "FP32", ["n", 2]), tensor("y", "FP32", ["n", 2]), tensor("z", "INT8", ["n"])],
     [constant("table", [10, 20, 30])],
 )
-# As wide as its input, until a value passes 1000.
+# As wide as its input, as it declares, until a value passes 1000.
 SHRINKING = build(
     [node("Less", ["x", "limit"], ["keep"]), node("Compress", ["x", "keep"], ["y"])],
     [tensor("x", "FP32", [2])],
-    [tensor("y", "FP32", [None])],
+    [tensor("y", "FP32", [2])],
     [constant("limit", 1000)],
+)
+# ONNX Runtime raises for a divisor of 0, and the lowest integer over -1 is a hardware fault.
+DIVIDING = build(
+    [node("Div", ["x", "divisor"], ["y"])],
+    [tensor("x", "INT32", ["n"]), tensor("divisor", "INT32", ["n"])],
+    [tensor("y", "INT32", ["n"])],
 )
 BODY = (
     '{"inputs": [{"name": "ids", "datatype": "INT64", "shape": [1, 2], "data": [%s]}, '
@@ -232,3 +240,41 @@ def test_a_repeat_that_outlives_its_deadline_gets_504_once(server):
     assert response.status_code == 504
     assert server.http.post(PATH, content=body).json()["outputs"][1]["data"] == [3, 6]
     assert metric(server, "ortserve_requests_total", model="mixed") == before + 2
+
+
+@pytest.mark.parametrize(("bad", "status"), [((1, 0), 400), ((-(2**31), -1), 500)])
+async def test_a_repeat_that_the_model_rejects_or_dies_of_fails_alone(tmp_path, bad, status):
+    def divide(client, x, divisor):
+        body = infer_body(x=np.array([x], "i4"), divisor=np.array([divisor], "i4"))
+        return client.post("/v2/models/dividing/infer", json=body)
+
+    with serving(save(DIVIDING, tmp_path / "dividing.onnx")) as server:
+        for _ in range(3):
+            assert divide(server.http, 6, 3).status_code == 200
+        (worker,) = server.children("workers")
+        worker.suspend()
+        async with server.async_client() as client:
+            good = [asyncio.ensure_future(divide(client, 3 * n, 3)) for n in range(6)]
+            await traps.until(lambda: metric(server, "ortserve_queue_depth"))
+            culprit = asyncio.ensure_future(divide(client, *bad))
+            await asyncio.sleep(0.3)
+            worker.resume()
+            assert (await culprit).status_code == status
+            answers = [outputs_of(reply)["y"].item() for reply in await asyncio.gather(*good)]
+        assert answers == list(range(6))
+        assert metric(server, "ortserve_requests_total") == 10
+        assert server.http.get("/status").json()["ingresses"][0]["bytes_held"] == 0
+
+
+def test_a_repeat_that_must_go_the_full_way_after_all_keeps_its_first_clock(tmp_path):
+    with serving(save(SHRINKING, tmp_path / "m.onnx")) as server, ThreadPoolExecutor() as pool:
+        for _ in range(3):
+            server.infer("m", x=np.array([1, 2], "f4"))
+        (worker,) = server.children("workers")
+        worker.suspend()
+        answer = pool.submit(server.infer, "m", x=np.array([1, 2000], "f4"))
+        wait_until(lambda: server.http.get("/status").json()["ingresses"][0]["bytes_held"])
+        time.sleep(1)
+        worker.resume()
+        assert answer.result()["y"].tolist() == [1]
+        assert metric(server, "ortserve_request_seconds_sum") >= 1
