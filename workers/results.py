@@ -1,6 +1,5 @@
 """Reads a job's inputs from its slot, and puts its outputs where its ingress will find them."""
 
-import math
 import mmap
 import os
 import socket
@@ -10,10 +9,11 @@ from functools import lru_cache
 import numpy as np
 from msgspec import Raw, msgpack
 
-from workers.arena import Arena, aligned, create_memory, read_tensor
+from workers.arena import Arena, create_memory, read_tensor
 from workers.messages import Job, Placed, Result
+from workers.placing import in_a_row, numbers_in_a_row
 from workers.runner import Item, OutputLayout
-from workers.tensors import DATATYPES, DTYPES, Array, Tensors, pack_strings
+from workers.tensors import DATATYPES, Array, Tensors, pack_strings
 
 # Up to this size, outputs that outgrow their room travel in the message.
 MESSAGE_BYTES = 16 * 1024
@@ -84,16 +84,15 @@ class SlotItem(Item):
 
     def _place(self, outputs: Tensors, chutes: Sequence[socket.socket]) -> Result:
         job = self._job
-        placed, sources, end = [], [], 0
+        tensors, sources = [], []
         for name in job.wanted:
             source = array = outputs[name]
             datatype = DATATYPES[array.dtype]
             if datatype == "BYTES":
                 source = np.frombuffer(pack_strings(array), np.uint8)
-            end = aligned(end)
-            placed.append(Placed(name, datatype, array.shape, end, source.nbytes))
+            tensors.append((name, datatype, array.shape, source.nbytes))
             sources.append(source)
-            end += source.nbytes
+        placed, end = in_a_row(tensors)
         if end <= job.room_size:
             _write(self._arena.memory, job.room_offset, placed, sources)
             return Result(placed, "room")
@@ -136,11 +135,7 @@ class Items:
 
 @lru_cache(4096)
 def _in_room(layout: OutputLayout) -> tuple[list[Placed], int, Raw]:
-    placed, end = [], 0
-    for name, datatype, shape in layout:
-        size = math.prod(shape) * DTYPES[datatype].itemsize
-        placed.append(Placed(name, datatype, shape, aligned(end), size))
-        end = aligned(end) + size
+    placed, end = numbers_in_a_row(layout)
     return placed, end, Raw(_encode(Result(placed, "room")))
 
 

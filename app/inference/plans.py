@@ -8,7 +8,8 @@ from app.inference import checks
 from app.models.entry import ServedModel
 from workers.arena import aligned
 from workers.findings import Findings
-from workers.tensors import DATATYPES, DTYPES, Shape, Tensors, pack_strings
+from workers.placing import numbers_in_a_row
+from workers.tensors import DATATYPES, Shape, Tensors, pack_strings
 
 # A part shorter than this costs more in messages than another worker gains.
 SHORTEST_PART_SECONDS = 0.002
@@ -122,9 +123,9 @@ def _rows_per_part(served: ServedModel, rows: int, length: int) -> int:
 
 
 def _room(findings: Findings, shapes: dict[str, Shape], wanted: tuple[str, ...]) -> int:
-    """Bytes for the outputs of predictable size, laid out as a worker does."""
+    """Bytes for the outputs of predictable size."""
     datatypes = {spec.name: spec.datatype for spec in findings.outputs}
-    end = 0
+    outputs = []
     for name in wanted:
         template = findings.output_shapes.get(name)
         if template is None or datatypes[name] == "BYTES":
@@ -133,6 +134,7 @@ def _room(findings: Findings, shapes: dict[str, Shape], wanted: tuple[str, ...])
             sizes = [dim if isinstance(dim, int) else shapes[dim[0]][dim[1]] for dim in template]
         except LookupError:
             continue  # It follows an optional input that is absent, or one of another rank.
-        end = aligned(end) + math.prod(sizes) * DTYPES[datatypes[name]].itemsize
+        outputs.append((name, datatypes[name], tuple(sizes)))
+    _, end = numbers_in_a_row(outputs)
     # The parts of a lone output lie end to end, so that joining them copies nothing.
     return end if len(wanted) == 1 else aligned(end)

@@ -21,6 +21,7 @@ from app.inference.plans import Plan
 from app.inference.slots import Slot
 from workers.arena import aligned
 from workers.messages import Job, Part, Placed, Rejection, Result
+from workers.placing import numbers_in_a_row
 from workers.tensors import DATATYPES, DTYPES, Array, Tensors
 
 if TYPE_CHECKING:
@@ -30,10 +31,7 @@ _encode = msgspec.msgpack.encode
 
 
 def _laid_out(tensors: Tensors) -> tuple[list[Placed], int]:
-    placed, end = [], 0
-    for name, array in tensors.items():
-        placed.append(Placed(name, DATATYPES[array.dtype], array.shape, aligned(end), array.nbytes))
-        end = aligned(end) + array.nbytes
+    placed, end = numbers_in_a_row((n, DATATYPES[a.dtype], a.shape) for n, a in tensors.items())
     return placed, aligned(end)
 
 
