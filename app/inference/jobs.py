@@ -99,7 +99,7 @@ class Jobs:
         if idle := self._berths.get(layout):
             self._spare_bytes += layout.size + BERTH_BYTES
             return idle.pop()
-        return Berth(layout, self._slots.allocate(layout.size), next(self._ids), self._arena)
+        return Berth(layout, self._slots.allocate(layout.size), self._arena)
 
     def return_berth(self, berth: Berth) -> None:
         layout = berth.layout

@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from app.inference.client import Inference
 
 _encode = msgspec.msgpack.encode
+# Beyond the id of any other job.
+_FIRST_BERTH_ID = 1 << 60
 
 
 def _laid_out(tensors: Tensors) -> tuple[list[Placed], int]:
@@ -54,8 +56,10 @@ class Layout:
 class Berth:
     __slots__ = ("inputs", "layout", "memory", "outputs", "part", "slot")
 
-    def __init__(self, layout: Layout, slot: Slot, id: int, arena: int) -> None:
+    def __init__(self, layout: Layout, slot: Slot, arena: int) -> None:
         plan, start = layout.plan, slot.offset
+        # Named by its place, so that a worker knows a berth that is made anew, and keeps no more.
+        id = _FIRST_BERTH_ID + start
         self.layout = layout
         self.slot = slot
         self.memory = slot.data

@@ -75,6 +75,10 @@ def server(tmp_path_factory):
         yield server
 
 
+def bytes_held(server):
+    return server.http.get("/status").json()["ingresses"][0]["bytes_held"]
+
+
 def assert_same_both_ways(server, body, headers=(), path=PATH):
     short = server.http.post(path, content=body, headers=dict(headers))
     full = server.http.post(path, content=body, headers=dict(headers) | FULL_WAY)
@@ -181,7 +185,7 @@ def test_a_rejection_a_deadline_and_a_hang_up_are_each_counted_once(server):
     worker.resume()
     assert_right(post(server.http, 4), 4)
     assert np.subtract(counts(), before).tolist() == [1, 1, 1, 1]
-    assert server.http.get("/status").json()["ingresses"][0]["bytes_held"] == 0
+    assert bytes_held(server) == 0
 
 
 @pytest.mark.parametrize(
@@ -227,7 +231,7 @@ def test_the_last_connection_to_hang_up_keeps_no_slot(tmp_path):
         wait_until(lambda: metric(server, "ortserve_requests_total", outcome="cancelled"))
         worker.resume()
         wait_until(lambda: metric(server, "ortserve_batch_rows_count") == 4)
-        assert server.http.get("/status").json()["ingresses"][0]["bytes_held"] == 0
+        assert bytes_held(server) == 0
 
 
 def test_a_repeat_that_outlives_its_deadline_gets_504_once(server):
@@ -254,16 +258,17 @@ async def test_a_repeat_that_the_model_rejects_or_dies_of_fails_alone(tmp_path, 
         (worker,) = server.children("workers")
         worker.suspend()
         async with server.async_client() as client:
-            good = [asyncio.ensure_future(divide(client, 3 * n, 3)) for n in range(6)]
-            await traps.until(lambda: metric(server, "ortserve_queue_depth"))
+            good = [asyncio.ensure_future(divide(client, 0, 3))]
+            await traps.until(lambda: bytes_held(server))
             culprit = asyncio.ensure_future(divide(client, *bad))
-            await asyncio.sleep(0.3)
+            good += [asyncio.ensure_future(divide(client, 3 * n, 3)) for n in range(1, 6)]
+            await traps.until(lambda: metric(server, "ortserve_queue_depth") == 6)
             worker.resume()
             assert (await culprit).status_code == status
             answers = [outputs_of(reply)["y"].item() for reply in await asyncio.gather(*good)]
         assert answers == list(range(6))
         assert metric(server, "ortserve_requests_total") == 10
-        assert server.http.get("/status").json()["ingresses"][0]["bytes_held"] == 0
+        assert bytes_held(server) == 0
 
 
 def test_a_repeat_that_must_go_the_full_way_after_all_keeps_its_first_clock(tmp_path):
@@ -273,7 +278,7 @@ def test_a_repeat_that_must_go_the_full_way_after_all_keeps_its_first_clock(tmp_
         (worker,) = server.children("workers")
         worker.suspend()
         answer = pool.submit(server.infer, "m", x=np.array([1, 2000], "f4"))
-        wait_until(lambda: server.http.get("/status").json()["ingresses"][0]["bytes_held"])
+        wait_until(lambda: bytes_held(server))
         time.sleep(1)
         worker.resume()
         assert answer.result()["y"].tolist() == [1]
