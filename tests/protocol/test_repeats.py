@@ -50,8 +50,8 @@ SHRINKING = build(
 # ONNX Runtime raises for a divisor of 0, and the lowest integer over -1 is a hardware fault.
 DIVIDING = build(
     [node("Div", ["x", "divisor"], ["y"])],
-    [tensor("x", "INT32", ["n"]), tensor("divisor", "INT32", ["n"])],
-    [tensor("y", "INT32", ["n"])],
+    [tensor("x", "INT64", ["n"]), tensor("divisor", "INT64", ["n"])],
+    [tensor("y", "INT64", ["n"])],
 )
 BODY = (
     '{"inputs": [{"name": "ids", "datatype": "INT64", "shape": [1, 2], "data": [%s]}, '
@@ -246,10 +246,10 @@ def test_a_repeat_that_outlives_its_deadline_gets_504_once(server):
     assert metric(server, "ortserve_requests_total", model="mixed") == before + 2
 
 
-@pytest.mark.parametrize(("bad", "status"), [((1, 0), 400), ((-(2**31), -1), 500)])
+@pytest.mark.parametrize(("bad", "status"), [((1, 0), 400), ((-(2**63), -1), 500)])
 async def test_a_repeat_that_the_model_rejects_or_dies_of_fails_alone(tmp_path, bad, status):
     def divide(client, x, divisor):
-        body = infer_body(x=np.array([x], "i4"), divisor=np.array([divisor], "i4"))
+        body = infer_body(x=np.array([x], "i8"), divisor=np.array([divisor], "i8"))
         return client.post("/v2/models/dividing/infer", json=body)
 
     with serving(save(DIVIDING, tmp_path / "dividing.onnx")) as server:

@@ -19,6 +19,7 @@ _LENGTHS = (32, 128, 512)
 _REPEAT_UNDER_SECONDS = 0.01
 # Once a batch takes this long, and many times the smallest, larger ones teach nothing new.
 _ENOUGH_SECONDS, _ENOUGH_RATIO = 0.002, 30
+_MOST_TURNS = 12
 
 
 def time_batches(runner: Runner, findings: Findings, sample: str | None) -> list[Timing]:
@@ -31,7 +32,7 @@ def time_batches(runner: Runner, findings: Findings, sample: str | None) -> list
     timings: list[Timing] = []
     end = time.monotonic() + _BUDGET_SECONDS
     expected = 0.0
-    smallest: Tensors = {}
+    smallest: dict[int, Tensors] = {}
     for units, count, length in sizes:
         if timings:
             last = timings[-1]
@@ -52,13 +53,25 @@ def time_batches(runner: Runner, findings: Findings, sample: str | None) -> list
             raise_if_device_failed(error)
             continue
         timings.append(Timing(count, length, seconds))
-        smallest = smallest or feed
-    if len(timings) > 1 and timings[0].seconds < _BUDGET_SECONDS / 4:
-        # The first runs are slow, and whatever they add to the smallest batch would pass for a
-        # launch cost that merging saves.
-        seconds = min(timings[0].seconds, _time(runner, smallest, wanted, cold=True))
-        timings[0] = replace(timings[0], seconds=seconds)
+        if length == timings[0].length and len(smallest) < 2:
+            smallest[len(timings) - 1] = feed
+    if len(smallest) == 2:
+        _time_again(runner, smallest, wanted, timings)
     return timings
+
+
+def _time_again(
+    runner: Runner, feeds: dict[int, Tensors], wanted: list[str], timings: list[Timing]
+) -> None:
+    """The two smallest batches give the launch cost, and so decide how much is ever merged.
+
+    It is a small difference of their times, which one interruption would erase or double.
+    """
+    turn = sum(timings[index].seconds for index in feeds)
+    for _ in range(min(_MOST_TURNS, int(_BUDGET_SECONDS / 2 / turn))):
+        for index, feed in feeds.items():
+            seconds = min(timings[index].seconds, _time(runner, feed, wanted, cold=False))
+            timings[index] = replace(timings[index], seconds=seconds)
 
 
 def _rows_to_time(findings: Findings, sample: str | None) -> list[Tensors]:
