@@ -148,6 +148,10 @@ def _companions(chosen: Lane, placement: Placement) -> list[Lane]:
         full, launch, row_seconds = placement.rate(top.longest)
         best, best_start, rows = inf, end, 0
         for start in range(end, -1, -1):
+            # Once a lane's padding costs more than a launch, it and all shorter ones stay apart.
+            shorter = 1 - lanes[start].longest / top.longest
+            if lanes[start].rows * shorter * row_seconds > launch:
+                break
             rows += lanes[start].rows
             seconds = least[start] + rows * row_seconds + launch * max(1.0, rows / full)
             if seconds <= best:

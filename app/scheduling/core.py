@@ -76,6 +76,9 @@ class Scheduler:
             state.placements.remove(host.placements[model])
         costs = Costs(timings, self._request_seconds)
         placement = Placement(state, host, costs, depth, Buckets(buckets))
+        if placement.buckets:
+            # The worker rounds lengths up to these classes, so finer ones would save nothing.
+            state.lanes.halvings = 1
         host.placements[model] = placement
         state.placements.append(placement)
         state.forget()

@@ -17,11 +17,11 @@ _ERRORS_KEPT = 64
 _LEAST_MARGIN, _FIRST_MARGIN, _MOST_MARGIN = 1.02, 1.1, 1.5
 
 
-def length_class(length: int) -> int:
-    """The next of 8, 12, 16, 24, 32, 48 and so on."""
+def length_class(length: int, halvings: int = 1) -> int:
+    """The next of 8, 12, 16, 24, 32, 48 and so on. Each further halving doubles the classes."""
     if length <= 8:
         return 8
-    shift = (length - 1).bit_length() - 2
+    shift = (length - 1).bit_length() - 1 - halvings
     return (((length - 1) >> shift) + 1) << shift
 
 

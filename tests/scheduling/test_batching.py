@@ -176,6 +176,15 @@ def test_lengths_run_in_order_of_arrival_unless_a_deadline_is_in_danger(timeout,
     assert [batch.length for batch in rig.drain()] == lengths
 
 
+@pytest.mark.parametrize(("buckets", "lengths"), [((), [34, 48]), ([(64, 48)], [48])])
+def test_close_lengths_stay_apart_unless_a_bucket_would_pad_them_anyway(buckets, lengths):
+    rig = Rig(cpu_text, buckets=buckets)
+    rig.scheduler.place(0, 0, [(1, 48, 0.02), (4, 48, 0.05)], buckets=buckets)
+    rig.queue(8, length=34)
+    rig.queue(8, length=48)
+    assert [batch.length for batch in rig.drain()] == lengths
+
+
 STEPS = [(rows, 1) for rows in (1, 2, 4, 8, 16, 32, 64, 128)]
 
 
