@@ -9,6 +9,8 @@ from collections.abc import Iterable
 
 # Keeps ratios finite where a clock was too coarse to see a batch.
 SHORTEST = 1e-7
+# A row's cost for each unit is taken to grow up to about this many times the longest timed length.
+_FARTHEST = 8
 
 
 class Curve:
@@ -34,7 +36,8 @@ class Curve:
         beyond = (length - lengths[above]) / (lengths[above] - lengths[above - 1])
         if beyond > 0:
             # Two close lengths say little about one far away: their difference may be noise.
-            return longer + max(0.0, longer - shorter) * min(beyond, length / lengths[above])
+            reach = min(beyond, length / lengths[above], _FARTHEST)
+            return longer + max(0.0, longer - shorter) * reach
         return longer + (longer - shorter) * beyond
 
     def covers(self, rows: int, length: int) -> bool:
@@ -44,7 +47,9 @@ class Curve:
 
     def extend(self, rows: int, length: int, seconds: float) -> None:
         nearest = min(self._lengths, key=lambda timed: max(timed / length, length / timed))
-        self._points[nearest][rows * length] = max(SHORTEST, seconds)
+        # Put on a far shorter line, it would be extrapolated from there once more.
+        line = self._points.setdefault(length if length > 2 * nearest else nearest, {})
+        line[rows * length] = max(SHORTEST, seconds)
         self._fit()
 
     def _along(self, line: int, units: int) -> float:

@@ -93,3 +93,10 @@ def test_a_model_with_no_timings_learns_to_batch_despite_a_cold_start():
     batch = rig.drain()[-2]
     assert batch.rows > 200
     assert batch.predicted == pytest.approx(resnet(batch.rows), rel=0.1)
+
+
+def test_noise_between_short_rows_is_not_blown_up_to_a_huge_one():
+    costs = Costs([(1, 128, 10e-6), (4, 128, 10e-6), (1, 512, 10e-6), (4, 512, 12e-6)], 0)
+    assert costs.typical(1, 16_000_000) < 0.1
+    costs.learn(1, 16_000_000, 1, 0.03, now=1)
+    assert costs.typical(1, 16_000_000) == pytest.approx(0.03)
