@@ -41,8 +41,9 @@ def take(
             _expire(relative, placement, now, expired)
         if not lane.requests:
             continue
-        if batch := _form(_most_urgent(lane, placement, now), placement, seconds, now):
-            lanes.serve(lane, batch)
+        urgent = _most_urgent(lane, placement, now)
+        if batch := _form(urgent or lane, placement, seconds, now):
+            lanes.serve(lane, batch, as_one=urgent is not None)
             return batch, wake_at
         # What is late on this worker is left to a faster one.
         if placement.worker.flights or len(passed) == _MOST_LANES_PASSED:
@@ -51,16 +52,16 @@ def take(
     return [], wake_at
 
 
-def _most_urgent(lane: Lane, placement: Placement, now: float) -> Lane:
-    """While no deadline is in danger, a lane's turn goes to the length that has waited longest.
+def _most_urgent(lane: Lane, placement: Placement, now: float) -> Lane | None:
+    """While no deadline is in danger, all lengths share one turn, and the most urgent takes it.
 
     By turns alone, the commonest lengths would wait for several rounds and set the tail latency.
     """
     if len(lane.family) == 1:
-        return lane
+        return None
     first = min(lane.family.values(), key=lambda relative: urgency(relative.requests[0]))
     slack = first.requests[0].deadline - max(now, placement.worker.free_at)
-    return first if _AMPLE_BACKLOGS * placement.model.lanes.backlog < slack < inf else lane
+    return first if _AMPLE_BACKLOGS * placement.model.lanes.backlog < slack < inf else None
 
 
 def _form(lane: Lane, placement: Placement, seconds: float, now: float) -> list[Request]:

@@ -103,20 +103,28 @@ class Lanes:
             if not lane.family:
                 del self._families[lane.key]
 
-    def serve(self, chosen: Lane, requests: list[Request]) -> None:
-        """Take out a batch. Its lanes, and the lane whose turn it was, go to the back."""
+    def serve(self, chosen: Lane, requests: list[Request], as_one: bool) -> None:
+        """Take out a batch. Its lanes and the chosen one go to the back; `as_one`, all its kin."""
         runs: dict[Lane, list[Request]] = {chosen: []}
         if len(chosen.family) == 1:
             runs[chosen] = requests
         else:
             for request in requests:
                 runs.setdefault(request.place, []).append(request)
+            # Close lengths share their turn, or a model's many lanes would crowd out other work.
+            served = {length_class(lane.length_class) for lane in runs}
+            for lane in sorted(chosen.family.values(), key=attrgetter("turn")):
+                if as_one or length_class(lane.length_class) in served:
+                    self._send_back(lane)
         for lane, run in runs.items():
             if run:
                 self.remove(run)
             if lane.requests:
-                lane.turn = next(self._turns)
-                self.by_wait.move_to_end(lane)
+                self._send_back(lane)
+
+    def _send_back(self, lane: Lane) -> None:
+        lane.turn = next(self._turns)
+        self.by_wait.move_to_end(lane)
 
     def drain(self) -> list[Request]:
         requests = []

@@ -1,3 +1,5 @@
+from math import inf
+
 import pytest
 
 from tests.scheduling.rig import Rig, cpu_text, gpu_text, resnet, tiny
@@ -183,6 +185,18 @@ def test_close_lengths_stay_apart_unless_a_bucket_would_pad_them_anyway(buckets,
     rig.queue(8, length=34)
     rig.queue(8, length=48)
     assert [batch.length for batch in rig.drain()] == lengths
+
+
+@pytest.mark.parametrize("other", [{"model": 1}, {"length": 16}], ids=["model", "live request"])
+@pytest.mark.parametrize(("timeout", "turns"), [(600, 1), (inf, 2)])
+def test_many_close_lengths_hold_other_work_up_for_few_turns(other, timeout, turns):
+    rig = Rig(cpu_text, max_rows=2)
+    rig.add_model(1, tiny)
+    for length in range(33, 65):
+        rig.queue(4, length=length, timeout=timeout)
+    [request] = rig.queue(timeout=300, **other)
+    # Their lanes are eight, in the classes of 48 and 64.
+    assert any(request in batch.requests for batch in rig.drain()[: turns + 1])
 
 
 STEPS = [(rows, 1) for rows in (1, 2, 4, 8, 16, 32, 64, 128)]

@@ -56,7 +56,10 @@ def time_batches(runner: Runner, findings: Findings, sample: str | None) -> list
         if length == timings[0].length and len(smallest) < 2:
             smallest[len(timings) - 1] = feed
     if len(smallest) == 2:
-        _time_again(runner, smallest, wanted, timings)
+        try:
+            _time_again(runner, smallest, wanted, timings)
+        except Exception as error:  # The first timings stand.
+            raise_if_device_failed(error)
     return timings
 
 
