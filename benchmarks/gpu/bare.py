@@ -11,6 +11,7 @@ import time
 import numpy as np
 
 from workers import forms, gpu
+from workers.faults import LoadError, plain_words
 from workers.findings import Findings
 from workers.gpu.bound import run_options
 
@@ -64,18 +65,25 @@ class Bare:
         self._workload = workload
         self._graphs = itertools.count(1)
         self._turns = []
-        unknown, sessions = Findings(inputs=(), outputs=()), {}
-        for form in ("plain", *forms.candidates(recipe.path, recipe, unknown, device)):
-            if ("fp16" in form) == (recipe.precision == "fp16"):
-                findings = Findings(inputs=(), outputs=(), form=form)
-                options = self._seam.provider_options(graphs=True)
-                sessions[form] = forms.open_form(recipe.path, recipe, findings, device, options)
+        unknown, sessions, speeds = Findings(inputs=(), outputs=()), {}, {}
 
         def rate(form, rows):
             self._prepare(sessions[form], rows)
             return self.rate(seconds)
 
-        self.form = max(sessions, key=lambda form: rate(form, sizes[len(sizes) // 2]))
+        for form in ("plain", *forms.candidates(recipe.path, recipe, unknown, device)):
+            if ("fp16" in form) == (recipe.precision == "fp16"):
+                findings = Findings(inputs=(), outputs=(), form=form)
+                options = self._seam.provider_options(graphs=True)
+                try:
+                    sessions[form] = forms.open_form(recipe.path, recipe, findings, device, options)
+                    speeds[form] = rate(form, sizes[len(sizes) // 2])
+                except (AssertionError, LoadError, RuntimeError) as error:
+                    self._seam.drain()
+                    print(f"Bare cannot use the form {form}: {plain_words(error)[:300]}")
+        if not speeds:
+            raise RuntimeError("no form runs bare with CUDA graphs")
+        self.form = max(speeds, key=speeds.get)
         self.rates = {rows: rate(self.form, rows) for rows in sorted(sizes, reverse=True)}
         self._prepare(sessions[self.form], max(self.rates, key=self.rates.get))
 

@@ -29,7 +29,9 @@ class Crowd:
         runs = [self._pool.submit(_run, url, requests, share, seconds) for _ in range(self._size)]
 
         def rate():
-            starts, finishes = zip(*(run.result() for run in runs), strict=True)
+            starts, finishes, limits = zip(*(run.result() for run in runs), strict=True)
+            if any(limits):
+                print("The load generator was the limit in one of the next line's turns.")
             start, end = max(starts) + seconds / 4, min(starts) + seconds
             if end <= start:
                 raise RuntimeError("the load generators did not run at the same time")
@@ -51,4 +53,5 @@ def _run(url, requests, connections, seconds):
     if len(measured.answers) != measured.statuses.total():
         raise RuntimeError(f"requests failed: {measured.statuses}")
     started = min(due for _, due, _ in measured.answers)
-    return started, [due + took for _, due, took in measured.answers]
+    finishes = [due + took for _, due, took in measured.answers]
+    return started, finishes, measured.generator_is_the_limit()

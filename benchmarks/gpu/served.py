@@ -15,6 +15,7 @@ from benchmarks.gpu.bare import Bare
 from benchmarks.gpu.crowd import Crowd
 from benchmarks.peers.contenders import FASTAPI, OURS, start
 from benchmarks.workloads import INFER, Workload
+from workers.gpu import tensorrt
 from workers.recipe import Recipe
 from workers.rewrites import rewritten
 
@@ -58,12 +59,20 @@ def compare(images, text, device):
         effort, precisions = Effort(1, 1), ("fp32",)
         models = [(p, [replace(t[-1], connections=2, sizes=(2, 4))]) for p, t in models]
     lines = [COLUMNS, ("---", *["--:"] * (len(COLUMNS) - 1))]
+    failures = []
     with contextlib.closing(Crowd()) as crowd:
         for path, traffics in models:
             for precision in precisions:
                 recipe = Recipe(name="model", path=str(path), precision=precision)
-                lines += _contest(recipe, traffics, device, crowd, effort)
+                try:
+                    lines += _contest(recipe, traffics, device, crowd, effort)
+                except RuntimeError as error:
+                    failures.append(f"{traffics[0].title}, {precision}: {error}")
     print("", *(f"| {' | '.join(line)} |" for line in lines), sep="\n")
+    if tensorrt.version():
+        print("TensorRT is installed: ortserve may have used it, and bare has not.")
+    if failures:
+        raise SystemExit("\n".join(failures))
 
 
 def _contest(recipe, traffics, device, crowd, effort):

@@ -11,7 +11,7 @@ from pathlib import Path
 from app.machine.limits import raise_descriptor_limit
 from benchmarks.hardware import describe
 from benchmarks.peers import page
-from benchmarks.peers.contests import CONTESTS, hold
+from benchmarks.peers.contests import CONTESTS, SCREENING_ROUNDS, hold
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -33,7 +33,10 @@ for name in arguments.workloads or CONTESTS:
 print(page.targets(outcomes))
 
 if arguments.write:
-    heading = f"Measured on {describe()}, with no GPU; medians of {arguments.rounds} rounds."
+    heading = (
+        f"Measured on {describe()}, with no GPU. Medians of {arguments.rounds} rounds, or of "
+        f"{SCREENING_ROUNDS} for a setting that trailed."
+    )
     parts = [heading, page.targets(outcomes), *map(page.table, outcomes.values())]
     text = (DOCS / "performance.md").read_text()
     between = re.compile(r"(?<=<!-- peers -->\n).*(?=<!-- end of peers -->)", re.S)

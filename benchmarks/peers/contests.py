@@ -76,6 +76,8 @@ class Outcome:
     # By server: (answers a second, p99 in ms) under open-loop arrivals.
     curves: dict[str, list[tuple[float, float]]] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)
+    # Open-loop points at which a request failed.
+    unplotted: list[str] = field(default_factory=list)
 
 
 def hold(contest, rounds, seconds, only=None):
@@ -113,8 +115,8 @@ def hold(contest, rounds, seconds, only=None):
         figures = _medians(samples)
         # The search for the best batch is brief, and so may have been misled.
         figures[BARE] = max(figures[BARE], figures[BARE_SINGLY], key=lambda own: own["rate"])
-        curves = _curves(contest, workload, servers, figures, seconds)
-    return Outcome(workload.title, figures, curves, skipped)
+        curves, unplotted = _curves(contest, workload, servers, figures, seconds)
+    return Outcome(workload.title, figures, curves, skipped, unplotted)
 
 
 def _medians(samples):
@@ -181,10 +183,12 @@ def _curves(contest, workload, servers, figures, seconds):
                 with server.turn():
                     measured = uvloop.run(load.open_loop(rate, duration, seed))
                 runs[server.contender.name, rate].append(measured)
-    curves = defaultdict(list)
-    for (name, _), measured in runs.items():
+    curves, unplotted = defaultdict(list), []
+    for (name, offered), measured in runs.items():
         if all(len(each.answers) == each.statuses.total() for each in measured):
             latencies = [took for each in measured for _, _, took in each.answers]
             rate = len(latencies) / sum(each.seconds for each in measured)
             curves[name].append((rate, np.percentile(latencies, 99) * 1e3))
-    return dict(curves)
+        else:
+            unplotted.append(f"{name} at {offered:.0f} a second")
+    return dict(curves), unplotted

@@ -25,6 +25,7 @@ def table(outcome):
         cells = [_number(figures[k] * _COLUMNS[k][1]) if k in figures else "" for k in columns]
         lines.append(f"| {'**ortserve**' if name == OURS.name else name} | {' | '.join(cells)} |")
     notes = [f"\nSkipped: {name} ({why[:160]})." for name, why in outcome.skipped.items()]
+    notes += [f"\nNot in the plot, since requests failed: {what}." for what in outcome.unplotted]
     return "\n".join(lines + notes)
 
 
