@@ -13,6 +13,8 @@ class Declared(Struct, frozen=True, kw_only=True):
     # An .npz file of inputs that the model accepts, for one that random inputs cannot run.
     sample: str | None = None
     max_rows: int | None = None
+    # Shapes of one row that requests will have, by input. Entry i of each list is one request's.
+    shapes: dict[str, tuple[tuple[int, ...], ...]] = {}
 
 
 class Reduction(Struct, frozen=True, kw_only=True):
@@ -44,6 +46,10 @@ class Recipe(Struct, frozen=True, kw_only=True):
     tf32: bool = True
     # Which faster forms to try: "auto" is all of them on a GPU, and none on a CPU.
     forms: Literal["auto", "all", "none"] = "auto"
+    # Whether a GPU takes batches through fixed buffers and CUDA graphs, where the model allows it.
+    binding: bool = True
+    # An image's (channels, height, width) by preprocessor_config.json. It may fit no input.
+    image_shape: tuple[int, int, int] | None = None
     graph_level: Literal["all", "extended", "basic", "none"] = "all"
     # ONNX Runtime settings, under the names that Triton's `parameters` give them.
     parameters: dict[str, str] = {}
