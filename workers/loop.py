@@ -11,9 +11,10 @@ from time import monotonic
 import msgspec
 
 from workers import loading
-from workers.faults import LoadError, classify
+from workers.faults import DeviceError, LoadError, classify
 from workers.logs import log
 from workers.messages import (
+    BucketsAdded,
     Fault,
     FromWorker,
     Load,
@@ -25,7 +26,7 @@ from workers.messages import (
     ToWorker,
 )
 from workers.results import Items, SlotItem
-from workers.runner import Device, Runner, Running
+from workers.runner import Adaptive, Device, Runner, Running
 
 # While the device computes, how often the pipe is checked for a batch to start beside it.
 OVERLAP_POLL_SECONDS = 50e-6
@@ -45,6 +46,7 @@ class Loop:
         self._chutes = chutes
         self._items = Items(device.arenas)
         self._runners: dict[int, Runner] = {}
+        self._adaptive: dict[int, Adaptive] = {}
         self._running: deque[tuple[Running, list[SlotItem], float]] = deque()
         self._last_finish = 0.0
 
@@ -57,11 +59,14 @@ class Loop:
             for message in _decode(self._pipe.recv_bytes()):
                 if isinstance(message, Run):
                     self._start(message)
+                    if self._adaptive:
+                        self._adapt(message.load)
                     continue
                 self._finish_all()
                 if isinstance(message, Load):
                     self._load(message)
                 else:
+                    self._adaptive.pop(message.load, None)
                     self._runners.pop(message.load).close()
                     loading.return_freed_memory()
 
@@ -79,6 +84,8 @@ class Loop:
             _exit_if_broken(fault)
         else:
             self._runners[message.load] = runner
+            if isinstance(runner, Adaptive):
+                self._adaptive[message.load] = runner
             send(self._pipe, Loaded(findings, timings, runner.depth, runner.buckets))
 
     def _start(self, message: Run) -> None:
@@ -96,6 +103,19 @@ class Loop:
             self._finish_all()
             self._finish(None, items, started)
 
+    def _adapt(self, load: int) -> None:
+        runner = self._adaptive.get(load)
+        if runner is None or not runner.is_due():
+            return
+        self._finish_all()
+        try:
+            timings = runner.adapt()
+        except DeviceError as error:
+            self._report(error)
+        else:
+            if timings:
+                send(self._pipe, BucketsAdded(load, timings))
+
     def _finish_all(self) -> None:
         while self._running:
             self._finish(*self._running.popleft())
@@ -110,7 +130,10 @@ class Loop:
             return
         now = monotonic()
         # Time that overlapped the batch before is that batch's, not this one's.
-        send(self._pipe, Ran(results, now - max(started, self._last_finish)))
+        ran = Ran(results, now - max(started, self._last_finish))
+        if running:
+            ran.cold, ran.device_seconds = running.cold, running.device_seconds
+        send(self._pipe, ran)
         self._last_finish = now
 
     def _report(self, error: Exception) -> None:

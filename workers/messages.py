@@ -222,6 +222,17 @@ class NotLoaded(Message):
 class Ran(Message):
     results: list[Raw]
     seconds: float
+    # A shape's first run, which is no sample of its cost.
+    cold: bool = False
+    # The part of `seconds` in which the device computed, where that can be told.
+    device_seconds: float | None = None
+
+
+class BucketsAdded(Message):
+    """Sent unasked, between batches."""
+
+    load: int
+    timings: list[Timing]
 
 
 # "rejected": the model refused some input. "memory": the batch did not fit.
@@ -235,4 +246,4 @@ class Raised(Message):
     text: str
 
 
-FromWorker: TypeAlias = Started | Loaded | NotLoaded | Ran | Raised
+FromWorker: TypeAlias = Started | Loaded | NotLoaded | Ran | BucketsAdded | Raised

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Protocol, TypeAlias
+from typing import Literal, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 
 from workers.arena import Arena
+from workers.findings import Timing
 from workers.tensors import DTYPES, Array, Shape, Tensors
 
 # The name, datatype and shape of each output.
@@ -47,6 +48,11 @@ class Item:
 class Running(Protocol):
     """A batch that the device is still working on."""
 
+    # It was its shape's first run, whose time says nothing of the next one's.
+    cold: bool
+    # Once it is finished: how long the device computed, where that can be told.
+    device_seconds: float | None
+
     def done(self) -> bool: ...
 
     def finish(self) -> None:
@@ -65,6 +71,17 @@ class Runner(Protocol):
         """Run a batch. Returns None when it has already finished."""
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class Adaptive(Protocol):
+    """A runner that adds buckets for the shapes that keep coming."""
+
+    def is_due(self) -> bool:
+        """Whether `adapt` has work to do. It is asked after every batch."""
+
+    def adapt(self) -> list[Timing]:
+        """Call it with no batch in flight. Returns the cost of each bucket that it made."""
 
 
 def run(runner: Runner, feeds: Sequence[dict[str, Array]], wanted: Sequence[str]) -> list[Tensors]:

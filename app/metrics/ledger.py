@@ -78,7 +78,16 @@ class WorkerLedger:
     pid: int = 0
     ready: bool = False
     busy_seconds: float = 0.0
+    # Of the batches whose device time is known: that time, and their whole time.
+    device_seconds: float = 0.0
+    device_timed_seconds: float = 0.0
     restarts: Counter[str] = field(default_factory=Counter)
+
+    def record_batch(self, seconds: float, device_seconds: float | None) -> None:
+        self.busy_seconds += seconds
+        if device_seconds is not None:
+            self.device_seconds += device_seconds
+            self.device_timed_seconds += seconds
 
 
 @dataclass

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from app.errors import UserError
 from app.models.entry import LabelFile, ModelEntry, Port
 from app.models.files import existing, read_json, visible
+from app.models.images import image_shape
 from app.models.labels import read_labels
 from app.models.manifest import FILENAME, Manifest, ModelSection, TensorSection, read_manifest
 from app.models.outline import check_complete, weight_files
@@ -43,7 +44,10 @@ _TASK_KEYS = {
     "models": ("pipeline",),
 }
 # Whisper has its own runner, and is neither studied nor extended.
-_NOT_FOR_WHISPER = {"sample", "independent_rows", "harmless_padding", "labels", "reductions"}
+_NOT_FOR_WHISPER = {
+    *("sample", "independent_rows", "harmless_padding", "labels", "reductions"),
+    *("shapes", "binding"),
+}
 
 
 def onnx_files(folder: Path) -> list[Path]:
@@ -189,11 +193,14 @@ def _graph_entry(
             harmless_padding=section.harmless_padding,
             sample=str(sample) if sample else None,
             max_rows=section.max_rows,
+            shapes={name: tuple(map(tuple, rows)) for name, rows in section.shapes.items()},
         ),
         reductions=tuple(convert(dict(stated), Reduction) for stated in section.reductions),
         precision=section.precision or precision,
         tf32=section.tf32,
         forms=section.forms,
+        binding=section.binding,
+        image_shape=image_shape(task_folder(model)),
     )
     return ModelEntry(
         name=name,

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
 import yaml
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 from pydantic_core import ErrorDetails
 
 from app.errors import UserError
@@ -93,6 +93,10 @@ class ModelSection(Section):
     """Whether a GPU may use TF32 for float32 products."""
     forms: Literal["auto", "all", "none"] = "auto"
     """Which faster forms of the model to try. By default, all on a GPU and none on a CPU."""
+    binding: bool = True
+    """Whether a GPU takes batches through fixed buffers and CUDA graphs. False is plain run()."""
+    shapes: dict[str, Annotated[list[list[Count]], Field(min_length=1, max_length=64)]] = {}
+    """For each input, shapes of one row to prepare before readiness, such as [[3, 224, 224]]."""
     sample: Text | None = None
     """An .npz file of inputs, for a model that random inputs cannot run."""
     independent_rows: bool | None = None
@@ -104,6 +108,13 @@ class ModelSection(Section):
     labels: dict[str, Text] = {}
     """For each output, a text file whose line n names class n."""
     reductions: list[ReductionSection] = []
+
+    @field_validator("shapes")
+    @classmethod
+    def _pair_shapes(cls, shapes: dict[str, list[list[int]]]) -> dict[str, list[list[int]]]:
+        if len({len(listed) for listed in shapes.values()}) > 1:
+            raise ValueError("list as many shapes for each input: the nth of each go together")
+        return shapes
 
 
 class Manifest(ModelSection):

@@ -7,8 +7,11 @@ from collections.abc import Iterable
 class Buckets:
     def __init__(self, shapes: Iterable[tuple[int, int]]) -> None:
         self._rows: dict[int, list[int]] = {}
-        for rows, length in sorted(shapes):
-            self._rows.setdefault(length, []).append(rows)
+        self.add(shapes)
+
+    def add(self, shapes: Iterable[tuple[int, int]]) -> None:
+        for rows, length in shapes:
+            self._rows[length] = sorted({rows, *self._rows.get(length, ())})
         self._lengths = sorted(self._rows)
 
     def __bool__(self) -> bool:

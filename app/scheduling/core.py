@@ -85,6 +85,15 @@ class Scheduler:
         self._deepest = max(self._deepest, depth)
         self._changed = True
 
+    def add_buckets(self, model: int, worker: int, timings: list[tuple[int, int, float]]) -> None:
+        """The worker has further buckets for the model, and has timed them warm."""
+        host = self._workers.get(worker)
+        if placement := host and host.placements.get(model):
+            placement.buckets.add((rows, length) for rows, length, _ in timings)
+            for timing in timings:
+                placement.costs.add_timing(*timing)
+            placement.model.forget()
+
     def add_worker(self, worker: int) -> None:
         """It starts paused."""
         self._workers[worker] = Worker(worker)
@@ -202,7 +211,7 @@ class Scheduler:
         return None if self._wake_at == inf else self._wake_at
 
     def finish(self, worker: int, seconds: float | None, now: float) -> Batch:
-        """The worker's oldest batch is back after `seconds` of service, or None if it raised."""
+        """The worker's oldest batch is back. `seconds` is None where it shows no typical cost."""
         host = self._workers[worker]
         landed = _land(host)
         batch, placement = landed.batch, landed.placement

@@ -104,6 +104,14 @@ class Costs:
             self.margin = min(max(errors[-min(2, len(errors))], _LEAST_MARGIN), _MOST_MARGIN)
         return False
 
+    def add_timing(self, rows: int, length: int, seconds: float) -> None:
+        """Take in a warm timing, made as the warm-up's were."""
+        if self.curve is None:
+            self.curve = Curve([(rows, length, seconds)])
+        else:
+            self.curve.extend(rows, length, seconds)
+        self._corrections.pop(_cell(rows, length), None)
+
     def believe(self, rows: int, length: int, requests: int, seconds: float) -> None:
         """A probe came back. If it was faster than predicted, it is the only fresh evidence."""
         if seconds < self.typical(rows, length, requests):

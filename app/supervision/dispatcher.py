@@ -133,8 +133,8 @@ class Dispatcher:
         for client, answers in by_client.items():
             client.pipe.send_now(answers)
         # Only now, so that no answer waits for the bookkeeping.
-        self.core.finish(worker, ran.seconds, now)
-        account.busy_seconds += ran.seconds
+        self.core.finish(worker, None if ran.cold else ran.seconds, now)
+        account.record_batch(ran.seconds, ran.device_seconds)
         if known := self._models.get(batch.model):
             known[1].record_batch(batch, ran.seconds, padded=known[0].findings.padding is not None)
 

@@ -191,6 +191,9 @@ class Worker:
         for message in received:
             if isinstance(message, messages.Ran):
                 self._dispatcher.ran(self.index, self.account, message)
+            elif isinstance(message, messages.BucketsAdded):
+                timings = [(t.rows, t.length, t.seconds) for t in message.timings]
+                self._dispatcher.core.add_buckets(message.load, self.index, timings)
             elif not isinstance(message, messages.Raised):
                 if self._reply and not self._reply.done():
                     self._reply.set_result(message)

@@ -38,6 +38,9 @@ class Launch(NamedTuple):
 class Flight:
     """A batch on its way. It keeps the arrays that the device is copying alive."""
 
+    cold = False
+    device_seconds: float | None = None
+
     def __init__(
         self, seam: Seam, event: int, items: Sequence[Item], left: list[tuple[Array, Array]]
     ) -> None:
