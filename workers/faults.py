@@ -14,6 +14,9 @@ _LIBRARY_FAILURE = re.compile(
 )
 # cuDNN's way to turn down a shape, such as an image smaller than the kernel.
 _BAD_SHAPE = re.compile(r"CUDNN_STATUS_(?:BAD_PARAM|NOT_SUPPORTED)")
+# Its frontend gives only a number: the shape cannot be deduced (2), is not supported (5), has no
+# plan (6) or no engine (8). All of them come before any kernel is launched.
+_NO_PLAN = re.compile(r"CUDNN_FE failure [2568]\b")
 
 _NOISE = [
     (re.compile(pattern, re.DOTALL), replacement)
@@ -58,6 +61,8 @@ def classify(error: Exception) -> tuple[Fault, str]:
     text = str(error)
     if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(text):
         return "memory", "the model ran out of memory"
+    if _NO_PLAN.search(text):
+        return "rejected", "cuDNN has no way to run a convolution on inputs of this shape"
     failure = _LIBRARY_FAILURE.search(text)
     if failure and not _BAD_SHAPE.search(text):
         return "device", f"the device failed ({failure[0]})"

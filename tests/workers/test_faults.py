@@ -51,6 +51,9 @@ def test_a_real_allocation_failure_is_a_memory_fault(tmp_path):
         ("CUDA failure 2: out of memory", "memory"),
         ("CUBLAS failure 3: CUBLAS_STATUS_ALLOC_FAILED", "memory"),
         ("CUDNN failure 2000: CUDNN_STATUS_BAD_PARAM", "rejected"),
+        ("CUDNN_FE failure 6: GRAPH_EXECUTION_PLAN_CREATION_FAILED", "rejected"),
+        ("CUDNN_FE failure 8: HEURISTIC_QUERY_FAILED", "rejected"),
+        ("CUDNN_FE failure 7: GRAPH_EXECUTION_FAILED", "device"),
     ],
 )
 def test_cuda_failures_are_told_apart_without_naming_the_host(failure, fault):
