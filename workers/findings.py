@@ -69,6 +69,8 @@ class Findings(Struct, frozen=True, kw_only=True):
     independent_rows: bool = False
     # Inputs with no batch axis: only requests that give them equal values merge.
     shared_inputs: tuple[str, ...] = ()
+    # Outputs of an unmerged model whose free first axis does not count rows, as detections do not.
+    whole_outputs: tuple[str, ...] = ()
     padding: Padding | None = None
     # The lowest and the highest value allowed, for inputs that index a table.
     index_ranges: dict[str, tuple[int, int]] = {}

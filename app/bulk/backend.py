@@ -24,6 +24,8 @@ class Description:
     # Rows may be stacked along axis 0 without changing each other's answers.
     stacks: bool
     shared_inputs: tuple[str, ...] = ()
+    # Outputs whose first axis is never a row's, even where an answer happens to give it size 1.
+    whole_outputs: tuple[str, ...] = ()
     # The JSON Schema of a pipeline's row.
     parameters: dict[str, Any] = field(default_factory=dict)
     # The most rows, and bytes of input, that one call may hold.

@@ -63,6 +63,7 @@ def _describe(model: Model) -> Description:
         outputs={spec.name: graph_port(spec) for spec in outputs},
         stacks=findings.independent_rows,
         shared_inputs=findings.shared_inputs,
+        whole_outputs=model.signature.whole_outputs,
         parameters=model.task.schemas()[0] if model.entry.task == "pipeline" else {},
         least_rows=2 * model.served.workers,
     )

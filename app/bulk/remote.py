@@ -83,6 +83,7 @@ class Remote:
                 outputs={port.name: port for port in metadata.outputs},
                 stacks=limit > 0 and "dynamic_batching" in config if stacks is None else stacks,
                 shared_inputs=tuple(json.loads(known.get("shared_inputs", "[]"))),
+                whole_outputs=_whole_outputs(metadata, batches=limit > 0 or bool(stacks)),
                 parameters=json.loads(known.get("parameters", "{}")),
                 max_rows=limit or Description.max_rows,
                 max_bytes=_BYTES_PER_REQUEST,
@@ -173,6 +174,14 @@ def _tensors_of(response: httpx.Response) -> Tensors:
             flat = unpack_strings(block) if dtype.hasobject else np.frombuffer(block, dtype)
         tensors[output["name"]] = flat.reshape(output["shape"])
     return tensors
+
+
+def _whole_outputs(metadata: _Metadata, *, batches: bool) -> tuple[str, ...]:
+    if stated := metadata.properties.get("whole_outputs"):
+        return tuple(json.loads(stated))
+    # Another server says no more than that the axis is free, so it may count detections.
+    free = (port.name for port in metadata.outputs if (port.shape or (-1,))[0] == -1)
+    return () if batches else tuple(free)
 
 
 def _digest(metadata: _Metadata) -> str:

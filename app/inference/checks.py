@@ -60,29 +60,14 @@ def _check_tensor(spec: TensorSpec, array: Array) -> None:
         raise Invalid(f"input '{spec.name}': expected shape {expected}, got {list(array.shape)}")
 
 
-def sizes_agree(findings: Findings, inputs: Tensors, axes: dict[str, int]) -> bool:
-    """Whether the given axes are equally long.
+def sizes_agree(inputs: Tensors, axes: dict[str, int]) -> bool:
+    """Whether the given axes are equally long, and not empty.
 
-    ONNX Runtime would broadcast 1 against 2 in silence, so where the model gives the axes one
-    name, a difference is the caller's mistake.
+    A difference is no mistake, even where the model gives the axes one name: exporters reuse names,
+    and ONNX Runtime broadcasts. Such a request runs alone, and the model decides.
     """
-    sizes: dict[int, str] = {}
-    by_symbol: dict[str, tuple[str, int]] = {}
-    for spec in findings.inputs:
-        if spec.name not in axes or spec.name not in inputs:
-            continue
-        axis, shape = axes[spec.name], inputs[spec.name].shape
-        if axis >= len(shape):
-            return False
-        sizes[shape[axis]] = spec.name
-        if spec.shape and isinstance(symbol := spec.shape[axis], str):
-            other, size = by_symbol.setdefault(symbol, (spec.name, shape[axis]))
-            if size != shape[axis]:
-                raise Invalid(
-                    f"input '{spec.name}': expected dimension {axis} ({symbol}) to be {size}, "
-                    f"as in '{other}', got {shape[axis]}"
-                )
-    return len(sizes) == 1 and 0 not in sizes
+    sizes = {inputs[name].shape[axis : axis + 1] for name, axis in axes.items() if name in inputs}
+    return len(sizes) == 1 and sizes.isdisjoint([(), (0,)])
 
 
 def check_indices(findings: Findings, inputs: Tensors) -> None:

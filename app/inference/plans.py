@@ -48,9 +48,9 @@ def make_plan(
     shapes = {name: array.shape for name, array in inputs.items()}
     datatypes = {name: DATATYPES[array.dtype] for name, array in inputs.items()}
     by_row = {name: 0 for name in inputs if name not in findings.shared_inputs}
-    regular = findings.independent_rows and checks.sizes_agree(findings, inputs, by_row)
+    regular = findings.independent_rows and checks.sizes_agree(inputs, by_row)
     if regular and findings.padding:
-        regular = checks.sizes_agree(findings, inputs, findings.padding.input_axes)
+        regular = checks.sizes_agree(inputs, findings.padding.input_axes)
     if not regular:
         measurable = all(shapes[name] for name in by_row) or not findings.independent_rows
         rows, length = findings.measure(shapes) if measurable else (1, 1)

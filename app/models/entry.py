@@ -74,6 +74,8 @@ class Signature(Struct, frozen=True, kw_only=True):
     outputs: dict[str, Port] = {}
     # Axis 0 of the outputs and the unshared inputs counts rows.
     batched: bool = False
+    # Outputs whose first axis is never a row's, even where an answer happens to give it size 1.
+    whole_outputs: tuple[str, ...] = ()
     # The most rows that one request may hold: Triton's max_batch_size.
     max_rows: int | None = None
     # The reply of the configuration route.

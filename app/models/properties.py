@@ -30,6 +30,7 @@ def properties(model: Model) -> dict[str, str]:
             "task": model.entry.task,
             "independent_rows": json.dumps(model.findings.independent_rows),
             "shared_inputs": json.dumps(model.findings.shared_inputs),
+            "whole_outputs": json.dumps(model.signature.whole_outputs),
             "digest": _served_digest(model),
         }
         if model.entry.recipe is None:

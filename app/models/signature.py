@@ -28,12 +28,13 @@ def describe(entry: ModelEntry, findings: Findings) -> Signature:
 def _signature(entry: ModelEntry, findings: Findings) -> Signature:
     hidden = {r.name for r in entry.recipe.reductions if r.internal} if entry.recipe else set()
     specs = [spec for spec in findings.outputs if spec.name not in hidden]
+    whole = tuple(spec.name for spec in specs if spec.name in findings.whole_outputs)
     limit = 0
     if entry.recipe is None:
         inputs, outputs, batched = list(entry.inputs), list(entry.outputs), False
     elif entry.triton is None:
         inputs, outputs = list(map(graph_port, findings.inputs)), list(map(graph_port, specs))
-        batched = findings.independent_rows or _share_rows(findings.inputs, specs)
+        batched = findings.independent_rows or (not whole and _share_rows(findings.inputs, specs))
     else:
         limit = triton_ports.max_batch_size(entry.triton, findings.inputs, specs)
         batched = limit > 0
@@ -43,6 +44,7 @@ def _signature(entry: ModelEntry, findings: Findings) -> Signature:
         inputs={port.name: port for port in inputs},
         outputs=_labelled(entry, outputs),
         batched=batched,
+        whole_outputs=() if batched else whole,
         max_rows=limit or None,
         config=_config(entry, inputs, outputs, limit, findings.independent_rows),
     )
@@ -60,7 +62,10 @@ def graph_port(spec: TensorSpec) -> Port:
 
 
 def _share_rows(inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> bool:
-    """Whether the graph gives every tensor the same named first dimension."""
+    """Whether the graph gives every tensor the same named first dimension.
+
+    That is only a hint that instances are to be stacked: the study must not have contradicted it.
+    """
     specs = [*(spec for spec in inputs if not spec.optional), *outputs]
     firsts = {spec.shape[0] if spec.shape else None for spec in specs}
     return bool(inputs) and len(firsts) == 1 and isinstance(firsts.pop(), str)

@@ -20,7 +20,7 @@ async def write_predictions(
     """The pieces of a JSON array with one entry for each instance."""
     port, *others = signature.outputs.values()
     if len(feeds) == 1 and not others and port.classes is None:
-        return await write_long_values(_by_row(results[0], port, feeds[0]))
+        return await write_long_values(_by_row(results[0], port, feeds[0], signature))
     return [b"[", b",".join(await write_rows(feeds, results, signature)), b"]"]
 
 
@@ -32,7 +32,7 @@ async def write_rows(
     template = _template(list(signature.outputs)) if len(ports) > 1 else b"%b"
     rows = [b""] * sum(len(feed.rows) for feed in feeds)
     for feed, outputs in zip(feeds, results, strict=True):
-        columns = [await _cells(_by_row(outputs, port, feed), port) for port in ports]
+        columns = [await _cells(_by_row(outputs, port, feed, signature), port) for port in ports]
         for index, cells in zip(feed.rows, zip(*columns, strict=True), strict=True):
             rows[index] = template % cells
             if index % ROWS_PER_TURN == ROWS_PER_TURN - 1:
@@ -44,10 +44,11 @@ def _template(keys: Sequence[int | str]) -> bytes:
     return b"{%b}" % b",".join(orjson.dumps(str(k)).replace(b"%", b"%%") + b":%b" for k in keys)
 
 
-def _by_row(outputs: Tensors, port: Port, feed: Feed) -> Array:
+def _by_row(outputs: Tensors, port: Port, feed: Feed, signature: Signature) -> Array:
     """The output, with one entry of axis 0 for each of the feed's rows."""
     array = from_graph(outputs[port.name], port)
-    if feed.stacked and array.shape[:1] == (len(feed.rows),):
+    has_rows = feed.stacked and port.name not in signature.whole_outputs
+    if has_rows and array.shape[:1] == (len(feed.rows),):
         return array
     if len(feed.rows) == 1:
         return array[None]

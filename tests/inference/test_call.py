@@ -149,11 +149,6 @@ async def test_full_memory_refuses_a_request_but_holds_bulk_work_back(inference)
         ("triple", {"x": np.ones((1, 4), ">f4")}, "input 'x': expected datatype FP32, got >f4"),
         ("triple", {"x": np.ones(4, "f4")}, "input 'x': expected shape [-1, 4], got [4]"),
         ("lookup", {"ids": np.array([0, 3])}, "input 'ids': expected values from -3 to 2, got 3"),
-        (
-            "pair",
-            {"a": np.ones((2, 2), "f4"), "b": np.ones((1, 2), "f4"), "gain": np.array(1, "f4")},
-            "input 'b': expected dimension 0 (n) to be 2, as in 'a', got 1",
-        ),
     ],
 )
 async def test_bad_input_is_named_at_the_door(inference, name, inputs, message):

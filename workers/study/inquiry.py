@@ -13,6 +13,7 @@ from workers.recipe import Recipe
 from workers.runner import Device
 from workers.study import experiments, lengths, limits
 from workers.study.counting import TRACED_ROWS
+from workers.study.first_axes import whole_outputs
 from workers.study.outline import Outline
 from workers.study.probe import Probe, Rejected, read_sample, shapes_of, take_rows
 from workers.study.rows import find_mixing
@@ -81,6 +82,7 @@ class _Inquiry:
             self._answer_rows(mixing)
             self._answer_sizes(example, proven=mixing is None)
         self._answer_inputs()
+        self._learn(whole_outputs=whole_outputs(self._outline, self._found, self._probe.seen))
         return self._found
 
     def _learn(self, **facts: Any) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,13 @@ from app.protocol.wording import listed, shown
 from workers.tensors import DTYPES, Array, Shape, Tensors
 
 
+class Prepared(NamedTuple):
+    # By input: each row in the shape that a call of that row alone would give it.
+    values: dict[str, Values]
+    # For each row, whether its call has a first axis that stands for the row.
+    has_row_axis: Array
+
+
 class TensorQuestion:
     def __init__(self, backend: Backend, columns: Columns, job: Job) -> None:
         self._backend, self._model = backend, backend.description
@@ -31,22 +38,26 @@ class TensorQuestion:
         self.mapping = _mapping(self._model.inputs, columns)
         self.nothing = {name: self._no_rows(self._model.outputs[name]) for name in self._wanted}
 
-    def prepare(self, window: Window) -> dict[str, Values]:
-        """Each row in the shape that a call of that row alone would give it."""
-        prepared = {}
+    def prepare(self, window: Window) -> Prepared:
+        prepared = Prepared({}, np.zeros(window.count, bool))
         for name, sources in self.mapping.items():
             port = self._model.inputs[name]
             converter = Converter(DTYPES[port.datatype], empty_as_nan=self._empty_as_nan)
             values = [converter.column(s, window.columns[s], window.faults) for s in sources]
             joined = values[0] if len(values) == 1 else _side_by_side(values, sources, window)
-            prepared[name] = self._shaped(joined, port, window)
+            prepared.values[name] = shaped = self._shaped(joined, port, window)
+            prepared.has_row_axis[_gained_row_axis(joined, shaped, port)] = True
         return prepared
 
-    async def ask(self, prepared: dict[str, Values], places: Array) -> list[Part]:
-        groups = self._groups(prepared, places)
-        feeds = [{n: self._feed(n, v, group) for n, v in prepared.items()} for group in groups]
+    async def ask(self, prepared: Prepared, places: Array) -> list[Part]:
+        values, has_row_axis = prepared
+        groups = self._groups(values, places)
+        feeds = [{n: self._feed(n, v, group) for n, v in values.items()} for group in groups]
         results = await self._backend.tensors(feeds, self._wanted)
-        return [self._part(*three) for three in zip(groups, feeds, results, strict=True)]
+        return [
+            self._part(group, result, has_row_axis[group[0]])
+            for group, result in zip(groups, results, strict=True)
+        ]
 
     def _shaped(self, values: Values, port: Port, window: Window) -> Values:
         stacks = self._model.stacks and port.name not in self._model.shared_inputs
@@ -96,12 +107,12 @@ class TensorQuestion:
             return np.concatenate([np.asarray(values[place]) for place in group.tolist()])
         return np.ascontiguousarray((values if len(group) == len(values) else values[group])[:, 0])
 
-    def _part(self, places: Array, feed: Tensors, result: Tensors) -> Part:
-        has_row_axis = any(array.shape[:1] == (1,) for array in feed.values())
+    def _part(self, places: Array, result: Tensors, has_row_axis: bool) -> Part:
         outputs: dict[str, Array | list[Any]] = {}
         for name in self._wanted:
             array, classes = _widened(result[name]), self._model.outputs[name].classes
-            if not self._model.stacks and not (has_row_axis and array.shape[:1] == (1,)):
+            by_row = has_row_axis and name not in self._model.whole_outputs
+            if not self._model.stacks and not (by_row and array.shape[:1] == (1,)):
                 array = array[None]
             if array.shape[:1] != (len(places),):
                 raise UserError(
@@ -115,7 +126,8 @@ class TensorQuestion:
 
     def _no_rows(self, port: Port) -> Array | list[Any]:
         shape = port.shape or (-1,)
-        row = shape[1:] if shape[0] in (-1, 1) else shape
+        by_row = shape[0] in (-1, 1) and port.name not in self._model.whole_outputs
+        row = shape[1:] if by_row else shape
         return _widened(np.empty((0, *(max(0, size) for size in row)), DTYPES[port.datatype]))
 
 
@@ -159,6 +171,21 @@ def _call_shape(row: Shape, declared: Shape | None, stacks: bool) -> Shape | Non
         candidates.append(single)
     allowed = (shape for shape in candidates if not stacks or shape[:1] == (1,))
     return next((shape for shape in allowed if fits(shape, declared)), None)
+
+
+def _gained_row_axis(given: Values, shaped: Values, port: Port) -> slice | list[int]:
+    """The rows whose first axis was added or is fixed at 1, unlike a list of one point."""
+    fixed = (port.shape or ())[:1] == (1,)
+
+    def gained(before: Shape, after: Shape) -> bool:
+        return after[:1] == (1,) and (fixed or before != after)
+
+    if isinstance(given, np.ndarray) and isinstance(shaped, np.ndarray):
+        return slice(None if gained(given.shape[1:], shaped.shape[1:]) else 0)
+    pairs = enumerate(zip(given, shaped, strict=True))
+    return [
+        n for n, (a, b) in pairs if a is not None and b is not None and gained(a.shape, b.shape)
+    ]
 
 
 def _widened(array: Array) -> Array:
