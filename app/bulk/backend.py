@@ -26,6 +26,8 @@ class Description:
     shared_inputs: tuple[str, ...] = ()
     # Outputs whose first axis is never a row's, even where an answer happens to give it size 1.
     whole_outputs: tuple[str, ...] = ()
+    # The names of a text model's prompts.
+    prompts: tuple[str, ...] = ()
     # The JSON Schema of a pipeline's row.
     parameters: dict[str, Any] = field(default_factory=dict)
     # The most rows, and bytes of input, that one call may hold.
@@ -41,6 +43,6 @@ class Backend(Protocol):
 
     async def tensors(self, feeds: Sequence[Tensors], wanted: tuple[str, ...]) -> list[Tensors]: ...
 
-    async def embed(self, texts: list[str]) -> Array: ...
+    async def embed(self, texts: list[str], prompt_name: str | None) -> Array: ...
 
     async def pipeline(self, rows: list[dict[str, Any]]) -> list[Any]: ...

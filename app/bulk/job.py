@@ -46,6 +46,7 @@ _DECISIVE = (
     "keep",
     "columns",
     "outputs",
+    "prompt_name",
     "empty_as_nan",
     "delimiter",
     "decimal",
@@ -72,6 +73,7 @@ class Job:
     columns: tuple[str, ...] = ()
     # The outputs to write; empty means all.
     outputs: tuple[str, ...] = ()
+    prompt_name: str | None = None
     empty_as_nan: bool = False
     record_errors: bool = False
     overwrite: bool = False

@@ -42,9 +42,9 @@ class Local:
         # Copied, so that no slot of the arena is held while its window waits for more room.
         return [{name: result[name].copy() for name in wanted} for result in results]
 
-    async def embed(self, texts: list[str]) -> Array:
+    async def embed(self, texts: list[str], prompt_name: str | None) -> Array:
         with self._inference.call(None) as call:
-            vectors: Array = await self._model.task.embed(call, self._model, texts)
+            vectors: Array = await self._model.task.embed(call, self._model, texts, prompt_name)
         return vectors
 
     async def pipeline(self, rows: list[dict[str, Any]]) -> list[Any]:
@@ -64,6 +64,7 @@ def _describe(model: Model) -> Description:
         stacks=findings.independent_rows,
         shared_inputs=findings.shared_inputs,
         whole_outputs=model.signature.whole_outputs,
+        prompts=tuple(model.entry.task_options.get("prompts", ())),
         parameters=model.task.schemas()[0] if model.entry.task == "pipeline" else {},
         least_rows=2 * model.served.workers,
     )

@@ -84,6 +84,7 @@ class Remote:
                 stacks=limit > 0 and "dynamic_batching" in config if stacks is None else stacks,
                 shared_inputs=tuple(json.loads(known.get("shared_inputs", "[]"))),
                 whole_outputs=_whole_outputs(metadata, batches=limit > 0 or bool(stacks)),
+                prompts=tuple(json.loads(known.get("prompts", "[]"))),
                 parameters=json.loads(known.get("parameters", "{}")),
                 max_rows=limit or Description.max_rows,
                 max_bytes=_BYTES_PER_REQUEST,
@@ -96,9 +97,11 @@ class Remote:
     async def tensors(self, feeds: Sequence[Tensors], wanted: tuple[str, ...]) -> list[Tensors]:
         return await self._all(self._infer(feed, wanted) for feed in feeds)
 
-    async def embed(self, texts: list[str]) -> Array:
+    async def embed(self, texts: list[str], prompt_name: str | None) -> Array:
         starts = range(0, len(texts), _TEXTS_PER_REQUEST)
-        parts = await self._all(self._embed(texts[n : n + _TEXTS_PER_REQUEST]) for n in starts)
+        parts = await self._all(
+            self._embed(texts[n : n + _TEXTS_PER_REQUEST], prompt_name) for n in starts
+        )
         return np.concatenate(parts)
 
     async def pipeline(self, rows: list[dict[str, Any]]) -> list[Any]:
@@ -128,8 +131,10 @@ class Remote:
         headers = {"Content-Type": "application/json"}
         return await self._server.send("POST", path, content=to_json(body), headers=headers)
 
-    async def _embed(self, texts: list[str]) -> Array:
+    async def _embed(self, texts: list[str], prompt_name: str | None) -> Array:
         body = {"model": self._name, "input": texts, "encoding_format": "base64"}
+        if prompt_name is not None:
+            body["prompt_name"] = prompt_name
         response = await self._post_json("/v1/embeddings", body)
         with _understanding():
             vectors = {item["index"]: item["embedding"] for item in response.json()["data"]}

@@ -37,6 +37,9 @@ def predict(
     outputs: Annotated[
         list[str] | None, Option(help="The model's outputs to write, comma-separated; else all.")
     ] = None,
+    prompt_name: Annotated[
+        str | None, Option(help="Embeddings: which of the model's prompts goes before each text.")
+    ] = None,
     empty_as_nan: Annotated[
         bool, Option("--empty-as-nan", help="Give the model NaN for a missing number.")
     ] = False,
@@ -87,6 +90,7 @@ def predict(
         keep=_names(keep),
         columns=_names(columns),
         outputs=_names(outputs),
+        prompt_name=prompt_name,
         empty_as_nan=empty_as_nan,
         record_errors=on_error is OnError.record,
         overwrite=overwrite,

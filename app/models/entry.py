@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from msgspec import Struct, field
 
-from workers.findings import Findings, Timing
+from workers.findings import Finding, Findings, Timing
 from workers.recipe import Recipe
 
 Task = Literal["tensors", "embeddings", "rerank", "transcription", "pipeline"]
@@ -58,6 +58,8 @@ class ModelEntry(Struct, frozen=True, kw_only=True):
     queue: QueuePolicy = QueuePolicy()
     # What its task's handler needs to know, from model.yaml and the files beside the model.
     task_options: dict[str, Any] = {}
+    # The settings among those that decide its answers, each with where it comes from.
+    task_report: tuple[Finding, ...] = ()
     # By output name.
     labels: dict[str, LabelFile] = {}
     # The tensors that a pipeline's model.yaml declares.

@@ -30,15 +30,20 @@ TASK_FILES = (
     "generation_config.json",
     "preprocessor_config.json",
     "modules.json",
-    "sentence_bert_config.json",
+    "sentence_*_config.json",
     "config_sentence_transformers.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "*_Transformer/sentence_*_config.json",
     "*_Pooling/config.json",
+    "*_Normalize/config.json",
 )
 # The keys of model.yaml that only some tasks have a use for.
 _TASK_KEYS = {
     "pooling": ("embeddings",),
     "normalize": ("embeddings",),
     "max_length": ("embeddings", "rerank"),
+    "prompts": ("embeddings", "rerank"),
     "inputs": ("pipeline",),
     "outputs": ("pipeline",),
     "models": ("pipeline",),
@@ -106,6 +111,7 @@ def read_model(
         folder=str(beside),
         recipe=replace(entry.recipe, reductions=entry.recipe.reductions + plan.reductions),
         task_options=plan.options,
+        task_report=tuple(plan.report),
         warnings=plan.warnings,
     )
 

@@ -134,6 +134,8 @@ class Manifest(ModelSection):
     """Embeddings: whether vectors are scaled to length 1."""
     max_length: Count | None = None
     """Embeddings and reranking: the most tokens of one text or pair."""
+    prompts: dict[str, str] = {}
+    """Embeddings and reranking: by name, what a request may have put before its texts."""
     inputs: list[TensorSection] = []
     """A pipeline's input tensors."""
     outputs: list[TensorSection] = []

@@ -33,6 +33,8 @@ def properties(model: Model) -> dict[str, str]:
             "whole_outputs": json.dumps(model.signature.whole_outputs),
             "digest": _served_digest(model),
         }
+        if prompts := model.entry.task_options.get("prompts"):
+            found["prompts"] = json.dumps(list(prompts))
         if model.entry.recipe is None:
             found["parameters"] = json.dumps(model.task.schemas()[0])
         _KNOWN[model] = found

@@ -10,11 +10,14 @@ from collections.abc import Awaitable, Callable, Hashable, Sequence
 from itertools import count
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from app.errors import NotFound, UserError
 from app.metrics.ledger import Ledger
 from app.models.catalogue import Catalogue
 from app.models.entry import ModelEntry, ServedModel
 from app.models.signature import describe
+from app.models.text_report import task_report
 from app.supervision.dispatcher import Dispatcher
 from app.supervision.waiting import all_or_none
 from app.supervision.worker import Worker, WorkerLost
@@ -230,10 +233,11 @@ class Library:
             except UserError:
                 student.unload(load)
                 raise
+            settings = task_report(entry, loaded.findings)
             served = ServedModel(
                 load=load,
                 entry=entry,
-                findings=loaded.findings,
+                findings=replace(loaded.findings, report=(*settings, *loaded.findings.report)),
                 signature=signature,
                 timings=tuple(loaded.timings),
                 workers=len(hosts),
@@ -254,6 +258,8 @@ class Library:
                 log.warning(
                     "%s: %s %s: %s", entry.name, finding.question, finding.answer, finding.reason
                 )
+        for line in task_report(entry, served.findings):
+            log.info("%s: %s %s (%s)", entry.name, line.question, line.answer, line.reason)
         log.info("%s version %s is loaded", entry.name, entry.version)
         return served
 

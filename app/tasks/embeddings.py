@@ -12,23 +12,40 @@ from app.errors import Invalid, TooLarge
 from app.inference.call import Call
 from app.inference.model import Model
 from app.models.entry import ServedModel
-from app.protocol.documents import explain, read_document
+from app.models.text_tasks import POOLED
+from app.protocol.documents import explain
 from app.protocol.exchange import Reply, Request
-from app.tasks import text_routes
+from app.tasks import text_fields, text_routes
 from app.tasks.text_model import Groups, TextModel
 from app.tasks.text_routes import record
 from workers.tensors import Array
 
 
-class _Body(msgspec.Struct):
+class _Body(text_fields.TextBody, kw_only=True):
     input: msgspec.Raw
-    model: str | None = None
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: Annotated[int, msgspec.Meta(ge=1)] | None = None
-    truncate: bool = True
+    normalize: bool | None = None
+    input_type: str | None = None
 
 
-_DECODER = msgspec.json.Decoder(_Body)
+_FOREIGN: text_fields.Foreign = {
+    **text_fields.FOREIGN,
+    **dict.fromkeys(("normalized", "normalize_embeddings", "use_activation"), ((), "normalize")),
+    **dict.fromkeys(
+        ("output_dimension", "output_dimensionality", "truncate_dim"), ((), "dimensions")
+    ),
+    **dict.fromkeys(("task", "task_type"), ((), "prompt_name")),
+    **dict.fromkeys(
+        ("embedding_type", "embedding_types", "output_dtype", "embed_dtype", "precision"),
+        (("float", "float32", ["float"]), ""),
+    ),
+    **dict.fromkeys(("late_chunking", "return_multivector"), ((False,), "")),
+    "pooling": ((), "`pooling` in model.yaml"),
+    "endianness": (("little", "native"), ""),
+    "modality": (("text",), ""),
+}
+_READER = text_fields.BodyReader(_Body, "/v1/embeddings", _FOREIGN)
 _TEXTS = msgspec.json.Decoder(str | list[str])
 _TEXTS_OR_IDS = msgspec.json.Decoder(str | list[str | int | list[int]])
 # Decoded, token ids take up to twenty times the bytes of their JSON.
@@ -40,34 +57,54 @@ class Embedder:
         self.text = TextModel(served)
         self._output: str = served.entry.task_options["output"]
         self._normalize: bool = served.entry.task_options["normalize"]
+        self._width: int | None = served.entry.task_options.get("truncate_dim")
 
-    async def embed(self, call: Call, model: Model, texts: list[str]) -> Array:
+    async def embed(
+        self, call: Call, model: Model, texts: list[str], prompt_name: str | None = None
+    ) -> Array:
         """One float32 vector for each of one or more texts."""
-        return await self.vectors(call, model, await self.text.from_texts(texts))
+        prompt = self.text.prompts.choose(name=prompt_name)
+        return await self.vectors(call, model, await self.text.from_texts(texts, prompt=prompt))
 
     async def vectors(
-        self, call: Call, model: Model, groups: Groups, dimensions: int | None = None
+        self,
+        call: Call,
+        model: Model,
+        groups: Groups,
+        dimensions: int | None = None,
+        normalize: bool | None = None,
     ) -> Array:
+        if normalize is False and self._normalize:
+            raise Invalid(
+                f"normalize is false, but {model.name!r} normalises its vectors; leave it out, "
+                "or serve the model with `normalize: false` in model.yaml"
+            )
         vectors = await self.text.run(call, model, groups, self._output)
         size = vectors.shape[1]
-        if dimensions in (None, size):
-            return vectors
         if dimensions and dimensions > size:
             raise Invalid(f"dimensions is {dimensions}, but {model.name!r} gives {size}")
-        vectors = vectors[:, :dimensions].copy()
-        if self._normalize:
-            vectors /= np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12)
-        return vectors
+        if self._normalize and self._output == POOLED:
+            vectors = _unit(vectors)
+        if (width := dimensions or self._width) and width < size:
+            vectors = vectors[:, :width].copy()
+            # OpenAI scales a shortened vector again, and sentence-transformers does not.
+            normalize = normalize or (self._normalize and dimensions is not None)
+        return _unit(vectors) if normalize else vectors
+
+
+def _unit(vectors: Array) -> Array:
+    scaled: Array = vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12)
+    return scaled
 
 
 async def embeddings(request: Request) -> Reply:
     call = request.call
-    body, _ = await read_document(request.body, _DECODER, lift=False)
+    body = await _READER.read(request.body)
     model = text_routes.choose_model(call, "embeddings", body.model)
     call.refuse_if_hopeless(model)
     embedder = cast(Embedder, model.task)
     groups = await _tokens(embedder.text, body)
-    vectors = await embedder.vectors(call, model, groups, body.dimensions)
+    vectors = await embedder.vectors(call, model, groups, body.dimensions, body.normalize)
     encoded: Iterable[Any] = vectors
     if body.encoding_format == "base64":
         encoded = (base64.b64encode(vector.tobytes()).decode() for vector in vectors)
@@ -105,10 +142,13 @@ async def _tokens(text: TextModel, body: _Body) -> Groups:
         raise Invalid("input must hold only strings, only token ids, or only lists of token ids")
     if kinds == {int}:
         items = [items]
-    text_routes.check_size("input", len(items), sum(map(len, items)))
+    prompt = text.prompts.choose(body.prompt, body.prompt_name, body.input_type)
+    text_routes.check_size("input", len(items), sum(map(len, items)) + len(prompt) * len(items))
     if kinds == {str}:
-        return await text.from_texts(items, body.truncate)
-    return await text.from_ids(items, body.truncate)
+        return await text.from_texts(items, body.truncate, body.cuts_left(), prompt)
+    if prompt and (body.prompt, body.prompt_name, body.input_type) != (None, None, None):
+        raise Invalid("a prompt cannot be put before token ids; send text")
+    return await text.from_ids(items, body.truncate, body.cuts_left())
 
 
 def openapi_paths(models: Iterable[Model]) -> dict[str, Any]:
@@ -126,7 +166,9 @@ def openapi_paths(models: Iterable[Model]) -> dict[str, Any]:
         model={"type": "string", "description": f"One of: {', '.join(names)}"},
         encoding_format={"type": "string", "enum": ["float", "base64"]},
         dimensions={"type": "integer", "minimum": 1, "description": "Keep the first so many"},
-        truncate={"type": "boolean", "default": True, "description": "Cut text that is too long"},
+        normalize={"type": "boolean", "description": "Scale each vector to length 1"},
+        input_type={"type": "string", "description": "query or document: chooses the prompt"},
+        **text_fields.schema(),
     )
     request["examples"] = [{"model": names[0], "input": ["A first text", "and a second"]}]
     vector = {"description": "A list of numbers, or little-endian float32 in base64"}

@@ -1,21 +1,18 @@
 """POST /v1/rerank: a cross-encoder scores each document against a query."""
 
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import Annotated, Any, cast
 
 import msgspec
 import numpy as np
 import orjson
 
-from app.errors import Failed, UserError
+from app.errors import Failed, Invalid
 from app.inference.call import Call
 from app.inference.model import Model
 from app.models.entry import ServedModel
-from app.models.files import read_json
-from app.protocol.documents import read_document
 from app.protocol.exchange import Reply, Request
-from app.tasks import text_routes
+from app.tasks import text_fields, text_routes
 from app.tasks.text_model import Groups, TextModel
 from app.tasks.text_routes import record
 from workers.tensors import Array
@@ -31,16 +28,26 @@ class _Document(msgspec.Struct):
     text: str
 
 
-class _Body(msgspec.Struct):
+class _Body(text_fields.TextBody, kw_only=True):
     query: str
     documents: list[str | _Document]
-    model: str | None = None
     top_n: Annotated[int, msgspec.Meta(ge=1)] | None = None
     return_documents: bool = False
-    truncate: bool = True
+    raw_scores: bool | None = None
+    max_tokens_per_doc: int | None = None
 
 
-_DECODER = msgspec.json.Decoder(_Body)
+_FOREIGN: text_fields.Foreign = {
+    **text_fields.FOREIGN,
+    **dict.fromkeys(("normalize", "activation", "activation_fn"), ((), "raw_scores")),
+    "use_activation": ((True,), "raw_scores"),
+    "apply_softmax": ((False,), ""),
+    "top_k": ((), "top_n"),
+    "input_type": ((), "prompt_name"),
+    "rank_fields": ((["text"],), ""),
+    "max_chunks_per_doc": ((1,), ""),
+}
+_READER = text_fields.BodyReader(_Body, "/v1/rerank", _FOREIGN)
 
 
 class Reranker:
@@ -48,51 +55,41 @@ class Reranker:
         self.text = TextModel(served)
         outputs = [spec.name for spec in served.findings.outputs]
         self._output = "logits" if "logits" in outputs else outputs[0]
-        activation = _activation(Path(served.entry.folder))
-        if activation not in _ACTIVATIONS:
-            raise UserError(
-                f"{served.entry.name} asks for the activation {activation}; "
-                f"reranking supports {', '.join(_ACTIVATIONS)}"
-            )
-        self._activation = _ACTIVATIONS[activation]
+        self._activation = _ACTIVATIONS[served.entry.task_options["activation"]]
 
-    async def scores(self, call: Call, model: Model, groups: Groups) -> Array:
+    async def scores(self, call: Call, model: Model, groups: Groups, raw: bool = False) -> Array:
         logits = await self.text.run(call, model, groups, self._output)
         if logits.size != len(logits):
             raise Failed(
                 f"model {model.name!r} gives {logits[0].size} numbers for each pair, "
                 "and reranking needs one"
             )
-        return self._activation(logits.ravel().astype(np.float64))
-
-
-def _activation(folder: Path) -> str:
-    """What sentence-transformers' CrossEncoder applies: the one that the files name, or Sigmoid."""
-    settings = read_json(folder / "config_sentence_transformers.json")
-    config = read_json(folder / "config.json")
-    named = (
-        settings.get("activation_fn")
-        or (config.get("sentence_transformers") or {}).get("activation_fn")
-        or config.get("sbert_ce_default_activation_function")
-    )
-    return str(named or "Sigmoid").rpartition(".")[2]
+        scores = logits.ravel().astype(np.float64)
+        return scores if raw else self._activation(scores)
 
 
 async def rerank(request: Request) -> Reply:
     call = request.call
-    body, _ = await read_document(request.body, _DECODER, lift=False)
+    body = await _READER.read(request.body)
     model = text_routes.choose_model(call, "rerank", body.model)
     call.refuse_if_hopeless(model)
     texts = [item if isinstance(item, str) else item.text for item in body.documents]
+    reranker = cast(Reranker, model.task)
+    if body.max_tokens_per_doc is not None and body.max_tokens_per_doc < reranker.text.max_length:
+        raise Invalid(
+            f"max_tokens_per_doc below the model's length of {reranker.text.max_length} is not "
+            "supported; leave it out"
+        )
+    prompt = reranker.text.prompts.choose(body.prompt, body.prompt_name)
     # The query is tokenised again with each document.
-    characters = len(body.query) * len(texts) + sum(map(len, texts))
+    characters = (len(prompt) + len(body.query)) * len(texts) + sum(map(len, texts))
     text_routes.check_size("documents", len(texts), characters)
     results: list[dict[str, Any]] = []
     tokens = 0
     if texts:
-        reranker = cast(Reranker, model.task)
-        groups = await reranker.text.from_texts([(body.query, t) for t in texts], body.truncate)
-        scores = await reranker.scores(call, model, groups)
+        pairs = [(body.query, text) for text in texts]
+        groups = await reranker.text.from_texts(pairs, body.truncate, body.cuts_left(), prompt)
+        scores = await reranker.scores(call, model, groups, raw=bool(body.raw_scores))
         tokens = groups.tokens
         for index in np.argsort(-scores, kind="stable")[: body.top_n].tolist():
             document = {"document": {"text": texts[index]}} if body.return_documents else {}
@@ -112,7 +109,8 @@ def openapi_paths(models: Iterable[Model]) -> dict[str, Any]:
         model={"type": "string", "description": f"One of: {', '.join(names)}"},
         top_n={"type": "integer", "minimum": 1, "description": "Return only the best so many"},
         return_documents={"type": "boolean", "default": False},
-        truncate={"type": "boolean", "default": True, "description": "Cut pairs that are too long"},
+        raw_scores={"type": "boolean", "default": False, "description": "Give the logits"},
+        **text_fields.schema(),
     )
     request["examples"] = [
         {"model": names[0], "query": "Who eats hay?", "documents": ["Cats purr.", "Cows graze."]}

@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -12,8 +11,12 @@ import numpy as np
 from app.errors import Failed, Invalid, UserError
 from app.inference.call import Call
 from app.inference.model import Model
+from app.models import text_report
 from app.models.entry import ServedModel
 from app.models.text_tasks import TOKEN_INPUTS
+from app.tasks.text_fields import Prompts
+from app.tasks.tokenizer import open_tokenizer
+from workers.logs import log
 from workers.tensors import DTYPES, Array, Tensors
 
 Text: TypeAlias = str | tuple[str, str]
@@ -45,14 +48,9 @@ class TextModel:
     def __init__(self, served: ServedModel) -> None:
         import tokenizers
 
-        tokenizers.set_max_threads(1)
         entry, findings = served.entry, served.findings
-        try:
-            source = tokenizers.Tokenizer.from_file(str(Path(entry.folder, "tokenizer.json")))
-            source.padding = source.truncation = None
-            self._tokenizer = source.compile()
-        except (OSError, ValueError) as error:
-            raise UserError(f"{entry.name}: tokenizer.json cannot be read: {error}") from None
+        self._name = entry.name
+        self._tokenizer = open_tokenizer(entry)
         specs = {s.name: s for s in findings.inputs if s.name in TOKEN_INPUTS or not s.optional}
         if "input_ids" not in specs or not specs.keys() <= set(TOKEN_INPUTS):
             raise UserError(
@@ -60,37 +58,57 @@ class TextModel:
                 f"input_ids, and at most {', '.join(TOKEN_INPUTS[1:])} beside it"
             )
         self._dtypes = {name: DTYPES[spec.datatype] for name, spec in specs.items()}
-        width = (specs["input_ids"].shape or (None,))[-1]
-        self._fixed_width = width if isinstance(width, int) else None
+        self._fixed_width = text_report.fixed_width(findings)
         self._merges = findings.independent_rows
         self._spread = _SPREAD if findings.padding else 1
-        self._lowercase = bool(entry.task_options.get("lowercase"))
-        limits = (entry.task_options["max_length"], findings.max_length, self._fixed_width)
-        self.max_length: int = min(limit for limit in limits if limit)
-        self._truncation = tokenizers.Truncation(self.max_length)
+        changes = entry.task_options.get("tokenizer", {})
+        self._cuts_left = bool(changes.get("cut_left"))
+        self._splits_special = bool(changes.get("split_special_tokens"))
+        self._has_types = not changes.get("no_token_types")
+        self._first_position: int = changes.get("first_position", 0)
+        self.prompts = Prompts(entry)
+        self.max_length = text_report.max_length(entry, findings)
+        self._truncations = {
+            False: tokenizers.Truncation(self.max_length),
+            True: tokenizers.Truncation(self.max_length, direction="left"),
+        }
         self._vocabulary = self._tokenizer.get_vocab_size()
-        self._closing = self._closing_tokens()
+        self._opening, self._closing = self._special_tokens()
+        self._warned_of_ids = False
 
-    async def from_texts(self, texts: Sequence[Text], truncate: bool = True) -> Groups:
+    async def from_texts(
+        self,
+        texts: Sequence[Text],
+        truncate: bool = True,
+        left: bool | None = None,
+        prompt: str = "",
+    ) -> Groups:
+        """`left` cuts a long text's start and not its end. By default the model's files say."""
+        left = self._cuts_left if left is None else left
+        if prompt:
+            texts = [prompt + t if isinstance(t, str) else (prompt + t[0], t[1]) for t in texts]
         # No real text needs this many characters to fill the model, and tokenising one long text
         # would hold up every other request's turn.
         limit = self.max_length * _CHARACTERS_PER_TOKEN
         if truncate:
-            texts = _each(texts, lambda text: text[:limit])
+            texts = _each(texts, lambda text: text[-limit:] if left else text[:limit])
         elif long := [index for index, text in enumerate(texts) if _characters(text) > limit]:
             raise Invalid(
                 f"text {long[0]} has {_characters(texts[long[0]])} characters and the model takes "
                 f"{self.max_length} tokens; shorten it, or leave truncate on"
             )
         if len(texts) <= 16 and sum(map(_characters, texts)) <= _INLINE_CHARACTERS:
-            return self._group(self._tokenise(texts, 0, truncate))
+            return self._group(self._tokenise(texts, 0, truncate, left))
         rows: list[Row] = []
         for turn in _turns(texts):
-            rows += await _off_loop(self._tokenise, turn, len(rows), truncate)
+            rows += await _off_loop(self._tokenise, turn, len(rows), truncate, left)
         return await _off_loop(self._group, rows)
 
-    async def from_ids(self, rows: list[list[int]], truncate: bool = True) -> Groups:
-        fitted = ((self._fit(index, ids, truncate), None) for index, ids in enumerate(rows))
+    async def from_ids(
+        self, rows: list[list[int]], truncate: bool = True, left: bool | None = None
+    ) -> Groups:
+        left = self._cuts_left if left is None else left
+        fitted = ((self._fit(index, ids, truncate, left), None) for index, ids in enumerate(rows))
         return await _off_loop(lambda: self._group(list(fitted)))
 
     async def run(self, call: Call, model: Model, groups: Groups, output: str) -> Array:
@@ -103,25 +121,29 @@ class TextModel:
             raise Failed(f"model {model.name!r} answered with numbers that are not finite")
         return ordered
 
-    def _closing_tokens(self) -> list[int]:
-        """What the tokenizer puts after a text, such as [SEP]."""
+    def _special_tokens(self) -> tuple[list[int], list[int]]:
+        """What the tokenizer puts before and after a text, such as [CLS] and [SEP]."""
         bare = self._tokenizer.encode("a", add_special_tokens=False).ids
         whole: list[int] = self._tokenizer.encode("a").ids
-        return whole[len(whole) - whole[::-1].index(bare[-1]) :] if bare else []
+        for start in range(len(whole) if bare else 0):
+            if whole[start : start + len(bare)] == bare:
+                return whole[:start], whole[start + len(bare) :]
+        return [], []
 
-    def _tokenise(self, texts: Sequence[Text], first: int, truncate: bool) -> list[Row]:
-        if self._lowercase:
-            texts = _each(texts, str.lower)
-        truncation = self._truncation if truncate else None
+    def _tokenise(self, texts: Sequence[Text], first: int, truncate: bool, left: bool) -> list[Row]:
         try:
-            encodings = self._tokenizer.encode_batch(texts, truncation=truncation)
+            encodings = self._tokenizer.encode_batch(
+                texts,
+                truncation=self._truncations[left] if truncate else None,
+                encode_special_tokens=self._splits_special,
+            )
         except TypeError:
             raise Invalid("a text is not valid Unicode") from None
         for index, encoding in enumerate(encodings, first):
             self._check_length(index, len(encoding), truncate)
         return [(encoding.ids, encoding.type_ids) for encoding in encodings]
 
-    def _fit(self, index: int, ids: list[int], truncate: bool) -> list[int]:
+    def _fit(self, index: int, ids: list[int], truncate: bool, left: bool) -> list[int]:
         """Token ids, cut as their text would have been."""
         self._check_length(index, len(ids), truncate)
         for token in (min(ids), max(ids)):
@@ -130,10 +152,27 @@ class TextModel:
                     f"text {index} holds token id {token}, but this model's own tokenizer has "
                     f"ids from 0 to {self._vocabulary - 1}"
                 )
+        opening = self._opening if ids[: len(self._opening)] == self._opening else []
+        closing = self._closing if ids[-len(self._closing) :] == self._closing else []
+        if (opening, closing) != (self._opening, self._closing):
+            self._warn_of_ids()
         if len(ids) <= self.max_length:
             return ids
-        closing = self._closing if ids[-len(self._closing) :] == self._closing else []
+        if left:
+            return opening + ids[len(ids) - self.max_length + len(opening) :]
         return ids[: self.max_length - len(closing)] + closing
+
+    def _warn_of_ids(self) -> None:
+        if not self._warned_of_ids:
+            self._warned_of_ids = True
+            log.warning(
+                "%s was sent token ids that lack its special tokens (%s before a text, %s after). "
+                "Ids from another tokenizer give meaningless vectors: have the client send text. "
+                "In LangChain, that is check_embedding_ctx_length=False",
+                self._name,
+                self._opening,
+                self._closing,
+            )
 
     def _check_length(self, index: int, length: int, truncate: bool) -> None:
         if length == 0:
@@ -166,10 +205,10 @@ class TextModel:
             feed["input_ids"][used] = ids
             if "attention_mask" in feed:
                 feed["attention_mask"][used] = 1
-            if types and "token_type_ids" in feed:
+            if types and self._has_types and "token_type_ids" in feed:
                 feed["token_type_ids"][used] = types
             if "position_ids" in feed:
-                feed["position_ids"][used] = np.arange(len(ids))
+                feed["position_ids"][used] = np.arange(len(ids)) + self._first_position
         return feed
 
 

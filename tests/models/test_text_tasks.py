@@ -6,6 +6,7 @@ from tests.models.layouts import encoder, entry, write
 from workers.recipe import Reduction
 
 BERT = {"architectures": ["BertModel"], "max_position_embeddings": 512}
+MODEL, TRANSFORMER = "config_sentence_transformers.json", "sentence_bert_config.json"
 
 
 def modules(*kinds):
@@ -55,6 +56,16 @@ def test_a_bare_encoder_gives_normalised_masked_means(tmp_path, argument):
         (pooled(), "mean", False),
         (pooled("Normalize", cls_token=True), "first_token", True),
         (pooled(max_tokens=True), "max", False),
+        (pooled(max_tokens=False), "mean", False),
+        (pooled("Dropout", "Normalize"), "mean", True),
+        (
+            {
+                "config.json": {"architectures": ["Qwen3ForCausalLM"]},
+                "model.yaml": "task: embeddings",
+            },
+            "last_token",
+            True,
+        ),
         (pooled(lasttoken=True), "last_token", False),
         (pooled() | {"1_Pooling/config.json": {"pooling_mode": "cls"}}, "first_token", False),
         (pooled("Normalize") | {"model.yaml": "pooling: max\nnormalize: false"}, "max", False),
@@ -82,6 +93,9 @@ def test_pooling_follows_the_sentence_transformers_files(tmp_path, files, kind, 
             256,
         ),
         ({"sentence_bert_config.json": {"max_seq_length": 256}, "model.yaml": "max_length: 9"}, 9),
+        ({"sentence_roberta_config.json": {"max_seq_length": 75}}, 75),
+        ({TRANSFORMER: {"max_seq_length": 8192}}, 512),
+        ({TRANSFORMER: {"max_seq_length": 8192}, "config.json": BERT | {"rope_theta": 1e3}}, 8192),
     ],
 )
 def test_the_length_limit(tmp_path, files, length):
@@ -99,13 +113,33 @@ def test_the_length_limit(tmp_path, files, length):
         ({"onnx/model.onnx": scale(2)}, "cannot supply its input 'x'"),
         (
             {
-                "config_sentence_transformers.json": {
-                    "prompts": {"query": "query: "},
-                    "default_prompt_name": "query",
-                }
+                MODEL: {"prompts": {"query": "query: "}, "default_prompt_name": "query"},
+                "1_Pooling/config.json": {"pooling_mode": "mean", "include_prompt": False},
             },
-            "prompt 'query: '",
+            "sets include_prompt to False",
         ),
+        ({MODEL: {"model_type": "SparseEncoder"}}, "model_type to 'SparseEncoder'"),
+        ({"modules.json": [{"type": "own.Transformer", "path": ""}]}, "own.Transformer module"),
+        ({"modules.json": modules("Normalize", "Pooling")}, "unusual order"),
+        (
+            pooled("Normalize") | {"2_Normalize/config.json": {"module_input_name": "tokens"}},
+            "module_input_name",
+        ),
+        ({"1_Pooling/config.json": {"pooling_mode": "cls", "layer": 3}}, "sets layer"),
+        ({TRANSFORMER: {"query_length": 32}}, "query_length to 32"),
+        ({TRANSFORMER: {"transformer_task": "fill-mask"}}, "transformer_task"),
+        ({TRANSFORMER: {"config_args": {"num_hidden_layers": 2}}}, "num_hidden_layers"),
+        ({TRANSFORMER: {"modality_config": {"message": {"method": "forward"}}}}, "chat template"),
+        (
+            {TRANSFORMER: {"modality_config": {"text": {"method": "get_text_features"}}}},
+            "get_text_features",
+        ),
+        (
+            {TRANSFORMER: {"processing_kwargs": {"text": {"add_special_tokens": False}}}},
+            "add_special_tokens",
+        ),
+        ({"tokenizer_config.json": {"add_eos_token": True}}, "add_eos_token to True"),
+        ({"tokenizer_config.json": {"auto_map": {"AutoTokenizer": ["own.Own"]}}}, "auto_map"),
     ],
 )
 def test_vectors_that_would_differ_from_the_original_are_never_served(tmp_path, files, reason):
@@ -136,7 +170,45 @@ def test_the_architecture_tells_the_task(tmp_path, architecture, labels, task):
     config = {"architectures": [architecture], "id2label": dict.fromkeys(range(labels), "L")}
     found = entry(text_model(tmp_path, {"config.json": config}))
     assert (found.task, found.warnings) == (task, ())
-    assert found.task_options == ({"max_length": 512} if task == "rerank" else {})
+    assert found.task_options == (
+        {"max_length": 512, "lowercase": False, "activation": "Sigmoid"} if task == "rerank" else {}
+    )
+
+
+def test_an_export_that_pools_is_believed_where_no_file_gives_the_pooling(tmp_path):
+    whole = {"onnx/model.onnx": encoder(["token_embeddings", "sentence_embedding"])}
+    found = entry(text_model(tmp_path, whole))
+    assert (found.task_options["output"], found.recipe.reductions) == ("sentence_embedding", ())
+
+
+def test_a_chat_template_that_may_or_may_not_apply_needs_a_stated_task(tmp_path):
+    found = entry(text_model(tmp_path, {"chat_template.jinja": "{{ messages }}"}))
+    assert (found.task, "chat_template" in found.warnings[0]) == ("tensors", True)
+    assert entry(write(tmp_path, {"model.yaml": "task: embeddings"})).task == "embeddings"
+
+
+def test_a_setting_that_the_library_ignores_too_is_a_warning(tmp_path):
+    found = entry(text_model(tmp_path, {MODEL: {"whiten": True, "similarity_fn_name": "dot"}}))
+    assert found.task == "embeddings"
+    assert found.warnings == (f"{MODEL}: whiten is not known, and is not applied",)
+
+
+@pytest.mark.parametrize(
+    ("files", "reason"),
+    [
+        ({MODEL: {"activation_fn": "torch.nn.ReLU"}}, "activation_fn to 'torch.nn.ReLU'"),
+        ({"modules.json": modules("LogitScore")}, "LogitScore module"),
+    ],
+)
+def test_scores_that_would_differ_from_the_original_are_never_served(tmp_path, files, reason):
+    with pytest.raises(UserError, match=reason):
+        entry(text_model(tmp_path, files | {"model.yaml": "task: rerank"}))
+
+
+@pytest.mark.parametrize("width", [0, 4.5, "4", True])
+def test_a_truncate_dim_that_is_no_count_stops_the_load(tmp_path, width):
+    with pytest.raises(UserError, match="truncate_dim must be"):
+        entry(text_model(tmp_path, {MODEL: {"truncate_dim": width}}))
 
 
 def test_a_task_can_be_switched_off(tmp_path):

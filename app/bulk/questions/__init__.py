@@ -21,9 +21,11 @@ def question_for(backend: Backend, columns: Columns, job: Job) -> Question:
     model = backend.description
     if model.task == "transcription":
         raise UserError(f"{model.name!r} takes recordings, which predict does not read")
-    if model.task == "pipeline":
-        return PipelineQuestion(backend, columns, job)
     tokenised = not columns.chosen and any(map(columns.find, model.inputs))
     if model.task == "embeddings" and not tokenised:
         return TextQuestion(backend, columns, job)
+    if job.prompt_name is not None:
+        raise UserError("--prompt-name applies only to a column of text, for an embeddings model")
+    if model.task == "pipeline":
+        return PipelineQuestion(backend, columns, job)
     return TensorQuestion(backend, columns, job)

@@ -1,0 +1,40 @@
+"""Opens a model's tokenizer.json, with the changes that its other files ask for."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from app.errors import UserError
+from app.models.entry import ModelEntry
+
+if TYPE_CHECKING:
+    import tokenizers
+
+
+def open_tokenizer(entry: ModelEntry) -> "tokenizers.CompiledTokenizer":
+    import tokenizers
+
+    tokenizers.set_max_threads(1)
+    changes = entry.task_options.get("tokenizer", {})
+    steps = {key: changes[key] for key in ("normalizer", "pre_tokenizer") if key in changes}
+    try:
+        text = Path(entry.folder, "tokenizer.json").read_text("utf-8-sig")
+        if steps or entry.task_options["lowercase"]:
+            text = _with_steps(text, steps, lowercase=entry.task_options["lowercase"])
+        source = tokenizers.Tokenizer.from_str(text)
+        source.padding = source.truncation = None
+        if added := changes.get("added_tokens"):
+            source.add_tokens([tokenizers.AddedToken(**token) for token in added])
+        return source.compile()
+    except (OSError, ValueError) as error:
+        raise UserError(f"{entry.name}: tokenizer.json cannot be read: {error}") from None
+
+
+def _with_steps(text: str, steps: dict[str, Any], *, lowercase: bool) -> str:
+    parts: dict[str, Any] = msgspec.json.decode(text, type=dict[str, msgspec.Raw]) | steps
+    if lowercase:
+        rest = msgspec.json.decode(msgspec.json.encode(parts.get("normalizer")))
+        lowering = [{"type": "Lowercase"}, *filter(None, [rest])]
+        parts["normalizer"] = {"type": "Sequence", "normalizers": lowering}
+    return msgspec.json.encode(parts).decode()
