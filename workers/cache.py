@@ -25,6 +25,7 @@ def cached(
     `build` writes the path that it is given, and may put companions beside it. The key parts must
     have a stable `repr`, and cover everything but the model that the result depends on.
     """
+    stamps = _stamps(Path(source_path))
     key = hashlib.sha256(repr((content_digest(source_path), key_parts)).encode()).hexdigest()[:32]
     entry = folder() / key
     result = entry / name
@@ -39,6 +40,9 @@ def cached(
             draft.mkdir()
             try:
                 build(draft / result.name)
+                # It would be kept under the old content's name, and served for that ever after.
+                if _stamps(Path(source_path)) != stamps:
+                    raise OSError(f"{Path(source_path).name} changed while it was being read")
                 draft.rename(entry)
             finally:
                 shutil.rmtree(draft, ignore_errors=True)
@@ -79,8 +83,13 @@ def _private_folder() -> Path:
     return Path(tempfile.mkdtemp(prefix="ortserve-cache-"))
 
 
+def _stamps(model: Path) -> list[tuple[int, ...]]:
+    own = _stamp(model)
+    return [own, *map(_stamp, _digest_and_weights(model, own)[1])]
+
+
 def _stamp(path: Path) -> tuple[int, ...]:
-    """Passed to the cached functions below only so that a changed file is read again."""
+    """Passed to the cached functions below so that a changed file is read again."""
     status = path.stat()
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 

@@ -16,8 +16,10 @@ ROW_FAULTS = (Invalid, TooLarge, Failed)
 class Description:
     name: str
     task: Task
-    # Changes whenever the answers may.
+    # One of these changes whenever the answers may: see stored.Identity.
     digest: str
+    files: str | None = None
+    revision: int = 0
     # In the shapes that `Backend.tensors` takes and gives.
     inputs: dict[str, Port]
     outputs: dict[str, Port]

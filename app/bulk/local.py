@@ -2,15 +2,17 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any
 
 from app.bulk.backend import Description
 from app.bulk.job import Job
-from app.errors import UserError
+from app.errors import RequestError, UserError
+from app.inference.call import Call
 from app.inference.client import Inference
 from app.inference.model import Model
-from app.models.properties import files_digest
+from app.models.identity import overwritten_weights
+from app.models.properties import loaded_digests, revision
 from app.models.signature import graph_port
 from app.settings import Settings
 from app.supervision.local import local_inference
@@ -37,28 +39,49 @@ class Local:
         self.description = description
 
     async def tensors(self, feeds: Sequence[Tensors], wanted: tuple[str, ...]) -> list[Tensors]:
-        with self._inference.call(None) as call:
+        with self._call() as call:
             results = await call.infer_all(self._model, feeds, wanted)
         # Copied, so that no slot of the arena is held while its window waits for more room.
         return [{name: result[name].copy() for name in wanted} for result in results]
 
     async def embed(self, texts: list[str], prompt_name: str | None) -> Array:
-        with self._inference.call(None) as call:
+        with self._call() as call:
             vectors: Array = await self._model.task.embed(call, self._model, texts, prompt_name)
         return vectors
 
     async def pipeline(self, rows: list[dict[str, Any]]) -> list[Any]:
-        with self._inference.call(None) as call:
+        with self._call() as call:
             return list(await self._model.task.predict_rows(call, rows))
+
+    @contextlib.contextmanager
+    def _call(self) -> Iterator[Call]:
+        """What comes of it counts only if the model is still the one that the run began with."""
+        try:
+            with self._inference.call(None) as call:
+                yield call
+        except RequestError:
+            self._check_model()
+            raise
+        self._check_model()
+
+    def _check_model(self) -> None:
+        # A worker that restarts after the files have changed has the model reloaded.
+        models = self._inference.models(owned=True)
+        if self._model not in models:
+            raise UserError(f"the model {self._model.name!r} was replaced during the run")
+        for path in (path for model in models for path in overwritten_weights(model.entry)):
+            raise UserError(f"{path} was written into during the run")
 
 
 def _describe(model: Model) -> Description:
-    findings = model.findings
+    findings, digests = model.findings, loaded_digests(model.served)
     outputs = [spec for spec in findings.outputs if spec.name in model.signature.outputs]
     return Description(
         name=model.name,
         task=model.entry.task,
-        digest=files_digest(model.entry),
+        digest=digests.first,
+        files=digests.whole,
+        revision=revision(model.served),
         inputs={spec.name: graph_port(spec) for spec in findings.inputs},
         outputs={spec.name: graph_port(spec) for spec in outputs},
         stacks=findings.independent_rows,

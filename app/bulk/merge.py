@@ -32,7 +32,8 @@ def _in_order(paths: Sequence[Path], output: Path) -> list[tuple[Path, Receipt]]
     if not paths:
         raise UserError(f"no finished shard of {output} lies beside it; name the shards to merge")
     shards = sorted(((path, _receipt(path, output)) for path in paths), key=lambda s: s[1].index)
-    first, expected = shards[0]
+    # Each is compared with one that knows all the model's files, if there is one.
+    first, expected = min(shards, key=lambda shard: shard[1].identity.files is None)
     found: dict[int, Path] = {}
     for path, receipt in shards:
         if difference := receipt.identity.difference(expected.identity):

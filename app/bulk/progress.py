@@ -156,6 +156,8 @@ class Progress:
             return None
         if difference := state.identity.difference(self.state.identity):
             raise UserError(f"{self._folder} holds {state.rows:,} rows from {difference}")
+        if self.state.identity.files:
+            state = replace(state, identity=self.state.identity)
         if self._rows.exists() and self._rows.stat().st_size >= state.size:
             return state
         if self._output.exists() and stored.digest(self._output) == state.published:

@@ -79,6 +79,8 @@ class Remote:
                 name=self._name,
                 task=msgspec.convert(known.get("task", "tensors"), Task),
                 digest=_digest(metadata),
+                files=known.get("files"),
+                revision=int(known.get("revision", 0)),
                 inputs={port.name: port for port in metadata.inputs},
                 outputs={port.name: port for port in metadata.outputs},
                 stacks=limit > 0 and "dynamic_batching" in config if stacks is None else stacks,
@@ -118,8 +120,11 @@ class Remote:
         finally:
             for task in tasks:
                 task.cancel()
-        if _digest(await self._metadata()) != self.description.digest:
+        now, then = await self._metadata(), self.description
+        if (_digest(now), now.properties.get("files")) != (then.digest, then.files):
             raise UserError(f"the server's model {self._name!r} was replaced during the run")
+        if overwritten := now.properties.get("overwritten"):
+            raise UserError(f"{overwritten} was written into after the server loaded it; reload it")
         return results
 
     async def _metadata(self) -> _Metadata:

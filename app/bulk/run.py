@@ -79,6 +79,8 @@ class Run:
                 identity = Identity(
                     input=await hashing,
                     model=backend.description.digest,
+                    files=backend.description.files,
+                    revision=backend.description.revision,
                     options=job.decisive_options(),
                 )
                 if await asyncio.to_thread(self._is_finished_shard, identity):

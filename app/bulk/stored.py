@@ -24,12 +24,18 @@ class Identity(Struct, frozen=True, kw_only=True):
     model: str
     # Only those that differ from their default, so that a new option changes no old identity.
     options: dict[str, str]
+    # Of all the model's files, where `model` leaves some out. The first release's records lack it.
+    files: str | None = None
+    # Raised for a model whose answers a release has corrected.
+    revision: int = 0
 
     def difference(self, other: "Identity") -> str | None:
         if self.input != other.input:
             return "another input"
-        if self.model != other.model:
+        if self.model != other.model or len({self.files, other.files} - {None}) > 1:
             return "another model"
+        if self.revision != other.revision:
+            return "a release that answers differently for this model"
         names = sorted(self.options.keys() | other.options.keys())
         changed = [name for name in names if self.options.get(name) != other.options.get(name)]
         return f"other options ({', '.join(changed)})" if changed else None

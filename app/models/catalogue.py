@@ -10,11 +10,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from msgspec.structs import replace
+
 from app.errors import NotFound, UserError
 from app.models import folder, hub, repository, triton_config
-from app.models.entry import ModelEntry
+from app.models.entry import Files, ModelEntry
 from app.models.files import stamp, visible
 from app.models.folder import Precision
+from app.models.identity import FilesChanged, stamp_files
 from app.models.manifest import FILENAME, Manifest, read_manifest
 
 
@@ -57,16 +60,24 @@ class Catalogue:
         `config` is JSON that takes the place of config.pbtxt.
         """
         with _reporting_os_errors():
-            source = self._find(name)
-            if source.path.parent in self._repositories and source.kind == "directory":
-                _check_stated_name(source.path)
-            if _is_triton(source):
-                entries = repository.read_versions(name, source.path, self._precision, config)
-                self._selected[name] = [entry.version for entry in entries]
-                return entries
-            if config is not None:
-                raise UserError(f"{name!r} takes no config: it is not in a Triton repository")
-            return self._read_plain(name, source)
+            # Only a reading tells which files count, and only one after their stamps is of them.
+            before = [stamp_files(entry) for entry in self._read(name, config)]
+            entries = [replace(e, files=stamp_files(e)) for e in self._read(name, config)]
+        if len(entries) != len(before) or not all(map(_read_alike, entries, before)):
+            raise FilesChanged(name)
+        return entries
+
+    def _read(self, name: str, config: str | None) -> list[ModelEntry]:
+        source = self._find(name)
+        if source.path.parent in self._repositories and source.kind == "directory":
+            _check_stated_name(source.path)
+        if _is_triton(source):
+            entries = repository.read_versions(name, source.path, self._precision, config)
+            self._selected[name] = [entry.version for entry in entries]
+            return entries
+        if config is not None:
+            raise UserError(f"{name!r} takes no config: it is not in a Triton repository")
+        return self._read_plain(name, source)
 
     def fingerprint(self, name: str) -> Hashable:
         """Changes when the model's files do. None for a model that is gone."""
@@ -167,6 +178,11 @@ class Catalogue:
         if source.model is None:
             return [folder.read_whisper(name, path, Manifest(), precision)]
         return [folder.read_model(name, source.model, path, Manifest(), precision, path)]
+
+
+def _read_alike(entry: ModelEntry, before: Files) -> bool:
+    # A pipeline's data is not read here, and its running predecessor may be writing some.
+    return entry.files == before if entry.recipe else entry.files.ingress == before.ingress
 
 
 @contextlib.contextmanager

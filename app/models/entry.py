@@ -40,6 +40,18 @@ class LabelFile(Struct, frozen=True):
     lines: tuple[str, ...]
 
 
+# By path: what tells one state of a file from another. Empty for a file that is not there.
+Stamps = dict[str, tuple[int, ...]]
+
+
+class Files(Struct, frozen=True, kw_only=True):
+    """A model's files as they were before it was loaded, by the process that reads them."""
+
+    worker: Stamps = {}
+    ingress: Stamps = {}
+    every: Stamps = {}
+
+
 class ModelEntry(Struct, frozen=True, kw_only=True):
     """One loadable version of a model."""
 
@@ -50,6 +62,7 @@ class ModelEntry(Struct, frozen=True, kw_only=True):
     folder: str
     # None for a pipeline, which no worker loads.
     recipe: Recipe | None
+    files: Files = field(default_factory=Files)
     # The pipeline that a folder's own model belongs to. Such a model is named "pipeline/stem",
     # and no route reaches it.
     owner: str | None = None
@@ -94,5 +107,5 @@ class ServedModel(Struct, frozen=True, kw_only=True):
     timings: tuple[Timing, ...] = ()
     # How many workers hold it.
     workers: int = 1
-    # By the wall clock, to compare with the times of its files.
+    # By the wall clock. It names the load once its files have changed.
     loaded_at: float = field(default_factory=time.time)

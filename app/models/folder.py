@@ -145,9 +145,7 @@ def watched_files(path: Path) -> list[Path]:
     models = onnx_files(folder) if path.is_dir() else [path]
     found = [p for pattern in (FILENAME, *TASK_FILES) for p in visible(folder, pattern)]
     if (path / PIPELINE).exists():
-        found += visible(folder, "*.py") + visible(folder, "*/*.py")
-        for package in visible(folder, "*/__init__.py"):
-            found += visible(package.parent, "*/**/*.py")
+        found += code_files(folder)
     # Broken files are for `read` to report.
     with contextlib.suppress(UserError):
         manifest = read_manifest(folder)
@@ -158,6 +156,14 @@ def watched_files(path: Path) -> list[Path]:
         with contextlib.suppress(UserError, OSError):
             found += [model.parent / name for name in weight_files(model)]
     return models + found
+
+
+def code_files(folder: Path) -> list[Path]:
+    """The modules that a pipeline may import from its folder."""
+    found = visible(folder, "*.py") + visible(folder, "*/*.py")
+    for package in visible(folder, "*/__init__.py"):
+        found += visible(package.parent, "*/**/*.py")
+    return found
 
 
 def _is_pipeline(folder: Path, manifest: Manifest) -> bool:

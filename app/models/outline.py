@@ -78,7 +78,7 @@ def _outline(model: Path, version: Stamp) -> Outline:
     types = {output.name: output.type.tensor_type for output in graph.output}
     locations = {
         entry.value
-        for tensor in _tensors(graph)
+        for tensor in (*_tensors(graph), *(t for f in proto.functions for t in _in_nodes(f)))
         if tensor.data_location == onnx.TensorProto.EXTERNAL
         for entry in tensor.external_data
         if entry.key == _LOCATION
@@ -92,7 +92,12 @@ def _outline(model: Path, version: Stamp) -> Outline:
 
 def _tensors(graph: Any) -> Iterator[Any]:
     yield from graph.initializer
-    for node in graph.node:
+    yield from (t for sparse in graph.sparse_initializer for t in (sparse.values, sparse.indices))
+    yield from _in_nodes(graph)
+
+
+def _in_nodes(graph_or_function: Any) -> Iterator[Any]:
+    for node in graph_or_function.node:
         for attribute in node.attribute:
             if attribute.HasField("t"):
                 yield attribute.t

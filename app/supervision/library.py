@@ -16,6 +16,8 @@ from app.errors import NotFound, UserError
 from app.metrics.ledger import Ledger
 from app.models.catalogue import Catalogue
 from app.models.entry import ModelEntry, ServedModel
+from app.models.files import stamp
+from app.models.identity import FilesChanged, changed, check_unchanged, is_stale_for_ingress
 from app.models.signature import describe
 from app.models.text_report import task_report
 from app.supervision.dispatcher import Dispatcher
@@ -30,6 +32,8 @@ WATCH_SECONDS = 1.0
 RESTART_SECONDS = 60.0
 # Loading a changed file may be what kills workers, so their restarts try it only this often.
 TRIES_PER_FILE = 2
+# How often one load starts afresh, where the files change under it.
+TRIES_PER_LOAD = 3
 
 
 class Library:
@@ -53,8 +57,8 @@ class Library:
         self._ledger = ledger
         self._publish = publish
         self._load_ids = count(1)
-        # What workers should hold, with the state of its file when it was first read.
-        self._resident: dict[int, tuple[ServedModel, Hashable]] = {}
+        # What workers should hold.
+        self._resident: dict[int, ServedModel] = {}
         self._fingerprints: dict[str, Hashable] = {}
         self._configs: dict[str, str] = {}
         # Why a model is not served, or that it is being loaded.
@@ -70,15 +74,22 @@ class Library:
         """The first load. Workers study different models, and warm up side by side."""
         names = self.catalogue.names()
         self._fingerprints = {name: self.catalogue.fingerprint(name) for name in names}
-        entries = await asyncio.to_thread(lambda: [self.catalogue.read(name) for name in names])
+        # Every mistake in the files is found before the first model is studied.
+        read = await asyncio.to_thread(lambda: [self._read(name, None) for name in names])
         tasks = [
-            [asyncio.ensure_future(self._bring_up(entry, together=True)) for entry in group]
-            for group in entries
+            asyncio.ensure_future(self._bring_up_all(name, None, entries, together=True))
+            for name, entries in zip(names, read, strict=True)
         ]
-        await all_or_none([task for group in tasks for task in group])
-        self.served = {n: [t.result() for t in g] for n, g in zip(names, tasks, strict=True)}
+        await all_or_none(tasks)
+        self.served = {name: task.result() for name, task in zip(names, tasks, strict=True)}
 
     async def load(self, name: str, config: str | None = None) -> None:
+        await self._load(name, config)
+        # A pipeline's data changed as the ingresses read it. Once only, as it may be the writer.
+        if await self._is_stale_for_ingress(name):
+            await self._try_load(name)
+
+    async def _load(self, name: str, config: str | None) -> None:
         async with self.changing:
             fingerprint = self.catalogue.fingerprint(name)
             # As in Triton, an overriding config lasts until the files change.
@@ -89,8 +100,8 @@ class Library:
                 self._states[name] = ("LOADING", "")
             before = set(self._resident)
             try:
-                entries = await asyncio.to_thread(self.catalogue.read, name, config)
-                models = [await self._bring_up(entry, together=False) for entry in entries]
+                entries = await asyncio.to_thread(self._read, name, config)
+                models = await self._bring_up_all(name, config, entries, together=False)
                 await self._switch({**self.served, name: models})
             except UserError as error:
                 self._free(set(self._resident) - before)
@@ -101,6 +112,21 @@ class Library:
             self._configs.pop(name, None)
             if config is not None:
                 self._configs[name] = config
+
+    async def refresh_ingresses(self) -> None:
+        """Reload each model of which a new ingress would read other files than its peers did."""
+        for name in list(self.served):
+            if await self._is_stale_for_ingress(name):
+                log.warning("the files of %s have changed since it was loaded; reloading it", name)
+                old = self.served.get(name)
+                await self._try_load(name)
+                # No new ingress can serve it, and one that cannot start holds up every model.
+                if self.served.get(name) is old:
+                    await self.unload(name)
+
+    async def _is_stale_for_ingress(self, name: str) -> bool:
+        entries = [model.entry for model in self.served.get(name, ())]
+        return await asyncio.to_thread(lambda: any(map(is_stale_for_ingress, entries)))
 
     async def unload(self, name: str) -> None:
         async with self.changing:
@@ -115,24 +141,22 @@ class Library:
         tried: set[int] = set()
         while missing := [load for load in self._resident if load not in tried]:
             tried.add(load := missing[0])
-            served, stamp = self._resident[load]
-            if not worker.suits(served.entry):
+            served = self._resident[load]
+            if not worker.suits(served.entry) or await _restore_unchanged(worker, served):
                 continue
-            if _stamp(served.entry) == stamp:
-                await worker.restore(served)
-                continue
-            # Loading the new file under the old id would let two workers disagree.
+            # Loading the new files under the old id would let two workers disagree.
             name = served.entry.owner or served.entry.name
+            stamps = tuple(stamp(Path(path)) for path in served.entry.files.worker)
             if not any(load in other.loads for other in self._workers):
-                if _stamp(served.entry) is None:
+                if () in stamps:
                     raise UserError(f"the file of {name} is gone")
                 self._dispatcher.remove_model(load)
-            self._reload_changed(load, name, _stamp(served.entry))
+            self._reload_changed(load, name, stamps)
 
-    def _reload_changed(self, load: int, name: str, stamp: Hashable) -> None:
-        tried, times = self._tried.get(load, (stamp, 0))
-        times = times + 1 if tried == stamp else 1
-        self._tried[load] = (stamp, times)
+    def _reload_changed(self, load: int, name: str, stamps: Hashable) -> None:
+        tried, times = self._tried.get(load, (stamps, 0))
+        times = times + 1 if tried == stamps else 1
+        self._tried[load] = (stamps, times)
         if times > TRIES_PER_FILE:
             log.error("the changed file of %s is not tried again until it is replaced", name)
             return
@@ -161,7 +185,8 @@ class Library:
                         del self._fingerprints[name]
                         await self.unload(name)
                     else:
-                        await self._try_load(name)
+                        with contextlib.suppress(UserError, NotFound):
+                            await self.load(name)
 
     def index(self) -> list[dict[str, str]]:
         rows = []
@@ -186,8 +211,8 @@ class Library:
         return {name: self.catalogue.fingerprint(name) for name in names}
 
     async def _try_load(self, name: str) -> None:
-        with contextlib.suppress(UserError, NotFound):  # `load` has logged it.
-            await self.load(name)
+        with contextlib.suppress(UserError, NotFound):  # `_load` has logged it.
+            await self._load(name, None)
 
     async def _switch(self, served: dict[str, list[ServedModel]]) -> None:
         async with self.publishing:
@@ -197,10 +222,19 @@ class Library:
                 await self._publish(self.models())
             except UserError:
                 self.served = before
-                with contextlib.suppress(UserError):
-                    await self._publish(self.models())
+                await self._switch_back(served)
                 raise
         self._free(set(self._resident) - {model.load for model in self.models()})
+
+    async def _switch_back(self, failed: dict[str, list[ServedModel]]) -> None:
+        try:
+            await self._publish(self.models())
+        except UserError:
+            # An ingress had let the old model go, and its files are no longer there to read.
+            self.served = {n: old for n, old in self.served.items() if failed.get(n) is old}
+            with contextlib.suppress(UserError):
+                await self._publish(self.models())
+            self._free(set(self._resident) - {model.load for model in self.models()})
 
     def _free(self, loads: set[int]) -> None:
         for load in loads:
@@ -210,8 +244,34 @@ class Library:
             for worker in self._workers:
                 worker.unload(load)
 
+    def _read(self, name: str, config: str | None) -> list[ModelEntry]:
+        for _ in range(TRIES_PER_LOAD - 1):
+            with contextlib.suppress(FilesChanged):
+                return self.catalogue.read(name, config)
+        return self.catalogue.read(name, config)
+
+    async def _bring_up_all(
+        self, name: str, config: str | None, entries: list[ModelEntry], *, together: bool
+    ) -> list[ServedModel]:
+        """Starts afresh if a file changed meanwhile, since workers may then have read two."""
+        for tries in range(1, TRIES_PER_LOAD + 1):
+            if together:
+                tasks = [asyncio.ensure_future(self._bring_up(e, together)) for e in entries]
+                await all_or_none(tasks)
+                models = [task.result() for task in tasks]
+            else:
+                models = [await self._bring_up(entry, together) for entry in entries]
+            stale = [path for e in entries for path in changed(e.files.worker | e.files.ingress)]
+            if not stale:
+                return models
+            self._free({model.load for model in models} & self._resident.keys())
+            if tries < TRIES_PER_LOAD:
+                log.warning("%s; loading it again", FilesChanged(name, stale[0].name))
+                entries = await asyncio.to_thread(self._read, name, config)
+        raise FilesChanged(name, stale[0].name)
+
     async def _bring_up(self, entry: ModelEntry, together: bool) -> ServedModel:
-        load, stamp = next(self._load_ids), _stamp(entry)
+        load = next(self._load_ids)
         for warning in entry.warnings:
             log.warning("%s: %s", entry.name, warning)
         if not entry.recipe:
@@ -242,11 +302,11 @@ class Library:
                 timings=tuple(loaded.timings),
                 workers=len(hosts),
             )
-            self._resident[load] = (served, stamp)
+            self._resident[load] = served
             self._dispatcher.add_model(served)
 
         await student.load(load, entry, None, register)
-        served = self._resident[load][0]
+        served = self._resident[load]
         if together:
             await all_or_none([asyncio.ensure_future(host.restore(served)) for host in hosts])
         else:
@@ -273,9 +333,20 @@ async def _one_running(workers: Sequence[Worker]) -> Worker:
     raise UserError("no worker is running")
 
 
-def _stamp(entry: ModelEntry) -> Hashable:
+async def _restore_unchanged(worker: Worker, served: ServedModel) -> bool:
+    """False, with nothing loaded, if the files have changed by the time that the worker is done."""
+    entry = served.entry
+
+    def check(_: Loaded) -> None:
+        check_unchanged(entry.name, entry.files.worker)
+
+    if changed(entry.files.worker):
+        return False
     try:
-        status = Path(entry.recipe.path if entry.recipe else entry.folder).stat()
-    except OSError:
-        return None
-    return status.st_size, status.st_mtime_ns
+        await worker.load(served.load, entry, served.findings, check)
+    except UserError as error:
+        if isinstance(error, WorkerLost) or not changed(entry.files.worker):
+            raise
+        worker.unload(served.load)
+        return False
+    return True

@@ -69,6 +69,8 @@ class Service:
                 self._spawn(worker.supervise(self._restart_worker, self._announce))
             if not all(await self._publish_each(self.library.models())):
                 raise UserError("an ingress process ended while it was starting")
+        if len(self.ingresses) > 1:
+            await self.library.refresh_ingresses()
         self.started = True
         self._announce()
         self._supervising = [
@@ -130,6 +132,7 @@ class Service:
         worker.open()
 
     async def _restart_ingress(self, ingress: Ingress) -> None:
+        await self.library.refresh_ingresses()
         async with self.library.publishing:
             listener = self._listeners[ingress.index]
             await ingress.start(self._settings, listener, self._placement.front_cores)

@@ -18,6 +18,7 @@ from types import ModuleType
 from typing import Any
 
 from app.errors import UserError
+from app.models.folder import code_files
 
 _PREFIX = "ortserve_pipeline_"
 _NUMBERS = itertools.count(1)
@@ -32,6 +33,10 @@ def import_pipeline(folder: Path, holder: object) -> ModuleType:
     spec.submodule_search_locations = [str(folder)]
     package = sys.modules[name] = module_from_spec(spec)
     vars(package)["__builtins__"] = {**vars(builtins), "__import__": _importer(name, folder)}
+    # An import inside a function may come days later, and at another time in each ingress.
+    vars(package)["__sources__"] = {
+        str(p): p.read_bytes() for p in code_files(folder) if p.is_file()
+    }
     weakref.finalize(holder, _forget, name)
     importlib.invalidate_caches()
     try:
@@ -80,7 +85,9 @@ class _Loader(SourceFileLoader):
         package = sys.modules[self.name.partition(".")[0]]
         vars(module)["__builtins__"] = vars(package)["__builtins__"]
         # No cached bytecode: it would hide an edit of the same size within the same second.
-        exec(self.source_to_code(self.get_data(self.path), self.path), vars(module))
+        source = vars(package)["__sources__"].get(self.path)
+        source = self.get_data(self.path) if source is None else source
+        exec(self.source_to_code(source, self.path), vars(module))
 
 
 class _Finder:

@@ -5,13 +5,13 @@ import shutil
 import pytest
 
 from app.models.folder import read_folder
-from app.models.properties import files_digest
+from app.models.identity import digests
 from tests.bulk.files import WEIGHTS, linear
 from tests.graphs import save
 
 
 def digest(folder):
-    return files_digest(read_folder("m", folder, "fp32")[-1])
+    return digests(read_folder("m", folder, "fp32")[-1]).whole
 
 
 @pytest.fixture

@@ -4,8 +4,10 @@ import json
 
 import numpy as np
 import onnx
+from msgspec.structs import replace
 
 from app.models.catalogue import Catalogue
+from app.models.entry import Files
 from tests.graphs import build, constant, node, save, scale, tensor
 
 SCALE_TENSORS = """
@@ -43,8 +45,9 @@ def entries(*arguments, precision="fp32"):
 
 
 def entry(argument, **options):
+    """Without the stamps of its files, so that it equals a reading of equal content."""
     (only,) = entries(argument, **options)
-    return only
+    return replace(only, files=Files())
 
 
 def projection(weights):

@@ -1,0 +1,186 @@
+"""Every file that decides a model's answers, and whether they are still the ones that were loaded.
+
+An entry records its files' stamps before any process reads them. A process that then finds the same
+stamps after reading has read the same content as every other, and no weights need be hashed.
+"""
+
+import hashlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from app.errors import UserError
+from app.models.entry import Files, ModelEntry, Stamps
+from app.models.files import Stamp, stamp, visible
+from app.models.folder import PIPELINE, TASK_FILES, code_files, watched_files
+from app.models.manifest import FILENAME
+from app.models.outline import weight_files
+from app.models.sentence_files import SentenceFiles
+
+# What a pipeline's code may read. Not every file: logs, inputs and outputs may lie there too.
+_CODE_AND_SETTINGS = (".py", ".json", ".yaml", ".yml", ".toml", ".txt")
+_WEIGHTS = (".npy", ".npz", ".pkl", ".pickle", ".joblib", ".pt", ".safetensors", ".bin", ".model")
+_WHISPER_SETTINGS = ("config.json", "generation_config.json")
+# Stored runs hold a digest of these, so the list can never change.
+_FIRST_TASK_FILES = (
+    *("config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
+    *("generation_config.json", "preprocessor_config.json", "modules.json"),
+    *("sentence_bert_config.json", "config_sentence_transformers.json", "*_Pooling/config.json"),
+)
+_HASHES: dict[tuple[Path, Stamp], str] = {}
+
+
+class FilesChanged(UserError):
+    def __init__(self, name: str, what: str = "its files") -> None:
+        super().__init__(f"{name}: {what} changed while the model was being loaded")
+
+
+class Digests(NamedTuple):
+    """Of content alone, so that they hold in another folder and under another release."""
+
+    # Of the fewer files that the first release counted, which is all that its records hold.
+    first: str
+    whole: str
+
+
+def stamp_files(entry: ModelEntry) -> Files:
+    folder = Path(entry.folder)
+    worker: list[Path] = []
+    ingress: list[Path] = []
+    if entry.recipe is None:
+        ingress = [folder / FILENAME, *code_files(folder)]
+    else:
+        worker = [path for graph in _graphs(entry).values() for path in _with_weights(graph)]
+        worker += map(Path, filter(None, [entry.recipe.declared.sample]))
+    if entry.task == "transcription":
+        worker += [folder / name for name in _WHISPER_SETTINGS]
+        ingress = [folder / name for name in (*_WHISPER_SETTINGS, "preprocessor_config.json")]
+    if entry.task in ("embeddings", "rerank", "transcription"):
+        ingress.append(folder / "tokenizer.json")
+    every = _stamps(_by_role(entry).values())
+    return Files(worker=_stamps(worker), ingress=_stamps(ingress), every=every)
+
+
+def changed(stamps: Stamps) -> list[Path]:
+    return [Path(path) for path, then in stamps.items() if stamp(Path(path)) != then]
+
+
+def check_unchanged(name: str, stamps: Stamps) -> None:
+    for path in changed(stamps):
+        raise FilesChanged(name, path.name)
+
+
+def is_stale_for_ingress(entry: ModelEntry) -> bool:
+    """Whether an ingress that started now might read something else than the others did."""
+    return bool(changed(entry.files.ingress)) or (entry.recipe is None and not is_current(entry))
+
+
+def is_current(entry: ModelEntry) -> bool:
+    """Whether no file has changed, come or gone."""
+    try:
+        return not changed(entry.files.every) and stamp_files(entry) == entry.files
+    except (UserError, OSError):
+        return False
+
+
+def overwritten_weights(entry: ModelEntry) -> list[Path]:
+    """External weights are mapped into memory, so writing into them changes a loaded model."""
+    if entry.recipe is None:
+        return []
+    others = {
+        *map(str, _graphs(entry).values()),
+        entry.recipe.declared.sample,
+        *entry.files.ingress,
+    }
+    found = []
+    for name, then in entry.files.worker.items():
+        now = stamp(path := Path(name))
+        # A file that was renamed over has another inode, and the loaded model keeps the old one.
+        touched = name not in others and now != then and now[:1] == then[:1]
+        # A new owner or link changes the stamp too, as a volume's fsGroup does for each pod.
+        if touched and _sha256(path) != _HASHES.get((path, then)):
+            found.append(path)
+    return found
+
+
+def digests(entry: ModelEntry) -> Digests:
+    """Of the files as they are now."""
+    first = sorted(_sha256(path) + ("" if entry.recipe else path.name) for path in _first(entry))
+    whole = sorted(f"{role}\0{_sha256(path)}\0" for role, path in _by_role(entry).items())
+    return Digests(_joined(first), _joined(whole))
+
+
+def _sha256(path: Path) -> str:
+    if (key := (path, stamp(path))) not in _HASHES:
+        with path.open("rb") as file:
+            _HASHES[key] = hashlib.file_digest(file, "sha256").hexdigest()
+    return _HASHES[key]
+
+
+def _joined(parts: list[str]) -> str:
+    return hashlib.sha256("".join(parts).encode(errors="surrogateescape")).hexdigest()
+
+
+def _stamps(paths: Iterable[Path]) -> Stamps:
+    return {str(path): stamp(path) for path in paths}
+
+
+def _graphs(entry: ModelEntry) -> dict[str, Path]:
+    assert entry.recipe
+    paths = {"graph": entry.recipe.path, "decoder": entry.recipe.companions.get("decoder")}
+    return {role: Path(path) for role, path in paths.items() if path}
+
+
+def _with_weights(graph: Path) -> list[Path]:
+    return [graph, *(graph.parent / name for name in weight_files(graph))]
+
+
+def _by_role(entry: ModelEntry) -> dict[str, Path]:
+    """A graph may be renamed, but it matters which file is which."""
+    folder = Path(entry.folder)
+    if entry.recipe is None:
+        return {str(path.relative_to(folder)): path for path in _of_pipeline(folder)}
+    files = {}
+    for role, graph in _graphs(entry).items():
+        files[f":{role}"] = graph
+        files |= {f":{role}:{name}": graph.parent / name for name in weight_files(graph)}
+    if entry.recipe.declared.sample:
+        files[":sample"] = Path(entry.recipe.declared.sample)
+    # A Triton model may have both.
+    for name in (FILENAME, "config.pbtxt") if entry.triton else (FILENAME,):
+        files |= {f":{name}": path for path in _nearest(entry, name)}
+    beside = [] if entry.task == "tensors" else _matching(folder, TASK_FILES)
+    if entry.task in ("embeddings", "rerank"):
+        beside += filter(Path.is_file, SentenceFiles(folder).paths())
+    return files | {str(path.relative_to(folder)): path for path in beside}
+
+
+def _first(entry: ModelEntry) -> set[Path]:
+    folder = Path(entry.folder)
+    if entry.recipe is None:
+        return _of_pipeline(folder) - {folder / "chat_template.jinja"}
+    files = _with_weights(Path(entry.recipe.path))
+    files += _nearest(entry, "config.pbtxt" if entry.triton else FILENAME)
+    return {*files, *([] if entry.task == "tensors" else _matching(folder, _FIRST_TASK_FILES))}
+
+
+def _nearest(entry: ModelEntry, name: str) -> list[Path]:
+    above = _graphs(entry)["graph"].absolute().parents
+    return [folder / name for folder in above if (folder / name).is_file()][:1]
+
+
+def _matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
+    return [path for pattern in patterns for path in visible(folder, pattern)]
+
+
+def _of_pipeline(folder: Path) -> set[Path]:
+    read = (
+        path
+        for path in _matching(folder, ("*", "*/*"))
+        if path.suffix in _CODE_AND_SETTINGS + _WEIGHTS and not _is_bulk_output(path)
+    )
+    return {folder / PIPELINE, *filter(Path.is_file, (*watched_files(folder), *read))}
+
+
+def _is_bulk_output(path: Path) -> bool:
+    return ".shard-" in path.name or path.parent.suffix == ".partial"
