@@ -2,10 +2,18 @@
 
 import math
 from collections.abc import Mapping
+from functools import cache
+from typing import Any, TypeAlias
 
+import numpy as np
 from msgspec import Struct
 
 from workers.tensors import Shape, Tensors
+
+# An input, and one of its axes.
+Dimension: TypeAlias = tuple[str, int]
+# A dimension, and those whose sum it must be.
+SizeRule: TypeAlias = tuple[Dimension, tuple[Dimension, ...]]
 
 
 class TensorSpec(Struct, frozen=True):
@@ -25,6 +33,8 @@ class Padding(Struct, frozen=True):
     mask: str
     input_axes: dict[str, int]
     output_axes: dict[str, tuple[int, ...]]
+    # False where padding was declared harmless without one, and `mask` only gives the length.
+    masked: bool = True
 
     def length(self, inputs: Tensors) -> int:
         """A request's length. Raises ValueError where its padded inputs disagree on it."""
@@ -39,9 +49,20 @@ class Padding(Struct, frozen=True):
 
         Attention that has nothing to attend to spreads over all positions, added ones included.
         That happens in a row that is all masked, and on the left of a left-padded causal one.
+        The proof also takes a mask to hold nothing above 1 or below 0.
         """
         mask = inputs[self.mask]
-        return mask.size > 0 and all(mask[:, 0].tolist())
+        if not mask.size or not self.masked:
+            return mask.size > 0 and all(mask[:, 0].tolist())
+        # Nearly every mask is all ones, and bytes compare faster than NumPy starts a reduction.
+        if mask.tobytes() == _one(mask.dtype) * mask.size:
+            return True
+        return set(mask[:, 0].tolist()) == {1} and bool(mask.min() >= 0 and mask.max() <= 1)
+
+
+@cache
+def _one(dtype: np.dtype[Any]) -> bytes:
+    return np.ones((), dtype).tobytes()
 
 
 class Finding(Struct, frozen=True):
@@ -71,13 +92,16 @@ class Findings(Struct, frozen=True, kw_only=True):
     shared_inputs: tuple[str, ...] = ()
     # Outputs of an unmerged model whose free first axis does not count rows, as detections do not.
     whole_outputs: tuple[str, ...] = ()
+    # Rows were proved independent only for requests that obey these. Any other runs alone, whole.
+    size_rules: tuple[SizeRule, ...] = ()
     padding: Padding | None = None
     # The lowest and the highest value allowed, for inputs that index a table.
     index_ranges: dict[str, tuple[int, int]] = {}
     # The longest that the padded axis may be, where the model has a position table.
     max_length: int | None = None
     # For outputs whose size follows from the inputs': each dimension as a size, or as the
-    # (input, axis) that it copies. This sizes slots; a wrong guess costs time, never an answer.
+    # (input, axis) that it copies. True of every request that may be merged, whatever its sizes:
+    # one whose inputs agree in rows and in padded length, and which obeys the size rules.
     output_shapes: dict[str, tuple[int | tuple[str, int], ...]] = {}
     # The most rows x length that one batch should hold, for its memory.
     max_units: int = 1 << 20
@@ -93,6 +117,12 @@ class Findings(Struct, frozen=True, kw_only=True):
     # Which faster form of the model was chosen, so that no other worker repeats the trial.
     form: str = "plain"
     report: tuple[Finding, ...] = ()
+
+    def obeys_size_rules(self, inputs: Tensors) -> bool:
+        return all(
+            inputs[name].shape[axis] == sum(inputs[other].shape[at] for other, at in terms)
+            for (name, axis), terms in self.size_rules
+        )
 
     def measure(self, shapes: Mapping[str, Shape]) -> tuple[int, int]:
         """A request's rows, and the length of each: the two numbers that its cost follows.

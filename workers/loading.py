@@ -76,7 +76,7 @@ def _study(recipe: Recipe, device: Device) -> tuple[str, Findings, Any, dict[str
     signature = read_signature(session, model.graph, classes)
     outline = Outline(model, Path(path).parent)
     del model
-    findings = study(session, outline, signature, recipe, device)
+    findings = study(path, session, outline, signature, recipe, device)
     return path, findings, session if device.kind == "cpu" else None, outline.reads_values()
 
 

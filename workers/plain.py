@@ -29,10 +29,15 @@ class PlainRunner:
         self._run_options = run_options
         self._shared = frozenset(findings.shared_inputs)
         self._padding = findings.padding
+        self._obeys = findings.obeys_size_rules if findings.size_rules else None
         self._takes_bfloat16 = any(spec.datatype == "BF16" for spec in findings.inputs)
         self._gives_bfloat16 = any(spec.datatype == "BF16" for spec in findings.outputs)
 
     def start(self, items: Sequence[Item]) -> None:
+        if self._obeys and len(items) > 1 and not all(self._obeys(item.inputs) for item in items):
+            for item in items:
+                self._run_unpadded([item])
+            return
         if self._padding is None or len(items) == 1:
             self._run_unpadded(items)
             return

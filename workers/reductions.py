@@ -164,15 +164,18 @@ class _Appender:
 
     def _token(self, mask: str | None) -> str:
         source, last = self._reduction.source, self._reduction.kind == "last_token"
-        edge = self._node("Gather", source, self._constant([-last], TensorProto.INT64), axis=1)
+        # With a mask, the edge only lends its shape.
+        index = -1 if last and mask is None else 0
+        edge = self._node("Gather", source, self._constant([index], TensorProto.INT64), axis=1)
         if mask is not None:
-            # ArgMax takes the first of equals: the first 1, or where the running count tops out.
+            # ArgMax takes the first of equals: the first 1, or the 1 with the highest count.
             score = self._cast(mask, TensorProto.FLOAT)
             if last:
-                score = self._node("CumSum", score, self._constant(1, TensorProto.INT64))
+                count = self._node("CumSum", score, self._constant(1, TensorProto.INT64))
+                score = self._node("Mul", count, score)
             position = self._node("ArgMax", score, axis=1, keepdims=1)
-            index = self._node("Expand", position, self._node("Shape", edge))
-            edge = self._node("GatherElements", source, index, axis=1)
+            indices = self._node("Expand", position, self._node("Shape", edge))
+            edge = self._node("GatherElements", source, indices, axis=1)
         return self._along("Squeeze", edge, [1])
 
     def _at_least(self, value: str, least: float) -> str:

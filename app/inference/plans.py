@@ -49,6 +49,7 @@ def make_plan(
     datatypes = {name: DATATYPES[array.dtype] for name, array in inputs.items()}
     by_row = {name: 0 for name in inputs if name not in findings.shared_inputs}
     regular = findings.independent_rows and checks.sizes_agree(inputs, by_row)
+    regular = regular and findings.obeys_size_rules(inputs)
     if regular and findings.padding:
         regular = checks.sizes_agree(inputs, findings.padding.input_axes)
     if not regular:

@@ -5,7 +5,7 @@ import onnx.parser
 from huggingface_hub import hf_hub_download
 
 from tests.graphs import save
-from workers.loading import load
+from workers.loading import _study, load
 from workers.recipe import Recipe
 from workers.runner import Device, run
 
@@ -43,6 +43,12 @@ class Loaded:
 def loaded(folder, model, **settings):
     model = parse(model) if isinstance(model, str) else model
     return Loaded(save(model, folder / "model.onnx"), **settings)
+
+
+def studied(folder, model, device=CPU, **settings):
+    """The file that is served and its findings, without the time that a warm-up takes."""
+    path = save(parse(model) if isinstance(model, str) else model, folder / "model.onnx")
+    return _study(Recipe(name="model", path=str(path), **settings), device)[:2]
 
 
 def floats(*shape, seed=0):
@@ -158,7 +164,7 @@ DEPENDENT = {
         x_to_y(
             "y = If(c) <then_branch = a () => (float[n,4] p) { p = Softmax<axis=0>(x) },"
             "else_branch = b () => (float[n,4] q) { q = Identity(x) }>",
-            "bool c = {0}",
+            "bool c = {1}",
         ),
         "Softmax",
     ),

@@ -61,7 +61,7 @@ def _sized_by_values(outline: Outline) -> set[str]:
     found: set[str] = set()
     for node in outline.nodes:
         read = node.inputs[:1] if node.operator in _SCATTERS else node.inputs
-        returned = [name for _, outputs in node.bodies for name in outputs]
+        returned = [name for body in node.bodies.values() for name in body.outputs]
         if not found.isdisjoint(read + returned) or not outline.from_inputs.isdisjoint(
             _sizes(node)
         ):
@@ -73,7 +73,7 @@ def _sizes(node: Node) -> list[str]:
     names = node.inputs[_SIZING_INPUTS.get(node.operator, slice(0))]
     if node.operator == "Loop":
         # The condition that its body returns.
-        names += node.bodies[0][1][:1]
+        names += node.bodies["body"].outputs[:1]
     return names
 
 

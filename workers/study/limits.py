@@ -1,19 +1,23 @@
 """What a request may hold, and how large its results and its batch may be."""
 
+import contextlib
 import math
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from onnx import TensorProto
 
-from workers.findings import Findings, TensorSpec
+from workers.findings import Dimension, Findings, TensorSpec
 from workers.runner import Device
-from workers.study.operators import RESHAPES
+from workers.study.first_axes import Run
 from workers.study.outline import Node, Outline
-from workers.study.probe import Probe
-from workers.study.samples import free_axes
-from workers.study.trace import Trace
+from workers.study.proof.claims import Proof, shapes_at
+from workers.study.proof.step import Limit
+from workers.study.proof.values import Mismatch, Value
+from workers.study.samples import free_axes, make_shapes
 from workers.tensors import Shape
 
+_RESHAPES = {"Reshape", "Flatten", "Squeeze", "Unsqueeze"}
 # Inputs whose values set the size of a result, or a number of turns.
 _STEERING_INPUTS = {
     **dict.fromkeys(("Expand", "Tile", "Pad", "OneHot", "Upsample", "DFT", "Col2Im"), (1,)),
@@ -30,8 +34,8 @@ _SIZED_BY_VALUES = {
     *("Compress", "If", "ImageDecoder", "Loop", "NonMaxSuppression", "NonZero", "StringSplit"),
     *("StringNormalizer", "Tokenizer", "Unique"),
 }
-_SIZED_BY_ARGUMENTS = {*RESHAPES, "Slice", "Split", "TopK", "STFT"}
-_KEEP_VALUES = RESHAPES | {"Identity", "Transpose", "Expand", "Tile", "Concat"}
+_SIZED_BY_ARGUMENTS = {*_RESHAPES, "Slice", "Split", "TopK", "STFT"}
+_KEEP_VALUES = _RESHAPES | {"Identity", "Transpose", "Expand", "Tile", "Concat"}
 _INDEX_TYPES = (TensorProto.INT32, TensorProto.INT64)
 _KEEP_TABLES = {"Identity", "Cast", "DequantizeLinear"}
 # What one batch's intermediate tensors may take, and how many of the largest are alive at once.
@@ -45,8 +49,7 @@ def is_steered(outline: Outline) -> bool:
     for node in outline.nodes:
         names = [node.input(index) for index in _STEERING_INPUTS.get(node.operator, ())]
         if node.operator == "Loop":
-            _, (condition, *_) = node.bodies[0]
-            names.append(condition)
+            names.append(node.bodies["body"].outputs[0])
         if any(name in outline.from_inputs for name in names):
             return True
     return False
@@ -71,40 +74,35 @@ def index_ranges(outline: Outline, findings: Findings) -> dict[str, tuple[int, i
     return ranges
 
 
-def position_limit(
-    outline: Outline, findings: Findings, traces: dict[int, Trace]
-) -> tuple[int, Node] | None:
-    """The longest row that every position table covers, from traces at two lengths."""
-    tables = _tables(outline, findings)
-    limits = []
-    for node in outline.nodes:
-        if node.nested:
-            continue
-        if node.operator == "EmbedLayerNormalization" and node.input(3) in tables:
-            limits.append((tables[node.input(3)][0], node))
-        elif node.operator in ("Gather", "Slice") and node.inputs[0] in tables:
-            found = {_table_limit(node, tables[node.inputs[0]], *pair) for pair in traces.items()}
-            if len(found) == 1 and (limit := found.pop()):
-                limits.append((limit, node))
-    return min(limits, key=lambda pair: pair[0], default=None)
+def position_limit(outline: Outline, findings: Findings, tables: Iterable[Limit]) -> Limit | None:
+    """The shortest table of positions, if a longer row fails, which no run on CUDA would show."""
+    limit = min(tables, key=lambda table: (table.length, not table.fails), default=None)
+    if limit is None or limit.fails:
+        return limit
+    try:
+        shapes_at(outline, findings, make_shapes(findings, 1, limit.length + 1))
+    except Mismatch:
+        return limit
+    return None
 
 
-def max_units(
-    outline: Outline, findings: Findings, traces: dict[int, Trace], rows: int, device: Device
-) -> int:
-    """The rows x length whose tensors fit the budget, from traces of `rows` rows by length."""
-    (short, first), (long, second) = min(traces.items()), max(traces.items())
-    # Attention grows with the square of the length, so each tensor is followed out to a long row.
-    length = max(long, min(findings.max_length or _USUAL_LENGTH, 4 * _USUAL_LENGTH))
+def max_units(outline: Outline, findings: Findings, device: Device) -> int:
+    """The rows x length whose tensors fit the budget."""
+    # Attention grows with the square of the length, so a long row is followed where one runs.
+    _, own = findings.measure(findings.example_shapes)
+    long = min(findings.max_length or _USUAL_LENGTH, 4 * _USUAL_LENGTH)
     largest = 1.0
-    for name in outline.from_inputs & second.shapes.keys():
-        size, smaller = math.prod(second.shapes[name]), math.prod(first.shapes.get(name, ()))
-        if size and smaller and long > short:
-            power = min(2, max(1, math.log(size / smaller, long / short)))
-            size = int(size * (length / long) ** (power - 1))
-        largest = max(largest, size / rows / long)
+    for length in (long, None) if long > own else (None,):
+        with contextlib.suppress(Mismatch):
+            given = make_shapes(findings, 1, length)
+            shapes = shapes_at(outline, findings, given)
+            counts = (math.prod(shapes[name]) for name in outline.from_inputs & shapes.keys())
+            largest = max(largest, max(counts, default=0) / findings.measure(given)[1])
+            break
     fitting = _BATCH_BYTES[device.kind] / (_LIVE_TENSORS * largest * np.float32().itemsize)
-    return max(1, min(int(fitting), findings.max_units))
+    # An image's length is all its pixels, of which the usual cap would allow only a few rows.
+    has_area = not findings.padding and any(len(free_axes(s)) > 2 for s in findings.inputs)
+    return max(1, int(fitting) if has_area else min(int(fitting), findings.max_units))
 
 
 def sized_by_values(outline: Outline) -> bool:
@@ -120,38 +118,38 @@ def sized_by_values(outline: Outline) -> bool:
 
 
 def output_shapes(
-    probe: Probe, findings: Findings, *, trust_runs: bool
-) -> dict[str, tuple[int | tuple[str, int], ...]]:
-    """Each output dimension that kept one size, or one input's, in every run so far."""
-    free = {
-        (spec.name, axis): [inputs[spec.name][axis] for inputs, _ in probe.seen]
-        for spec in findings.inputs
-        if all(spec.name in inputs for inputs, _ in probe.seen)
-        for axis in free_axes(spec)
-    }
-    varied = {source: sizes for source, sizes in free.items() if len(set(sizes)) > 1}
-    # A size that never changed may still follow a dimension that never did either.
+    outline: Outline, findings: Findings, proof: Proof, runs: Sequence[Run]
+) -> dict[str, tuple[int | Dimension, ...]]:
+    """Each output whose dimensions are fixed or an input's, by the graph and in every run."""
+    sources = {size: dimension for dimension, size in reversed(list(proof.dimensions.items()))}
+    first = int(findings.independent_rows)
+    leader = next((s.name for s in findings.inputs if s.name not in findings.shared_inputs), "")
+    # With nothing free but the rows, one run shows the shapes that the graph does not.
     settled = (
-        trust_runs
-        and len(varied) == len(free)
-        and all(spec.shape is not None for spec in findings.inputs)
+        all(spec.shape is not None for spec in findings.inputs)
+        and all(
+            axis < first and name not in findings.shared_inputs for name, axis in proof.dimensions
+        )
+        and not (findings.steered or sized_by_values(outline))
     )
 
-    def dimension(spec: TensorSpec, axis: int, sizes: list[int]) -> int | tuple[str, int] | None:
-        if len(set(sizes)) == 1:
-            declared = (spec.shape or ())[axis : axis + 1] == (sizes[0],)
-            return sizes[0] if settled or declared else None
-        return next((source for source in varied if trust_runs and varied[source] == sizes), None)
+    def rule(spec: TensorSpec) -> tuple[int | Dimension, ...] | None:
+        if isinstance(value := proof.tensors.get(spec.name), Value):
+            dims = [a.size if isinstance(a.size, int) else sources.get(a.size) for a in value.axes]
+            if None not in dims:
+                return tuple(dim for dim in dims if dim is not None)
+        return (*[(leader, 0)] * first, *runs[0][1][spec.name][first:]) if settled else None
 
-    found = {}
-    for spec in findings.outputs:
-        shapes = [outputs[spec.name] for _, outputs in probe.seen]
-        if spec.datatype != "BYTES" and len({*map(len, shapes)}) == 1:
-            columns = enumerate(zip(*shapes, strict=True))
-            dims = [dimension(spec, axis, list(sizes)) for axis, sizes in columns]
-            if None not in dims and (dims or trust_runs):
-                found[spec.name] = tuple(dim for dim in dims if dim is not None)
-    return found
+    def held(name: str, dims: tuple[int | Dimension, ...]) -> bool:
+        return all(
+            all(isinstance(dim, int) or dim[0] in inputs for dim in dims)
+            and outputs[name]
+            == tuple(d if isinstance(d, int) else inputs[d[0]][d[1]] for d in dims)
+            for inputs, outputs in runs
+        )
+
+    rules = {spec.name: rule(spec) for spec in findings.outputs if spec.datatype != "BYTES"}
+    return {name: dims for name, dims in rules.items() if dims is not None and held(name, dims)}
 
 
 def _tables(outline: Outline, findings: Findings) -> dict[str, Shape]:
@@ -161,8 +159,6 @@ def _tables(outline: Outline, findings: Findings) -> dict[str, Shape]:
     for node in outline.nodes:
         if node.operator in _KEEP_TABLES and node.inputs[0] in tables:
             tables[node.outputs[0]] = tables[node.inputs[0]]
-        elif node.operator == "Constant" and node.attribute("value") is None:
-            tables[node.outputs[0]] = np.shape(node.attribute(node.proto.attribute[0].name))
     return tables
 
 
@@ -175,16 +171,3 @@ def _lookups(node: Node, tables: dict[str, Shape]) -> list[tuple[str, int, int]]
         pairs = [(node.input(ids), node.input(table)) for ids, table in ((0, 2), (1, 4), (8, 3))]
         return [(ids, 0, tables[table][0] - 1) for ids, table in pairs if table in tables]
     return []
-
-
-def _table_limit(node: Node, table: Shape, length: int, trace: Trace) -> int | None:
-    """The length at which this node would reach its table's end, if it reads by position."""
-    if node.operator == "Gather":
-        positions = np.unique(trace.values.get(node.inputs[1], []))
-        if len(positions) != length or positions[-1] - positions[0] != length - 1:
-            return None
-        return int(table[node.attribute("axis", 0)] - positions[0])
-    taken = zip(table, trace.shapes[node.outputs[0]], strict=False)
-    sizes = [size for size, part in taken if part == length < size]
-    starts = trace.values.get(node.input(1), np.zeros(1))
-    return min(sizes) - int(starts.max(initial=0)) if sizes else None

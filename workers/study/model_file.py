@@ -14,7 +14,7 @@ from workers.reductions import append_reductions, standard_opset
 from workers.study.signature import Classes
 
 # Part of the cache's key: raise it whenever a rewrite changes.
-_REVISION = 1
+_REVISION = 2
 
 
 def read_model(path: str) -> onnx.ModelProto:
@@ -75,6 +75,17 @@ def embed_weights(tensor: onnx.TensorProto, folder: Path) -> None:
         tensor.raw_data = file.read(where.length or -1)
     tensor.ClearField("external_data")
     tensor.ClearField("data_location")
+
+
+def embed_all_weights(model: onnx.ModelProto, folder: Path, most_bytes: int) -> bool:
+    """Makes the model stand alone, unless its external weights are larger than that."""
+    external = list(filter(uses_external_data, _tensors(model)))
+    files = {folder / ExternalDataInfo(tensor).location for tensor in external}
+    if sum(file.stat().st_size for file in files) > most_bytes:
+        return False
+    for tensor in external:
+        embed_weights(tensor, folder)
+    return True
 
 
 def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:

@@ -1,10 +1,7 @@
-"""A model as one flat list of nodes, without its weights: cheap to read, to copy and to run.
-
-Functions are inlined. Each branch and one turn of each loop body is copied into the main graph,
-ahead of the node that owns it, so that the tensors inside can be watched like any others.
-"""
+"""A model's graph as plain Python, with its functions inlined and without its large weights."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -17,15 +14,24 @@ from onnx import TensorProto, helper, numpy_helper
 from onnx.external_data_helper import uses_external_data
 
 from workers.reductions import standard_opset
-from workers.study.model_file import embed_weights, graphs_within, subgraphs
-from workers.tensors import Shape
+from workers.study.model_file import embed_weights, graphs_within
+from workers.tensors import Array, Shape
 
-_LARGE = 1024
-_WEIGHT_TYPES = {
-    *(TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE),
-    *(TensorProto.INT8, TensorProto.UINT8, TensorProto.BOOL),
-}
-_FIRST_OPSET_WITH_EXPAND = 8
+_LARGE = 1 << 16
+_LARGEST_MASK = 1 << 24
+_DATA_FIELDS = (
+    *("raw_data", "float_data", "int32_data", "int64_data", "double_data", "string_data"),
+    *("external_data", "data_location"),
+)
+_LISTED_TYPES = {"float": np.float32, "int": np.int64, "string": object}
+
+
+@dataclass(frozen=True, eq=False)
+class Constant:
+    element: int
+    shape: Shape
+    # None for weights that are too large to keep.
+    array: Array | None
 
 
 @dataclass
@@ -38,16 +44,25 @@ class Node:
     inputs: list[str]
     outputs: list[str]
     proto: onnx.NodeProto
-    # The input and output names of its branches or body, as copied into the main graph.
-    bodies: list[tuple[list[str], list[str]]] = field(default_factory=list)
-    # Copied from a branch or a body, so a request may never reach it.
-    nested: bool = False
-    # The loop that this node was made to feed, which messages name in its place.
-    stands_for: str = ""
+    # Its branches or its body, by the name of the attribute.
+    bodies: dict[str, "Body"]
+    # In a branch or a body, so a request may never reach it.
+    nested: bool
 
     @cached_property
     def _attributes(self) -> dict[str, onnx.AttributeProto]:
         return {attribute.name: attribute for attribute in self.proto.attribute}
+
+    @cached_property
+    def captures(self) -> set[str]:
+        """Every name that its bodies read."""
+        bodies = self.bodies.values()
+        read = {name for body in bodies for node in body.nodes for name in node.reads}
+        return read.union(*(body.outputs for body in bodies))
+
+    @property
+    def reads(self) -> list[str]:
+        return [*self.inputs, *self.captures]
 
     def attribute(self, name: str, default: Any = None) -> Any:
         found = self._attributes.get(name)
@@ -57,137 +72,132 @@ class Node:
         return self.inputs[index] if index < len(self.inputs) else ""
 
     def __str__(self) -> str:
-        return self.stands_for or f"{self.operator} node {self.name or self.outputs[0]!r}"
+        return f"{self.operator} node {self.name or next(filter(None, self.outputs), '')!r}"
+
+
+@dataclass
+class Body:
+    """The main graph, a branch or a loop's body."""
+
+    inputs: list[str]
+    outputs: list[str]
+    outer: "Body | None"
+    constants: dict[str, Constant]
+    nodes: list[Node] = field(default_factory=list)
+
+    def find(self, name: str) -> Constant | None:
+        return self.constants.get(name) or (self.outer.find(name) if self.outer else None)
+
+    def walk(self) -> Iterator[Node]:
+        """Every node at any depth, each after the nodes within it."""
+        for node in self.nodes:
+            for body in node.bodies.values():
+                yield from body.walk()
+            yield node
 
 
 class Outline:
     def __init__(self, model: onnx.ModelProto, folder: Path) -> None:
         """Takes the model apart: the caller must not use it again."""
         self.opset = standard_opset(model)
-        # The shape of every constant, and which of them now hold zeros in place of weights.
-        self.constants: dict[str, Shape] = {}
-        self.blanked: set[str] = set()
-        # What a loop body receives, which changes from turn to turn.
-        self.carried: set[str] = set()
-        self.nodes: list[Node] = []
-        for graph in reversed(list(graphs_within(model.graph))):
-            self._blank_weights(graph, folder)
+        self._folder = folder
+        for graph in graphs_within(model.graph):
+            self._drop_weights(graph)
         # A protobuf frees nothing until the whole message goes.
-        self.model = onnx.load_model_from_string(model.SerializeToString())
-        if self.model.functions:
-            self.model = onnx.inliner.inline_local_functions(self.model)
-        self._copies = 0
-        self._add(self.model.graph, nested=False)
+        model = onnx.load_model_from_string(model.SerializeToString())
+        if model.functions:
+            model = onnx.inliner.inline_local_functions(model)
+        self.model = model
+        self.opsets = {entry.domain: entry.version for entry in model.opset_import}
+        self.opsets[""] = self.opset
+        self.graph = self._read(model.graph, None)
+        self.nodes = list(self.graph.walk())
+        self.constants = {name: constant.shape for name, constant in self.graph.constants.items()}
 
     @cached_property
     def from_inputs(self) -> set[str]:
         """The tensors that the inputs' values reach, and not just their shapes."""
-        found = {value.name for value in self.model.graph.input} - self.constants.keys()
-        for node in self.nodes:
-            read = [*node.inputs, *(name for _, outputs in node.bodies for name in outputs)]
-            if node.operator not in ("Shape", "Size") and not found.isdisjoint(read):
-                found.update(filter(None, node.outputs))
+        found = set(self.graph.inputs) - self.constants.keys()
+        _spread(self.graph, found)
         return found
+
+    @cached_property
+    def convolutions(self) -> list[Node]:
+        return [node for node in self.nodes if "Conv" in node.operator]
+
+    @cached_property
+    def elements(self) -> set[int]:
+        """The types of its inputs, its constants and whatever it casts to."""
+        bodies = [self.graph, *(body for node in self.nodes for body in node.bodies.values())]
+        found = {constant.element for body in bodies for constant in body.constants.values()}
+        found.update(node.attribute("to") for node in self.nodes if node.operator == "Cast")
+        return found.union(value.type.tensor_type.elem_type for value in self.model.graph.input)
 
     def reads_values(self) -> dict[str, bool]:
         """For each node that has a name, whether it computes on the inputs' values."""
         return {n.name: not self.from_inputs.isdisjoint(n.outputs) for n in self.nodes if n.name}
 
-    def _blank_weights(self, graph: onnx.GraphProto, folder: Path) -> None:
-        blanks = []
-        for index in reversed(range(len(graph.initializer))):
-            tensor = graph.initializer[index]
-            if blank := self._blank(tensor.name, tensor, folder):
-                blanks += blank
-                del graph.initializer[index]
-        for index in reversed(range(len(graph.node))):
-            node = graph.node[index]
-            if node.op_type != "Constant":
-                continue
-            if blank := self._blank(node.output[0], node.attribute[0].t, folder):
-                blanks += blank
-                del graph.node[index]
-        for blank_node in reversed(blanks):
-            graph.node.insert(0, blank_node)
-        for value in [value for value in graph.input if value.name in self.blanked]:
-            graph.input.remove(value)
+    def _drop_weights(self, graph: onnx.GraphProto) -> None:
+        held = (a.t for node in graph.node if node.op_type == "Constant" for a in node.attribute)
+        for tensor in (*graph.initializer, *held):
+            if not _is_kept(tensor):
+                for part in _DATA_FIELDS:
+                    tensor.ClearField(part)
+            elif uses_external_data(tensor):
+                embed_weights(tensor, self._folder)
 
-    def _blank(self, name: str, tensor: TensorProto, folder: Path) -> list[onnx.NodeProto]:
-        """Nodes that make zeros of a large tensor's shape; none for a tensor that must stay."""
-        self.constants[name] = tuple(tensor.dims)
-        large = math.prod(tensor.dims) > _LARGE and self.opset >= _FIRST_OPSET_WITH_EXPAND
-        if not large or tensor.data_type not in _WEIGHT_TYPES:
-            if uses_external_data(tensor):
-                embed_weights(tensor, folder)
-            return []
-        self.blanked.add(name)
-        zero = np.zeros((), helper.tensor_dtype_to_np_dtype(tensor.data_type))
-        return [
-            _constant(f"{name}:zero", zero),
-            _constant(f"{name}:shape", np.array(tensor.dims, np.int64)),
-            helper.make_node("Expand", [f"{name}:zero", f"{name}:shape"], [name]),
-        ]
-
-    def _add(self, graph: onnx.GraphProto, nested: bool) -> None:
+    def _read(self, graph: onnx.GraphProto, outer: Body | None) -> Body:
+        inputs, outputs = ([value.name for value in side] for side in (graph.input, graph.output))
+        body = Body(inputs, outputs, outer, {t.name: _constant(t) for t in graph.initializer})
         for proto in graph.node:
-            node = _plain(proto, nested)
-            if node.operator in ("If", "Loop", "Scan"):
-                node.bodies = [self._add_body(node, body) for body in subgraphs(proto)]
-            self.nodes.append(node)
-
-    def _add_body(self, owner: Node, original: onnx.GraphProto) -> tuple[list[str], list[str]]:
-        self._copies += 1
-        body = _renamed(original, f":{self._copies}")
-        inputs = [value.name for value in body.input]
-        self.carried.update(inputs)
-        constants = [helper.make_node("Constant", [], [t.name], value=t) for t in body.initializer]
-        for proto in constants + _first_turn(owner, inputs):
-            self.nodes.append(_plain(proto, nested=True))
-            self.nodes[-1].stands_for = str(owner)
-        self._add(body, nested=True)
-        return inputs, [value.name for value in body.output]
+            domain = "" if proto.domain == "ai.onnx" else proto.domain
+            if proto.op_type == "Constant" and not domain:
+                if constant := _stated(proto.attribute[0]):
+                    body.constants[proto.output[0]] = constant
+                continue
+            bodies = {a.name: self._read(a.g, body) for a in proto.attribute if a.HasField("g")}
+            names = list(proto.input), list(proto.output)
+            nested = outer is not None
+            body.nodes.append(
+                Node(proto.op_type, domain, proto.name, *names, proto, bodies, nested)
+            )
+        return body
 
 
-def _plain(proto: onnx.NodeProto, nested: bool) -> Node:
-    inputs, outputs = list(proto.input), list(proto.output)
-    return Node(proto.op_type, proto.domain, proto.name, inputs, outputs, proto, nested=nested)
+def _spread(body: Body, found: set[str]) -> None:
+    for node in body.nodes:
+        for inner in node.bodies.values():
+            # A loop's body is given its turn's number first, and then what it returned last.
+            given = zip(inner.inputs, node.inputs, strict=False)
+            returned = zip(inner.inputs[node.operator == "Loop" :], inner.outputs, strict=False)
+            sources = [*given, *returned]
+            _spread(inner, found)
+            while more := {name for name, source in sources if source in found} - found:
+                found.update(more)
+                _spread(inner, found)
+        if node.operator not in ("Shape", "Size") and not found.isdisjoint(node.reads):
+            found.update(filter(None, node.outputs))
 
 
-def _constant(name: str, value: Any) -> onnx.NodeProto:
-    return helper.make_node("Constant", [], [name], value=numpy_helper.from_array(np.array(value)))
+def _is_kept(tensor: TensorProto) -> bool:
+    """Small tensors, and those shaped like a table of positions or a causal mask."""
+    size, long = math.prod(tensor.dims), [n for n in tensor.dims if n > 1]
+    square = len(tensor.dims) > 2 and list(tensor.dims[-2:]) == long == long[::-1]
+    like_mask = len(long) == 1 or square or tensor.data_type == TensorProto.BOOL
+    return size <= _LARGE or (like_mask and size <= _LARGEST_MASK)
 
 
-def _renamed(original: onnx.GraphProto, suffix: str) -> onnx.GraphProto:
-    """A copy in which every name that the graph itself defines ends with `suffix`."""
-    copy = onnx.GraphProto()
-    copy.CopyFrom(original)
-    graphs = list(graphs_within(copy))
-    own = {name for graph in graphs for node in graph.node for name in node.output if name}
-    own.update(value.name for graph in graphs for value in graph.input)
-    own.update(tensor.name for graph in graphs for tensor in graph.initializer)
-    for graph in graphs:
-        named: list[Any] = [*graph.input, *graph.output, *graph.initializer, *graph.value_info]
-        for value in named:
-            value.name += suffix if value.name in own else ""
-        for node in graph.node:
-            for names in (node.input, node.output):
-                names[:] = [name + suffix if name in own else name for name in names]
-    return copy
+def _constant(tensor: TensorProto) -> Constant:
+    array = numpy_helper.to_array(tensor) if _is_kept(tensor) else None
+    return Constant(tensor.data_type, tuple(tensor.dims), array)
 
 
-def _first_turn(owner: Node, names: list[str]) -> list[onnx.NodeProto]:
-    """Nodes that give a loop body the inputs of its first turn."""
-    if owner.operator == "Loop":
-        nodes = [_constant(names[0], np.int64(0)), _constant(names[1], True)]
-        carried = zip(owner.inputs[2:], names[2:], strict=False)
-        return nodes + [helper.make_node("Identity", [outer], [inner]) for outer, inner in carried]
-    nodes = []
-    scanned = owner.attribute("num_scan_inputs", 0)
-    axes = [None] * (len(names) - scanned) + owner.attribute("scan_input_axes", [0] * scanned)
-    for outer, inner, axis in zip(owner.inputs, names, axes, strict=False):
-        if axis is None:
-            nodes.append(helper.make_node("Identity", [outer], [inner]))
-        else:
-            nodes.append(_constant(first := f"{inner}:first", np.int64(0)))
-            nodes.append(helper.make_node("Gather", [outer, first], [inner], axis=axis))
-    return nodes
+def _stated(attribute: onnx.AttributeProto) -> Constant | None:
+    """The value of a Constant node, unless it is sparse."""
+    if attribute.name == "value":
+        return _constant(attribute.t)
+    dtype = _LISTED_TYPES.get(attribute.name.removeprefix("value_").removesuffix("s"))
+    if dtype is None:
+        return None
+    array = np.array(helper.get_attribute_value(attribute), dtype)
+    return Constant(helper.np_dtype_to_tensor_dtype(array.dtype), array.shape, array)

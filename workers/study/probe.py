@@ -1,27 +1,22 @@
 """Runs a model on inputs of the study's own making, with a limit on how long it may take."""
 
 import contextlib
-import math
 import threading
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 import onnxruntime as ort
-from msgspec.structs import replace
 
 from workers.faults import LoadError, classify, raise_if_device_failed
 from workers.findings import Findings, TensorSpec
 from workers.plain import PlainRunner
 from workers.runner import run
 from workers.sessions import FATAL_ONLY
-from workers.study.samples import SHORT, guess_shape, is_width, make_inputs
+from workers.study.samples import make_inputs
 from workers.tensors import DTYPES, Array, Shape, Tensors
 
-# For free dimensions: a short text, then sizes that deep convolutions accept, then the least.
-_SIZES = (SHORT, 64, 224, 3, 2, 1)
-_MOST_ELEMENTS = 1 << 22
 _PATIENCE_SECONDS = 60.0
 _STEERED_PATIENCE_SECONDS = 2.0
 
@@ -58,12 +53,21 @@ def limited(findings: Findings) -> Iterator[ort.RunOptions]:
 class Probe:
     """Runs batches as a worker would, and remembers the shapes that went in and came out."""
 
-    def __init__(self, session: ort.InferenceSession) -> None:
+    def __init__(self, session: ort.InferenceSession, *, shapes_are_costly: bool = False) -> None:
         self._session = session
+        # On a GPU, cuDNN takes up to a second to plan the convolutions of each new shape.
+        self.shapes_are_costly = shapes_are_costly
+        # Tensors that the session gives besides the model's outputs.
+        self.watched: tuple[TensorSpec, ...] = ()
         self.seen: list[tuple[dict[str, Shape], dict[str, Shape]]] = []
 
+    def with_session(self, session: ort.InferenceSession, watched: Sequence[TensorSpec]) -> "Probe":
+        other = Probe(session, shapes_are_costly=self.shapes_are_costly)
+        other.watched, other.seen = tuple(watched), self.seen
+        return other
+
     def together(self, findings: Findings, feeds: list[Tensors]) -> list[Tensors]:
-        wanted = [spec.name for spec in findings.outputs]
+        wanted = [spec.name for spec in (*findings.outputs, *self.watched)]
         with limited(findings) as options:
             return run(PlainRunner(self._session, findings, options), feeds, wanted)
 
@@ -71,31 +75,6 @@ class Probe:
         [outputs] = self.together(findings, [feed])
         self.seen.append((shapes_of(feed), shapes_of(outputs)))
         return outputs
-
-    def find_example(self, findings: Findings) -> Tensors:
-        """Small random inputs that the model accepts. Raises Rejected with its first objection."""
-
-        def first(spec: TensorSpec, size: int) -> int:
-            return size if spec.shape and is_width(spec.shape[0], findings) else 1
-
-        objections = []
-        for size in _SIZES:
-            required = (spec for spec in findings.inputs if not spec.optional)
-            shapes = {spec.name: guess_shape(spec, first(spec, size), size) for spec in required}
-            # Where values set sizes, 64 small integers already multiply to more than any memory.
-            largest = max(map(math.prod, shapes.values()), default=0)
-            if size > SHORT and (findings.steered or largest > _MOST_ELEMENTS):
-                continue
-            example = example_of(replace(findings, example_shapes=shapes))
-            try:
-                self.alone(findings, example)
-            except Overdue:
-                raise
-            except Rejected as objection:
-                objections.append(objection)
-            else:
-                return example
-        raise objections[0]
 
 
 def example_of(findings: Findings) -> Tensors:

@@ -99,14 +99,14 @@ OVER = "big = Constant<value_float=1e6>() y = Greater(pooled, big)"
                 f"{LENGTH} c = Constant<value_float=100.0>() d = Sub(length, c) "
                 "r = Relu(d) y = Add(total, r)"
             ),
-            "padded to 512, output 'y' differs",
+            "computes with the length",
         ),
         (
             masked(
                 f"{LENGTH} c = Constant<value_float=4096.0>() far = Greater(length, c) "
                 "other = Neg(total) y = Where(far, other, total)"
             ),
-            "past a length of 4096",
+            "computes with the length",
         ),
         (masked(f"pooled = ReduceMean<axes=[1]>(x) {OVER}", "bool[n,1]"), "without the mask"),
         (
@@ -137,7 +137,7 @@ def test_the_length_may_be_dropped_where_zeros_change_nothing(tmp_path, body):
 def test_padding_can_be_declared_either_way(tmp_path):
     text = "(float[n,t] x) => (float[n,t] y) { y = Relu(x) }"
     model = loaded(tmp_path, text, declared=Declared(harmless_padding=True))
-    assert model.findings.padding == Padding("x", {"x": 1}, {"y": (1,)})
+    assert model.findings.padding == Padding("x", {"x": 1}, {"y": (1,)}, masked=False)
     text = masked("y = ReduceSum(kept, one)")
     model = loaded(tmp_path, text, declared=Declared(harmless_padding=False))
     assert model.findings.padding is None

@@ -138,7 +138,6 @@ def test_inputs_with_no_batch_axis_are_shared(tmp_path):
         "(float[n,4] x, float[m,4] w) => (float[n,4] y) { s = Softmax<axis=0>(w) y = Add(x, s) }",
         "(float[n,8] x, float[] w) => (float[n,8] y) { y = Add(x, w) }",
         "(float[n] x, float[m] w) => (float[n] y) <float[1] w = {1}> { y = Add(x, w) }",
-        "(float[n,n] x) => (float[n,n] y) { y = Relu(x) }",
     ],
 )
 def test_an_input_that_may_pair_up_with_the_rows_is_not_taken_as_shared(tmp_path, text):

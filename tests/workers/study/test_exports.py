@@ -1,0 +1,77 @@
+"""The models that people serve keep their batches, however they were exported."""
+
+import lzma
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+import pytest
+
+from tests.workers.models import studied
+from workers.plain import PlainRunner
+from workers.recipe import Reduction
+from workers.runner import run
+from workers.study.samples import make_inputs
+
+EXPORTS = {
+    path.name.removesuffix(".onnx.xz"): path for path in Path(__file__).parent.glob("*/*.xz")
+}
+IMAGES = sorted(name for name in EXPORTS if name.startswith(("resnet", "vit")))
+TEXTS = sorted(EXPORTS.keys() - IMAGES)
+LONGEST = {"bert": 66, "distilbert": 66, "gpt2": 66, "mpnet": 64, "roberta": 64, "t5": None}
+
+
+def exported(name):
+    return onnx.load_model_from_string(lzma.decompress(EXPORTS[name].read_bytes()))
+
+
+def assert_batch_equals_alone(path, findings, feeds):
+    session, names = ort.InferenceSession(path), [spec.name for spec in findings.outputs]
+    for feed, answer in zip(feeds, run(PlainRunner(session, findings), feeds, names), strict=True):
+        for name, alone in zip(names, session.run(names, feed), strict=True):
+            np.testing.assert_allclose(answer[name], alone, rtol=1e-3, atol=1e-4, strict=True)
+
+
+def text_requests(findings):
+    rng = np.random.default_rng(0)
+    feeds = [make_inputs(findings, 2, n, rng, left_padded=n == 9) for n in (1, 4, 9, 30, 6)]
+    feeds[1]["attention_mask"][0, 2:] = 0
+    return feeds
+
+
+def test_every_family_has_exports_by_both_exporters():
+    kinds = {(name.split("-")[0], name.split("-")[2]) for name in EXPORTS}
+    assert kinds == {(f, e) for f in (*LONGEST, "resnet", "vit") for e in ("script", "dynamo")}
+
+
+@pytest.mark.parametrize("name", TEXTS)
+def test_a_text_model_is_merged_and_padded(tmp_path, name):
+    path, findings = studied(tmp_path, exported(name))
+    assert findings.independent_rows and findings.padding, findings.report
+    assert findings.max_length == LONGEST[name.split("-")[0]]
+    assert len(findings.output_shapes) == len(findings.outputs)
+    assert_batch_equals_alone(path, findings, text_requests(findings))
+
+
+@pytest.mark.parametrize("name", IMAGES)
+def test_an_image_model_is_merged_though_it_declares_no_size(tmp_path, name):
+    path, findings = studied(tmp_path, exported(name))
+    assert findings.independent_rows, findings.report
+    assert findings.example_shapes["pixel_values"][1] == 3
+    assert list(findings.output_shapes.values()) == [(("pixel_values", 0), 2)]
+    rng = np.random.default_rng(0)
+    assert_batch_equals_alone(path, findings, [make_inputs(findings, n, None, rng) for n in (1, 3)])
+
+
+@pytest.mark.parametrize("name", ["bert-sdpa-script-4.57", "gpt2-sdpa-dynamo-5.27"])
+def test_every_masked_pooling_keeps_the_padding(tmp_path, name):
+    model = exported(name)
+    pooling = {"source": model.graph.output[0].name, "axes": (1,), "mask": "attention_mask"}
+    reductions = tuple(
+        Reduction(name=f"pooled_{kind}", kind=kind, normalize=kind != "argmax", **pooling)
+        for kind in ("mean", "max", "argmax", "first_token", "last_token")
+    )
+    path, findings = studied(tmp_path, model, reductions=reductions)
+    assert findings.padding, findings.report
+    assert_batch_equals_alone(path, findings, text_requests(findings))

@@ -1,0 +1,176 @@
+"""The questions that a pass answers: may rows merge, may they be padded, and what are the sizes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from onnx import helper
+
+from workers.findings import Dimension, Findings, Padding, TensorSpec
+from workers.study.outline import Outline
+from workers.study.proof import intervals, sizes
+from workers.study.proof.forward import follow
+from workers.study.proof.intervals import ANY, FINITE, FLAG, ONE, ZERO, Interval
+from workers.study.proof.sizes import LENGTH, ROWS, Size
+from workers.study.proof.step import Entry, Limit, Pass
+from workers.study.proof.values import Axis, Unproved, Value, axes_of, holding, require
+from workers.tensors import DTYPES, Shape
+
+# What these give is of a size that no request can choose.
+_RESCALING = {
+    *("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Shape", "Size"),
+    *("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization"),
+    *("EmbedLayerNormalization", "Sigmoid", "Softmax", "Tanh"),
+}
+
+
+@dataclass(frozen=True)
+class Proof:
+    # What stopped it, or None where it holds.
+    objection: str | None
+    tensors: Mapping[str, Entry]
+    # The size of each free dimension of the inputs.
+    dimensions: Mapping[Dimension, Size]
+    limits: list[Limit]
+    # The free dimensions that can have only one size.
+    needs: dict[Dimension, int]
+
+    def trimmed_axes(self, name: str) -> tuple[int, ...] | None:
+        """Where a tensor has the padded length; None unless it can be cut into requests."""
+        try:
+            return _trimmed_axes(self.tensors.get(name))
+        except Unproved:
+            return None
+
+
+def prove_rows(outline: Outline, findings: Findings) -> Proof:
+    """Whether requests may be merged and split, given the shared inputs and the size rules."""
+    return _prove(Pass(outline), findings, _dimensions(findings, ROWS), None)
+
+
+def prove_padding(outline: Outline, findings: Findings, padding: Padding) -> Proof:
+    """Whether requests that `padding.suits` may also be lengthened."""
+    dimensions = _dimensions(findings, ROWS, padding, LENGTH)
+    proof = _prove(Pass(outline), findings, dimensions, padding)
+    if proof.objection is None:
+        return proof
+    # No bound on a model's weights shows that -10000 outweighs a score. An estimate may.
+    estimate = Pass(outline, unbounded=_unbounded(outline, findings, padding))
+    estimated = _prove(estimate, findings, dimensions, padding)
+    if estimated.objection is not None:
+        return estimated
+    return _prove(Pass(outline, outweighed=estimate.outweighed), findings, dimensions, padding)
+
+
+def follow_sizes(outline: Outline, findings: Findings) -> Proof:
+    """The shape of every tensor of one request. It proves nothing of batches."""
+    rows = sizes.named("size", "rows") if findings.independent_rows else None
+    dimensions = _dimensions(findings, rows, findings.padding, sizes.named("size", "length"))
+    return _prove(Pass(outline), findings, dimensions, None)
+
+
+def shapes_at(outline: Outline, findings: Findings, given: Mapping[str, Shape]) -> dict[str, Shape]:
+    """The shapes that follow from these of the inputs. Raises Mismatch where a node must fail."""
+    inputs: dict[str, Entry] = {spec.name: _input(spec, {}, ANY) for spec in findings.inputs}
+    for spec in findings.inputs:
+        if spec.name in given:
+            inputs[spec.name] = holding(_element(spec), axes_of(given[spec.name]), ANY)
+    tensors = follow(Pass(outline), inputs, strict=True)
+    values = {name: value for name, value in tensors.items() if isinstance(value, Value)}
+    return {name: shape for name, v in values.items() if (shape := v.fixed_shape) is not None}
+
+
+def _dimensions(
+    findings: Findings, rows: Size | None, padding: Padding | None = None, length: Size = 0
+) -> dict[Dimension, Size]:
+    """A symbol for each, whatever the exporter named it."""
+    found: dict[Dimension, Size] = {}
+    for spec in findings.inputs:
+        for axis, dim in enumerate(spec.shape or ()):
+            if isinstance(dim, int):
+                continue
+            found[spec.name, axis] = sizes.named("size", f"{spec.name}[{axis}]")
+            if axis == 0 and rows is not None and spec.name not in findings.shared_inputs:
+                found[spec.name, axis] = rows
+    padded = set(padding.input_axes.items()) if padding else set()
+    found |= dict.fromkeys(padded, length)
+    for dimension, terms in findings.size_rules:
+        # A rule is checked before padding, so it says nothing of a dimension that is padded.
+        if padded.isdisjoint([dimension, *terms]):
+            found[dimension] = sum((found[term] for term in terms), 0)
+    return found
+
+
+def _element(spec: TensorSpec) -> int:
+    return helper.np_dtype_to_tensor_dtype(DTYPES[spec.datatype])
+
+
+def _input(spec: TensorSpec, dimensions: Mapping[Dimension, Size], part: Interval) -> Value | None:
+    if spec.shape is None:
+        return None
+    shape = (
+        dim if isinstance(dim, int) else dimensions.get((spec.name, axis)) or sizes.fresh()
+        for axis, dim in enumerate(spec.shape)
+    )
+    return holding(_element(spec), axes_of(shape), part)
+
+
+def _padded(value: Value, is_mask: bool, is_text: bool) -> Value:
+    own = value.whole
+    regions = [ONE, FLAG, ZERO] if is_mask else [own, own, own if is_text else ZERO]
+    shape = [3 if axis.lengths else 1 for axis in value.axes]
+    return Value(value.element, value.axes, np.array(regions, object).reshape(shape))
+
+
+def _prove(
+    shared: Pass, findings: Findings, dimensions: dict[Dimension, Size], padding: Padding | None
+) -> Proof:
+    inputs: dict[str, Entry] = {}
+    for spec in findings.inputs:
+        part = FINITE if padding else ANY
+        if spec.name in findings.index_ranges:
+            part = intervals.Interval(*findings.index_ranges[spec.name])
+        value = _input(spec, dimensions, part)
+        if value is not None and padding and spec.name in padding.input_axes:
+            is_mask = padding.masked and spec.name == padding.mask
+            value = _padded(value, is_mask, spec.datatype == "BYTES")
+        inputs[spec.name] = value
+    tensors = follow(shared, inputs)
+    objections = [*map(str, shared.failures)]
+    for spec in findings.outputs:
+        entry = tensors.get(spec.name)
+        try:
+            _trimmed_axes(entry)
+        except Unproved as refusal:
+            objections.append(
+                str(refusal) if refusal is entry else f"output {spec.name!r} {refusal}"
+            )
+    symbols = {dimension: sizes.as_symbol(size) for dimension, size in dimensions.items()}
+    needs = {key: shared.needs[s] for key, s in symbols.items() if s and s in shared.needs}
+    return Proof(next(iter(objections), None), tensors, dimensions, shared.limits, needs)
+
+
+def _trimmed_axes(entry: Entry) -> tuple[int, ...]:
+    if isinstance(entry, Unproved):
+        raise entry
+    by_row = "does not have one entry for each row along axis 0"
+    if not isinstance(entry, Value):
+        raise Unproved(by_row)
+    require(entry.flaw is None, str(entry.flaw))
+    require(entry.axes[:1] == (Axis.of(ROWS),), by_row)
+    trimmed = tuple(at for at, axis in enumerate(entry.axes) if axis.lengths)
+    simple = all(entry.axes[at].offset == 0 for at in trimmed)
+    require(simple, "has a size that does not simply follow the length")
+    return trimmed
+
+
+def _unbounded(outline: Outline, findings: Findings, padding: Padding) -> set[str]:
+    """The tensors that a request can make as large as it likes."""
+    found = {spec.name for spec in findings.inputs} - {padding.mask}
+    for node in outline.nodes:
+        read = node.inputs[:1] if node.operator.startswith("Gather") else node.reads
+        if node.nested or (node.operator not in _RESCALING and not found.isdisjoint(read)):
+            # The fourth output of this one is the sum that it normalises.
+            skips = node.operator.startswith("Skip")
+            found.update(node.outputs[skips:])
+    return found - {""}

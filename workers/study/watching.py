@@ -1,0 +1,65 @@
+"""Lets experiments see the scores behind a label or a flag, which hides all but a large error."""
+
+from pathlib import Path
+
+from msgspec.structs import replace
+from onnx import TensorProto, helper
+
+from workers.faults import LoadError
+from workers.findings import Findings, TensorSpec
+from workers.recipe import Recipe
+from workers.runner import Device
+from workers.sessions import open_session
+from workers.study.model_file import embed_all_weights, read_model
+from workers.study.outline import Node, Outline
+from workers.study.probe import Probe
+from workers.study.proof.claims import Proof
+from workers.study.proof.intervals import FLOATS
+from workers.study.proof.values import Value
+from workers.tensors import DATATYPES
+
+_ROUNDING = {
+    *("ArgMax", "ArgMin", "Binarizer", "Ceil", "Floor", "Hardmax", "Round", "Sign", "TopK"),
+    *("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"),
+}
+_MOST_WATCHED = 8
+# With its weights, a model must fit one protobuf.
+_MOST_BYTES = 3 << 29
+
+
+def scores(outline: Outline, findings: Findings, proof: Proof) -> list[TensorSpec]:
+    """The last tensors of floats that are rounded, of those that can be cut into requests."""
+    served = {spec.name for spec in (*findings.inputs, *findings.outputs)}
+    found = {}
+    for node in filter(_rounds, outline.graph.nodes):
+        for name in outline.from_inputs.intersection(node.inputs) - served:
+            value = proof.tensors.get(name)
+            floats = isinstance(value, Value) and value.element in FLOATS - {TensorProto.BFLOAT16}
+            if isinstance(value, Value) and floats and proof.trimmed_axes(name) is not None:
+                datatype = DATATYPES[helper.tensor_dtype_to_np_dtype(value.element)]
+                found[name] = TensorSpec(name, datatype, None)
+    return list(found.values())[-_MOST_WATCHED:]
+
+
+def watching(
+    probe: Probe, path: str, watched: list[TensorSpec], recipe: Recipe, device: Device
+) -> Probe:
+    """A probe that gives those tensors too; the same one, if the model is too large to copy."""
+    if not watched:
+        return probe
+    model = read_model(path)
+    if not embed_all_weights(model, Path(path).parent, _MOST_BYTES):
+        return probe
+    for spec in watched:
+        model.graph.output.add(name=spec.name)
+    try:
+        session = open_session(model.SerializeToString(), replace(recipe, tf32=False), device)
+    except LoadError:
+        return probe
+    return probe.with_session(session, watched)
+
+
+def _rounds(node: Node) -> bool:
+    return node.operator in _ROUNDING or (
+        node.operator == "Cast" and node.attribute("to") not in FLOATS
+    )
