@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 SATURATED = 0.85
+# A GPU that computes for less of its workers' busy time than this is waiting for them.
+_FED = 0.75
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,9 @@ class Signs:
     scheduler_cpu: float
     # Whether requests spend longer waiting than running.
     queueing: bool
+    on_gpus: bool = False
+    # The share of the time in which they computed; None where that cannot be told.
+    gpu_busy: float | None = None
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,8 @@ def diagnose(signs: Signs) -> Bottleneck:
     strained = (signs.load > SATURATED and signs.worker_busy > 0.5) or (
         signs.worker_busy > SATURATED and (signs.queueing or signs.shed_share > 0.01)
     )
+    if strained and signs.on_gpus and (starved := _waiting_gpu(signs, busy)):
+        return starved
     if strained and signs.padding_share > 0.3:
         return Bottleneck(
             "padding",
@@ -76,3 +83,23 @@ def diagnose(signs: Signs) -> Bottleneck:
         f"The server has room: the load is {signs.load:.2f}, and {busy}.",
         "For more throughput, send more requests at once, or more rows in each.",
     )
+
+
+def _waiting_gpu(signs: Signs, busy: str) -> Bottleneck | None:
+    if signs.gpu_busy is None:
+        return Bottleneck(
+            "workers",
+            f"The load is {signs.load:.2f}, and {busy}. The GPU does not report how much of that "
+            "it computes.",
+            "Try a second worker on each GPU with --workers. If that serves no more, the GPU is "
+            "the limit.",
+        )
+    if signs.gpu_busy < _FED * signs.worker_busy:
+        return Bottleneck(
+            "worker CPU",
+            f"The GPU computes only {signs.gpu_busy:.0%} of the time, though {busy}: it waits "
+            "for their own CPU.",
+            "Send more rows in each request, or put several workers on each GPU with --workers. "
+            "`ortserve inspect` says whether the model has CUDA graphs.",
+        )
+    return None

@@ -35,6 +35,8 @@ class Totals:
     batch_rows: Histogram
     padding_seconds: float
     worker_seconds: list[float]
+    device_seconds: list[float]
+    device_timed_seconds: float
     ingress_seconds: dict[int, float]
     scheduler_seconds: float
 
@@ -139,6 +141,8 @@ class Ledger:
             Histogram.merged([self._batch_rows]),
             sum(model.padding_seconds for model in self.models.values()),
             [worker.busy_seconds for worker in self.workers],
+            [worker.device_seconds for worker in self.workers],
+            sum(worker.device_timed_seconds for worker in self.workers),
             {index: ingress.cpu_seconds for index, ingress in self.ingresses.items()},
             process_time(),
         )

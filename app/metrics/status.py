@@ -1,19 +1,24 @@
 """The body of /status: the last few seconds, each worker and model, and the bottleneck."""
 
+import asyncio
 from collections import Counter
 from collections.abc import Callable
 from functools import lru_cache
 from time import time
 from typing import Any
 
+from app.machine import gpus
 from app.metrics.bottleneck import Signs, diagnose
 from app.metrics.histogram import Histogram
-from app.metrics.ledger import OUTCOMES, STAGES, Activity, Moment
+from app.metrics.ledger import OUTCOMES, STAGES, Activity, Moment, Totals
 from app.models.entry import ServedModel
 from workers.findings import Finding
 
+# The workers' own account of the device counts if it covers this much of their busy time.
+_LEAST_TIMED = 0.8
 
-def describe(moment: Moment, without_paths: Callable[[str], str]) -> dict[str, Any]:
+
+async def describe(moment: Moment, without_paths: Callable[[str], str]) -> dict[str, Any]:
     ledger, totals = moment.ledger, moment.ledger.totals()
     window = [a for a in ledger.recent if a.totals] or [Activity(moment.now, totals=totals)]
     before = window[0].totals or totals
@@ -31,6 +36,7 @@ def describe(moment: Moment, without_paths: Callable[[str], str]) -> dict[str, A
         index: share(seconds, before.ingress_seconds.get(index, seconds))
         for index, seconds in totals.ingress_seconds.items()
     }
+    devices = {worker.device for worker in ledger.workers} - {"cpu"}
     signs = Signs(
         requests_per_second=outcomes.total() / span,
         load=moment.load,
@@ -40,6 +46,8 @@ def describe(moment: Moment, without_paths: Callable[[str], str]) -> dict[str, A
         ingress_cpu=max(ingress_cpu.values(), default=0.0),
         scheduler_cpu=share(totals.scheduler_seconds, before.scheduler_seconds),
         queueing=stages["queue"] > stages["run"] / 2,
+        on_gpus=bool(devices),
+        gpu_busy=await _gpu_busy(devices, before, totals, span) if devices else None,
     )
     rows = totals.batch_rows
     batches = [now - then for now, then in zip(rows.counts, before.batch_rows.counts, strict=True)]
@@ -62,6 +70,7 @@ def describe(moment: Moment, without_paths: Callable[[str], str]) -> dict[str, A
             },
             "padding_ratio": signs.padding_share,
             "scheduler_cpu": signs.scheduler_cpu,
+            "gpu_busy": signs.gpu_busy,
         },
         "workers": [
             {"device": w.device, "ready": w.ready, "busy": used, "restarts": w.restarts.total()}
@@ -73,6 +82,18 @@ def describe(moment: Moment, without_paths: Callable[[str], str]) -> dict[str, A
         ],
         "models": [_model(moment, model, without_paths) for model in moment.models],
     }
+
+
+async def _gpu_busy(devices: set[str], before: Totals, now: Totals, span: float) -> float | None:
+    """By NVML; else, as on a MIG slice, by the times of the CUDA graphs that were replayed."""
+    usage = await asyncio.to_thread(gpus.usage)
+    shares = [gpu.utilization for gpu in usage if f"cuda:{gpu.index}" in devices]
+    if shares and None not in shares:
+        return sum(filter(None, shares)) / len(shares)
+    busy = sum(now.worker_seconds) - sum(before.worker_seconds)
+    if now.device_timed_seconds - before.device_timed_seconds < _LEAST_TIMED * busy:
+        return None
+    return min(1.0, (sum(now.device_seconds) - sum(before.device_seconds)) / span / len(devices))
 
 
 def _model(moment: Moment, model: ServedModel, clean: Callable[[str], str]) -> dict[str, Any]:

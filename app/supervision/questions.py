@@ -92,7 +92,8 @@ class Questions:
             case "metrics":
                 return await asyncio.to_thread((await self.metrics()).text)
             case "status":
-                return msgspec.json.encode(status.describe(await self.moment(), self.without_paths))
+                moment = await self.moment()
+                return msgspec.json.encode(await status.describe(moment, self.without_paths))
             case "statistics":
                 return msgspec.json.encode(statistics.describe(await self.moment(), name, detail))
             case "index":

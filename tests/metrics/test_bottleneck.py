@@ -5,6 +5,7 @@ import pytest
 from app.metrics.bottleneck import Signs, diagnose
 
 LIGHT = Signs(100, 0.2, 0, 0.3, 0, 0.1, 0.05, queueing=False)
+FULL_ON_A_GPU = {"worker_busy": 0.88, "queueing": True, "ingress_cpu": 0.85, "on_gpus": True}
 
 
 @pytest.mark.parametrize(
@@ -21,7 +22,16 @@ LIGHT = Signs(100, 0.2, 0, 0.3, 0, 0.1, 0.05, queueing=False)
         ({"scheduler_cpu": 0.95, "ingress_cpu": 0.6}, "scheduler CPU"),
         ({"shed_share": 0.9}, "deadline"),
         ({"shed_share": 0.9, "load": 70}, "deadline"),
+        (FULL_ON_A_GPU | {"gpu_busy": 0.85}, "device"),
+        (FULL_ON_A_GPU | {"gpu_busy": 0.34}, "worker CPU"),
+        (FULL_ON_A_GPU | {"gpu_busy": 0.34, "padding_share": 0.5}, "worker CPU"),
+        (FULL_ON_A_GPU, "workers"),
     ],
 )
 def test_the_bottleneck_is_named(changes, name):
     assert diagnose(replace(LIGHT, **changes)).name == name
+
+
+@pytest.mark.parametrize("gpu_busy", [None, 0, 0.25, 0.6])
+def test_more_gpus_are_not_advised_unless_the_gpu_is_known_to_be_busy(gpu_busy):
+    assert "Add GPUs" not in diagnose(replace(LIGHT, **FULL_ON_A_GPU, gpu_busy=gpu_busy)).advice
