@@ -64,8 +64,10 @@ class Runner(Protocol):
 
     # How many batches may be started and not yet finished.
     depth: int
-    # The (rows, length) shapes that a batch is rounded up to, where it fits one.
-    buckets: Sequence[tuple[int, int]]
+
+    @property
+    def buckets(self) -> Sequence[tuple[int, int]]:
+        """The (rows, length) shapes that a batch is rounded up to, where it fits one."""
 
     def start(self, items: Sequence[Item]) -> Running | None:
         """Run a batch. Returns None when it has already finished."""

@@ -109,13 +109,17 @@ def placement(
 @functools.cache
 def _find_nvidia_libraries() -> None:
     ort.preload_dlls()
+    # What belongs to no session is printed in colour, which would land among JSON logs.
+    ort.set_default_logger_severity(FATAL_ONLY)
 
 
 def _providers(
     recipe: Recipe, device: Device, provider: str | None, options: dict[str, str]
 ) -> list[tuple[str, dict[str, str]]]:
     provider = provider or (CUDA if device.kind == "cuda" else CPU)
-    cuda = {"device_id": "0", "use_tf32": str(int(recipe.tf32))}
+    # With no `device_id`, which is 0 and would print a warning. cuDNN's quick heuristic builds a
+    # shape's plans in a fifth of the time, and they run as fast.
+    cuda = {"use_tf32": str(int(recipe.tf32)), "cudnn_conv_algo_search": "HEURISTIC"}
     for key, choices in _CUDA_CHOICES.items():
         if (value := recipe.parameters.get(key)) is not None:
             cuda[key] = choices.get(value, value)
@@ -147,7 +151,11 @@ def _session_options(recipe: Recipe, device: Device) -> ort.SessionOptions:
     if number("execution_mode", 0):
         options.execution_mode = ort.ExecutionMode.ORT_PARALLEL
     options.enable_cpu_mem_arena = bool(number("enable_mem_arena", 1))
-    options.enable_mem_pattern = bool(number("enable_mem_pattern", 1))
+    # On a GPU, a block for each shape beside the first run's pieces would double the memory.
+    options.enable_mem_pattern = bool(number("enable_mem_pattern", int(device.kind == "cpu")))
+    if device.kind == "cuda":
+        # In the arena, weights would round up to its next doubling.
+        options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
     # Threads spin between the nodes of a run, and sleep as soon as it ends.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")

@@ -1,5 +1,6 @@
-"""python -m benchmarks.gpu [ways] [served] [--rehearse]
+"""python -m benchmarks.gpu [ways] [served] [embeddings] [--short] [--rehearse]
 
+`--short` is fp16 alone, for one round, with no `ways`, no bare ceiling and no FastAPI.
 `--rehearse` runs the same code on small models and host memory. Its figures mean nothing.
 """
 
@@ -9,15 +10,15 @@ import tempfile
 from pathlib import Path
 
 from app.machine.limits import raise_descriptor_limit
-from benchmarks.gpu import served, ways
+from benchmarks.gpu import embeddings, served, ways
+from benchmarks.gpu.subjects import FULL, REHEARSAL, SHORT, write_models
 from benchmarks.hardware import describe
-from benchmarks.networks import minilm, resnet50
 from workers import gpu
 from workers.arena import Arena, create_memory
 from workers.faults import DeviceError
 from workers.runner import Device
 
-PARTS = {"ways": ways.compare, "served": served.compare}
+PARTS = {"ways": ways.compare, "served": served.compare, "embeddings": embeddings.compare}
 
 
 def start_gpu():
@@ -32,6 +33,7 @@ def start_gpu():
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; all by default")
+parser.add_argument("--short", action="store_true")
 parser.add_argument("--rehearse", action="store_true")
 arguments = parser.parse_args()
 if unknown := set(arguments.parts) - PARTS.keys():
@@ -40,15 +42,11 @@ if unknown := set(arguments.parts) - PARTS.keys():
 raise_descriptor_limit()
 print("On", "host memory," if arguments.rehearse else f"{start_gpu()},", describe())
 device = Device("cpu" if arguments.rehearse else "cuda", 1, [Arena(create_memory(1 << 28))])
+effort = REHEARSAL if arguments.rehearse else SHORT if arguments.short else FULL
 with tempfile.TemporaryDirectory() as folder:
     os.environ.setdefault("ORTSERVE_CACHE", folder)
-    images, text = Path(folder, "resnet/model.onnx"), Path(folder, "minilm/model.onnx")
     if arguments.rehearse:
         os.environ["ORTSERVE_REHEARSE_GPU"] = "1"
-        resnet50(images, side=8, width=2)
-        minilm(text, pooled=True, layers=1, hidden=12, vocabulary=99, positions=32)
-    else:
-        resnet50(images)
-        minilm(text, pooled=True)
-    for name in arguments.parts or PARTS:
-        PARTS[name](images, text, device)
+    models = write_models(Path(folder), small=arguments.rehearse)
+    for name in arguments.parts or list(PARTS)[arguments.short :]:
+        PARTS[name](models, device, effort)

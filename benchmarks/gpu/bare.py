@@ -9,83 +9,100 @@ import itertools
 import time
 
 import numpy as np
+from msgspec.structs import replace
 
 from workers import forms, gpu
 from workers.faults import LoadError, plain_words
-from workers.findings import Findings
-from workers.gpu.bound import run_options
+from workers.gpu.buckets import run_options
+from workers.loading import load
+from workers.rewrites import mask_lengths, without_host_copies
 
 
 class _Turn:
     """One batch's tensors, on the host and on the device, and the graph that computes them."""
 
-    def __init__(self, seam, session, inputs, outputs, graph):
-        self._seam, self._session = seam, session
+    def __init__(self, api, session, inputs, outputs, graph):
+        self._api, self._session = api, session
         self._binding, self._options = session.io_binding(), run_options(graph, wait=False)
         self.inputs = [self._place(self._binding.bind_input, *each) for each in inputs.items()]
         self.outputs = [self._place(self._binding.bind_output, *each) for each in outputs.items()]
-        self._uploaded, self._computed, self._downloaded = (seam.create_event() for _ in range(3))
+        if mask_lengths.INPUT in {each.name for each in session.get_overridable_initializers()}:
+            self._binding.bind_cpu_input(mask_lengths.INPUT, mask_lengths.BY_LENGTH)
+        self._uploaded, self._computed, self._downloaded = (api.create_event() for _ in range(3))
 
     def _place(self, bind, name, array):
-        seam = self._seam
-        address, locked = seam.allocate(array.nbytes), seam.allocate_locked(array.nbytes)
+        api = self._api
+        address, locked = api.allocate(array.nbytes), api.allocate_locked(array.nbytes)
         memory = (ctypes.c_uint8 * array.nbytes).from_address(locked)
         host = np.ndarray(array.shape, array.dtype, memory)
         host[...] = array
-        bind(name, seam.device_type, 0, array.dtype, array.shape, address)
+        bind(name, api.device_type, 0, array.dtype, array.shape, address)
         return host, address
 
     def start(self):
-        seam = self._seam
+        api = self._api
         for host, address in self.inputs:
-            seam.copy(address, host.ctypes.data, host.nbytes, seam.uploads)
-        seam.record(self._uploaded, seam.uploads)
-        seam.follow(seam.compute, self._uploaded)
-        seam.launch(self._session, self._binding, self._options)
-        seam.record(self._computed, seam.compute)
-        seam.follow(seam.downloads, self._computed)
+            api.copy(address, host.ctypes.data, host.nbytes, api.uploads)
+        api.record(self._uploaded, api.uploads)
+        api.follow(api.compute, self._uploaded)
+        api.launch(self._session, self._binding, self._options)
+        api.record(self._computed, api.compute)
+        api.follow(api.downloads, self._computed)
         for host, address in self.outputs:
-            seam.copy(host.ctypes.data, address, host.nbytes, seam.downloads)
-        seam.record(self._downloaded, seam.downloads)
+            api.copy(host.ctypes.data, address, host.nbytes, api.downloads)
+        api.record(self._downloaded, api.downloads)
 
     def finish(self):
-        self._seam.wait(self._downloaded)
+        self._api.wait(self._downloaded)
 
     def close(self):
         for host, address in self.inputs + self.outputs:
-            self._seam.free(address)
-            self._seam.free_locked(host.ctypes.data)
+            self._api.free(address)
+            self._api.free_locked(host.ctypes.data)
 
 
 class Bare:
     """Searches the forms of the recipe's precision at the middle size, and then the sizes."""
 
     def __init__(self, recipe, device, workload, sizes, seconds):
-        self._seam = gpu.shared_pages(device).seam
+        self._api = gpu.card_of(device).api
         self._workload = workload
         self._graphs = itertools.count(1)
         self._turns = []
-        unknown, sessions, speeds = Findings(inputs=(), outputs=()), {}, {}
+        served, findings, _ = load(recipe, None, device)
+        served.close()
+        sessions, speeds = {}, {}
 
         def rate(form, rows):
             self._prepare(sessions[form], rows)
             return self.rate(seconds)
 
-        for form in ("plain", *forms.candidates(recipe.path, recipe, unknown, device)):
-            if ("fp16" in form) == (recipe.precision == "fp16"):
-                findings = Findings(inputs=(), outputs=(), form=form)
-                options = self._seam.provider_options(graphs=True)
-                try:
-                    sessions[form] = forms.open_form(recipe.path, recipe, findings, device, options)
-                    speeds[form] = rate(form, sizes[len(sizes) // 2])
-                except (AssertionError, LoadError, RuntimeError) as error:
-                    self._seam.drain()
-                    print(f"Bare cannot use the form {form}: {plain_words(error)[:300]}")
+        def attempt(name, form, rows, **options):
+            chosen, options = (
+                replace(findings, form=form),
+                self._api.provider_options(True) | options,
+            )
+            try:
+                file = without_host_copies(forms.file_of(recipe.path, chosen))
+                sessions[name] = forms.open_file(file, recipe, chosen, device, options)
+                speeds[name] = rate(name, rows)
+            except (AssertionError, LoadError, RuntimeError) as error:
+                self._api.drain()
+                print(f"Bare cannot use the form {name}: {plain_words(error)[:300]}")
+
+        for form in ("plain", *forms.candidates(recipe.path, recipe, findings, device)):
+            if ("fp16" in form) == (recipe.precision == "fp16") and "tensorrt" not in form:
+                attempt(form, form, sizes[len(sizes) // 2])
         if not speeds:
             raise RuntimeError("no form runs bare with CUDA graphs")
+        form = max(speeds, key=speeds.get)
+        self.rates = {rows: int(rate(form, rows)) for rows in sorted(sizes, reverse=True)}
+        rows = max(self.rates, key=self.rates.get)
+        speeds = {form: self.rates[rows]}
+        if device.kind == "cuda" and "pixel_values" in workload.feeds[0]:
+            attempt(f"{form}+fused bias", form, rows, fuse_conv_bias="1")
         self.form = max(speeds, key=speeds.get)
-        self.rates = {rows: rate(self.form, rows) for rows in sorted(sizes, reverse=True)}
-        self._prepare(sessions[self.form], max(self.rates, key=self.rates.get))
+        self._prepare(sessions[self.form], rows)
 
     def _prepare(self, session, rows):
         self.close()
@@ -93,7 +110,7 @@ class Bare:
         inputs, right = (_rows_of(t, rows) for t in (self._workload.feeds, self._workload.expected))
         blank = {name: np.zeros_like(array) for name, array in right.items()}
         for _ in range(2):
-            turn = _Turn(self._seam, session, inputs, blank, next(self._graphs))
+            turn = _Turn(self._api, session, inputs, blank, next(self._graphs))
             self._turns.append(turn)
             turn.start()
             turn.finish()

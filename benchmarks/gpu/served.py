@@ -1,15 +1,20 @@
-"""Binary tensors over HTTP: ortserve beside the bare ceiling and plain FastAPI, in turns."""
+"""Binary tensors over HTTP: ortserve beside the bare ceiling, plain FastAPI and PyTorch."""
 
 import contextlib
+import functools
+import itertools
 import os
 import re
 import statistics
+import subprocess
+import sys
 import time
 from dataclasses import dataclass, replace
+from importlib import util
+from pathlib import Path
 
 import httpx
 import numpy as np
-import onnx
 
 from benchmarks.gpu.bare import Bare
 from benchmarks.gpu.crowd import Crowd
@@ -17,11 +22,11 @@ from benchmarks.peers.contenders import FASTAPI, OURS, start
 from benchmarks.workloads import INFER, Workload
 from workers.gpu import tensorrt
 from workers.recipe import Recipe
-from workers.rewrites import rewritten
+from workers.rewrites import halved
 
 COLUMNS = (
-    *("Rows a second", "Rows a request", "Bare", "ortserve", "Plain FastAPI"),
-    *("Over bare", "Over FastAPI", "Bare's batch", "ortserve's batch"),
+    *("Rows a second", "Rows a request", "Bare", "ortserve", "Plain FastAPI", "PyTorch"),
+    *("Over bare", "Over FastAPI", "Over PyTorch", "Bare's batch", "ortserve's batch"),
 )
 # More would only queue for its 40 threads.
 FASTAPI_CONNECTIONS = 32
@@ -32,42 +37,36 @@ TOLERANCE = {"fp32": 1e-2, "fp16": 5e-2}
 @dataclass(frozen=True)
 class Traffic:
     title: str
-    # In tokens; None for images.
-    length: int | None
+    # In tokens, or an image's side.
+    size: int
     connections: int
-    # The batches that bare ONNX Runtime may choose from.
-    sizes: tuple[int, ...]
+    # The batches that bare ONNX Runtime and PyTorch may choose from.
+    batches: tuple[int, ...]
+    images: bool = False
 
 
-@dataclass(frozen=True)
-class Effort:
-    rounds: int
-    seconds: float
-
-
-IMAGES = [Traffic("ResNet-50", None, 128, (64, 128, 256))]
-TEXTS = [
-    Traffic("MiniLM, 128 tokens", 128, 256, (64, 128, 256, 512, 1024)),
-    Traffic("MiniLM, 32 tokens", 32, 512, (256, 512, 1024, 2048, 4096)),
-]
-
-
-def compare(images, text, device):
-    effort, models = Effort(3, 2), [(images, IMAGES), (text, TEXTS)]
-    precisions = "fp32", "fp16"
+def compare(models, device, effort):
+    images = Traffic("ResNet-50", models.side, 128, (64, 128, 256), images=True)
+    texts = [
+        Traffic("MiniLM, 128 tokens", 128, 256, (64, 128, 256, 512, 1024)),
+        Traffic("MiniLM, 32 tokens", 32, 512, (256, 512, 1024, 2048, 4096)),
+    ]
+    contests = [
+        (models.resnet, [images]),
+        (models.fixed_resnet, [replace(images, title="ResNet-50, shapes fixed")]),
+        (models.pooled, texts),
+    ]
     if device.kind == "cpu":
-        effort, precisions = Effort(1, 1), ("fp32",)
-        models = [(p, [replace(t[-1], connections=2, sizes=(2, 4))]) for p, t in models]
+        contests = [(p, [replace(t[-1], connections=2, batches=(2, 4))]) for p, t in contests[::2]]
     lines = [COLUMNS, ("---", *["--:"] * (len(COLUMNS) - 1))]
     failures = []
     with contextlib.closing(Crowd()) as crowd:
-        for path, traffics in models:
-            for precision in precisions:
-                recipe = Recipe(name="model", path=str(path), precision=precision)
-                try:
-                    lines += _contest(recipe, traffics, device, crowd, effort)
-                except RuntimeError as error:
-                    failures.append(f"{traffics[0].title}, {precision}: {error}")
+        for (path, traffics), precision in itertools.product(contests, effort.precisions):
+            recipe = Recipe(name="model", path=str(path), precision=precision)
+            try:
+                lines += _contest(recipe, traffics, device, crowd, effort)
+            except RuntimeError as error:
+                failures.append(f"{traffics[0].title}, {precision}: {error}")
     print("", *(f"| {' | '.join(line)} |" for line in lines), sep="\n")
     if tensorrt.version():
         print("TensorRT is installed: ortserve may have used it, and bare has not.")
@@ -78,57 +77,86 @@ def compare(images, text, device):
 def _contest(recipe, traffics, device, crowd, effort):
     fp16, cores = recipe.precision == "fp16", sorted(os.sched_getaffinity(0))
     first = make_workload(recipe, traffics[0], 8)
-    # FastAPI gets the same precision, as a file that its user has converted.
-    converted = replace(first, path=rewritten(recipe.path, fused=False, fp16=fp16))
-    plain = replace(FASTAPI, environment=None, arguments=(device.kind,))
     flagged = replace(OURS, arguments=("--precision", "fp16") * fp16)
     started = time.monotonic()
     with contextlib.ExitStack() as stack:
         ours = stack.enter_context(start(flagged, first, cores))
         print(f"\nReady and checked after {time.monotonic() - started:.0f} s")
-        print(ours.log.read_text(), end="")
-        fastapi = stack.enter_context(start(plain, converted, cores))
+        fastapi = bare = None
+        if effort.thorough:
+            # FastAPI gets the same precision, as a file that its user has converted.
+            converted = replace(first, path=halved(recipe.path) if fp16 else recipe.path)
+            plain = replace(FASTAPI, environment=None, arguments=(device.kind,))
+            fastapi = stack.enter_context(start(plain, converted, cores))
         for traffic in traffics:
-            workloads = {rows: make_workload(recipe, traffic, rows) for rows in (8, 1)}
-            bare = Bare(recipe, device, workloads[8], traffic.sizes, effort.seconds / 8)
-            print(
-                f"{traffic.title}, bare, {bare.form}:", {n: int(r) for n, r in bare.rates.items()}
+            counts = (8, 1) if effort.thorough else (8,)
+            workloads = {rows: make_workload(recipe, traffic, rows) for rows in counts}
+            pytorch = _pytorch_rate(
+                device.kind, recipe.precision, traffic.images, traffic.size, traffic.batches
             )
-            with contextlib.closing(bare):
-                for rows, workload in workloads.items():
-                    cells = _rounds(workload, traffic, bare, ours, fastapi, crowd, effort)
-                    print(f"{traffic.title}, {rows} a request:", *cells, flush=True)
-                    yield f"{traffic.title}, {recipe.precision}", str(rows), *cells
+            if effort.thorough:
+                bare = Bare(recipe, device, workloads[8], traffic.batches, effort.seconds / 8)
+                stack.callback(bare.close)
+                print(f"{traffic.title}, bare, {bare.form}:", bare.rates)
+            for rows, workload in workloads.items():
+                rates, batch = _rounds(workload, traffic, bare, ours, fastapi, crowd, effort)
+                cells = _cells(*rates, pytorch), str(bare.rows) if bare else "-", f"{batch:.0f}"
+                print(f"{traffic.title}, {rows} a request:", *cells[0], *cells[1:], flush=True)
+                yield f"{traffic.title}, {recipe.precision}", str(rows), *cells[0], *cells[1:]
+        print(ours.log.read_text(), end="")
+
+
+def _cells(ceiling, served, baseline, pytorch):
+    rates = (f"{rate:,.0f}" if rate else "-" for rate in (ceiling, served, baseline, pytorch))
+    return *rates, *(
+        f"{served / rate:.2f}" if rate else "-" for rate in (ceiling, baseline, pytorch)
+    )
+
+
+@functools.cache
+def _pytorch_rate(device, precision, images, size, batches):
+    """0 where neither this interpreter nor the one that TORCH_PYTHON names has PyTorch."""
+    python = os.environ.get("TORCH_PYTHON") or (util.find_spec("torch") and sys.executable)
+    if not python:
+        return 0
+    script, sizes = Path(__file__).with_name("pytorch.py"), (0 if images else size, *batches)
+    command = [python, script, device, precision, *map(str, sizes)]
+    result = subprocess.run(command, capture_output=True, text=True)
+    if result.returncode:
+        print("PyTorch failed:", result.stderr.strip().splitlines()[-1])
+    return 0 if result.returncode else float(result.stdout)
 
 
 def _rounds(workload, traffic, bare, ours, fastapi, crowd, effort):
+    """The median rates of bare, ortserve and FastAPI, and ortserve's mean batch."""
     rows = len(next(iter(workload.feeds[0].values())))
-    connections = {
-        ours: traffic.connections,
-        fastapi: min(traffic.connections, FASTAPI_CONNECTIONS),
-    }
 
-    def rate(server, check=False):
+    def rate(server, seconds=effort.seconds, check=False):
+        if server is None:
+            return 0
+        connections = traffic.connections if server is ours else FASTAPI_CONNECTIONS
         with server.turn():
             requests = workload.requests(server.url)
-            ending = crowd.start(server.url, requests, connections[server], effort.seconds)
+            ending = crowd.start(
+                server.url, requests, min(connections, traffic.connections), seconds
+            )
             if check:
                 # Under load, so that these answers come out of full, overlapped batches.
-                time.sleep(effort.seconds / 4)
+                time.sleep(seconds / 4)
                 workload.check(server.url)
             return rows * ending()
 
-    for server in connections:
+    if traffic.images and effort.settling:
+        rate(ours, effort.settling)
+    for server in (ours, fastapi):
         rate(server, check=True)
     before = batched(ours)
     rounds = [
-        (bare.rate(effort.seconds / 2), rate(ours), rate(fastapi)) for _ in range(effort.rounds)
+        (bare.rate(effort.seconds / 2) if bare else 0, rate(ours), rate(fastapi))
+        for _ in range(effort.rounds)
     ]
     total, batches = np.subtract(batched(ours), before)
-    ceiling, served, baseline = map(statistics.median, zip(*rounds, strict=True))
-    rates = (f"{rate:,.0f}" for rate in (ceiling, served, baseline))
-    ratios = f"{served / ceiling:.2f}", f"{served / baseline:.1f}"
-    return *rates, *ratios, str(bare.rows), f"{total / batches:.0f}"
+    return map(statistics.median, zip(*rounds, strict=True)), total / batches
 
 
 def batched(server):
@@ -142,13 +170,12 @@ def batched(server):
 def make_workload(recipe, traffic, rows):
     """Rows differ enough that one which got its neighbour's answer would fail the check."""
     rng = np.random.default_rng(0)
-    if traffic.length is None:
-        shape = onnx.load(recipe.path).graph.input[0].type.tensor_type.shape
-        sides = [dimension.dim_value for dimension in shape.dim[1:]]
-        pictures = rng.random((4, rows, *sides), "f4") * rng.random((4, rows, 3, 1, 1), "f4")
+    if traffic.images:
+        shape = 4, rows, 3, traffic.size, traffic.size
+        pictures = rng.random(shape, "f4") * rng.random((4, rows, 3, 1, 1), "f4")
         feeds = [{"pixel_values": picture} for picture in pictures]
     else:
-        ones = np.ones((rows, traffic.length), "i8")
+        ones = np.ones((rows, traffic.size), "i8")
         feeds = [
             {"input_ids": ids, "attention_mask": ones, "token_type_ids": 0 * ones}
             for ids in rng.integers(0, 99, (16, *ones.shape))

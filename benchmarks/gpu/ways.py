@@ -3,24 +3,24 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import numpy as np
 from msgspec.structs import replace
 
+from benchmarks.gpu.subjects import Effort, Models
 from workers import gpu
 from workers.agreement import relative_error
 from workers.arena import Arena, aligned
+from workers.expected import expected_shapes
 from workers.faults import LoadError
 from workers.findings import Findings
-from workers.forms import open_form
-from workers.gpu.capture import bound_runner
-from workers.gpu.layout import Unbindable
+from workers.gpu.bound import BoundRunner
+from workers.gpu.opening import Opener
+from workers.gpu.shapes import Unbindable
 from workers.loading import load
-from workers.plain import PlainRunner
 from workers.recipe import Recipe
 from workers.runner import Device, Item, OutputLayout, Runner, Running
-from workers.study.samples import make_inputs
+from workers.study.samples import make_inputs, make_shapes
 from workers.tensors import DTYPES, Array, Tensors
 
 ROWS_PER_REQUEST = 8
@@ -56,11 +56,14 @@ class Request(Item):
         return self.room
 
 
-def compare(images: Path, text: Path, device: Device) -> None:
+def compare(models: Models, device: Device, effort: Effort) -> None:
     print("\nMilliseconds a batch")
-    for path, shapes in ((images, IMAGE_SHAPES), (text, TEXT_SHAPES)):
-        for precision in ("fp32", "fp16"):
-            recipe = Recipe(name=path.parent.name, path=str(path), precision=precision)
+    for path, shapes in ((models.resnet, IMAGE_SHAPES), (models.pooled, TEXT_SHAPES)):
+        for precision in effort.precisions:
+            image = 3, models.side, models.side
+            recipe = Recipe(
+                name=path.parent.name, path=str(path), precision=precision, image_shape=image
+            )
             if device.kind == "cpu":
                 sweep(replace(recipe, forms="all"), device, shapes[:2], seconds=0)
             else:
@@ -76,7 +79,9 @@ def sweep(
     print(f"\n{recipe.name}, {recipe.precision}: loads in {time.perf_counter() - started:.1f} s")
     for line in findings.report:
         print(f"  {line.question} {line.answer} ({line.reason})")
-    runners = open_runners(recipe, findings, device)
+    for expected_row in expected_shapes(findings, recipe)[:1]:
+        findings = replace(findings, example_shapes=expected_row)
+    runners = open_runners(recipe, findings, device, shapes)
     print("".join(f"{title:>12}" for title in ("shape", *WAYS, "best rows/s", "error")))
     for rows, length in shapes:
         slots = Slots(device.arenas[0])
@@ -95,17 +100,21 @@ def sweep(
         runner.close()
 
 
-def open_runners(recipe: Recipe, findings: Findings, device: Device) -> dict[str, Runner]:
-    session = open_form(recipe.path, recipe, findings, device)
-    runners: dict[str, Runner] = {"run()": PlainRunner(session, findings)}
-    pages = gpu.shared_pages(device)
+def open_runners(
+    recipe: Recipe, findings: Findings, device: Device, shapes: Sequence[tuple[int, int | None]]
+) -> dict[str, Runner]:
+    def prepare(runner: BoundRunner) -> None:
+        for rows, length in shapes:
+            row = runner.shapes.row_shape(make_shapes(findings, 1, length))
+            runner.add(row, rows, budget=1 << 40)
+
+    opener = Opener(recipe.path, recipe, findings, device, gpu.card_of(device))
+    runners: dict[str, Runner] = {"run()": opener.unbound()}
     for way, graphs in (("binding", False), ("graphs", True)):
         try:
-            runner, _ = bound_runner(recipe.path, recipe, findings, device, pages, graphs=graphs)
+            runners[way] = runners["overlapped"] = opener.bound(prepare, graphs)
         except (Unbindable, LoadError) as error:
             print(f"  No {way}: {error}")
-        else:
-            runners[way] = runners["overlapped"] = runner
     return runners
 
 

@@ -100,3 +100,28 @@ def test_noise_between_short_rows_is_not_blown_up_to_a_huge_one():
     assert costs.typical(1, 16_000_000) < 0.1
     costs.learn(1, 16_000_000, 1, 0.03, now=1)
     assert costs.typical(1, 16_000_000) == pytest.approx(0.03)
+
+
+def test_a_shapes_first_run_changes_no_later_batch():
+    def batches_after(first_run):
+        rig = Rig(resnet)
+        rig.queue(4, timeout=10)
+        (batch,) = rig.schedule()
+        rig.now += first_run
+        rig.scheduler.finish(batch.worker, None, rig.now)
+        refusals = [rig.offer(timeout=0.2) for _ in range(64)]
+        return refusals, [batch.rows for batch in rig.drain()]
+
+    refusals, rows = batches_after(1.4)
+    assert (refusals, rows) == batches_after(resnet(4))
+    assert not any(refusals) and max(rows) >= 32
+
+
+def test_a_bucket_that_a_worker_adds_is_filled_from_then_on():
+    def first_batch(added):
+        rig = Rig(buckets=[(rows, 1) for rows in (4, 8, 128)])
+        rig.scheduler.add_buckets(0, 0, [(rows, 1, resnet(rows)) for rows in added])
+        rig.queue(66)
+        return rig.schedule()[0].rows
+
+    assert first_batch([]) != first_batch([64]) == 64

@@ -5,11 +5,12 @@ from msgspec.structs import replace
 
 from benchmarks.networks import minilm, resnet50
 from tests import graphs
-from workers import forms
+from workers import forms, trials
 from workers.agreement import relative_error
 from workers.findings import Findings, Padding, TensorSpec
 from workers.gpu import tensorrt
 from workers.recipe import Recipe
+from workers.rewrites import attention_check
 from workers.runner import Device
 from workers.study.samples import make_inputs
 
@@ -43,11 +44,11 @@ def encoder(tmp_path):
 
 
 def choose(path, findings=ENCODER, **settings):
-    return forms.choose(path, Recipe(name="m", path=path, **settings), findings, CPU)
+    return trials.choose(path, Recipe(name="m", path=path, **settings), findings, CPU)
 
 
 def measure_as(monkeypatch, speedup):
-    monkeypatch.setattr(forms, "_speedup", lambda *_: speedup)
+    monkeypatch.setattr(trials, "_speedup", lambda *_: speedup)
 
 
 def test_a_cpu_pays_nothing_unless_a_form_is_asked_for(encoder, cache):
@@ -82,6 +83,7 @@ def test_a_fused_form_gives_the_plain_answers_for_left_padded_rows(encoder, form
 def test_a_fusion_that_assumes_right_padding_is_caught(encoder, monkeypatch):
     from onnxruntime.transformers.fusion_options import FusionOptions
 
+    monkeypatch.setattr(attention_check, "confirmed", lambda *_: [])
     monkeypatch.setattr(FusionOptions, "use_raw_attention_mask", lambda *_: None)
     measure_as(monkeypatch, 2.0)
     chosen = choose(encoder, forms="all")
@@ -92,7 +94,7 @@ def test_a_second_start_repeats_neither_the_rewrite_nor_the_trial(encoder, monke
     first = choose(encoder, forms="all", precision="fp16")
     assert first.report[-1].reason.count("the plain speed") == 3
     files = set(cache.rglob("*"))
-    monkeypatch.setattr(forms, "open_session", None)
+    monkeypatch.setattr(trials, "open_session", None)
     assert choose(encoder, forms="all", precision="fp16") == first
     assert set(cache.rglob("*")) == files
 
@@ -133,6 +135,7 @@ def test_a_gpu_tries_the_forms_that_suit_the_model(tmp_path, encoder, monkeypatc
     images = str(resnet50(tmp_path / "m.onnx", side=32, width=8))
     assert tried(images, IMAGES) == ["channels-last", "tensorrt"]
     assert tried(images, IMAGES, forms="none", precision="fp16") == ["fp16"]
+    assert tried(images, IMAGES, tf32=False) == ["channels-last"]
     assert tried(encoder, ENCODER) == []
     assert tried(encoder, ENCODER, forms="all", precision="fp16") == ["fused", "fp16", "fused+fp16"]
     assert tensorrt.profile(IMAGES) == {
@@ -140,6 +143,8 @@ def test_a_gpu_tries_the_forms_that_suit_the_model(tmp_path, encoder, monkeypatc
         "trt_profile_opt_shapes": "pixel_values:32x3x32x32",
         "trt_profile_max_shapes": "pixel_values:256x3x32x32",
     }
+    keras = replace(IMAGES, inputs=(replace(IMAGES.inputs[0], name="input:0"),))
+    assert tensorrt.suits(keras) and tensorrt.profile(keras) == {}
 
 
 @pytest.mark.parametrize(

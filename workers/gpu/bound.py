@@ -1,212 +1,192 @@
-"""The runner that keeps a GPU full: while one batch computes, the next goes up and the last down.
+"""The runner that serves a GPU's batches from buckets, and adds buckets for shapes that recur.
 
-Two sets of buffers take turns. A set is written again only after its batch has been waited for.
+A batch takes its own bucket, or else the buckets that there are for its rows, one after another.
+Only a row shape with no bucket at all goes through `run()`.
 """
 
-import bisect
-import itertools
+from collections import Counter
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from time import monotonic
+from typing import Any
 
-import onnx.helper
-import onnxruntime
+from workers.faults import DeviceError, classify, plain_words
+from workers.findings import Timing
+from workers.gpu.buckets import NO_GRAPH, Bucket, BucketTable, run_options
+from workers.gpu.capture import Capturer, TooLarge
+from workers.gpu.card import Card
+from workers.gpu.late_form import LateForm
+from workers.gpu.overlap import DEPTH
+from workers.gpu.shapes import SHORTEST, BatchShape, RowShape, Shapes, step_up
+from workers.gpu.unbound import UnboundRunner
+from workers.logs import log
+from workers.runner import Item, Running
 
-from workers.gpu.buffers import BufferSet, Share
-from workers.gpu.layout import Extent, Layout
-from workers.gpu.pages import Pages
-from workers.gpu.seam import Seam
-from workers.runner import Item, Runner, Running
-from workers.tensors import Array
+# A shape earns its bucket with this many batches.
+RECURRENCES = 3
+# CUDA graphs cannot be given back, and each takes memory of its own.
+MOST_BUCKETS = 512
+_REMEMBERED = 4096
+# How long a lack of memory keeps larger buckets out. Another model may be unloaded meanwhile.
+_CRAMPED_SECONDS = 60.0
 
-NO_GRAPH = -1
-
-
-def run_options(graph: int, *, wait: bool) -> Any:
-    options = onnxruntime.RunOptions()
-    options.add_run_config_entry("gpu_graph_id", str(graph))
-    options.add_run_config_entry("disable_synchronize_execution_providers", str(int(not wait)))
-    return options
-
-
-class Launch(NamedTuple):
-    """A graph replays the addresses that it recorded, so its id never gets another binding."""
-
-    binding: Any
-    options: Any
-
-
-class Flight:
-    """A batch on its way. It keeps the arrays that the device is copying alive."""
-
-    cold = False
-    device_seconds: float | None = None
-
-    def __init__(
-        self, seam: Seam, event: int, items: Sequence[Item], left: list[tuple[Array, Array]]
-    ) -> None:
-        self._seam = seam
-        self._event = event
-        self._items = items
-        self._left = left
-
-    def done(self) -> bool:
-        return not self._items or self._seam.reached(self._event)
-
-    def finish(self) -> None:
-        if self._items:
-            self._seam.wait(self._event)
-            for target, source in self._left:
-                target[...] = source
-            self._items, self._left = (), []
+_Wanted = tuple[RowShape, int]
 
 
 class BoundRunner:
-    depth = 2
+    depth = DEPTH
 
-    def __init__(self, session: Any, layout: Layout, pages: Pages, plain: Runner) -> None:
-        """`plain` runs the same session, uncaptured, for batches that the buffers cannot take."""
+    def __init__(
+        self,
+        name: str,
+        session: Any,
+        shapes: Shapes,
+        capturer: Capturer,
+        card: Card,
+        convolves: bool,
+    ) -> None:
         self.session = session
-        self.plain = plain
-        self.buckets: Sequence[Extent] = ()
-        self._layout = layout
-        self._seam = pages.seam
-        self._pages = pages
-        self._sets: list[BufferSet] = []
-        self._flights: list[Flight | None] = [None] * self.depth
-        self._turn = 0
-        self._launches: dict[Extent, list[Launch]] = {}
-        self._row_steps: list[int] = []
-        self._length_steps: list[int] = []
-        self._graph_ids = itertools.count(1)
-        self._uncaptured = run_options(NO_GRAPH, wait=False)
+        self.shapes = shapes
+        self.capturer = capturer
+        self.table = BucketTable()
+        self.late_form: LateForm | None = None
+        # What its buckets have taken of the device, and the rows x length of the largest.
+        self.bytes_held = self._largest = 0
+        # The longest that making one of them took.
+        self.slowest_capture = 0.0
+        self._name = name
+        self.card = card
+        # Each shape costs cuDNN's plans, so there are fewer of them.
+        self._coarse = convolves
+        options = run_options(NO_GRAPH, wait=True)
+        self._unbound = UnboundRunner(session, shapes.findings, options, convolves)
+        self._routes: dict[BatchShape, tuple[list[Bucket], _Wanted | None]] = {}
+        self._demand: Counter[_Wanted] = Counter()
+        self._earned: _Wanted | None = None
+        self._failed: set[_Wanted] = set()
+        self._most_rows: dict[RowShape, int] = {}
+        self._cramped_until = 0.0
 
-    def allocate(self) -> None:
-        for _ in range(self.depth):
-            self._sets.append(BufferSet(self._layout, self._pages))
+    @property
+    def buckets(self) -> list[tuple[int, int]]:
+        return sorted({(b.rows, self.shapes.measure(b.row)) for b in self.table.all()})
 
-    def add_bucket(self, extent: Extent, graph: bool) -> None:
-        """With a graph, the bucket's first batch on each set captures it, and is slow."""
-        self._launches[extent] = [
-            Launch(
-                self._bind(buffers, extent),
-                run_options(next(self._graph_ids), wait=False) if graph else self._uncaptured,
-            )
-            for buffers in self._sets
-        ]
-        self.buckets = sorted(self._launches)
-        self._row_steps = sorted({rows for rows, _ in self._launches})
-        self._length_steps = sorted({length for _, length in self._launches})
+    def timing(self, bucket: Bucket) -> Timing:
+        return Timing(bucket.rows, self.shapes.measure(bucket.row), bucket.seconds)
 
-    def start(self, items: Sequence[Item]) -> Running | None:
+    def start(self, items: Sequence[Item]) -> Running:
+        if read := self.shapes.read(items):
+            batch, extents = read
+            buckets, wanted = self._routes.get(batch) or self._route(batch)
+            if wanted:
+                self._note(wanted)
+            if buckets:
+                try:
+                    return self.capturer.overlap.start(buckets, items, extents)
+                except Exception as error:
+                    # Either an output is not of the foreseen shape, which `run()` takes in its
+                    # stride, or the batch is at fault, and only `run()` says how.
+                    if classify(error)[0] == "device":
+                        raise
+        return self._unbound.start(items)
+
+    def is_due(self) -> bool:
+        if self._cramped_until and monotonic() > self._cramped_until:
+            self._cramped_until = 0.0
+            self._most_rows.clear()
+            self._routes.clear()
+        due = self._earned or (self.late_form and self.late_form.is_due(self.table))
+        return bool(due) and self.card.may_capture()
+
+    def adapt(self) -> list[Timing]:
+        started, wanted, self._earned = monotonic(), self._earned, None
         try:
-            flight = self.start_bound(items)
-        except Exception:
-            # No copy may outlive its batch: the slots are about to be reused.
-            self._seam.drain()
-            if any(item.outputs for item in items):
-                raise
-            # Either an output is not of the foreseen shape, which `run()` takes in its stride, or
-            # the batch is at fault, and only `run()` raises errors that can be told apart.
-            flight = None
-        return flight or self.plain.start(items)
+            if wanted:
+                bucket = self._earn(*wanted)
+            else:
+                bucket = (
+                    self.late_form.step(self.table, self.bytes_held) if self.late_form else None
+                )
+        finally:
+            self._routes.clear()
+            self.card.charge(started)
+        return [self.timing(bucket)] if bucket else []
 
-    def start_bound(self, items: Sequence[Item]) -> Flight | None:
-        """Returns None for a batch that does not fit the buffers."""
-        places = self._places(items)
-        extent = self._round(items, places) if places else None
-        if not places or not extent:
-            return None
-        turn, seam = self._turn, self._seam
-        buffers = self._sets[turn]
-        if earlier := self._flights[turn]:
-            earlier.finish()
-        for buffer in buffers.inputs:
-            name = buffer.tensor.name
-            pairs = zip(items, places, strict=True)
-            buffer.upload([(item.inputs[name], *place) for item, place in pairs], extent)
-        seam.record(buffers.uploaded, seam.uploads)
-        seam.follow(seam.compute, buffers.uploaded)
-        if launches := self._launches.get(extent):
-            seam.launch(self.session, *launches[turn])
-        else:
-            seam.launch(self.session, self._bind(buffers, extent), self._uncaptured)
-        seam.record(buffers.computed, seam.compute)
-        seam.follow(seam.downloads, buffers.computed)
-        left = self._download(buffers, items, places, extent)
-        seam.record(buffers.downloaded, seam.downloads)
-        flight = self._flights[turn] = Flight(seam, buffers.downloaded, items, left)
-        self._turn = (turn + 1) % self.depth
-        return flight
+    def add(self, row: RowShape, rows: int, budget: int) -> Bucket:
+        """Raises TooLarge if the model's buckets might then hold more than `budget` bytes."""
+        units = rows * self.shapes.measure(row)
+        # Memory comes in doublings, so what is held may be twice what the largest bucket needs.
+        expected = self.bytes_held * max(1, units / max(1, self._largest) / 2)
+        if rows > 1 and units >= self._largest and expected > budget:
+            raise TooLarge("the device has too little memory to spare")
+        (free, _), started = self.card.api.memory(), monotonic()
+        try:
+            bucket = self.capturer.capture(self.session, row, rows)
+        except Exception as error:  # ONNX Runtime's errors have no common base.
+            self._recover(error)
+            if classify(error)[0] == "memory":
+                raise TooLarge("the device ran out of memory") from error
+            raise
+        finally:
+            self.bytes_held += max(0, free - self.card.api.memory()[0])
+        self.slowest_capture = max(self.slowest_capture, monotonic() - started)
+        self._largest = max(self._largest, units)
+        self.table.put(bucket)
+        self._routes.clear()
+        return bucket
+
+    def most_rows(self, row: RowShape) -> int:
+        findings = self.shapes.findings
+        if not findings.independent_rows:
+            return 1
+        allowed = max(1, findings.max_units // self.shapes.measure(row))
+        return min(allowed, self._most_rows.get(row, allowed))
 
     def close(self) -> None:
-        self._seam.drain()
-        for flight in filter(None, self._flights):
-            flight.finish()
-        self._launches.clear()
-        self.plain.close()
-        self.session = None
-        while self._sets:
-            self._sets.pop().close()
+        self.capturer.close()
+        self.table.clear()
+        self._routes.clear()
+        self._unbound.close()
+        self.session = self.late_form = None
 
-    def _places(self, items: Sequence[Item]) -> list[tuple[int, int, int]] | None:
-        """Each request's first row, rows and length."""
-        places, first_row = [], 0
-        for item in items:
-            extent = self._layout.extent(item.inputs)
-            if extent is None:
-                return None
-            places.append((first_row, *extent))
-            first_row += extent[0]
-        return places
+    def _route(self, batch: BatchShape) -> tuple[list[Bucket], _Wanted | None]:
+        row, longest = batch.row, self.shapes.longest()
+        if batch.extensible and row.length < longest:
+            row = row._replace(length=min(longest, step_up(max(SHORTEST, row.length))))
+        ideal = row, min(step_up(batch.rows, coarse=self._coarse), self.most_rows(row))
+        settled = ideal in self.table or ideal in self._failed or not ideal[1]
+        if len(self._routes) >= _REMEMBERED:
+            self._routes.clear()
+        full = max(len(self.table), len(self._failed)) >= MOST_BUCKETS
+        self._routes[batch] = self.table.cover(batch, ideal), None if settled or full else ideal
+        return self._routes[batch]
 
-    def _round(self, items: Sequence[Item], places: list[tuple[int, int, int]]) -> Extent | None:
-        """The nearest bucket, or else the exact shape if the buffers hold it."""
-        rows = places[-1][0] + places[-1][1]
-        length = max(length for _, _, length in places)
-        if rows > 1 and not self._layout.has_rows:
-            return None
-        bucket = _step_up(self._row_steps, rows), _step_up(self._length_steps, length)
-        padding = self._layout.padding
-        if padding and any(own < bucket[1] for _, _, own in places):
-            pairs = zip(items, places, strict=True)
-            if unpaddable := {own for item, (_, _, own) in pairs if not padding.suits(item.inputs)}:
-                if unpaddable != {length}:
-                    return None
-                bucket = bucket[0], length
-        if bucket in self._launches and bucket[0] <= 2 * rows:
-            return bucket
-        return (rows, length) if rows * length <= self._layout.capacity else None
+    def _note(self, wanted: _Wanted) -> None:
+        if len(self._demand) >= _REMEMBERED:
+            self._demand.clear()
+        self._demand[wanted] += 1
+        count = self._demand[wanted]
+        if count >= RECURRENCES and (not self._earned or count > self._demand[self._earned]):
+            self._earned = wanted
 
-    def _bind(self, buffers: BufferSet, extent: Extent) -> Any:
-        binding = self.session.io_binding()
-        sides = (binding.bind_input, buffers.inputs), (binding.bind_output, buffers.outputs)
-        for bind, side in sides:
-            for buffer in side:
-                tensor = buffer.tensor
-                element = onnx.helper.np_dtype_to_tensor_dtype(tensor.dtype)
-                shape = tensor.shape(*extent)
-                bind(tensor.name, self._seam.device_type, 0, int(element), shape, buffer.address)
-        return binding
+    def _earn(self, row: RowShape, rows: int) -> Bucket | None:
+        self._demand.pop((row, rows), None)
+        free, total = self.card.api.memory()
+        try:
+            return self.add(row, rows, min(total // 4, self.bytes_held + free // 2))
+        except TooLarge as error:
+            self._most_rows[row] = step_up(rows, coarse=True) // 2
+            self._cramped_until = monotonic() + _CRAMPED_SECONDS
+            log.debug("%s: no bucket of %d rows: %s", self._name, rows, error)
+        except DeviceError:
+            raise
+        except Exception as error:  # ONNX Runtime's errors have no common base.
+            self._failed.add((row, rows))
+            log.info("%s: a shape gets no bucket: %s", self._name, plain_words(error))
+        return None
 
-    def _download(
-        self,
-        buffers: BufferSet,
-        items: Sequence[Item],
-        places: list[tuple[int, int, int]],
-        extent: Extent,
-    ) -> list[tuple[Array, Array]]:
-        layout = self._layout
-        shares: dict[str, list[Share]] = {name: [] for name in layout.outputs}
-        for item, (first_row, rows, length) in zip(items, places, strict=True):
-            for name, array in item.reserve(layout.answer(rows, length, *item.wanted)).items():
-                shares[name].append((array, first_row, rows, length))
-        left = []
-        for buffer in buffers.outputs:
-            if wanting := shares[buffer.tensor.name]:
-                left += buffer.download(wanting, extent)
-        return left
-
-
-def _step_up(steps: list[int], size: int) -> int:
-    index = bisect.bisect_left(steps, size)
-    return steps[index] if index < len(steps) else size
+    def _recover(self, error: Exception) -> None:
+        """A capture that fails names CUDA's error, but only a lasting one means a broken device."""
+        try:
+            self.capturer.overlap.finish_all()
+        except RuntimeError as lasting:
+            raise DeviceError(classify(lasting)[1]) from error

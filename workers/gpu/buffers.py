@@ -1,4 +1,4 @@
-"""One set of fixed device buffers, and the copies that take a batch into it and out again.
+"""Fixed device buffers, and the copies that take a batch into them and out again.
 
 Every byte that a run reads is written for that batch, and a request gets back its own rows alone,
 so nothing of an earlier batch or of a neighbour can reach an answer.
@@ -6,113 +6,118 @@ so nothing of an earlier batch or of a neighbour can reach an answer.
 
 import ctypes
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import TypeAlias
 
 import numpy as np
 
-from workers.gpu.layout import LENGTH, Extent, Layout, Template
 from workers.gpu.pages import Pages
+from workers.gpu.shapes import LENGTH, Template
 from workers.tensors import Array
 
 # A copy call from Python costs about as much as NumPy takes to move this many bytes.
 SMALL_BYTES = 64 << 10
-_STAGING_BYTES = 4 << 20
+_STAGING_BYTES = 16 << 20
 _ALIGNMENT = 256
 
-
+# A bucket's rows and length. Each is 1 where the model has no such axis.
+Extent: TypeAlias = tuple[int, int]
 # One request's part of one tensor of a batch: its array, first row, rows and length.
 Share: TypeAlias = tuple[Array, int, int, int]
 
 
-@dataclass(frozen=True)
 class Buffer:
     """A tensor's place on the device, and the locked host memory that small requests gather in."""
 
-    tensor: Template
-    address: int
-    staging: Array
-    pages: Pages
+    def __init__(
+        self, tensor: Template, extent: Extent, address: int, staging: Array | None, pages: Pages
+    ) -> None:
+        self.tensor = tensor
+        self.address = address
+        self._extent = extent
+        self._size = tensor.size(*extent)
+        self._row = tensor.size(1, extent[1])
+        self._pages = pages
+        self._staged = None
+        if staging is not None:
+            self._staged = np.ndarray(tensor.shape(*extent), tensor.dtype, staging)
+            self._staged_at: int = staging.ctypes.data
 
-    def upload(self, shares: Sequence[Share], extent: Extent) -> None:
+    def upload(self, shares: Sequence[Share]) -> None:
         """Rows to spare repeat the first ones: zeros may be no valid input."""
-        seam, tensor = self.pages.seam, self.tensor
-        used = _rows_up_to(shares[-1])
-        spare = extent[0] - used
-        ragged = LENGTH in tensor.dimensions and any(share[3] < extent[1] for share in shares)
-        if (staged := self._staged(shares, extent)) is not None:
+        api, tensor, staged = self._pages.api, self.tensor, self._staged
+        (capacity, padded), used = self._extent, _rows_up_to(shares[-1])
+        ragged = LENGTH in tensor.dimensions and any(share[3] < padded for share in shares)
+        if staged is None or self._size > SMALL_BYTES * len(shares):
             if ragged:
-                staged.fill(0)
-            if ragged or len(shares) == 1:
-                for array, first_row, rows, length in shares:
-                    staged[tensor.place(first_row, rows, length)] = array
-            else:
-                np.concatenate([share[0] for share in shares], out=staged[:used])
-            if spare:
-                staged[used:] = staged[:spare]
-            seam.copy(self.address, self.staging.ctypes.data, staged.nbytes, seam.uploads)
-            return
-        row = tensor.size(1, extent[1])
-        if ragged:
-            seam.clear(self.address, used * row, seam.uploads)
-        for share in shares:
-            self.pages.upload(*self._route(share, extent))
-        if spare:
-            seam.copy(self.address + used * row, self.address, spare * row, seam.uploads)
-
-    def download(self, shares: Sequence[Share], extent: Extent) -> list[tuple[Array, Array]]:
-        """Returns the (target, source) pairs that are left to copy once the download is done."""
-        seam, tensor = self.pages.seam, self.tensor
-        if (staged := self._staged(shares, extent)) is None:
+                api.clear(self.address, used * self._row, api.uploads)
             for share in shares:
-                self.pages.download(*self._route(share, extent))
+                self._pages.upload(*self._route(share))
+            while spare := min(used, capacity - used):
+                end = self.address + used * self._row
+                api.copy(end, self.address, spare * self._row, api.uploads)
+                used += spare
+            return
+        if ragged:
+            staged.fill(0)
+        if ragged or len(shares) == 1:
+            for array, first_row, rows, length in shares:
+                staged[tensor.place(first_row, rows, length)] = array
+        else:
+            np.concatenate([share[0] for share in shares], out=staged[:used])
+        if used < capacity:
+            staged[used:] = staged[0]
+        api.copy(self.address, self._staged_at, self._size, api.uploads)
+
+    def download(self, shares: Sequence[Share]) -> list[tuple[Array, Array]]:
+        """Returns the (target, source) pairs that are left to copy once the download is done."""
+        api, tensor, staged = self._pages.api, self.tensor, self._staged
+        size = _rows_up_to(shares[-1]) * self._row
+        if staged is None or size > SMALL_BYTES * len(shares):
+            for share in shares:
+                self._pages.download(*self._route(share))
             return []
-        size = tensor.size(_rows_up_to(shares[-1]), extent[1])
-        seam.copy(self.staging.ctypes.data, self.address, size, seam.downloads)
+        api.copy(self._staged_at, self.address, size, api.downloads)
         return [(array, staged[tensor.place(first, rows, n)]) for array, first, rows, n in shares]
 
-    def _staged(self, shares: Sequence[Share], extent: Extent) -> Array | None:
-        if self.tensor.size(*extent) > min(len(self.staging), SMALL_BYTES * len(shares)):
-            return None
-        return np.ndarray(self.tensor.shape(*extent), self.tensor.dtype, self.staging)
-
-    def _route(self, share: Share, extent: Extent) -> tuple[int, int, int, int, int]:
-        tensor, (array, first_row, _, length) = self.tensor, share
-        device = self.address + first_row * tensor.size(1, extent[1])
-        pitch, width = tensor.width(extent[1]), tensor.width(length)
-        return device, pitch, array.ctypes.data, array.nbytes, width
+    def _route(self, share: Share) -> tuple[int, int, int, int, int]:
+        array, first_row, _, length = share
+        pitch, width = self.tensor.width(self._extent[1]), self.tensor.width(length)
+        return self.address + first_row * self._row, pitch, array.ctypes.data, array.nbytes, width
 
 
-class BufferSet:
-    """All shapes share one allocation, since only one batch uses a set at a time."""
+class Allocation:
+    """Device memory that many buckets share, since only one batch uses it at a time."""
 
-    def __init__(self, layout: Layout, pages: Pages) -> None:
-        seam = self._seam = pages.seam
-        sizes = [
-            -(-t.size(1, 1) * layout.capacity // _ALIGNMENT) * _ALIGNMENT for t in layout.tensors
-        ]
-        staging_size = sum(min(size, _STAGING_BYTES) for size in sizes)
-        self._device = address = seam.allocate(sum(sizes))
+    def __init__(self, size: int, pages: Pages) -> None:
+        self.size = size
+        self._pages = pages
+        mirrored = min(size, _STAGING_BYTES)
+        self._device = pages.api.allocate(size)
         try:
-            self._host = seam.allocate_locked(staging_size)
+            self._host = pages.api.allocate_locked(mirrored)
         except RuntimeError:
-            seam.free(self._device)
+            pages.api.free(self._device)
             raise
-        staging = np.ctypeslib.as_array((ctypes.c_uint8 * staging_size).from_address(self._host))
-        buffers = []
-        for tensor, size in zip(layout.tensors, sizes, strict=True):
-            own, staging = np.split(staging, [min(size, _STAGING_BYTES)])
-            buffers.append(Buffer(tensor, address, own, pages))
-            address += size
-        self.inputs = buffers[: len(layout.inputs)]
-        self.outputs = buffers[len(layout.inputs) :]
-        self.uploaded, self.computed, self.downloaded = (seam.create_event() for _ in range(3))
+        self._staging = np.ctypeslib.as_array((ctypes.c_uint8 * mirrored).from_address(self._host))
+
+    def lay_out(self, tensors: Sequence[Template], extent: Extent) -> list[Buffer]:
+        """The smallest lie first, where the staging memory mirrors the device's."""
+        buffers, start = {}, 0
+        for index, tensor in sorted(enumerate(tensors), key=lambda pair: pair[1].size(*extent)):
+            end = start + bytes_for([tensor], extent)
+            staging = self._staging[start:end] if end <= len(self._staging) else None
+            buffers[index] = Buffer(tensor, extent, self._device + start, staging, self._pages)
+            start = end
+        assert start <= self.size
+        return [buffers[index] for index in range(len(tensors))]
 
     def close(self) -> None:
-        for event in (self.uploaded, self.computed, self.downloaded):
-            self._seam.destroy_event(event)
-        self._seam.free(self._device)
-        self._seam.free_locked(self._host)
+        self._pages.api.free(self._device)
+        self._pages.api.free_locked(self._host)
+
+
+def bytes_for(tensors: Sequence[Template], extent: Extent) -> int:
+    return sum(-(-tensor.size(*extent) // _ALIGNMENT) * _ALIGNMENT for tensor in tensors)
 
 
 def _rows_up_to(last: Share) -> int:

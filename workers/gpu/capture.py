@@ -1,175 +1,158 @@
-"""Prepares a model's buckets before it serves, and keeps the fastest way that proves right.
+"""Makes a bucket: binds its shape, captures its graphs, checks them and times them.
 
-In order: a CUDA graph for each bucket, IO binding alone, and `run()`. ONNX Runtime does not check
-that a graph can be replayed on other data, so every bucket is compared with `run()` here.
+ONNX Runtime does not check that a graph can be replayed on other data, so each one is compared
+with an ordinary run, on inputs that it was not captured with.
 """
 
+import itertools
+from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
 import numpy as np
+import onnx.helper
 
 from workers.agreement import relative_error
-from workers.faults import DeviceError, LoadError, classify, plain_words
-from workers.findings import Finding, Findings
-from workers.forms import open_form
-from workers.gpu.bound import NO_GRAPH, BoundRunner, run_options
-from workers.gpu.layout import Extent, Layout, Unbindable
+from workers.gpu.buckets import NO_GRAPH, Bucket, Launch, run_options
+from workers.gpu.buffers import Allocation, bytes_for
+from workers.gpu.overlap import DEPTH, Overlap
 from workers.gpu.pages import Pages
-from workers.logs import log
+from workers.gpu.shapes import RowShape, Shapes, Template, Unbindable
 from workers.plain import PlainRunner
-from workers.recipe import Recipe
-from workers.runner import Device, Item, Runner, run
-from workers.sessions import run_options as recipe_run_options
-from workers.study.samples import make_inputs
+from workers.rewrites import mask_lengths
+from workers.runner import Item, run
+from workers.study.samples import make_values
 from workers.tensors import Tensors
 
-QUESTION = "How do batches reach the device?"
-
-# A replay would repeat the shapes, or the random numbers, of the run that it recorded.
-_UNREPEATABLE = {
-    *("NonZero", "NonMaxSuppression", "Unique", "Compress", "Multinomial", "Bernoulli"),
-    *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
-}
-# The same kernels run on the same shapes, but some add up in no fixed order.
-_TOLERANCE = {"fp32": 1e-3, "fp16": 1e-2}
-# For one run of every padded bucket. Capturing and checking them takes about ten times as long.
-_ROUND_SECONDS = 0.5
+# One set of buffers, of which a model has two.
+MOST_BYTES = 256 << 20
+_LEAST_BYTES = 64 << 10
+# Further rows repeat these, since random numbers for a large batch take longer than running it.
+_DISTINCT_ROWS = 7
 
 
-def best_runner(
-    path: str, recipe: Recipe, findings: Findings, device: Device, pages: Pages
-) -> tuple[BoundRunner | PlainRunner, Finding]:
-    reasons = []
-    for graphs in (True, False):
-        try:
-            runner, buckets = bound_runner(path, recipe, findings, device, pages, graphs=graphs)
-        except (Unbindable, LoadError) as error:
-            reasons.append(str(error))
-            continue
-        way = "a CUDA graph each" if graphs else "without CUDA graphs"
-        answer = f"by IO binding, in {buckets} shape bucket{'s' * (buckets > 1)}, {way}"
-        reason = reasons[0] if reasons else "every bucket agrees with run() on fresh inputs"
-        log.info("%s: batches run %s: %s", recipe.name, answer, reason)
-        return runner, Finding(QUESTION, answer, reason)
-    session = open_form(path, recipe, findings, device)
-    log.info("%s: batches go through run(): %s", recipe.name, reasons[-1])
-    plain = PlainRunner(session, findings, recipe_run_options(recipe))
-    return plain, Finding(QUESTION, "through run()", reasons[-1])
+class TooLarge(Unbindable):
+    pass
 
 
-def bound_runner(
-    path: str, recipe: Recipe, findings: Findings, device: Device, pages: Pages, *, graphs: bool
-) -> tuple[BoundRunner, int]:
-    """A warm, verified runner and its number of buckets. Raises Unbindable or LoadError."""
-    layout = Layout(findings)
-    if recipe_run_options(recipe) is not None:
-        raise Unbindable("its parameters ask for memory to be given back after each run")
-    if graphs and "tensorrt" in findings.form:
-        raise Unbindable("TensorRT keeps only one graph for a session")
-    session = open_form(path, recipe, findings, device, pages.seam.provider_options(graphs))
-    _check_session(session, device, graphs)
-    plain = PlainRunner(session, findings, run_options(NO_GRAPH, wait=True))
-    runner = BoundRunner(session, layout, pages, plain)
-    try:
-        runner.allocate()
-        buckets = _affordable(runner.plain, findings, layout.buckets())
-        _capture(runner, findings, buckets, graphs)
-        _verify(runner, findings, buckets, _TOLERANCE[recipe.precision])
-    except Exception as error:  # ONNX Runtime's errors have no common base.
-        try:
-            runner.close()
-        except RuntimeError as lasting:
-            raise DeviceError(classify(lasting)[1]) from error
-        raise Unbindable(plain_words(error)) from error
-    return runner, len(buckets)
+class Capturer:
+    """Call it on the thread that runs the batches: ONNX Runtime keeps graphs by thread."""
 
+    def __init__(self, shapes: Shapes, pages: Pages, graphs: bool, tolerance: float) -> None:
+        self.graphs = graphs
+        self.overlap = Overlap(pages.api)
+        self._shapes = shapes
+        self._pages = pages
+        self._tolerance = tolerance
+        self._names = [spec.name for spec in shapes.findings.outputs]
+        self._allocations: list[Allocation] = []
+        self._graph_ids = itertools.count(1)
+        self._rng = np.random.default_rng(0)
 
-def _check_session(session: Any, device: Device, graphs: bool) -> None:
-    if device.kind == "cuda":
-        # ONNX Runtime would copy such an input once, when it is bound, and never see it change.
-        tensors = [*session.get_inputs(), *session.get_outputs()]
-        places = [*session.get_input_memory_infos(), *session.get_output_memory_infos()]
-        for tensor, place in zip(tensors, places, strict=False):
-            if place is not None and place.name in ("Cpu", "CudaPinned"):
-                raise Unbindable(f"ONNX Runtime keeps {tensor.name!r} on the CPU")
-    parts = session.get_provider_graph_assignment_info()
-    operators = {node.op_type for part in parts for node in part.get_nodes()}
-    if graphs and (found := sorted(operators & _UNREPEATABLE)):
-        raise Unbindable(f"its {found[0]} node cannot be replayed")
+    def capture(
+        self,
+        session: Any,
+        row: RowShape,
+        rows: int,
+        reference: Callable[[Tensors], Tensors] | None = None,
+    ) -> Bucket:
+        """Raises Unbindable, or whatever the model or the device does."""
+        if bytes_for(self._shapes.inputs(row), (rows, row.length)) > MOST_BYTES:
+            raise TooLarge(f"its tensors take over {MOST_BYTES >> 20} MiB")
+        inputs = self.inputs(row, rows)
+        # A row that is shorter than the bucket shows whether its length is read.
+        length = max(1, row.length - 3) if row.by_length else row.length
+        if padding := self._shapes.padding:
+            mask = inputs[padding.mask]
+            mask[:, length:] = 0
+            if not row.by_length and length > 1:
+                mask[::2, 0] = 0
+        expected = reference(inputs) if reference else self.ordinary_run(session, inputs)
+        bucket = self._bind(session, row, rows, self._shapes.outputs(expected, row, rows))
+        other = self.inputs(row, rows)
+        for _ in range(DEPTH):
+            self.run(bucket, other, [])
+        request = _shortened(inputs, self._shapes.inputs(row), rows, length)
+        expected = _shortened(expected, list(bucket.outputs.values()), rows, length)
+        times = []
+        for _ in range(DEPTH):
+            start = perf_counter()
+            actual = self.run(bucket, request, self._names, length)
+            times.append(perf_counter() - start)
+            if (error := relative_error(actual, expected)) > self._tolerance:
+                raise Unbindable(f"{rows} of its rows differ from run() by {error:.1e} when bound")
+        bucket.compute_seconds = self.compute_seconds(bucket)
+        bucket.seconds, bucket.uses = max(min(times), bucket.compute_seconds), 0
+        return bucket
 
+    def inputs(self, row: RowShape, rows: int) -> Tensors:
+        shapes, inputs = self._shapes, {}
+        for spec, tensor in zip(shapes.specs, shapes.inputs(row), strict=True):
+            few = tensor.shape(min(rows, _DISTINCT_ROWS), row.length)
+            values = make_values(spec, few, shapes.findings, self._rng)
+            inputs[spec.name] = np.resize(values, tensor.shape(rows, row.length))
+        return inputs
 
-def _affordable(plain: Runner, findings: Findings, extents: list[Extent]) -> list[Extent]:
-    """The shapes that run, smallest first. Of a padded model's many, the slow ones are left out.
+    def ordinary_run(self, session: Any, inputs: Tensors) -> Tensors:
+        plain = PlainRunner(session, self._shapes.findings, run_options(NO_GRAPH, wait=True))
+        return run(plain, [inputs], self._names)[0]
 
-    They would hold up readiness most, and gain least: their kernels outlast their launches, and
-    rounding up costs them more than a graph saves.
-    """
-    rng = np.random.default_rng(0)
-    buckets, spent = [], 0.0
-    for extent in extents:
-        inputs = _inputs(findings, extent, rng, left_padded=False)
-        try:
-            run(plain, [inputs], _names(findings))
-            if findings.padding:
-                # Only a shape's second run shows its cost: the first also loads kernels.
-                start = perf_counter()
-                run(plain, [inputs], _names(findings))
-                spent += perf_counter() - start
-        except Exception as error:  # Too long for the model, or too large for the memory.
-            if classify(error)[0] == "device":
+    def run(
+        self, bucket: Bucket, inputs: Tensors, wanted: list[str] | None = None, length: int = 0
+    ) -> Tensors:
+        item = Item(inputs, self._names if wanted is None else wanted)
+        self.overlap.start([bucket], [item], [(bucket.rows, length or bucket.row.length)]).finish()
+        return item.outputs
+
+    def compute_seconds(self, bucket: Bucket) -> float:
+        """Right after the bucket has run on both sets of buffers, which then hold valid inputs."""
+        api, times = self._pages.api, []
+        for launch in bucket.launches:
+            start = perf_counter()
+            api.launch(launch.session, launch.binding, launch.options)
+            api.drain()
+            times.append(perf_counter() - start)
+        return min(times)
+
+    def close(self) -> None:
+        self.overlap.close()
+        while self._allocations:
+            self._allocations.pop().close()
+
+    def _bind(self, session: Any, row: RowShape, rows: int, outputs: list[Template]) -> Bucket:
+        inputs, extent, launches = self._shapes.inputs(row), (rows, row.length), []
+        for allocation in self._room_for(bytes_for(inputs + outputs, extent)):
+            buffers = allocation.lay_out(inputs + outputs, extent)
+            binding, device = session.io_binding(), self._pages.api.device_type
+            for index, buffer in enumerate(buffers):
+                bind, tensor = binding.bind_input, buffer.tensor
+                bind = bind if index < len(inputs) else binding.bind_output
+                element = int(onnx.helper.np_dtype_to_tensor_dtype(tensor.dtype))
+                bind(tensor.name, device, 0, element, tensor.shape(*extent), buffer.address)
+            if row.by_length:
+                binding.bind_cpu_input(mask_lengths.INPUT, mask_lengths.BY_LENGTH)
+            options = run_options(next(self._graph_ids) if self.graphs else NO_GRAPH, wait=False)
+            sides = buffers[: len(inputs)], buffers[len(inputs) :]
+            launches.append(Launch(*sides, session, binding, options))
+        return Bucket(row, rows, {t.name: t for t in outputs}, launches, self.graphs)
+
+    def _room_for(self, size: int) -> list[Allocation]:
+        """Earlier graphs keep their addresses, so a larger bucket gets a new, doubled pair."""
+        if size > MOST_BYTES:
+            raise TooLarge(f"its tensors take over {MOST_BYTES >> 20} MiB")
+        held = self._allocations[-1].size if self._allocations else 0
+        if size > held:
+            size, pair = min(MOST_BYTES, max(size, 2 * held, _LEAST_BYTES)), []
+            try:
+                for _ in range(DEPTH):
+                    pair.append(Allocation(size, self._pages))
+            except RuntimeError:
+                for allocation in pair:
+                    allocation.close()
                 raise
-            continue
-        buckets.append(extent)
-        if spent > _ROUND_SECONDS:
-            break
-    if not buckets:
-        raise Unbindable("it does not run on random inputs, so binding cannot be checked")
-    return buckets
+            self._allocations += pair
+        return self._allocations[-DEPTH:]
 
 
-def _capture(runner: BoundRunner, findings: Findings, buckets: list[Extent], graphs: bool) -> None:
-    """Largest first, since ONNX Runtime's memory must not have to grow during a capture."""
-    rng = np.random.default_rng(0)
-    for extent in reversed(buckets):
-        inputs = _inputs(findings, extent, rng, left_padded=False)
-        runner.add_bucket(extent, graphs)
-        for _ in range(runner.depth):
-            _run_bound(runner, inputs, [])
-
-
-def _verify(
-    runner: BoundRunner, findings: Findings, buckets: list[Extent], tolerance: float
-) -> None:
-    """After all captures and between uncaptured runs, as the graphs will be when they serve."""
-    rng = np.random.default_rng(1)
-    for rows, length in buckets:
-        inputs = _inputs(findings, (rows, length), rng, left_padded=True)
-        (expected,) = run(runner.plain, [inputs], _names(findings))
-        for _ in range(runner.depth):
-            error = relative_error(_run_bound(runner, inputs, _names(findings)), expected)
-            if error > tolerance:
-                raise Unbindable(
-                    f"{rows} rows of length {length} differ from run() by {error:.1e} when bound"
-                )
-
-
-def _run_bound(runner: BoundRunner, inputs: Tensors, wanted: list[str]) -> Tensors:
-    item = Item(inputs, wanted)
-    flight = runner.start_bound([item])
-    if flight is None:
-        raise Unbindable("its example inputs do not have the shapes that it declares")
-    flight.finish()
-    return item.outputs
-
-
-def _inputs(
-    findings: Findings, extent: Extent, rng: np.random.Generator, *, left_padded: bool
-) -> Tensors:
-    length = extent[1] if findings.padding else None
-    inputs = make_inputs(findings, extent[0], length, rng, left_padded=left_padded)
-    return {spec.name: inputs[spec.name] for spec in findings.inputs if not spec.optional}
-
-
-def _names(findings: Findings) -> list[str]:
-    return [spec.name for spec in findings.outputs]
+def _shortened(arrays: Tensors, tensors: list[Template], rows: int, length: int) -> Tensors:
+    return {t.name: arrays[t.name][t.place(0, rows, length)].copy() for t in tensors}

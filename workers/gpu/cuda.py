@@ -1,4 +1,4 @@
-"""The seam on a real GPU. Every CUDA call of the bound path is in this file."""
+"""The device calls on a real GPU. Every CUDA call of the bound path is in this file."""
 
 from typing import Any
 
@@ -28,7 +28,7 @@ def device_name() -> str:
     return bytes(properties.name).partition(b"\0")[0].decode()
 
 
-class CudaSeam:
+class CudaApi:
     device_type = "cuda"
 
     def __init__(self) -> None:
@@ -38,6 +38,11 @@ class CudaSeam:
 
     def provider_options(self, graphs: bool) -> dict[str, str]:
         return {"user_compute_stream": str(self.compute), "enable_cuda_graph": str(int(graphs))}
+
+    def memory(self) -> tuple[int, int]:
+        status, free, total = runtime.cudaMemGetInfo()
+        _check((status,))
+        return free, total
 
     def allocate(self, size: int) -> int:
         return int(_check(runtime.cudaMalloc(size)))

@@ -1,4 +1,4 @@
-"""The seam on host memory, so that the bound path can be tested on any machine.
+"""The device calls on host memory, so that the bound path can be tested on any machine.
 
 It is as late and as strict as CUDA may be. Queued work happens only when something waits for it,
 so a missing copy, event or wait gives a wrong answer. Fresh memory holds NaNs, and a copy that
@@ -19,11 +19,12 @@ from workers.tensors import Array
 _POISON = 0xFF
 
 
-class HostSeam:
+class HostApi:
     device_type = "cpu"
     uploads, compute, downloads = range(3)
 
     def __init__(self) -> None:
+        self.capacity = 16 << 30
         self.allocations: dict[int, Array] = {}
         self.locked: dict[int, int] = {}
         self._queues: list[deque[Callable[[], object]]] = [deque(), deque(), deque()]
@@ -35,7 +36,12 @@ class HostSeam:
     def provider_options(self, graphs: bool) -> dict[str, str]:
         return {}
 
+    def memory(self) -> tuple[int, int]:
+        return self.capacity - sum(map(len, self.allocations.values())), self.capacity
+
     def allocate(self, size: int) -> int:
+        if size > self.memory()[0]:
+            raise RuntimeError("out of memory")
         memory = np.full(size, _POISON, np.uint8)
         self.allocations[memory.ctypes.data] = memory
         return memory.ctypes.data

@@ -7,15 +7,15 @@ stays locked for the life of the process: its pages must never be handed back to
 from collections.abc import Iterator, Sequence
 
 from workers.arena import Arena
-from workers.gpu.seam import Seam
+from workers.gpu.device_api import DeviceApi
 from workers.logs import log
 
 PIECE = 16 << 20
 
 
 class Pages:
-    def __init__(self, seam: Seam, arenas: Sequence[Arena], piece: int = PIECE) -> None:
-        self.seam = seam
+    def __init__(self, api: DeviceApi, arenas: Sequence[Arena], piece: int = PIECE) -> None:
+        self.api = api
         self._arenas = arenas
         self._piece = piece
         # Holding the arena keeps its addresses from being given to other memory.
@@ -24,21 +24,21 @@ class Pages:
 
     def upload(self, device: int, pitch: int, host: int, size: int, width: int) -> None:
         """Copy contiguous host bytes, as lines of `width` that lie `pitch` apart on the device."""
-        seam = self.seam
+        api = self.api
         for start, offset, run, lines in self._blocks(host, size, width, pitch):
             if lines == 1:
-                seam.copy(device + offset, host + start, run, seam.uploads)
+                api.copy(device + offset, host + start, run, api.uploads)
             else:
-                seam.copy_lines(device + offset, pitch, host + start, run, run, lines, seam.uploads)
+                api.copy_lines(device + offset, pitch, host + start, run, run, lines, api.uploads)
 
     def download(self, device: int, pitch: int, host: int, size: int, width: int) -> None:
         """The reverse of `upload`."""
-        seam, stream = self.seam, self.seam.downloads
+        api, stream = self.api, self.api.downloads
         for start, offset, run, lines in self._blocks(host, size, width, pitch):
             if lines == 1:
-                seam.copy(host + start, device + offset, run, stream)
+                api.copy(host + start, device + offset, run, stream)
             else:
-                seam.copy_lines(host + start, run, device + offset, pitch, run, lines, stream)
+                api.copy_lines(host + start, run, device + offset, pitch, run, lines, stream)
 
     def _blocks(
         self, host: int, size: int, width: int, pitch: int
@@ -71,7 +71,7 @@ class Pages:
 
     def _lock(self, arena: Arena, first: int, size: int) -> None:
         try:
-            self.seam.lock(arena.address + first, size)
+            self.api.lock(arena.address + first, size)
         except RuntimeError as error:
             self._can_lock = False
             log.warning("Memory cannot be page-locked, so copies to the GPU are slower: %s", error)

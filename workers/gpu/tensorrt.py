@@ -11,14 +11,16 @@ import importlib
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnxruntime
 
 from workers.cache import cached
 from workers.findings import Findings
-from workers.gpu.layout import Layout, Unbindable
+from workers.gpu.shapes import Shapes, Unbindable
 from workers.recipe import Recipe
 from workers.runner import Device
 from workers.sessions import open_session
+from workers.study.samples import free_axes, make_inputs, make_shapes
 
 PROVIDER = "TensorrtExecutionProvider"
 MOST_ROWS = 256
@@ -42,22 +44,28 @@ def version() -> int | None:
 
 def suits(findings: Findings) -> bool:
     try:
-        return Layout(findings).padding is None
+        specs = Shapes(findings).specs
     except Unbindable:
         return False
+    varying = [0] * findings.independent_rows
+    return all(spec.shape is not None and free_axes(spec) == varying for spec in specs)
 
 
 def profile(findings: Findings) -> dict[str, str]:
-    if not findings.independent_rows:
+    """Empty where a name such as `input:0` cannot be written in ONNX Runtime's syntax."""
+    names = [spec.name for spec in findings.inputs if not spec.optional]
+    if not findings.independent_rows or any(":" in name or "," in name for name in names):
         return {}
-    most = min(findings.max_units, MOST_ROWS)
-    inputs = Layout(findings).inputs.values()
-    return {
-        f"trt_profile_{bound}_shapes": ",".join(
-            f"{tensor.name}:{'x'.join(map(str, tensor.shape(rows, 1)))}" for tensor in inputs
-        )
-        for bound, rows in (("min", 1), ("opt", min(_USUAL_ROWS, most)), ("max", most))
-    }
+    most, options = _most_rows(findings), {}
+    for bound, rows in (("min", 1), ("opt", min(_USUAL_ROWS, most)), ("max", most)):
+        shapes = make_shapes(findings, rows, None)
+        listed = (f"{name}:{'x'.join(map(str, shapes[name]))}" for name in names)
+        options[f"trt_profile_{bound}_shapes"] = ",".join(listed)
+    return options
+
+
+def _most_rows(findings: Findings) -> int:
+    return min(findings.max_units, MOST_ROWS)
 
 
 def open_engine(
@@ -65,9 +73,9 @@ def open_engine(
 ) -> Any:
     from workers.gpu.cuda import device_name
 
-    options = {"device_id": "0", "trt_fp16_enable": str(fp16), **profile(findings)}
+    options = {"trt_fp16_enable": str(fp16), **profile(findings)}
     # The provider's own cache does not notice a change in any of these.
-    key = sorted(options.items()), version(), onnxruntime.__version__, device_name()
+    key = options, _most_rows(findings), version(), onnxruntime.__version__, device_name()
 
     def open_in(folder: Path) -> Any:
         engines = {"trt_engine_cache_enable": "True", "trt_engine_cache_path": str(folder)}
@@ -76,7 +84,11 @@ def open_engine(
         return open_session(path, recipe, device, provider=PROVIDER, provider_options=chosen)
 
     def build(marker: Path) -> None:
-        open_in(marker.parent)
+        session = open_in(marker.parent)
+        if findings.independent_rows and not profile(findings):
+            # With no profile stated, the engine grows to cover the shapes that it has seen.
+            for rows in (_most_rows(findings), 1):
+                session.run(None, make_inputs(findings, rows, None, np.random.default_rng(0)))
         marker.touch()
 
     return open_in(cached(path, "tensorrt", key, build=build, name="built").parent)

@@ -1,16 +1,17 @@
 """Warms a runner up, and times a small table of batches for the scheduler to start from."""
 
 import time
+from collections.abc import Sequence
 
 import numpy as np
 from msgspec.structs import replace
 
 from workers.faults import raise_if_device_failed
 from workers.findings import Findings, Timing
-from workers.runner import Runner, run
+from workers.runner import Item, Runner
 from workers.study.probe import example_of, read_sample, shapes_of, take_rows
 from workers.study.samples import make_inputs
-from workers.tensors import Tensors
+from workers.tensors import Shape, Tensors
 
 _BUDGET_SECONDS = 1.2
 _ROWS = (1, 4, 16, 64, 256)
@@ -22,9 +23,14 @@ _ENOUGH_SECONDS, _ENOUGH_RATIO = 0.002, 30
 _MOST_TURNS = 12
 
 
-def time_batches(runner: Runner, findings: Findings, sample: str | None) -> list[Timing]:
+def time_batches(
+    runner: Runner,
+    findings: Findings,
+    sample: str | None,
+    likely: Sequence[dict[str, Shape]] = (),
+) -> list[Timing]:
     """Smallest first, for as long as the next batch is expected to fit the budget."""
-    rows = reversed(_rows_to_time(findings, sample))
+    rows = reversed(_rows_to_time(findings, sample, likely))
     rows_by_length = {findings.measure(shapes_of(row))[1]: row for row in rows}
     counts = _ROWS if findings.independent_rows else (1,)
     sizes = sorted((n * length, n, length) for n in counts for length in rows_by_length)
@@ -77,7 +83,9 @@ def _time_again(
             timings[index] = replace(timings[index], seconds=seconds)
 
 
-def _rows_to_time(findings: Findings, sample: str | None) -> list[Tensors]:
+def _rows_to_time(
+    findings: Findings, sample: str | None, likely: Sequence[dict[str, Shape]]
+) -> list[Tensors]:
     """Requests of one row: the one that the study ran, then longer ones that may run too."""
     if sample is not None:
         inputs = read_sample(sample, findings)
@@ -85,16 +93,19 @@ def _rows_to_time(findings: Findings, sample: str | None) -> list[Tensors]:
     if not findings.example_shapes and not all(spec.optional for spec in findings.inputs):
         return []
     rng = np.random.default_rng(5)
+    if likely and not findings.steered and not findings.padding:
+        return [example_of(replace(findings, example_shapes=shapes)) for shapes in likely]
     lengths = () if findings.steered else (min(n, findings.max_length or n) for n in _LENGTHS)
     return [example_of(findings), *(make_inputs(findings, 1, n, rng) for n in lengths)]
 
 
 def _time(runner: Runner, feed: Tensors, wanted: list[str], cold: bool) -> float:
-    if cold:
-        run(runner, [feed], wanted)
     times: list[float] = []
     while len(times) < 3 and sum(times) < _REPEAT_UNDER_SECONDS:
         start = time.perf_counter()
-        run(runner, [feed], wanted)
-        times.append(time.perf_counter() - start)
+        if running := runner.start([Item(feed, wanted)]):
+            running.finish()
+        if not cold and not (running and running.cold):
+            times.append(time.perf_counter() - start)
+        cold = False
     return min(times)

@@ -10,34 +10,23 @@ from pathlib import Path
 import onnx
 from onnx import helper
 
+from workers.rewrites import graphs
+
 # Part of the cache key: raise it with any change to what is written.
 REVISION = 1
 
-_DOMAIN = "com.microsoft"
 _SWAP_LAST_AXES = [0, 2, 1]
 
 
 def write_lean_encoder(source: str, target: Path) -> None:
-    model = onnx.load(source)
+    model = graphs.load_whole(source)
     graph = model.graph
     del graph.output[1:]
     makers = {name: node for node in graph.node for name in node.output}
     nodes = [new for node in graph.node for new in _fused(node, makers) or [node]]
-    needed = {graph.output[0].name}
-    kept = []
-    for node in reversed(nodes):
-        has_subgraph = any(attribute.HasField("g") for attribute in node.attribute)
-        if has_subgraph:
-            # A subgraph may read any tensor without naming it as an input.
-            needed.update(makers)
-        if needed.intersection(node.output):
-            needed.update(node.input)
-            kept.append(node)
-    del graph.node[:]
-    graph.node.extend(reversed(kept))
-    if all(opset.domain != _DOMAIN for opset in model.opset_import):
-        model.opset_import.append(helper.make_opsetid(_DOMAIN, 1))
-    onnx.save(model, target, save_as_external_data=True, location="weights")
+    graphs.replace_nodes(graph, nodes)
+    graphs.import_contrib(model)
+    graphs.save(model, target)
 
 
 def _fused(node: onnx.NodeProto, makers: dict[str, onnx.NodeProto]) -> list[onnx.NodeProto]:
@@ -63,6 +52,12 @@ def _fused(node: onnx.NodeProto, makers: dict[str, onnx.NodeProto]) -> list[onnx
     inputs = [scores.input[0], keys.input[0], node.input[1]]
     # The heads are already folded into the rows, and the queries already scaled.
     attention = helper.make_node(
-        "MultiHeadAttention", inputs, node.output, node.name, domain=_DOMAIN, num_heads=1, scale=1.0
+        "MultiHeadAttention",
+        inputs,
+        node.output,
+        node.name,
+        domain=graphs.CONTRIB,
+        num_heads=1,
+        scale=1.0,
     )
     return [attention]

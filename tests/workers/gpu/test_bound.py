@@ -1,110 +1,28 @@
-"""The whole bound path against plain ONNX Runtime: on the host seam, and on any GPU."""
+"""The whole bound path against plain ONNX Runtime: on host memory, and on any GPU."""
 
 import itertools
-import os
 
 import numpy as np
-import onnxruntime
 import pytest
-from msgspec.structs import replace
 
 from tests.graphs import build, constant, node, save, scale, tensor
-from tests.workers.gpu.models import Slots, padded_model, rows_model
-from workers.arena import Arena, create_memory
+from tests.workers.gpu.models import padded_model, rows_model
+from tests.workers.gpu.rig import (
+    PIECE,
+    goes_through_run,
+    on_host,
+    recur,
+    run_overlapped,
+    scale_findings,
+    sequence,
+    some_of,
+)
 from workers.findings import Findings, TensorSpec
-from workers.gpu import buffers, capture
+from workers.gpu import buffers
 from workers.gpu.bound import BoundRunner
-from workers.gpu.capture import best_runner
-from workers.gpu.host import HostSeam
-from workers.gpu.pages import Pages
-from workers.plain import PlainRunner
-from workers.recipe import Recipe
-from workers.runner import Device, Item, run
+from workers.gpu.unbound import UnboundRunner
+from workers.runner import Item, run
 from workers.tensors import DTYPES
-
-PIECE = 4096
-on_host = pytest.mark.parametrize("rig", ["cpu"], indirect=True)
-# CUDA locks by address, so a GPU's arenas must stay mapped for as long as the process lives.
-LOCKED_ARENAS = []
-
-
-class Rig:
-    def __init__(self, kind, seam, path):
-        descriptor = create_memory(1 << 21)
-        self.arena = Arena(descriptor)
-        os.close(descriptor)
-        self.slots = Slots(self.arena)
-        self.device = Device(kind, 1, [self.arena])
-        self.seam = seam
-        self.pages = Pages(seam, [self.arena], PIECE)
-        self.path = path
-        self.runners = []
-
-    def bind(self, findings, **settings):
-        recipe = Recipe(name="m", path=str(self.path), tf32=False, **settings)
-        runner, self.finding = best_runner(recipe.path, recipe, findings, self.device, self.pages)
-        self.runners.append(runner)
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = 1
-        self.reference = onnxruntime.InferenceSession(recipe.path, options)
-        return runner
-
-    def check(self, items):
-        for item in items:
-            assert list(item.outputs) == list(item.wanted)
-            expected = self.reference.run(item.wanted, item.inputs)
-            for actual, alone in zip(item.outputs.values(), expected, strict=True):
-                np.testing.assert_allclose(actual, alone, rtol=1e-4, atol=1e-4, strict=True)
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def rig(request, tmp_path):
-    if request.param == "cuda":
-        from workers.gpu import prepare
-        from workers.gpu.cuda import CudaSeam
-
-        prepare()
-        rig = Rig("cuda", CudaSeam(), tmp_path / "m.onnx")
-        LOCKED_ARENAS.append(rig.arena)
-    else:
-        rig = Rig("cpu", HostSeam(), tmp_path / "m.onnx")
-    yield rig
-    for runner in rig.runners:
-        runner.close()
-
-
-@pytest.fixture(autouse=True)
-def every_bucket(monkeypatch):
-    """However busy the machine is."""
-    monkeypatch.setattr(capture, "perf_counter", lambda: 0)
-
-
-@pytest.fixture(params=[0, 400, 1 << 16], ids=["direct", "mixed", "staged"])
-def small_bytes(request, monkeypatch):
-    monkeypatch.setattr(buffers, "SMALL_BYTES", request.param)
-
-
-def sequence(rng, rows, length):
-    x = rng.standard_normal((rows, 3, length, 5), np.float32)
-    return {"x": x, "mask": np.ones((rows, length), np.float32)}
-
-
-def some_of(rng, names):
-    return [str(name) for name in rng.permutation(names)[: rng.integers(1, len(names) + 1)]]
-
-
-def run_overlapped(runner, batches):
-    """As a worker does: the next batch starts before the last one is finished."""
-    earlier = None
-    for items in batches:
-        running = runner.start(items)
-        assert running is not None, "the batch went through run()"
-        if earlier:
-            earlier.finish()
-        earlier = running
-    while not earlier.done():
-        pass
-    earlier.finish()
 
 
 @pytest.mark.usefixtures("small_bytes")
@@ -119,8 +37,7 @@ def test_overlapped_batches_of_mixed_lengths_equal_each_request_alone(rig):
             )
             for _ in range(rng.integers(1, 4))
         ]
-        # Lengths over 40 have no bucket.
-        for longest in [3, 20, 41, 50] * 20
+        for longest in [3, 20, 33, 41] * 20
     ]
     run_overlapped(runner, batches)
     rig.check(itertools.chain(*batches))
@@ -155,33 +72,28 @@ def test_what_the_buffers_cannot_take_goes_through_run(rig):
     runner, rng = rig.bind(padded_model(rig.path)), np.random.default_rng(0)
     strided = sequence(rng, 4, 8)
     for inputs in (
-        sequence(rng, 10, 40),
+        sequence(rng, 1, 41),
         sequence(rng, 0, 8),
         {name: array[::2] for name, array in strided.items()},
         {"x": strided["x"], "mask": strided["mask"][:1]},
     ):
         item = Item(inputs, ["y"])
-        assert runner.start([item]) is None
+        assert goes_through_run(runner, [item])
         rig.check([item])
 
 
 @on_host
 def test_a_request_that_padding_could_change_keeps_its_length(rig, monkeypatch):
     runner, rng = rig.bind(padded_model(rig.path)), np.random.default_rng(0)
-    lengths, launch = [], rig.seam.launch
-
-    def note(session, binding, options):
-        launch(session, binding, options)
-        lengths.append(binding.get_outputs()[0].shape()[1])
-
-    monkeypatch.setattr(rig.seam, "launch", note)
     usual, left_padded = (Item(sequence(rng, 1, 9), ["y"]) for _ in range(2))
     left_padded.inputs["mask"][0, 0] = 0
+    recur(runner, lambda: [Item(left_padded.inputs, ["y"])])
+    launches = rig.note_launches(monkeypatch)
     run_overlapped(runner, [[usual], [left_padded]])
-    assert lengths == [16, 9]
+    assert [binding.get_outputs()[0].shape()[1] for _, binding in launches] == [16, 9]
     rig.check([usual, left_padded])
     batch = [Item(left_padded.inputs, ["y"]), Item(sequence(rng, 1, 12), ["y"])]
-    assert runner.start(batch) is None
+    assert goes_through_run(runner, batch)
     rig.check(batch)
 
 
@@ -199,28 +111,18 @@ def test_a_model_of_one_fixed_shape_is_one_bucket(rig, datatype, shape):
     assert item.outputs["y"].tobytes() == item.inputs["x"].tobytes()
 
 
-def scale_findings(**changes):
-    inputs, outputs = ((TensorSpec(name, "FP32", ("batch", 4)),) for name in "xy")
-    shapes = {"y": (("x", 0), 4)}
-    known = Findings(inputs=inputs, outputs=outputs, independent_rows=True, output_shapes=shapes)
-    return replace(known, max_units=8, **changes)
-
-
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
-        ({"independent_rows": False}, "axis 0 of input 'x' varies"),
-        ({"output_shapes": {}}, "output 'y' does not follow"),
         ({"steered": True}, "values set the sizes"),
         ({"sampled": True}, "needs real inputs"),
         ({"shared_inputs": ("x",)}, "a whole batch shares"),
-        ({"output_shapes": {"y": (("x", 0), 3)}}, "y"),
     ],
 )
 def test_a_model_that_cannot_be_bound_is_served_by_run_and_says_why(rig, changes, reason):
     save(scale(2), rig.path)
     runner = rig.bind(scale_findings(**changes))
-    assert isinstance(runner, PlainRunner)
+    assert isinstance(runner, UnboundRunner)
     assert rig.finding.answer == "through run()" and reason in rig.finding.reason
     item = Item({"x": np.ones((3, 4), np.float32)}, ["y"])
     runner.start([item])
@@ -245,7 +147,7 @@ def test_an_output_of_unforeseen_shape_costs_time_but_not_the_answer(rig):
 
 @on_host
 def test_graphs_that_replay_old_data_are_found_out_before_they_serve(rig, monkeypatch):
-    captured, launch = set(), rig.seam.launch
+    captured, launch = set(), rig.api.launch
 
     def replay_stale(session, binding, options):
         graph = options.get_run_config_entry("gpu_graph_id")
@@ -253,7 +155,7 @@ def test_graphs_that_replay_old_data_are_found_out_before_they_serve(rig, monkey
             launch(session, binding, options)
         captured.add(graph)
 
-    monkeypatch.setattr(rig.seam, "launch", replay_stale)
+    monkeypatch.setattr(rig.api, "launch", replay_stale)
     save(scale(2), rig.path)
     rig.bind(scale_findings())
     assert "without CUDA graphs" in rig.finding.answer
@@ -261,37 +163,13 @@ def test_graphs_that_replay_old_data_are_found_out_before_they_serve(rig, monkey
 
 
 @on_host
-def test_a_graph_id_keeps_one_binding_and_none_is_captured_while_serving(rig, monkeypatch):
-    launches, launch = [], rig.seam.launch
-
-    def note(session, binding, options):
-        launches.append((int(options.get_run_config_entry("gpu_graph_id")), binding))
-        launch(session, binding, options)
-
-    monkeypatch.setattr(rig.seam, "launch", note)
+def test_a_graph_id_keeps_one_binding_and_no_batch_waits_for_a_capture(rig, monkeypatch):
+    launches = rig.note_launches(monkeypatch)
     runner, rng = rig.bind(padded_model(rig.path)), np.random.default_rng(0)
     captured = dict(launches)
     assert min(captured) == 1
-    run_overlapped(runner, [[Item(sequence(rng, 5, n), ["y"])] for n in (3, 17, 30, 45)])
-    assert [graph > 0 for graph, _ in launches[-4:]] == [True, True, True, False]
-    assert all(captured[graph] is binding for graph, binding in launches[:-1])
-
-
-def test_a_slow_model_gets_only_its_small_buckets_and_binds_the_rest_exactly(rig, monkeypatch):
-    monkeypatch.setattr(capture, "perf_counter", itertools.count(step=0.2).__next__)
-    runner, rng = rig.bind(padded_model(rig.path)), np.random.default_rng(0)
-    assert "in 3 shape buckets" in rig.finding.answer
-    graphs, launch = [], rig.seam.launch
-
-    def note(session, binding, options):
-        graphs.append(options.get_run_config_entry("gpu_graph_id") != "-1")
-        launch(session, binding, options)
-
-    monkeypatch.setattr(rig.seam, "launch", note)
-    items = [Item(sequence(rng, *extent), ["y"]) for extent in [(1, 20), (5, 20), (1, 3), (2, 30)]]
-    run_overlapped(runner, [[item] for item in items])
-    assert graphs == [True, False, True, False]
-    rig.check(items)
+    run_overlapped(runner, [[Item(sequence(rng, 4, n), ["y"])] for n in (3, 17, 30, 40)])
+    assert all(captured[graph] is binding for graph, binding in launches)
 
 
 def test_graphs_survive_a_batch_larger_than_any_that_they_were_captured_with(rig):
@@ -304,21 +182,21 @@ def test_graphs_survive_a_batch_larger_than_any_that_they_were_captured_with(rig
     large, *small = (
         Item({"x": rng.standard_normal((rows, 4), np.float32)}, ["y"]) for rows in (1 << 18, 8, 3)
     )
-    assert runner.start([large]) is None
+    large.outputs = runner.capturer.ordinary_run(runner.session, large.inputs)
     run_overlapped(runner, [[item] for item in small])
     rig.check([large, *small])
 
 
 @pytest.mark.parametrize("step", ["follow uploads", "follow compute", "wait", "clear"])
 @on_host
-def test_the_host_seam_shows_a_step_that_is_left_out(rig, monkeypatch, step):
+def test_host_memory_shows_a_step_that_is_left_out(rig, monkeypatch, step):
     monkeypatch.setattr(buffers, "SMALL_BYTES", 0)
     runner, rng = rig.bind(padded_model(rig.path)), np.random.default_rng(0)
     name = step.split()[0]
-    skipped = {"follow uploads": rig.seam.compute, "follow compute": rig.seam.downloads}
-    call = getattr(rig.seam, name)
+    skipped = {"follow uploads": rig.api.compute, "follow compute": rig.api.downloads}
+    call = getattr(rig.api, name)
     monkeypatch.setattr(
-        rig.seam,
+        rig.api,
         name,
         lambda first, *rest: first != skipped.get(step, first) and call(first, *rest),
     )
@@ -332,15 +210,15 @@ def test_the_host_seam_shows_a_step_that_is_left_out(rig, monkeypatch, step):
 def test_only_the_pieces_in_use_are_locked_and_a_refusal_is_survived(rig, monkeypatch, caplog):
     monkeypatch.setattr(buffers, "SMALL_BYTES", 0)
     runner, rng = rig.bind(padded_model(rig.path)), np.random.default_rng(0)
-    assert not rig.seam.locked
+    assert not rig.api.locked
     first = rig.slots.item(sequence(rng, 2, 30), ["y"])
     run_overlapped(runner, [[first]])
-    assert rig.seam.locked == {rig.arena.address + n * PIECE: PIECE for n in range(2)}
+    assert rig.api.locked == {rig.arena.address + n * PIECE: PIECE for n in range(2)}
 
     def refuse(address, size):
         raise RuntimeError("CUDA failure 2: cudaErrorMemoryAllocation")
 
-    monkeypatch.setattr(rig.seam, "lock", refuse)
+    monkeypatch.setattr(rig.api, "lock", refuse)
     later = [rig.slots.item(sequence(rng, 2, 30), ["y"]) for _ in range(3)]
     run_overlapped(runner, [later])
     rig.check([first, *later])
@@ -352,7 +230,7 @@ def test_closing_finishes_what_is_in_flight_and_frees_the_device(rig):
     runner = rig.bind(padded_model(rig.path))
     item = Item(sequence(np.random.default_rng(0), 1, 9), ["y"])
     running = runner.start([item])
-    assert rig.seam.allocations
+    assert rig.api.allocations
     runner.close()
-    assert running.done() and not rig.seam.allocations
+    assert running.done() and not rig.api.allocations
     rig.check([item])

@@ -8,14 +8,14 @@ import pytest
 
 from workers.faults import DeviceError, classify
 from workers.gpu import prepare, readiness
-from workers.gpu.host import HostSeam
-from workers.gpu.seam import Seam
+from workers.gpu.device_api import DeviceApi
+from workers.gpu.host import HostApi
 
 runtime = pytest.importorskip("cuda.bindings.runtime")
 
-from workers.gpu.cuda import CudaSeam  # noqa: E402
+from workers.gpu.cuda import CudaApi  # noqa: E402
 
-METHODS = [name for name in vars(Seam) if not name.startswith("_")]
+METHODS = [name for name in vars(DeviceApi) if not name.startswith("_")]
 
 
 def parameters(kind, name):
@@ -26,11 +26,11 @@ def parameters(kind, name):
 def test_cuda_accepts_the_arguments_of_each_call_and_its_error_is_raised(name):
     if runtime.cudaDriverGetVersion()[1]:
         pytest.skip("with a driver, these made-up addresses would be used")
-    seam = CudaSeam.__new__(CudaSeam)
-    seam.uploads = seam.compute = seam.downloads = 1 << 40
-    assert len(parameters(CudaSeam, name)) == len(parameters(HostSeam, name))
+    api = CudaApi.__new__(CudaApi)
+    api.uploads = api.compute = api.downloads = 1 << 40
+    assert len(parameters(CudaApi, name)) == len(parameters(HostApi, name))
     with pytest.raises(RuntimeError, match="cudaErrorInsufficientDriver") as raised:
-        getattr(seam, name)(*[1 << 40] * (len(parameters(CudaSeam, name)) - 1))
+        getattr(api, name)(*[1 << 40] * (len(parameters(CudaApi, name)) - 1))
     assert classify(raised.value)[0] == "device"
 
 

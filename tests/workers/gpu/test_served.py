@@ -1,6 +1,6 @@
 """ResNet-50 and MiniLM through a real server's bound path, against ONNX Runtime on the CPU.
 
-A GPU gets the models at full size. Any other machine gets small ones, on the host seam.
+A GPU gets the models at full size. Any other machine gets small ones, on host memory.
 """
 
 import json
@@ -94,14 +94,15 @@ def test_concurrent_requests_equal_the_cpus_answers(served, model, make):
         assert relative_error(answer, {name: session.run(None, inputs)[0]}) < tolerance
 
 
-def test_the_gpu_script_runs_to_its_last_figure_on_the_host_seam():
+def test_the_gpu_script_runs_to_its_last_figure_on_the_host_api():
     script = Path(__file__).parents[3] / "scripts/gpu"
     environment = os.environ | {"PYTHON": sys.executable, "CUDA_VISIBLE_DEVICES": ""}
     result = subprocess.run([script, "--rehearse"], env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     rows = [line.split() for line in result.stdout.splitlines() if line.strip().startswith("8 ")]
-    assert len(rows) == 4
+    assert len(rows) == 2
     assert all("-" not in row and float(row[-1]) < 1e-3 for row in rows)
     served = re.findall(r"^\| .*, fp32 \| [18] \| (\S+) \| (\S+) \| (\S+) \|", result.stdout, re.M)
     assert len(served) == 4
     assert all("0" not in rates for rates in served)
+    assert re.search(r"^\| MiniLM, fp32 \| [\d.]+( \| [1-9][\d,]*){2} \|$", result.stdout, re.M)

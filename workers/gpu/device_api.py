@@ -7,7 +7,7 @@ host may rely on no result before `wait` or `drain`. Addresses, streams and even
 from typing import Any, Protocol
 
 
-class Seam(Protocol):
+class DeviceApi(Protocol):
     # As ONNX Runtime's IO binding names it.
     device_type: str
     # Three streams, so that a download which waits for its batch holds up no later upload.
@@ -16,7 +16,10 @@ class Seam(Protocol):
     downloads: int
 
     def provider_options(self, graphs: bool) -> dict[str, str]:
-        """What makes a session compute on this seam's stream."""
+        """What makes a session compute on the compute stream."""
+
+    def memory(self) -> tuple[int, int]:
+        """The device's free bytes, and all its bytes."""
 
     def allocate(self, size: int) -> int: ...
 

@@ -1,0 +1,65 @@
+"""Ordinary exports in their fastest forms, on the bound path, against plain ONNX Runtime."""
+
+import shutil
+
+import numpy as np
+import onnxruntime
+import pytest
+
+from benchmarks.exports import write_export
+from tests.workers.exported import request_for
+from tests.workers.gpu.rig import goes_through_run
+from workers import gpu, trials
+from workers.agreement import relative_error
+from workers.gpu import warm_up
+from workers.gpu.bound import RECURRENCES
+from workers.loading import load
+from workers.recipe import Recipe
+from workers.runner import Device, Item
+
+FUSED = "sst2", "e5", "vit", "mpnet", "roberta"
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, tmp_path, monkeypatch):
+    monkeypatch.setenv("ORTSERVE_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("ORTSERVE_REHEARSE_GPU", "1")
+    monkeypatch.setattr(warm_up, "SECONDS", 0)
+    monkeypatch.setattr(trials, "_speedup", lambda *_: 2.0)
+    monkeypatch.setattr(trials, "_TIMED_BATCH", dict.fromkeys(("cpu", "cuda"), (1, 16)))
+    if request.param == "cuda":
+        gpu.prepare()
+    yield Device(request.param, 1)
+    shutil.rmtree(tmp_path)
+
+
+def batches_for(path):
+    """With a mask: whole rows, rows padded on the right, and rows padded on the left."""
+    batches = [[request_for(path, rows, 32, seed) for seed, rows in enumerate((1, 2))]]
+    if "attention_mask" in batches[0][0]:
+        right, left = request_for(path, 2, 14, 3), request_for(path, 2, 16, 4)
+        right["attention_mask"][0, 9:] = left["attention_mask"][1, :5] = 0
+        batches = [[request_for(path, 1, 5), request_for(path, 2, 13, 1)], [right], [left]]
+    return batches
+
+
+@pytest.mark.parametrize("name", [*FUSED, "gpt2", "resnet"])
+def test_a_bucket_gives_plain_onnx_runtimes_answers(device, tmp_path, name):
+    path = write_export(name, tmp_path)
+    forms = "all" if name in FUSED else "auto"
+    recipe = Recipe(name=name, path=str(path), forms=forms, tf32=False, image_shape=(3, 32, 32))
+    runner, findings, _ = load(recipe, None, device)
+    assert ("fused" in findings.form) == (name in FUSED), findings.report
+    plain = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    wanted = [spec.name for spec in findings.outputs]
+    for feeds in batches_for(path):
+        for _ in range(RECURRENCES):
+            runner.start([Item(feed, wanted) for feed in feeds]).finish()
+        runner.adapt()
+        items = [Item(feed, wanted) for feed in feeds]
+        assert not goes_through_run(runner, items)
+        for item in items:
+            alone = dict(zip(wanted, plain.run(wanted, item.inputs), strict=True))
+            assert all(np.isfinite(array).all() and array.any() for array in alone.values())
+            assert relative_error(item.outputs, alone) < 1e-3
+    runner.close()

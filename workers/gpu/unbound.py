@@ -1,0 +1,76 @@
+"""Batches that go through `run()` on a GPU, where a shape's first run costs more than the rest."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from workers.findings import Findings
+from workers.gpu.shapes import step_up
+from workers.plain import PlainRunner
+from workers.runner import Item
+
+# ONNX Runtime keeps cuDNN's plans for this many shapes of each convolution.
+_PLANS_KEPT = 8
+_SHAPES_KEPT = 4096
+
+
+@dataclass
+class FinishedBatch:
+    cold: bool
+    device_seconds: float | None = None
+
+    def done(self) -> bool:
+        return True
+
+    def finish(self) -> None:
+        pass
+
+
+class UnboundRunner:
+    depth = 1
+    buckets: Sequence[tuple[int, int]] = ()
+
+    def __init__(self, session: Any, findings: Findings, options: Any, convolves: bool) -> None:
+        self.session = session
+        self._findings = findings
+        self._plain = PlainRunner(session, findings, options)
+        self._convolves = convolves
+        self._seen: OrderedDict[object, None] = OrderedDict()
+
+    def start(self, items: Sequence[Item]) -> FinishedBatch:
+        findings, first = self._findings, items[0]
+        batched = [name for name in first.inputs if name not in findings.shared_inputs]
+        # Where a request's inputs differ in their rows, it is alone and runs as it is.
+        regular = (
+            findings.independent_rows and len({first.inputs[n].shape[:1] for n in batched}) == 1
+        )
+        rows = sum(len(item.inputs[batched[0]]) for item in items) if regular else 0
+        if self._convolves and rows and (spare := self._rounded(first, rows) - rows):
+            # Every number of rows is a new shape to cuDNN.
+            filler = {n: np.resize(a, (spare, *a.shape[1:])) for n, a in first.inputs.items()}
+            items = [*items, Item(first.inputs | {n: filler[n] for n in batched}, first.wanted)]
+            rows += spare
+        self._plain.start(items)
+        shapes = max([a.shape[regular:] for a in item.inputs.values()] for item in items)
+        return FinishedBatch(self._is_new((rows, *shapes)))
+
+    def close(self) -> None:
+        self._plain.close()
+        self.session = None
+
+    def _rounded(self, first: Item, rows: int) -> int:
+        if not all(array.size for array in first.inputs.values()):
+            return rows
+        _, length = self._findings.measure({name: a.shape for name, a in first.inputs.items()})
+        return max(rows, min(step_up(rows, coarse=True), self._findings.max_units // length))
+
+    def _is_new(self, shape: object) -> bool:
+        new = shape not in self._seen
+        self._seen[shape] = None
+        self._seen.move_to_end(shape)
+        if len(self._seen) > (_PLANS_KEPT if self._convolves else _SHAPES_KEPT):
+            self._seen.popitem(last=False)
+        return new

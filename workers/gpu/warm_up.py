@@ -1,0 +1,88 @@
+"""Chooses the buckets that a model gets before it is ready, within a budget of time and memory."""
+
+from time import monotonic
+
+from workers.expected import expected_shapes
+from workers.faults import DeviceError, plain_words
+from workers.gpu.bound import BoundRunner
+from workers.gpu.capture import TooLarge
+from workers.gpu.shapes import SHORTEST, RowShape, Shapes, Unbindable
+from workers.logs import log
+from workers.recipe import Recipe
+from workers.study.samples import make_shapes
+from workers.tensors import Shape
+
+SECONDS = 6.0
+# Larger batches, and the sizes in between, get their buckets from traffic.
+_MOST_ROWS, _MOST_PADDED_UNITS = 256, 8192
+# A slower batch would hold up readiness most, and gains least from a graph.
+_SLOW_SECONDS = 0.05
+_MOST_BYTES, _SHARE_OF_CARD = 512 << 20, 32
+
+
+def warm_up(runner: BoundRunner, recipe: Recipe) -> None:
+    """Raises Unbindable if no bucket can be made, or one is wrong."""
+    shapes = runner.shapes
+    expected = _row_shapes(shapes, expected_shapes(shapes.findings, recipe))
+    row_shapes = list(dict.fromkeys(expected + _padded_rows(shapes)))
+    failures = _add_all(runner, row_shapes, promised=len(expected) if recipe.declared.shapes else 0)
+    if recipe.declared.shapes:
+        for row in failures.keys() & set(expected):
+            log.warning("%s: one of its `shapes` gets no bucket: %s", recipe.name, failures[row])
+    if not runner.table:
+        example = _row_shapes(shapes, [make_shapes(shapes.findings, 1, None)])
+        failures |= _add_all(runner, example, promised=0)
+    if not runner.table:
+        raise Unbindable(next(iter(failures.values()), "random inputs cannot run it"))
+
+
+def _add_all(runner: BoundRunner, row_shapes: list[RowShape], promised: int) -> dict[RowShape, str]:
+    """The first `promised` get a bucket however long it takes. Returns why any has none."""
+    free, total = runner.card.api.memory()
+    budget, end = min(_MOST_BYTES, total // _SHARE_OF_CARD, free // 4), monotonic() + SECONDS
+    limits, failures, last = dict.fromkeys(row_shapes, _MOST_ROWS), {}, 0.0
+    for place, (row, rows) in enumerate(_plan(runner, row_shapes)):
+        started = monotonic()
+        if rows > limits[row] or (started + last > end and place >= promised and runner.table):
+            continue
+        try:
+            if runner.add(row, rows, budget).compute_seconds > _SLOW_SECONDS:
+                limits[row] = rows
+        except DeviceError:
+            raise
+        except Exception as error:  # Too long for the model, or too large for the memory.
+            if isinstance(error, Unbindable) and not isinstance(error, TooLarge):
+                raise
+            limits[row] = rows - 1
+            if rows == 1:
+                failures[row] = plain_words(error)
+        else:
+            last = monotonic() - started
+    return failures
+
+
+def _row_shapes(shapes: Shapes, requests: list[dict[str, Shape]]) -> list[RowShape]:
+    return list(dict.fromkeys(filter(None, map(shapes.row_shape, requests))))
+
+
+def _padded_rows(shapes: Shapes) -> list[RowShape]:
+    findings = shapes.findings
+    if not findings.padding:
+        return []
+    longest = min(shapes.longest(), _MOST_PADDED_UNITS, findings.max_units)
+    powers = (SHORTEST << shift for shift in range(longest.bit_length()))
+    lengths = sorted({longest, *(length for length in powers if length < longest)})
+    return _row_shapes(shapes, [make_shapes(findings, 1, length) for length in lengths])
+
+
+def _plan(runner: BoundRunner, row_shapes: list[RowShape]) -> list[tuple[RowShape, int]]:
+    """One row of each; then rows in powers of four, and the other powers of two, smallest first."""
+    shapes = runner.shapes
+    further = [
+        (row, 1 << shift)
+        for row in row_shapes
+        for shift in range(1, runner.most_rows(row).bit_length())
+        if not shapes.padding or row.length << shift <= _MOST_PADDED_UNITS
+    ]
+    further.sort(key=lambda one: (one[1].bit_length() % 2 == 0, one[1] * shapes.measure(one[0])))
+    return [(row, 1) for row in row_shapes] + further

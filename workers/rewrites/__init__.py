@@ -1,0 +1,89 @@
+"""The graph rewrites behind a model's faster forms, each made once and kept on disk."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import onnx
+import onnxruntime
+
+from workers.cache import cached
+from workers.findings import Findings
+from workers.rewrites import attention, attention_check, graphs, host_values, mask_lengths
+
+# Raise it whenever a rewrite changes, so that files made by the old one are left alone.
+REVISION = 2
+
+
+def fused(path: str, findings: Findings) -> str:
+    checked = _checks_every_index(findings)
+    facts = findings.independent_rows, findings.max_length, findings.padding, checked
+    return _rewritten(path, lambda model: _fuse(model, findings), "fused", facts)
+
+
+def halved(path: str) -> str:
+    return _rewritten(path, _halve, "fp16")
+
+
+def without_host_copies(path: str) -> str:
+    return _rewritten(path, host_values.move_host_values, "host values")
+
+
+def _rewritten(
+    path: str, rewrite: Callable[[onnx.ModelProto], onnx.ModelProto], *key: object
+) -> str:
+    def build(target: Path) -> None:
+        with _quiet():
+            graphs.save(rewrite(graphs.load_whole(path)), target)
+
+    return str(cached(path, "form", key, REVISION, onnxruntime.__version__, build=build))
+
+
+def _fuse(model: onnx.ModelProto, findings: Findings) -> onnx.ModelProto:
+    from onnxruntime.transformers.fusion_options import FusionOptions
+    from onnxruntime.transformers.optimizer import optimize_by_fusion
+
+    finder, mask = attention.Finder(model.graph), attention_check.mask_of(findings)
+    if blocks := attention_check.confirmed(model, finder, findings):
+        attention.replace_blocks(model, finder, blocks, mask)
+    options = FusionOptions("bert")
+    # The default reduces a mask to its length, which is silently wrong for left-padded rows.
+    options.use_raw_attention_mask(True)
+    # The fused lookup reads past its tables unless every index is checked at the door.
+    options.enable_embed_layer_norm = _checks_every_index(findings)
+    result = optimize_by_fusion(model, "bert", optimization_options=options)
+    result.topological_sort()
+    model = result.model
+    graphs.import_contrib(model)
+    if findings.padding:
+        mask_lengths.offer_lengths(model, findings.padding.mask)
+    return model
+
+
+def _checks_every_index(findings: Findings) -> bool:
+    indices = {spec.name for spec in findings.inputs} - {attention_check.mask_of(findings)}
+    return bool(findings.max_length) and indices <= findings.index_ranges.keys()
+
+
+def _halve(model: onnx.ModelProto) -> onnx.ModelProto:
+    from onnxruntime.transformers.onnx_model import OnnxModel
+
+    wrapped = OnnxModel(model)
+    # Only symbolic inference knows the types that fused operators give.
+    symbolic = any(node.domain == "com.microsoft" for node in model.graph.node)
+    wrapped.convert_float_to_float16(use_symbolic_shape_infer=symbolic, keep_io_types=True)
+    wrapped.topological_sort()
+    halved: onnx.ModelProto = wrapped.model
+    return halved
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """The rewriters warn of every pattern that they miss. What counts is the check afterwards."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(before)
