@@ -49,11 +49,16 @@ class Padding(Struct, frozen=True):
 
         Attention that has nothing to attend to spreads over all positions, added ones included.
         That happens in a row that is all masked, and on the left of a left-padded causal one.
-        The proof also takes a mask to hold nothing above 1 or below 0.
+        The proof also takes a mask to hold nothing above 1 or below 0, and inputs to be finite:
+        an infinity that reaches a padded position is not hidden by a product with zero.
         """
         mask = inputs[self.mask]
         if not mask.size or not self.masked:
             return mask.size > 0 and all(mask[:, 0].tolist())
+        for array in inputs.values():
+            # bfloat16 is of kind V.
+            if array.dtype.kind in "fV" and not np.isfinite(array).all():
+                return False
         # Nearly every mask is all ones, and bytes compare faster than NumPy starts a reduction.
         if mask.tobytes() == _one(mask.dtype) * mask.size:
             return True

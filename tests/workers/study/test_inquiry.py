@@ -247,3 +247,21 @@ def test_an_input_that_sets_a_shape_is_tried_only_small(tmp_path):
 def test_integer_division_by_zero_does_not_end_the_process(tmp_path, operator):
     text = f"(int64[n] a) => (int64[n] y) {{ zero = Sub(a, a) y = {operator}(a, zero) }}"
     assert loaded(tmp_path, text).finding("rows independent").answer == "unknown"
+
+
+def test_a_mask_of_the_lowest_float_does_not_outweigh_itself(tmp_path):
+    # Every score rounds to that float, so padding gets as much weight as the rest.
+    text = masked(
+        "t = Tanh(x) low = Constant<value_float=-3.4028234e38>() s = Add(t, low) y = Softmax(s)",
+        "float[n,t]",
+    )
+    assert "Softmax node 'y' works along" in loaded(tmp_path, text).finding("padding").reason
+
+
+def test_a_request_that_holds_infinity_is_not_lengthened(tmp_path):
+    # The total reaches the padded positions, where zero times it is NaN.
+    body = "t = ReduceSum(kept, one) m = Mul(t, mask) s = ReduceSum(m, one) y = Tanh(s)"
+    model = loaded(tmp_path, masked(body))
+    assert model.findings.padding
+    feeds = [{"x": np.float32([x]), "mask": np.ones((1, len(x)), "f")} for x in ([np.inf], [0, 0])]
+    assert [answer["y"].item() for answer in model.run(*feeds)] == [1, 0]

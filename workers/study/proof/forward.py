@@ -36,7 +36,9 @@ class Located(Unproved):
 def follow(shared: Pass, inputs: Mapping[str, Entry], *, strict: bool = False) -> Scope:
     """What is known of every tensor. With `strict`, raises Mismatch where a node must fail."""
     scope: Scope = {name: _numbered(entry) for name, entry in inputs.items()}
-    _follow_nodes(shared, shared.outline.graph, scope, strict)
+    # Bounds reach infinity on purpose.
+    with np.errstate(all="ignore"):
+        _follow_nodes(shared, shared.outline.graph, scope, strict)
     return scope
 
 

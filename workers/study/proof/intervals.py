@@ -153,8 +153,7 @@ def rising(function: Callable[[Any], Any], start: float = -math.inf) -> Callable
     """For a function that never falls, and is NaN below `start`."""
 
     def image(x: Interval) -> Interval:
-        with np.errstate(all="ignore"):
-            low, high = (float(function(np.float64(max(n, start)))) for n in (x.low, x.high))
+        low, high = (float(function(np.float64(max(n, start)))) for n in (x.low, x.high))
         return Interval(low, high, x.nan or x.low < start)
 
     return image

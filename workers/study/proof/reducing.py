@@ -79,8 +79,9 @@ def require_outweighed(step: Step, value: Value, along: Sequence[int], margin: f
         not any(part.nan for part in regions[real(value.axes, _others(value, along))]), _UNMASKED
     )
     firsts = np.broadcast_to(_first(value, along), added.shape)[added]
+    # Added to the lowest float, the margin would be lost in rounding.
     below = all(
-        pad.high + margin <= first.low and (not margin or first.low > -math.inf)
+        first.low - pad.high >= margin if margin else pad.high <= first.low
         for pad, first in zip(regions[added], firsts, strict=True)
     )
     name = step.node.outputs[0]
