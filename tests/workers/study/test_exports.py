@@ -8,11 +8,15 @@ import onnx
 import onnxruntime as ort
 import pytest
 
+from tests.graphs import save
 from tests.workers.models import studied
 from workers.plain import PlainRunner
-from workers.recipe import Reduction
-from workers.runner import run
+from workers.recipe import Recipe, Reduction
+from workers.runner import Device, run
+from workers.study.inquiry import study
+from workers.study.outline import Outline
 from workers.study.samples import make_inputs
+from workers.study.signature import read_signature
 
 EXPORTS = {
     path.name.removesuffix(".onnx.xz"): path for path in Path(__file__).parent.glob("*/*.xz")
@@ -75,3 +79,27 @@ def test_every_masked_pooling_keeps_the_padding(tmp_path, name):
     path, findings = studied(tmp_path, model, reductions=reductions)
     assert findings.padding, findings.report
     assert_batch_equals_alone(path, findings, text_requests(findings))
+
+
+@pytest.mark.parametrize("name", [name for name in IMAGES if "4.57" in name and "eager" in name])
+def test_a_gpu_plans_few_shapes_of_a_convolutional_model(tmp_path, monkeypatch, name):
+    """cuDNN takes up to a second for each."""
+    path = str(save(model := exported(name), tmp_path / "model.onnx"))
+    session, shapes, exact = ort.InferenceSession(path), set(), PlainRunner._run
+
+    def recording(runner, inputs, wanted):
+        shapes.add(inputs["pixel_values"].shape)
+        return exact(runner, inputs, wanted)
+
+    monkeypatch.setattr(PlainRunner, "_run", recording)
+    signature, recipe = read_signature(session, model.graph, {}), Recipe(name="m", path=path)
+    findings = study(path, session, Outline(model, tmp_path), signature, recipe, Device("cuda", 1))
+    assert findings.independent_rows
+    assert len(shapes) == 2
+
+
+@pytest.mark.parametrize("name", [name for name in IMAGES if name.startswith("resnet")])
+def test_an_image_model_of_any_size_may_take_a_whole_batch(tmp_path, name):
+    _, findings = studied(tmp_path, exported(name))
+    _, length = findings.measure({"pixel_values": (1, 3, 224, 224)})
+    assert findings.max_units // length >= 32

@@ -1,6 +1,8 @@
 import numpy as np
 import onnxruntime as ort
 import pytest
+from onnxmltools import convert_xgboost
+from onnxmltools.convert.common.data_types import FloatTensorType
 from skl2onnx import to_onnx
 from sklearn.ensemble import GradientBoostingRegressor, RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
@@ -9,6 +11,7 @@ from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC
+from xgboost import XGBClassifier, XGBRegressor
 
 from tests.workers.models import DEPENDENT, floats, loaded, parse, x_to_y
 from workers.recipe import Declared
@@ -98,7 +101,19 @@ def test_scikit_learn_exports_merge(tmp_path, estimator):
     np.testing.assert_allclose(first.ravel(), estimator.predict(x[2:7]), atol=1e-4)
 
 
-def test_experiments_catch_what_the_graph_hides(tmp_path):
+@pytest.mark.parametrize("kind", [XGBClassifier, XGBRegressor])
+def test_xgboost_exports_merge(tmp_path, kind):
+    x = floats(30, 4)
+    estimator = kind(n_estimators=3, n_jobs=1).fit(x, np.arange(30) % 3)
+    types = [("X", FloatTensorType([None, 4]))]
+    model = loaded(tmp_path, convert_xgboost(estimator, initial_types=types))
+    assert model.findings.independent_rows, model.finding("rows independent").reason
+    _, answer = model.run({"X": x[:2]}, {"X": x[2:7]})
+    first = answer[model.findings.outputs[0].name]
+    np.testing.assert_allclose(first.ravel(), estimator.predict(x[2:7]), atol=1e-4)
+
+
+def test_a_squeeze_of_every_axis_is_not_merged(tmp_path):
     # With no axes given, Squeeze also drops the batch axis, but only of a lone row.
     model = loaded(tmp_path, "(float[n,4,1] x) => (float[] y) { y = Squeeze(x) }")
     assert not model.findings.independent_rows
