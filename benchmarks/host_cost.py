@@ -35,7 +35,8 @@ if wrk.body:find("@") then
   local count, before, after = 1e9
   function request()
     if not before then
-      before, after = wrk.format(nil, nil, nil, (wrk.body:gsub("@", "@@@@@@@@@@"))):match("(.-)@+(.*)")
+      local body = wrk.body:gsub("@", "@@@@@@@@@@")
+      before, after = wrk.format(nil, nil, nil, body):match("(.-)@+(.*)")
     end
     count = count + 1
     return before .. count .. after
@@ -55,7 +56,9 @@ class Case:
 
 def tiny_cases():
     row = workloads.tiny().feeds[0]["x"]
-    body = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 16], "data": row[0].tolist()}]}
+    body = {
+        "inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 16], "data": row[0].tolist()}]
+    }
     return [
         Case("tiny, the same JSON", INFER, body),
         Case("tiny, a fresh id", INFER, {"id": FRESH, **body}),

@@ -54,7 +54,10 @@ def _trap():
         node("Max", ["signed_turns", "no_turns"], ["turns"]),
         node("Loop", ["turns", "", "looked_up"], ["spun"], body=body),
         node("Mul", ["x", "three"], ["tripled"]),
-        node("Sum", ["tripled", "spun", "allocated"], ["y"]),
+        # Each row's code reaches its answer, or the study would take it for a shared input.
+        node("Equal", ["code", "minus_one"], ["never"]),
+        node("Cast", ["never"], ["nothing"], to=TensorProto.FLOAT),
+        node("Sum", ["tripled", "nothing", "spun", "allocated"], ["y"]),
     ]
     constants = [
         constant("raise_code", RAISE, np.int32),

@@ -49,6 +49,10 @@ class LoadError(Exception):
     """The model cannot be loaded. The text is for the operator, and names the cause."""
 
 
+class InputError(ValueError):
+    """A runner turns a request's values down on its model's behalf. The text is for the client."""
+
+
 class DeviceError(Exception):
     """The device cannot be used. The text is for the operator, and says what it lacks."""
 
@@ -67,6 +71,14 @@ def classify(error: Exception) -> tuple[Fault, str]:
     if failure and not _BAD_SHAPE.search(text):
         return "device", f"the device failed ({failure[0]})"
     return "device" if isinstance(error, DeviceError) else "rejected", plain_words(error)
+
+
+def is_the_models(error: Exception) -> bool:
+    """Whether the model objected to its inputs, as opposed to the server's own code failing."""
+    if isinstance(error, InputError) or type(error).__module__.startswith("onnxruntime."):
+        return True
+    # A run with bound buffers raises this plain class instead.
+    return isinstance(error, RuntimeError) and str(error).startswith("Error in execution: ")
 
 
 def raise_if_device_failed(error: Exception) -> None:

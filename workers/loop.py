@@ -7,11 +7,12 @@ from collections import deque
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from time import monotonic
+from typing import NamedTuple
 
 import msgspec
 
 from workers import loading
-from workers.faults import DeviceError, LoadError, classify
+from workers.faults import DeviceError, LoadError, classify, is_the_models
 from workers.logs import log
 from workers.messages import (
     BucketsAdded,
@@ -25,7 +26,7 @@ from workers.messages import (
     Run,
     ToWorker,
 )
-from workers.results import Items, SlotItem
+from workers.results import SlotItem
 from workers.runner import Adaptive, Device, Runner, Running
 
 # While the device computes, how often the pipe is checked for a batch to start beside it.
@@ -39,22 +40,28 @@ def send(pipe: Connection, message: FromWorker) -> None:
     pipe.send_bytes(_encode((message,)))
 
 
+class _Started(NamedTuple):
+    batch_id: int
+    items: list[SlotItem]
+    at: float
+    running: Running
+
+
 class Loop:
     def __init__(self, pipe: Connection, device: Device, chutes: Sequence[socket.socket]) -> None:
         self._pipe = pipe
         self._device = device
         self._chutes = chutes
-        self._items = Items(device.arenas)
         self._runners: dict[int, Runner] = {}
         self._adaptive: dict[int, Adaptive] = {}
-        self._running: deque[tuple[Running, list[SlotItem], float]] = deque()
+        self._running: deque[_Started] = deque()
         self._last_finish = 0.0
 
     def run(self) -> None:
         """Returns only by raising: EOFError when the parent has gone."""
         while True:
             while self._running and not self._has_mail():
-                if self._running[0][0].done():
+                if self._running[0].running.done():
                     self._finish(*self._running.popleft())
             for message in _decode(self._pipe.recv_bytes()):
                 if isinstance(message, Run):
@@ -89,19 +96,23 @@ class Loop:
             send(self._pipe, Loaded(findings, timings, runner.depth, runner.buckets))
 
     def _start(self, message: Run) -> None:
-        started = monotonic()
         try:
-            items = self._items.of(message.load, message.jobs)
-            running = self._runners[message.load].start(items)
+            runner, arenas = self._runners[message.load], self._device.arenas
+            # The runner would wait for these anyway, and their replies need not wait with it.
+            while len(self._running) >= runner.depth:
+                self._finish(*self._running.popleft())
+            started = monotonic()
+            items = [SlotItem(arenas, *job) for job in message.jobs]
+            running = runner.start(items)
         except Exception as error:
             self._finish_all()
-            self._report(error)
+            self._report(message.batch_id, error)
             return
         if running:
-            self._running.append((running, items, started))
+            self._running.append(_Started(message.batch_id, items, started, running))
         else:
             self._finish_all()
-            self._finish(None, items, started)
+            self._finish(message.batch_id, items, started, None)
 
     def _adapt(self, load: int) -> None:
         runner = self._adaptive.get(load)
@@ -111,7 +122,7 @@ class Loop:
         try:
             timings = runner.adapt()
         except DeviceError as error:
-            self._report(error)
+            self._report(None, error)
         else:
             if timings:
                 send(self._pipe, BucketsAdded(load, timings))
@@ -120,26 +131,32 @@ class Loop:
         while self._running:
             self._finish(*self._running.popleft())
 
-    def _finish(self, running: Running | None, items: list[SlotItem], started: float) -> None:
+    def _finish(
+        self, batch_id: int, items: list[SlotItem], started: float, running: Running | None
+    ) -> None:
         try:
             if running:
                 running.finish()
             results = [item.deliver(self._chutes) for item in items]
         except Exception as error:
-            self._report(error)
+            self._report(batch_id, error)
             return
         now = monotonic()
         # Time that overlapped the batch before is that batch's, not this one's.
-        ran = Ran(results, now - max(started, self._last_finish))
+        ran = Ran(batch_id, results, now - max(started, self._last_finish), now)
         if running:
             ran.cold, ran.device_seconds = running.cold, running.device_seconds
         send(self._pipe, ran)
         self._last_finish = now
 
-    def _report(self, error: Exception) -> None:
+    def _report(self, batch_id: int | None, error: Exception) -> None:
         fault, text = classify(error)
-        log.debug("a batch raised", exc_info=error)
-        send(self._pipe, Raised(fault, text))
+        if fault == "rejected" and not is_the_models(error):
+            log.error("a batch failed, and not in the model", exc_info=error)
+            fault, text = "internal", ""
+        else:
+            log.debug("a batch raised", exc_info=error)
+        send(self._pipe, Raised(batch_id, fault, text))
         _exit_if_broken(fault)
 
 

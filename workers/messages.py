@@ -4,8 +4,8 @@
             ◄─ Answers, Rejection, Publish, Told, ... ─           ◄─ Loaded, Ran, ... ────
 
 Messages describe tensors and never carry them, small outputs of unforeseen size aside. The
-scheduler passes jobs and results on without decoding them. Times are seconds on the monotonic
-clock, which all processes of a machine share.
+scheduler passes descriptors and results on without decoding them. Times are seconds on the
+monotonic clock, which all processes of a machine share.
 """
 
 from collections.abc import Sequence
@@ -36,8 +36,8 @@ class Placed(Record):
     size: int
 
 
-class Job(Record):
-    """One request's work, as its worker reads it."""
+class Descriptor(Record):
+    """Where a job's tensors lie, as its worker reads it."""
 
     id: int
     arena: int
@@ -46,12 +46,12 @@ class Job(Record):
     # The part of the slot that is kept for outputs.
     room_offset: int
     room_size: int
-    # The same job will come again, with other values in its slot.
-    repeats: bool = False
+    # A group's requests have equal shares of the rows and of the room, and ids from `id` upwards.
+    members: int = 1
 
 
 class Result(Record):
-    """One request's outputs. Offsets count from the start of the place that holds them."""
+    """One job's outputs. Offsets count from the start of the place that holds them."""
 
     outputs: list[Placed]
     place: Literal["room", "message", "mapping", "too_large"]
@@ -61,25 +61,28 @@ class Result(Record):
 # From an ingress to the scheduler.
 
 
-class Part(Record):
+class JobSummary(Record):
     """What the scheduler knows of a job."""
 
     id: int
-    # Only parts with equal keys may share a batch.
+    # Only jobs with equal keys may share a batch.
     key: int
     rows: int
     length: int
-    job: Raw
+    descriptor: Raw
+    # One for each request in it.
+    deadlines: list[float]
+    # The share of its rows x length that is not padding.
+    filled: float = 1.0
 
 
 class Submit(Message):
-    """Parts that are admitted or refused together."""
+    """One group, or the parts of one request, which are admitted or refused together."""
 
     load: int
-    deadline: float
     # False once some of a request's work is done, which a refusal would waste.
     may_refuse: bool
-    parts: list[Part]
+    jobs: list[JobSummary]
 
 
 class Cancel(Message):
@@ -128,12 +131,12 @@ class Switched(Message):
 FromIngress: TypeAlias = Submit | Cancel | Tally | Ask | Switched
 
 
-# From the scheduler to an ingress. Every part gets exactly one answer or rejection.
+# From the scheduler to an ingress. Every id gets exactly one answer or rejection.
 
 
 class Answers(Message):
-    ids: list[int]
-    results: list[Raw]
+    # For each job: its first id, how many requests it holds, and its Result.
+    results: list[tuple[int, int, Raw]]
     run_seconds: float
 
 
@@ -181,7 +184,7 @@ class Drain(Message):
 ToIngress: TypeAlias = Answers | Rejection | Publish | Readiness | Told | Flush | Drain
 
 
-# Between the scheduler and a worker, which replies in the order that it was asked.
+# Between the scheduler and a worker. A batch's reply carries its id.
 
 
 class Load(Message):
@@ -196,8 +199,10 @@ class Unload(Message):
 
 
 class Run(Message):
+    batch_id: int
     load: int
-    jobs: list[Raw]
+    # For each job: its Descriptor, the first of that one's members to run, and how many.
+    jobs: list[tuple[Raw, int, int]]
 
 
 ToWorker: TypeAlias = Load | Unload | Run
@@ -220,8 +225,10 @@ class NotLoaded(Message):
 
 
 class Ran(Message):
+    batch_id: int
     results: list[Raw]
     seconds: float
+    finished_at: float
     # A shape's first run, which is no sample of its cost.
     cold: bool = False
     # The part of `seconds` in which the device computed, where that can be told.
@@ -237,10 +244,13 @@ class BucketsAdded(Message):
 
 # "rejected": the model refused some input. "memory": the batch did not fit.
 # "device": the process can no longer be trusted, and is about to exit.
-Fault: TypeAlias = Literal["rejected", "memory", "device"]
+# "internal": the server's own code failed, and the worker has logged why.
+Fault: TypeAlias = Literal["rejected", "memory", "device", "internal"]
 
 
 class Raised(Message):
+    # None where the device failed between batches.
+    batch_id: int | None
     fault: Fault
     # Safe to show to a client.
     text: str

@@ -41,18 +41,22 @@ class Pipe(asyncio.Protocol, Generic[T]):
     def send(self, message: Message) -> None:
         """Queue a message. All those of one loop turn leave in one write."""
         if not self._outbox:
-            self._loop.call_soon(self._flush)
+            self._loop.call_soon(self.flush)
+        self._outbox.append(message)
+
+    def queue(self, message: Message) -> None:
+        """As `send`, for a caller that will `flush`."""
         self._outbox.append(message)
 
     def send_now(self, message: Message) -> None:
         self._outbox.append(message)
-        self._flush()
+        self.flush()
 
     def close(self) -> None:
-        self._flush()
+        self.flush()
         self._transport.close()
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         if self._outbox and not self._transport.is_closing():
             frame = _encode(self._outbox)
             self._transport.write(_LENGTH.pack(len(frame)) + frame)

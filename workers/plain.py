@@ -7,6 +7,7 @@ from itertools import accumulate
 import numpy as np
 import onnxruntime as ort
 
+from workers.faults import InputError
 from workers.findings import Findings, Padding
 from workers.runner import Item
 from workers.tensors import DTYPES, Array, Tensors
@@ -86,7 +87,7 @@ class PlainRunner:
         trimmed = {name: padding.output_axes.get(name, ()) for name in outputs}
         for name, axes in trimmed.items():
             if any(outputs[name].shape[axis] != length for axis in axes):
-                raise ValueError(f"output {name!r} does not have the length of the batch")
+                raise InputError(f"output {name!r} does not have the length of the batch")
         for item, start, end in zip(items, [0, *ends], ends, strict=False):
             own = slice(padding.length(item.inputs))
             answer = {}
@@ -105,7 +106,7 @@ class PlainRunner:
         for name in names[1:]:
             # Alone, the model may broadcast one against the other; merged, rows would slip.
             if list(map(len, columns[name])) != rows:
-                raise ValueError(f"inputs {names[0]!r} and {name!r} differ in their rows")
+                raise InputError(f"inputs {names[0]!r} and {name!r} differ in their rows")
         return columns, list(accumulate(rows))
 
     def _run_merged(self, items: Sequence[Item], merged: Tensors, rows: int) -> Tensors:
@@ -115,7 +116,7 @@ class PlainRunner:
         outputs = self._run(items[0].inputs | merged, wanted)
         for name, output in outputs.items():
             if output.shape[:1] != (rows,):
-                raise ValueError(f"output {name!r} has shape {output.shape} for {rows} rows")
+                raise InputError(f"output {name!r} has shape {output.shape} for {rows} rows")
         return outputs
 
     def _run(self, inputs: Tensors, wanted: Sequence[str]) -> Tensors:

@@ -10,89 +10,75 @@ import numpy as np
 from msgspec import Raw, msgpack
 
 from workers.arena import Arena, create_memory, read_tensor
-from workers.messages import Job, Placed, Result
+from workers.messages import Descriptor, Placed, Result
 from workers.placing import in_a_row, numbers_in_a_row
 from workers.runner import Item, OutputLayout
-from workers.tensors import DATATYPES, Array, Tensors, pack_strings
+from workers.tensors import DATATYPES, DTYPES, Array, Tensors, pack_strings
 
 # Up to this size, outputs that outgrow their room travel in the message.
 MESSAGE_BYTES = 16 * 1024
-_MOST_REPEATS = 8192
 
 _encode = msgpack.Encoder().encode
-_decode_job = msgpack.Decoder(Job).decode
+_decode = msgpack.Decoder(Descriptor).decode
 
 
 class SlotItem(Item):
-    __slots__ = ("_arena", "_job", "_last", "_last_layout", "_reserved")
+    """A job's rows, which lie together however many requests they belong to."""
 
-    def __init__(self, job: Job, arena: Arena) -> None:
-        memory = arena.memory
-        self.inputs = {
-            t.name: read_tensor(memory, t.datatype, t.shape, t.offset, t.size) for t in job.inputs
-        }
+    __slots__ = ("_arena", "_descriptor", "_result")
+
+    def __init__(self, arenas: Sequence[Arena], descriptor: Raw, first: int, count: int) -> None:
+        job = self._descriptor = _decode(descriptor)
+        self._arena = arenas[job.arena]
+        memory = self._arena.memory
+        self.inputs = inputs = {}
+        for t in job.inputs:
+            inputs[t.name] = read_tensor(memory, t.datatype, t.shape, t.offset, t.size)
         self.wanted = job.wanted
         self.outputs = {}
-        self._job = job
-        self._arena = arena
-        self._reserved = False
-        # Where the outputs lay last, for a job that repeats: their views, and the result.
-        self._last: tuple[Tensors, Raw] | None = None
-        self._last_layout: OutputLayout | None = None
+        self._result: Raw | None = None
+        if count < job.members:
+            self._narrow(first, count)
+
+    def _narrow(self, first: int, count: int) -> None:
+        """To some of a group's members: their rows, and their share of the room."""
+        job = self._descriptor
+        for name, array in self.inputs.items():
+            rows = len(array) // job.members
+            self.inputs[name] = array[first * rows : (first + count) * rows]
+        share = job.room_size // job.members
+        job.id += first
+        job.room_offset += first * share
+        job.room_size = count * share
 
     def reserve(self, layout: OutputLayout) -> Tensors:
-        if layout is not self._last_layout or not self._last:
-            placed, size, encoded = _in_room(layout)
-            if size > self._job.room_size:
-                return super().reserve(layout)
-            self._last, self._last_layout = (self._views(placed), encoded), layout
-        self._reserved = True
-        self.outputs = self._last[0]
+        placed, size, result = _in_room(layout)
+        if size > self._descriptor.room_size:
+            return super().reserve(layout)
+        memory, room = self._arena.memory, self._descriptor.room_offset
+        self.outputs, self._result = {}, result
+        for t in placed:
+            self.outputs[t.name] = np.ndarray(t.shape, DTYPES[t.datatype], memory, room + t.offset)
         return self.outputs
 
     def answer(self, outputs: Tensors) -> None:
-        self._reserved = False
-        self.outputs = outputs
+        self.outputs, self._result = outputs, None
 
     def deliver(self, chutes: Sequence[socket.socket]) -> Raw:
-        """The encoded result. The item is then ready to be used again."""
-        outputs, reserved = self.outputs, self._reserved
-        self.outputs, self._reserved = {}, False
-        if self._last:
-            places, encoded = self._last
-            if reserved:
-                return encoded
-            for name, place in places.items():
-                array = outputs[name]
-                if array.shape != place.shape:
-                    break
-                place[...] = array
-            else:
-                return encoded
-        result = self._place(outputs, chutes)
-        encoded = Raw(_encode(result))
-        if self._job.repeats and result.place == "room":
-            self._last, self._last_layout = (self._views(result.outputs), encoded), None
-        return encoded
+        """The encoded result, once the outputs are where it says."""
+        return self._result or Raw(_encode(self._place(chutes)))
 
-    def _views(self, placed: list[Placed]) -> Tensors:
-        memory, room = self._arena.memory, self._job.room_offset
-        return {
-            t.name: read_tensor(memory, t.datatype, t.shape, room + t.offset, t.size)
-            for t in placed
-        }
-
-    def _place(self, outputs: Tensors, chutes: Sequence[socket.socket]) -> Result:
-        job = self._job
+    def _place(self, chutes: Sequence[socket.socket]) -> Result:
+        job = self._descriptor
         tensors, sources = [], []
         for name in job.wanted:
-            source = array = outputs[name]
+            source = array = self.outputs[name]
             datatype = DATATYPES[array.dtype]
             if datatype == "BYTES":
                 source = np.frombuffer(pack_strings(array), np.uint8)
             tensors.append((name, datatype, array.shape, source.nbytes))
             sources.append(source)
-        placed, end = in_a_row(tensors)
+        placed, end = _in_a_row(tuple(tensors))
         if end <= job.room_size:
             _write(self._arena.memory, job.room_offset, placed, sources)
             return Result(placed, "room")
@@ -112,25 +98,7 @@ class SlotItem(Item):
         return Result(placed, "mapping")
 
 
-class Items:
-    """Makes the item of each job, and keeps those of jobs that will come again."""
-
-    def __init__(self, arenas: Sequence[Arena]) -> None:
-        self._arenas = arenas
-        self._kept: dict[tuple[int, bytes], SlotItem] = {}
-
-    def of(self, load: int, jobs: list[Raw]) -> list[SlotItem]:
-        kept = self._kept
-        return [kept.get((load, job)) or self._make(load, job) for job in map(bytes, jobs)]
-
-    def _make(self, load: int, encoded: bytes) -> SlotItem:
-        job = _decode_job(encoded)
-        item = SlotItem(job, self._arenas[job.arena])
-        if job.repeats:
-            if len(self._kept) >= _MOST_REPEATS:
-                self._kept.clear()
-            self._kept[load, encoded] = item
-        return item
+_in_a_row = lru_cache(4096)(in_a_row)
 
 
 @lru_cache(4096)

@@ -8,7 +8,7 @@ from typing import Any
 from app.bulk.backend import Description
 from app.bulk.job import Job
 from app.errors import RequestError, UserError
-from app.inference.call import Call
+from app.inference.call import Call, open_call
 from app.inference.client import Inference
 from app.inference.model import Model
 from app.models.identity import overwritten_weights
@@ -57,7 +57,7 @@ class Local:
     def _call(self) -> Iterator[Call]:
         """What comes of it counts only if the model is still the one that the run began with."""
         try:
-            with self._inference.call(None) as call:
+            with open_call(self._inference) as call:
                 yield call
         except RequestError:
             self._check_model()

@@ -5,27 +5,27 @@ from urllib.parse import unquote
 
 from starlette.types import ASGIApp, Message
 
-from app.http.incoming import Incoming
-from app.http.replies import Response
+from app.http.requests import HttpRequest
+from app.protocol.exchange import Reply
 
 
-async def call_asgi(app: ASGIApp, incoming: Incoming) -> Response:
-    route = incoming.route
+async def call_asgi(app: ASGIApp, http: HttpRequest) -> Reply:
+    head, route = http.head, http.head.route
     scope = {
         "type": "http",
         "asgi": {"version": "3.0", "spec_version": "2.4"},
         "http_version": "1.1",
         # The connection leaves the body out of the reply to a HEAD.
-        "method": "GET" if incoming.method == b"HEAD" else incoming.method.decode(),
+        "method": "GET" if head.method == b"HEAD" else head.method.decode(),
         "scheme": "http",
         "root_path": "",
         "path": unquote(route.path),
         "raw_path": route.path,
         "query_string": route.query,
-        "headers": list(incoming.headers.items()),
+        "headers": list(head.headers.items()),
     }
     inbox = asyncio.Queue[Message]()
-    inbox.put_nowait({"type": "http.request", "body": bytes(incoming.body)})
+    inbox.put_nowait({"type": "http.request", "body": bytes(http.body)})
     sent: list[Message] = []
 
     async def send(message: Message) -> None:
@@ -34,4 +34,4 @@ async def call_asgi(app: ASGIApp, incoming: Incoming) -> Response:
     await app(scope, inbox.get, send)
     start, *parts = sent
     headers = (b"%s: %s\r\n" % (k, v) for k, v in start["headers"] if k != b"content-length")
-    return Response(start["status"], b"".join(headers), [part.get("body", b"") for part in parts])
+    return Reply([part.get("body", b"") for part in parts], b"", b"".join(headers), start["status"])

@@ -13,12 +13,11 @@ from typing import cast
 import httptools
 
 from app.errors import HeadTooLarge, Invalid, RequestError, TimedOut
-from app.http.front import Front
-from app.http.incoming import Incoming
-from app.http.repeats import start_repeat
-from app.http.replies import STATUS_LINES, Response
-from app.http.routes import Route, route
-from app.inference.repeats import RepeatCall
+from app.http.front import Cancellable, Front
+from app.http.replies import opening
+from app.http.requests import Head, HttpRequest, read_head
+from app.http.routes import route
+from app.protocol.exchange import Reply
 from app.settings import size_text
 
 HEAD_BYTES = 64 * 1024
@@ -32,7 +31,7 @@ IDLE_SECONDS = 620.0
 # One loop reads for all connections and parses at once, so they can share it.
 _scratch = memoryview(bytearray(64 * 1024))
 # What the parser made of each head: a client sends the same few again and again.
-_known_heads: dict[bytes, tuple[Route, dict[bytes, bytes], int]] = {}
+_known_heads: dict[bytes, Head] = {}
 _PER_REQUEST = frozenset([b"expect", b"x-request-id", b"traceparent"])
 
 
@@ -48,7 +47,7 @@ class Connection(asyncio.BufferedProtocol):
         self._head = b""
         self._target = b""
         self._headers: dict[bytes, bytes] = {}
-        self._incoming: Incoming | None = None
+        self._request: HttpRequest | None = None
         self._pieces: list[bytes] = []
         self._unfilled: memoryview | None = None
         self._length = 0
@@ -56,8 +55,10 @@ class Connection(asyncio.BufferedProtocol):
         self._counted = 0
         # After an error that leaves the stream unreadable, input is thrown away.
         self._deaf = False
-        self._waiting: deque[Incoming] = deque()
-        self._task: asyncio.Task[None] | RepeatCall | None = None
+        self._waiting: deque[HttpRequest] = deque()
+        self._paused = False
+        # The request being answered.
+        self._work: Cancellable | None = None
         self._unsent = 0
         # When the present period began, and the bytes that were then read or unsent.
         self._since = monotonic()
@@ -79,14 +80,12 @@ class Connection(asyncio.BufferedProtocol):
         self._waiting.clear()
         # The parser refers back to this object.
         del self._parser
-        if self._task:
-            self._task.cancel()
-            # A repeat holds its slot, and this object may outlive its socket for long.
-            self._task = None
+        if self._work:
+            self._work.cancel()
 
     def is_busy(self) -> bool:
         unsent = self._transport.get_write_buffer_size()
-        return bool(self._task or self._incoming or self._waiting or unsent)
+        return bool(self._work or self._request or self._waiting or unsent)
 
     # Reading.
 
@@ -114,34 +113,30 @@ class Connection(asyncio.BufferedProtocol):
             self.on_message_complete()
 
     def _take_whole(self, nbytes: int) -> bool:
-        """Spare the parser a request that came in one piece, with a head that it knows."""
-        head, blank, body = bytes(_scratch[:nbytes]).partition(b"\r\n\r\n")
-        known, front = _known_heads.get(head), self._front
-        if known is None:
-            self._head = head if blank else b""
+        """Spare the parser a request that came in one piece, with a head that was admitted."""
+        text, blank, body = _scratch[:nbytes].tobytes().partition(b"\r\n\r\n")
+        head, front = _known_heads.get(text), self._front
+        if head is None:
+            self._head = text if blank else b""
             return False
-        path, headers, length = known
-        if length != len(body):
+        if head.length != len(body) or front.gate.closed:
             return False
-        id = front.request_id(None)
-        incoming = Incoming(b"POST", path, headers, id, True, body)
-        try:
-            front.admit(incoming, length)
-        except RequestError:
-            return False
-        self._take(incoming)
+        request = HttpRequest(head, next(front.ids), body)
+        if self._work or self._unsent or self._waiting:
+            self._take(request)
+        else:
+            self._work = front.start(request, self._send)
         return True
 
-    def _remember_head(self, incoming: Incoming, length: int) -> None:
-        head, self._head = self._head, b""
-        headers = incoming.headers
-        usual = incoming.keep_alive and length and _PER_REQUEST.isdisjoint(headers)
+    def _remember_head(self, head: Head) -> None:
+        text, self._head = self._head, b""
+        usual = head.keep_alive and head.length and _PER_REQUEST.isdisjoint(head.headers)
         # The read may have begun in the middle of a method's name, or with blank lines.
-        whole = incoming.method == b"POST" and head.startswith(b"POST %s " % self._target)
-        if usual and whole and len(head) < 2048:
+        whole = head.method == b"POST" and text.startswith(b"POST %s " % self._target)
+        if usual and whole and len(text) < 2048:
             if len(_known_heads) >= 2048:
                 _known_heads.clear()
-            _known_heads[head] = (incoming.route, headers, length)
+            _known_heads[text] = head
 
     def _parse(self, data: bytes | memoryview) -> None:
         try:
@@ -168,7 +163,7 @@ class Connection(asyncio.BufferedProtocol):
         self._target += piece
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        if self._incoming is None:
+        if self._request is None:
             self._headers[name.lower()] = value
 
     def on_headers_complete(self) -> None:
@@ -176,20 +171,17 @@ class Connection(asyncio.BufferedProtocol):
         if parser.should_upgrade():
             return
         self._unparsed = 0
-        incoming = self._incoming = Incoming(
-            parser.get_method(),
-            route(self._target),
-            headers,
-            front.request_id(headers.get(b"x-request-id")),
-            parser.should_keep_alive(),
-        )
-        length = self._length = int(headers.get(b"content-length", 0))
-        front.admit(incoming, length)
+        method, keep_alive = parser.get_method(), parser.should_keep_alive()
+        head = read_head(method, route(self._target), headers, keep_alive)
+        id = front.request_id(headers.get(b"x-request-id"))
+        request = self._request = HttpRequest(head, id)
+        self._length = head.length
+        front.admit(head)
         if self._head:
-            self._remember_head(incoming, length)
-        if length >= LARGE_BYTES:
-            incoming.body = self._unfilled = front.allocate_body(incoming, length)
-        if b"expect" in headers and not self._task:
+            self._remember_head(head)
+        if head.length >= LARGE_BYTES:
+            request.body = self._unfilled = front.allocate_body(head, head.length)
+        if b"expect" in headers and not self._work:
             self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
     def on_body(self, piece: bytes) -> None:
@@ -199,42 +191,42 @@ class Connection(asyncio.BufferedProtocol):
             self._unfilled = self._unfilled[len(piece) :]
             return
         self._pieces.append(piece)
-        if not self._length and self._incoming:
-            self._count_chunk(self._incoming, len(piece))
+        if not self._length and self._request:
+            self._count_chunk(self._request, len(piece))
 
-    def _count_chunk(self, incoming: Incoming, size: int) -> None:
+    def _count_chunk(self, request: HttpRequest, size: int) -> None:
         """A chunked body has no length to check beforehand, and no room made for it."""
         slots, pieces = self._front.inference.slots, self._pieces
         if len(pieces) > 1 and len(pieces[-2]) < 4096:
             pieces[-2:] = [b"".join(pieces[-2:])]
         self._counted += size
         slots.outside += size
-        self._front.check_length(incoming, self._counted)
+        self._front.check_length(request.head, self._counted)
         slots.check_size(self._counted)
         if slots.held() > slots.arena.size:
             raise slots.full()
 
     def on_message_complete(self) -> None:
-        incoming = self._incoming
-        if incoming is None:
+        request = self._request
+        if request is None:
             return
         if self._counted >= LARGE_BYTES:
             self._front.inference.slots.outside -= self._counted
             length, self._counted, end = self._counted, 0, 0
-            incoming.body = body = self._front.allocate_body(incoming, length)
+            request.body = body = self._front.allocate_body(request.head, length)
             for piece in self._pieces:
                 body[end : end + len(piece)] = piece
                 end += len(piece)
         elif self._pieces:
-            incoming.body = b"".join(self._pieces)
+            request.body = b"".join(self._pieces)
         self._reset()
-        self._take(incoming)
+        self._take(request)
 
     def _reset(self) -> None:
         if self._counted:
             self._front.inference.slots.outside -= self._counted
         self._target, self._headers, self._pieces = b"", {}, []
-        self._incoming = self._unfilled = None
+        self._request = self._unfilled = None
         self._unparsed = self._counted = self._length = 0
 
     def _stop_reading(self) -> None:
@@ -243,84 +235,73 @@ class Connection(asyncio.BufferedProtocol):
 
     def _fail(self, error: RequestError) -> None:
         """Answer at once, without waiting for the rest of the request."""
-        incoming = self._incoming or Incoming(
-            b"-", route(self._target[:200]), {}, self._front.request_id(None), False
+        request = self._request or HttpRequest(
+            Head(b"-", route(self._target[:200]), {}, False), next(self._front.ids)
         )
-        incoming.error, incoming.keep_alive, incoming.body = error.with_traceback(None), False, b""
+        request.error, request.body = error.with_traceback(None), b""
         self._stop_reading()
-        self._take(incoming)
+        self._take(request)
 
     # Answering.
 
-    def _take(self, incoming: Incoming) -> None:
-        if self._task or self._unsent or self._waiting:
-            self._waiting.append(incoming)
+    def _take(self, request: HttpRequest) -> None:
+        """It starts on the loop's next turn, so that no reply is written from inside the parser."""
+        if self._work or self._unsent or self._waiting:
+            self._paused = True
             self._transport.pause_reading()
         else:
-            self._start(incoming)
+            self._loop.call_soon(self._next)
+        self._waiting.append(request)
 
-    def _start(self, incoming: Incoming) -> None:
-        self._task = start_repeat(self._front, incoming, self._repeated) or self._loop.create_task(
-            self._answer(incoming)
-        )
+    def _next(self) -> None:
+        if self._waiting and not self._work and not self._unsent:
+            request = self._waiting.popleft()
+            if self._paused and not self._waiting:
+                self._paused = False
+                self._transport.resume_reading()
+            self._work = self._front.start(request, self._send)
 
-    def _repeated(self, incoming: Incoming, response: Response | None) -> None:
-        self._task = None
-        if self._transport.is_closing():
+    def _send(self, request: HttpRequest, reply: Reply | None) -> None:
+        self._work = None
+        transport, head = self._transport, request.head
+        keep_alive = head.keep_alive and not request.error
+        # Either may refer to the other, and the body may hold a slot.
+        request.body, request.error = b"", None
+        if reply is None:
+            transport.abort()
+        if reply is None or transport.is_closing():
             return
-        if response:
-            self._write(incoming, response)
-        else:
-            self._task = self._loop.create_task(self._answer(incoming))
-
-    async def _answer(self, incoming: Incoming) -> None:
-        try:
-            response = await self._front.respond(incoming)
-        except BaseException:
-            self._transport.abort()
-            raise
-        finally:
-            self._task = None
-            incoming.body, incoming.error = b"", None
-        if not self._transport.is_closing():
-            self._write(incoming, response)
-
-    def _write(self, incoming: Incoming, response: Response) -> None:
-        status, headers, chunks = response
-        transport = self._transport
-        keep_alive = incoming.keep_alive and (not self._front.closing or bool(self._waiting))
-        head = b"%s%scontent-length: %d\r\nx-request-id: %s\r\nconnection: %s\r\n\r\n" % (
-            STATUS_LINES[status],
-            headers,
+        if self._front.gate.closing and not self._waiting:
+            keep_alive = False
+        chunks = reply.chunks
+        lines = b"%s%scontent-length: %d\r\nx-request-id: %s\r\nconnection: %s\r\n\r\n" % (
+            opening(reply.status, reply.content_type),
+            reply.headers,
             length := sum(map(len, chunks)),
-            incoming.id,
+            request.id,
             b"keep-alive" if keep_alive else b"close",
         )
-        if incoming.method == b"HEAD":
-            transport.write(head)
+        if head.method == b"HEAD":
+            transport.write(lines)
         elif length < LARGE_BYTES:
-            transport.write(b"".join((head, *chunks)))
+            transport.write(b"".join((lines, *chunks)))
         else:
-            transport.writelines((head, *chunks))
+            transport.writelines((lines, *chunks))
         self._since = monotonic()
-        if keep_alive:
-            if self._waiting:
-                self._next()
-            return
+        if not keep_alive:
+            self._close()
+        elif self._waiting:
+            self._loop.call_soon(self._next)
+
+    def _close(self) -> None:
         self._waiting.clear()
         if not self._deaf:
             self._stop_reading()
-            transport.close()
+            self._transport.close()
             return
         # The client may still be sending. Closing now would reset it before it read the reply.
-        transport.resume_reading()
-        transport.write_eof()
-
-    def _next(self) -> None:
-        if self._waiting and not self._task and not self._unsent:
-            self._start(self._waiting.popleft())
-            if not self._waiting:
-                self._transport.resume_reading()
+        self._transport.resume_reading()
+        self._transport.write_eof()
 
     def pause_writing(self) -> None:
         self._mark = self._unsent = self._transport.get_write_buffer_size()
@@ -335,7 +316,7 @@ class Connection(asyncio.BufferedProtocol):
     # Slow peers.
 
     def check(self, now: float) -> None:
-        if self._task or now - self._since < STALL_SECONDS:
+        if self._work or now - self._since < STALL_SECONDS:
             return
         if unsent := self._transport.get_write_buffer_size():
             if not self._unsent or self._mark - unsent < _least_progress(self._unsent):

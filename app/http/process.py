@@ -23,10 +23,6 @@ from app.inference.client import Inference
 from app.tasks import prepare
 from workers.arena import Arena
 
-# Requests are still taken for this long after readiness has failed, so that a load balancer can
-# notice before any is turned away.
-NOTICE_SECONDS = 0.5
-
 
 class _Server(uvicorn.Server):
     @contextlib.contextmanager
@@ -87,11 +83,7 @@ async def _serve(boot: IngressBoot) -> None:
 
 async def _drain(front: Front, connections: set[Connection]) -> None:
     await front.inference.draining.wait()
-    front.closing = True
-    await asyncio.sleep(NOTICE_SECONDS)
-    front.closed = True
-    while any(connection.is_busy() for connection in connections):
-        await asyncio.sleep(0.01)
+    await front.gate.drain(lambda: any(connection.is_busy() for connection in connections))
 
 
 async def _sweep(connections: set[Connection]) -> None:

@@ -1,29 +1,27 @@
 """Replies as bytes. This is the one place where an error becomes HTTP."""
 
 import math
-from collections.abc import Sequence
+from functools import lru_cache
 from http import HTTPStatus
-from typing import NamedTuple
 
 import msgspec
 
 from app.errors import Refused, RequestError, Unauthorized
 from app.http.routes import Route
+from app.protocol.exchange import JSON, Reply
 
-STATUS_LINES = {s.value: f"HTTP/1.1 {s.value} {s.phrase}\r\n".encode() for s in HTTPStatus}
-_JSON = b"content-type: application/json\r\n"
 _OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
-class Response(NamedTuple):
-    status: int
-    # Lines that end in CRLF. The connection adds the length and the request id.
-    headers: bytes
-    chunks: Sequence[bytes | memoryview]
+@lru_cache
+def opening(status: int, content_type: bytes) -> bytes:
+    """The first lines of a reply's head."""
+    line = b"HTTP/1.1 %d %s\r\n" % (status, HTTPStatus(status).phrase.encode())
+    return line + b"content-type: %s\r\n" % content_type if content_type else line
 
 
-def error_response(error: RequestError, route: Route) -> Response:
-    status, headers = error.status, _JSON
+def error_reply(error: RequestError, route: Route) -> Reply:
+    status, headers = error.status, b""
     text = str(error).encode(errors="backslashreplace").decode()
     if isinstance(error, Refused):
         headers += b"retry-after: %d\r\n" % max(1, math.ceil(min(error.retry_after, 3600)))
@@ -36,4 +34,4 @@ def error_response(error: RequestError, route: Route) -> Response:
         kind = "server_error" if status >= 500 else "invalid_request_error"
         kind = _OPENAI_TYPES.get(status, kind)
         body = {"message": text, "type": kind, "param": None, "code": None}
-    return Response(status, headers, [msgspec.json.encode({"error": body})])
+    return Reply([msgspec.json.encode({"error": body})], JSON, headers, status)

@@ -7,12 +7,11 @@ import asyncio
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
 from importlib.metadata import version
 from time import monotonic, time_ns
 
 from app.errors import Failed, RequestError
-from app.http.incoming import Incoming
+from app.http.requests import HttpRequest
 from app.http.routes import Route
 from app.inference.call import Call
 from workers.logs import log
@@ -89,19 +88,8 @@ class Tracing:
         if flush.is_alive():
             log.warning("the last spans are lost: the collector took over %g s", FLUSH_SECONDS)
 
-    @contextmanager
-    def around(self, call: Call, incoming: Incoming) -> Iterator[None]:
-        """Enters the call, and records it however it ends."""
-        try:
-            with call:
-                yield
-        except BaseException as error:
-            self._record(call, incoming, error)
-            raise
-        self._record(call, incoming, None)
-
-    def _record(self, call: Call, incoming: Incoming, error: BaseException | None) -> None:
-        ended, ended_ns, trace, headers = monotonic(), time_ns(), self._trace, incoming.headers
+    def record(self, call: Call, http: HttpRequest, error: BaseException | None) -> None:
+        ended, ended_ns, trace, headers = monotonic(), time_ns(), self._trace, http.head.headers
 
         def clock(moment: float) -> int:
             return ended_ns - round((ended - moment) * 1e9)
@@ -109,7 +97,7 @@ class Tracing:
         carrier = {
             name: headers[key].decode("latin-1") for name, key in self._fields if key in headers
         }
-        template = _template(incoming.route)
+        template = _template(http.head.route)
         span = self._tracer.start_span(
             f"POST {template}",
             self._propagator.extract(carrier),
@@ -119,7 +107,7 @@ class Tracing:
         )
         if not span.is_recording():
             return
-        attributes = _request_attributes(call, incoming) | _ending_attributes(error)
+        attributes = _request_attributes(call, http) | _ending_attributes(error)
         span.set_attributes(attributes)
         if "error.type" in attributes:
             span.set_status(trace.StatusCode.ERROR, str(attributes["ortserve.error"]))
@@ -137,10 +125,10 @@ def _template(route: Route) -> str:
     return f"/v2/models/{model}/infer" if v2 else f"/v1/models/{model}:predict"
 
 
-def _request_attributes(call: Call, incoming: Incoming) -> dict[str, str | int | float]:
+def _request_attributes(call: Call, http: HttpRequest) -> dict[str, str | int | float]:
     attributes: dict[str, str | int | float] = {
-        "url.path": incoming.route.path[:200].decode("latin-1"),
-        "ortserve.request_id": incoming.id.decode(),
+        "url.path": http.head.route.path[:200].decode("latin-1"),
+        "ortserve.request_id": http.id.decode(),
         "ortserve.rows": call.rows,
         "ortserve.deadline_seconds": round(call.deadline - call.started, 6),
     }

@@ -1,29 +1,24 @@
 """One request's use of the models: its deadline, its inferences and its account."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import math
 from collections.abc import Sequence
+from itertools import islice
 from time import monotonic
-from types import TracebackType
-from typing import TYPE_CHECKING
 
 from app.errors import Expired, Failed, Invalid, Refused, RequestError, TooLarge, Unavailable
+from app.inference.client import Inference
+from app.inference.groups import trimmed
+from app.inference.lifetime import Lifetime
 from app.inference.model import Model
 from app.inference.slots import Full, Slot
 from app.inference.staging import Staged
+from app.inference.submissions import UNGROUPED, Submission, SubmissionInParts
 from app.settings import MIB
 from workers.messages import Rejection
 from workers.tensors import Tensors
 
-if TYPE_CHECKING:
-    from app.inference.client import Inference
-    from app.inference.jobs import Submission
-
-# A deadline gets a timer only once it is this near, so that most requests never pay for one.
-TIMER_HORIZON = 2.0
 # Larger copies would hold up other requests, so they leave the event loop.
 THREAD_BYTES = 4 * MIB
 ROOM_POLL_SECONDS = 0.005
@@ -39,59 +34,7 @@ _ERRORS: dict[str, type[RequestError]] = {
 }
 
 
-class Call:
-    """A context manager. Passing the deadline inside it raises Expired."""
-
-    # Counts and metrics go to the first model that the request names.
-    label: Model | None = None
-    # When the first inference was submitted, and when the last was answered.
-    submitted = 0.0
-    answered = 0.0
-    run_seconds = 0.0
-    rows = 0
-    # Refused without a word to the scheduler, which must still count the work as offered.
-    unseen = False
-    _timer: asyncio.TimerHandle | None = None
-    _expired = False
-    _task: asyncio.Task[object] | None = None
-
-    def __init__(
-        self, inference: Inference, timeout: float | None, started: float | None = None
-    ) -> None:
-        self.inference = inference
-        self.started = started or monotonic()
-        self.deadline = math.inf if timeout is None else self.started + timeout
-        self._open: set[Submission] = set()
-
-    def __enter__(self) -> Call:
-        self._task = asyncio.current_task()
-        self.inference.begin(self)
-        self.arm(monotonic())
-        return self
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        task, self._task = self._task, None
-        if self._timer:
-            self._timer.cancel()
-            self._timer = None
-        for submission in self._open:
-            submission.done.cancel()
-        if error is None:
-            self.inference.end(self, "ok")
-        elif not isinstance(error, asyncio.CancelledError):
-            outcome = error.outcome if isinstance(error, RequestError) else "failed"
-            self.inference.end(self, outcome)
-        elif self._expired and task and not task.uncancel():
-            self.inference.end(self, "expired")
-            raise self._expiry() from None
-        else:
-            self.inference.end(self, "cancelled")
-
+class Call(Lifetime):
     def model(self, name: str, version: str | None = None) -> Model:
         model = self.inference.find(name, version)
         if self.label is None:
@@ -113,17 +56,6 @@ class Call:
             seconds = min(seconds, self.label.time_limit)
         self._move_deadline(self.started + seconds)
 
-    def _move_deadline(self, deadline: float) -> None:
-        self.deadline = deadline
-        if self._timer:
-            self._timer.cancel()
-            self._timer = None
-        self.arm(monotonic())
-
-    def arm(self, now: float) -> None:
-        if self.deadline - now < TIMER_HORIZON and not self._timer:
-            self._timer = asyncio.get_running_loop().call_later(self.deadline - now, self._expire)
-
     def refuse_if_hopeless(self, model: Model) -> None:
         if model.earliest_finish > self.deadline:
             self.unseen = True
@@ -133,28 +65,85 @@ class Call:
     async def infer(
         self, model: Model, inputs: Tensors, wanted: tuple[str, ...] | None = None
     ) -> Tensors:
-        return (await self.infer_all(model, (inputs,), wanted))[0]
+        """The inputs must stay as they are until it returns."""
+        plan = model.plan(inputs, wanted)
+        if plan.likeness is not None:
+            member = self._submission(Submission, not self.answered and self.deadline < math.inf)
+            self.inference.groups.join(model, plan, inputs, member)
+            try:
+                await member.signal
+            except BaseException:
+                self.inference.jobs.cancel(member)
+                raise
+            outputs = member.outputs
+            if member.padded_to and outputs:
+                outputs = trimmed(outputs, model, member.padded_to, plan.length)
+            if outputs is not None:
+                self.answered = monotonic()
+                self.run_seconds += member.run_seconds
+                self.rows += plan.rows
+                return outputs
+            if member.rejection and not _may_be_the_groups(member.rejection, member):
+                raise self._error(model, member.rejection)
+        return (await self._infer_apart(model, (inputs,), wanted))[0]
 
     async def infer_all(
+        self, model: Model, feeds: Sequence[Tensors], wanted: tuple[str, ...] | None = None
+    ) -> list[Tensors]:
+        """Outputs for each feed. The feeds are admitted or refused together."""
+        if len(feeds) == 1:
+            return [await self.infer(model, feeds[0], wanted)]
+        return await self._infer_apart(model, feeds, wanted) if feeds else []
+
+    async def _infer_apart(
         self,
         model: Model,
         feeds: Sequence[Tensors],
-        wanted: tuple[str, ...] | None = None,
+        wanted: tuple[str, ...] | None,
         halvings: int = 0,
     ) -> list[Tensors]:
-        """Outputs for each feed. The feeds are admitted or refused together."""
-        if not feeds:
-            return []
-        slots, jobs = self.inference.slots, self.inference.jobs
-        staged = [Staged(slots, model, feed, wanted, halvings) for feed in feeds]
+        """In slots of its own, which it may wait for, and in as many parts as its rows need."""
+        slots = self.inference.slots
+        staged = [Staged(slots, model, model.plan(feed, wanted, halvings), feed) for feed in feeds]
+        await self._fill(staged)
+        submission = self._submission(SubmissionInParts, self._may_refuse())
+        self.inference.jobs.submit(model, staged, submission)
+        try:
+            await submission.signal
+        finally:
+            self.inference.jobs.cancel(submission)
+        if rejection := submission.rejection:
+            submission.parts.clear()
+            if rejection.kind == "memory" and _can_halve(staged, halvings):
+                del staged
+                return await self._infer_apart(model, feeds, wanted, halvings + 1)
+            raise self._error(model, rejection)
+        self.answered = monotonic()
+        self.run_seconds += submission.run_seconds
+        self.rows += sum(each.plan.rows for each in staged)
+        ids = range(submission.id, submission.id + submission.count)
+        answers, results = map(submission.parts.pop, ids), []
+        for each in staged:
+            parts = list(islice(answers, len(each.plan.cuts)))
+            if len(parts) == 1:
+                results.append(parts[0])
+            elif each.plan.room < THREAD_BYTES:
+                results.append(each.join(parts))
+            else:
+                results.append(await asyncio.to_thread(each.join, parts))
+        return results
+
+    async def _fill(self, staged: list[Staged]) -> None:
+        slots = self.inference.slots
         if len(staged) > 1:
             slots.check_size(sum(each.size() for each in staged))
         try:
             room = [slots.allocate(each.size()) for each in staged]
-        except Full as full:
+        except Full:
             if self._may_refuse():
                 self.unseen = True
-                full.needed = sum(each.size() for each in staged)
+                # Where its own body is what is in the way, retrying would not help.
+                slots.check_size(self.body_bytes + sum(each.size() for each in staged))
                 raise
             room = await self._wait_for_room(staged)
         for each in staged:
@@ -162,36 +151,6 @@ class Call:
                 each.fill(room.pop(0))
             else:
                 await asyncio.to_thread(each.fill, room.pop(0))
-        if not self._task:
-            raise Expired("the request has already ended")
-
-        self.submitted = self.submitted or monotonic()
-        submission = jobs.submit(model, staged, self.deadline, self._may_refuse())
-        self._open.add(submission)
-        try:
-            rejection = await submission.done
-        finally:
-            self._open.discard(submission)
-            if submission.unanswered:
-                jobs.cancel(submission)
-        if rejection:
-            if rejection.kind == "memory" and _can_halve(staged, halvings):
-                del staged, each
-                return await self.infer_all(model, feeds, wanted, halvings + 1)
-            raise self._error(model, rejection)
-        self.answered = monotonic()
-        self.run_seconds += submission.run_seconds
-        results = []
-        for each in staged:
-            last = each.plan.cuts[-1]
-            self.rows += last.start + last.rows
-            if not last.start:
-                results.append(each.outputs[0])
-            elif each.plan.room < THREAD_BYTES:
-                results.append(each.join())
-            else:
-                results.append(await asyncio.to_thread(each.join))
-        return results
 
     def _may_refuse(self) -> bool:
         return not self.answered and self.deadline < math.inf
@@ -214,26 +173,21 @@ class Call:
             return Refused(rejection.text or self._refusal_text(predicted), rejection.retry_after)
         return _ERRORS[rejection.kind](rejection.text)
 
-    def _expiry(self) -> Expired:
-        remedy = "" if self._is_models_limit() else "; X-Deadline-Ms sets another"
-        return Expired(f"{self._deadline_text(' of ')} passed{remedy}")
-
     def _refusal_text(self, predicted: str) -> str:
         return f"{self._deadline_text(' is ')}, and the answer would take {predicted}"
 
-    def _is_models_limit(self) -> bool:
-        return self.label is not None and self.deadline == self.started + self.label.time_limit
 
-    def _deadline_text(self, link: str) -> str:
-        name, seconds = "the deadline", self.deadline - self.started
-        if self.label and self.label.entry.queue.timeout and self._is_models_limit():
-            name, seconds = "the model's queue timeout", self.label.entry.queue.timeout
-        return f"{name}{link}{round(seconds * 1e3, 3):.10g} ms"
+def open_call(inference: Inference, timeout: float | None = None) -> Call:
+    """For a caller that has a task, to use in a `with` statement."""
+    now = monotonic()
+    return Call(inference, now, math.inf if timeout is None else now + timeout)
 
-    def _expire(self) -> None:
-        if self._task:
-            self._expired = True
-            self._task.cancel()
+
+def _may_be_the_groups(rejection: Rejection, submission: Submission) -> bool:
+    """Whether the request might yet be answered unpadded, or in parts."""
+    if rejection.kind == "invalid":
+        return bool(submission.padded_to)
+    return rejection is UNGROUPED or rejection.kind == "memory"
 
 
 def _can_halve(staged: list[Staged], halvings: int) -> bool:

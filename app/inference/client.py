@@ -11,11 +11,11 @@ from typing import Any
 import msgspec
 
 from app.errors import Failed, Invalid, NotFound, Unavailable, UserError
-from app.inference.call import Call
+from app.inference.groups import Groups
 from app.inference.jobs import Jobs
 from app.inference.model import Model
 from app.inference.slots import Slots
-from app.inference.tally import Accounts
+from app.inference.tally import Accounts, OpenCall
 from app.models.entry import ServedModel
 from workers import messages
 from workers.arena import Arena
@@ -32,7 +32,8 @@ class Inference:
         self.pipe = Pipe[messages.ToIngress](messages.ToIngress, self._receive)
         self.index = index
         self.slots = Slots(arena)
-        self.jobs = Jobs(index, self.slots, chute, self.pipe.send)
+        self.jobs = Jobs(index, self.slots, chute, self.pipe)
+        self.groups = Groups(self.slots, self.jobs, self.pipe)
         self.problem: str | None = "the server is starting"
         self.refusing = True
         # Set once the first models are being served, and once the server is to stop.
@@ -40,10 +41,10 @@ class Inference:
         self.draining = asyncio.Event()
         self.connections = 0
         self._prepare = prepare
-        self._loop = asyncio.get_running_loop()
+        self.loop = asyncio.get_running_loop()
         self._models: list[Model] = []
         self._by_name: dict[tuple[str, str | None], Model] = {}
-        self._calls: set[Call] = set()
+        self._calls: set[OpenCall] = set()
         self._accounts = Accounts()
         self._ticking = False
         self._questions: dict[int, asyncio.Future[messages.Told]] = {}
@@ -61,6 +62,11 @@ class Inference:
     def models(self, *, owned: bool = False) -> list[Model]:
         return [model for model in self._models if owned or not model.entry.owner]
 
+    def get(self, name: str) -> Model | None:
+        """Its highest version, if clients can reach it."""
+        model = self._by_name.get((name, None))
+        return None if model is None or model.entry.owner else model
+
     def find(self, name: str, version: str | None = None, *, owned: bool = False) -> Model:
         """The highest version, unless one is given."""
         model = self._by_name.get((name, version))
@@ -76,33 +82,26 @@ class Inference:
         served = ", ".join(names[:10]) + (", ..." if len(names) > 10 else "")
         raise NotFound(f"unknown model '{name[:200]}': this server has {served or 'none'}")
 
-    def call(self, timeout: float | None, started: float | None = None) -> Call:
-        return Call(self, timeout, started)
-
     async def ask(self, question: messages.Question, *arguments: str) -> bytes:
         id = next(self._question_ids)
-        told = self._questions[id] = self._loop.create_future()
+        told = self._questions[id] = self.loop.create_future()
         self.pipe.send(messages.Ask(id, question, list(arguments)))
         reply: messages.Told = await told
         if reply.status == 200:
             return reply.body
         raise {400: Invalid, 404: NotFound}.get(reply.status, Failed)(reply.body.decode())
 
-    def begin(self, call: Call) -> None:
+    def begin(self, call: OpenCall) -> None:
         self._calls.add(call)
         if not self._ticking:
             self._ticking = True
-            self._loop.call_later(TALLY_SECONDS, self._tick)
+            self.loop.call_later(TALLY_SECONDS, self._tick)
 
-    def end(self, call: Call, outcome: str | None) -> None:
-        """With no outcome, the request goes on as another call."""
+    def end(self, call: OpenCall, outcome: str) -> None:
         self._calls.discard(call)
-        if outcome:
-            self._accounts.record(call, outcome)
+        self._accounts.record(call, outcome)
 
     def send_tally(self, flush: int = 0) -> None:
-        if flush or not self._calls:
-            self.jobs.free_berths()
         ended, held = self._accounts.take(), self.slots.held()
         self.pipe.send(messages.Tally(ended, process_time(), self.connections, held, flush))
 
@@ -113,7 +112,7 @@ class Inference:
             call.arm(now)
         self._ticking = bool(self._calls)
         if self._ticking:
-            self._loop.call_later(TALLY_SECONDS, self._tick)
+            self.loop.call_later(TALLY_SECONDS, self._tick)
 
     def _receive(self, received: list[messages.ToIngress]) -> None:
         for message in received:

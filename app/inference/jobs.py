@@ -9,163 +9,140 @@ import mmap
 import os
 import socket
 import weakref
-from collections.abc import Callable, Sequence
-from itertools import count
-from time import monotonic
+from collections.abc import Sequence
+from typing import Any
 
 import msgspec
 import numpy as np
 
 from app.inference.model import Model
-from app.inference.repeats import Berth, Layout, RepeatCall
 from app.inference.slots import Slots
 from app.inference.staging import Staged
-from app.settings import MIB, size_text
+from app.inference.submissions import UNGROUPED, Submission
+from app.settings import size_text
 from workers.arena import read_tensor
-from workers.messages import Answers, Cancel, Job, Message, Part, Rejection, Result, Submit
-from workers.tensors import Array
+from workers.messages import Answers, Cancel, Descriptor, JobSummary, Rejection, Result, Submit
+from workers.pipe import Pipe
+from workers.tensors import Array, Tensors
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode_result = msgspec.msgpack.Decoder(Result).decode
 
-# The most memory that idle berths may hold.
-SPARE_BYTES = 8 * MIB
-# About what a berth's Python objects take.
-BERTH_BYTES = 2048
 
+class _Sent(msgspec.Struct, gc=False):
+    """A descriptor that is on its way. It keeps its slot from being freed."""
 
-class Submission:
-    """Jobs that succeed or fail together. `done` gives their rejection, if any."""
-
-    __slots__ = ("done", "ids", "last_answers", "may_refuse", "run_seconds", "unanswered")
-
-    def __init__(self, done: asyncio.Future[Rejection | None], may_refuse: bool) -> None:
-        self.done = done
-        self.may_refuse = may_refuse
-        self.ids: list[int] = []
-        self.unanswered = 0
-        self.run_seconds = 0.0
-        self.last_answers = 0
+    staged: Staged
+    id: int
+    # One for each of its ids.
+    submissions: Sequence[Submission]
+    # Each one's share.
+    rows: int
+    room: int
+    room_start: int
 
 
 class Jobs:
-    def __init__(
-        self, arena: int, slots: Slots, chute: socket.socket, send: Callable[[Message], None]
-    ) -> None:
+    def __init__(self, arena: int, slots: Slots, chute: socket.socket, pipe: Pipe[Any]) -> None:
         self._arena = arena
         self._slots = slots
         self._chute = chute
-        self._send = send
+        self._pipe = pipe
         self._loop = asyncio.get_running_loop()
-        self._ids = count(1)
-        self._batches = 0
-        self._pending: dict[int, tuple[Submission, Staged, int, int]] = {}
+        self._next_id = 1
+        self._pending: dict[int, _Sent] = {}
         self._mappings: dict[int, Array] = {}
-        self._repeats: dict[int, tuple[RepeatCall, Berth]] = {}
-        self._berths: dict[Layout, list[Berth]] = {}
-        self._spare_bytes = min(SPARE_BYTES, slots.arena.size // 32)
-        slots.free_spares = self.free_berths
         chute.setblocking(False)
         # Whatever is there already was meant for an ingress that has died.
         self._take_mappings()
         self._loop.add_reader(chute, self._take_mappings)
 
-    def submit(
-        self, model: Model, staged: Sequence[Staged], deadline: float, may_refuse: bool
-    ) -> Submission:
-        submission = Submission(self._loop.create_future(), may_refuse)
-        parts = []
+    def submit(self, model: Model, staged: Sequence[Staged], submission: Submission) -> None:
+        """A job for each part of one request."""
+        summaries = []
         for each in staged:
-            plan, room = each.plan, each.copied_bytes
-            for index, cut in enumerate(plan.cuts):
-                id = next(self._ids)
-                room_offset = each.slot.offset + room
-                job = Job(id, self._arena, each.placed[index], plan.wanted, room_offset, cut.room)
-                # No digest is negative, so this key is the job's alone.
-                key = -(id << 10 | self._arena) if each.key is None else each.key
-                parts.append(Part(id, key, cut.rows, plan.length, msgspec.Raw(_encode(job))))
-                self._pending[id] = (submission, each, index, room)
-                submission.ids.append(id)
-                room += cut.room
-        submission.unanswered = len(parts)
-        self._send(Submit(model.load, deadline, may_refuse, parts))
-        return submission
+            start = each.copied_bytes
+            for index, cut in enumerate(each.plan.cuts):
+                summaries.append(self._add(each, index, start, (submission,)))
+                start += cut.room
+        submission.id, submission.count = summaries[0].id, len(summaries)
+        self._pipe.send(Submit(model.load, submission.may_refuse, summaries))
+
+    def submit_group(
+        self, model: Model, staged: Staged, members: Sequence[Submission], filled: float
+    ) -> None:
+        """One job for several requests."""
+        summary = self._add(staged, 0, staged.copied_bytes, members)
+        summary.filled = filled
+        self._pipe.queue(Submit(model.load, members[0].may_refuse, [summary]))
+
+    def _add(
+        self, staged: Staged, part: int, room_start: int, submissions: Sequence[Submission]
+    ) -> JobSummary:
+        plan, id, count = staged.plan, self._next_id, len(submissions)
+        cut = plan.cuts[part]
+        self._next_id += count
+        sent = _Sent(staged, id, submissions, cut.rows, cut.room, room_start)
+        deadlines = []
+        for member, submission in enumerate(submissions, id):
+            submission.id = member
+            self._pending[member] = sent
+            deadlines.append(submission.deadline)
+        room = staged.slot.offset + room_start, count * cut.room
+        descriptor = Descriptor(id, self._arena, staged.placed[part], plan.wanted, *room, count)
+        # No digest is negative, so this key is the job's alone.
+        key = -(id << 10 | self._arena) if staged.key is None else staged.key
+        encoded = msgspec.Raw(_encode(descriptor))
+        return JobSummary(id, key, count * cut.rows, plan.length, encoded, deadlines)
 
     def cancel(self, submission: Submission) -> None:
-        if ids := [id for id in submission.ids if id in self._pending]:
-            self._send(Cancel(ids))
-
-    def take_berth(self, layout: Layout) -> Berth:
-        if idle := self._berths.get(layout):
-            self._spare_bytes += layout.size + BERTH_BYTES
-            return idle.pop()
-        return Berth(layout, self._slots.allocate(layout.size), self._arena)
-
-    def return_berth(self, berth: Berth) -> None:
-        layout = berth.layout
-        if self._spare_bytes < layout.size + BERTH_BYTES:
-            # Berths of shapes that no longer come must not keep the others out.
-            self.free_berths()
-        else:
-            self._spare_bytes -= layout.size + BERTH_BYTES
-            self._berths.setdefault(layout, []).append(berth)
-
-    def free_berths(self) -> None:
-        for layout, idle in self._berths.items():
-            self._spare_bytes += (layout.size + BERTH_BYTES) * len(idle)
-        self._berths.clear()
-
-    def submit_repeat(self, call: RepeatCall, load: int, berth: Berth) -> None:
-        self._repeats[berth.part.id] = (call, berth)
-        self._send(Submit(load, call.deadline, True, [berth.part]))
-
-    def cancel_repeat(self, berth: Berth) -> None:
-        self._send(Cancel([berth.part.id]))
+        """Give up whatever of it is not answered yet."""
+        submission.wake = None
+        sent = range(submission.id, submission.id + submission.count)
+        if ids := [id for id in sent if id in self._pending]:
+            self._pipe.send(Cancel(ids))
 
     def answer(self, answers: Answers) -> None:
-        self._batches += 1
-        now = monotonic()
-        for id, raw in zip(answers.ids, answers.results, strict=True):
-            if repeat := self._repeats.pop(id, None):
-                repeat[0].answer(raw, answers.run_seconds, now)
-                self.return_berth(repeat[1])
-                continue
-            result = _decode_result(raw)
-            if result.place == "mapping":
-                self._take_mappings()
-            mapping = self._mappings.pop(id, None)
-            submission, staged, index, start = self._pending.pop(id)
-            if submission.done.done():
-                continue
-            buffer: Array | None = staged.slot
-            if result.place != "room":
-                start = 0
-                inline = result.place == "message"
-                buffer = np.frombuffer(bytearray(result.data), np.uint8) if inline else mapping
-            if buffer is None:
-                submission.done.set_result(self._undelivered(result))
-                continue
-            staged.outputs[index] = {
-                t.name: read_tensor(buffer, t.datatype, t.shape, start + t.offset, t.size)
-                for t in result.outputs
-            }
-            if submission.last_answers != self._batches:
-                submission.last_answers = self._batches
-                submission.run_seconds += answers.run_seconds
-            submission.unanswered -= 1
-            if not submission.unanswered:
-                submission.done.set_result(None)
+        pending = self._pending
+        for first, count, encoded in answers.results:
+            sent, result = pending[first], _decode_result(encoded)
+            outputs = self._read(sent, first, result)
+            submissions = sent.submissions[first - sent.id : first - sent.id + count]
+            for id in range(first, first + count):
+                del pending[id]
+            if self._mappings:
+                # A worker that died may have sent one for a larger part of the group.
+                self._mappings.pop(first, None)
+            if outputs is not None and count == 1:
+                submissions[0].answer(first, outputs, answers)
+            elif outputs is not None and _has_rows(outputs, count * sent.rows):
+                _share_out(outputs, sent.rows, first, submissions, answers)
+            else:
+                for submission in submissions:
+                    submission.reject(self._undelivered(result) if count == 1 else UNGROUPED)
+
+    def _read(self, sent: _Sent, first: int, result: Result) -> Tensors | None:
+        buffer: Array | None = None
+        start = 0
+        if result.place == "room":
+            buffer, start = sent.staged.slot, sent.room_start + (first - sent.id) * sent.room
+        elif result.place == "message":
+            buffer = np.frombuffer(bytearray(result.data), np.uint8)
+        elif result.place == "mapping":
+            self._take_mappings()
+            buffer = self._mappings.pop(first, None)
+        if buffer is None:
+            return None
+        outputs = {}
+        for t in result.outputs:
+            outputs[t.name] = read_tensor(buffer, t.datatype, t.shape, start + t.offset, t.size)
+        return outputs
 
     def reject(self, rejection: Rejection) -> None:
         for id in rejection.ids:
-            if repeat := self._repeats.pop(id, None):
-                repeat[0].reject(rejection)
-                self.return_berth(repeat[1])
-                continue
             self._mappings.pop(id, None)
-            submission = self._pending.pop(id)[0]
-            if not submission.done.done():
-                submission.done.set_result(rejection)
+            sent = self._pending.pop(id)
+            sent.submissions[id - sent.id].reject(rejection)
 
     def close(self) -> None:
         self._loop.remove_reader(self._chute)
@@ -197,14 +174,16 @@ class Jobs:
 
     def _keep(self, id: int, descriptor: int) -> None:
         """No room was set aside for this output, so only now can the limit apply to it."""
-        submission, slots = self._pending[id][0], self._slots
-        if submission.done.done():
+        sent, slots = self._pending[id], self._slots
+        submission, grouped = sent.submissions[id - sent.id], len(sent.submissions) > 1
+        if not submission.wake and not grouped:
             return
         if (
             submission.may_refuse
             and slots.outside + os.fstat(descriptor).st_size > slots.arena.size
         ):
-            submission.done.set_result(Rejection([], "refused", str(slots.full()), retry_after=1))
+            refusal = Rejection([], "refused", str(slots.full()), retry_after=1)
+            submission.reject(UNGROUPED if grouped else refusal)
         else:
             self._mappings[id] = self._map(descriptor)
 
@@ -219,3 +198,20 @@ class Jobs:
 
     def _count_outside(self, size: int) -> None:
         self._slots.outside += size
+
+
+def _has_rows(outputs: Tensors, rows: int) -> bool:
+    return all(array.shape[:1] == (rows,) for array in outputs.values())
+
+
+def _share_out(
+    outputs: Tensors, rows: int, first: int, submissions: Sequence[Submission], batch: Answers
+) -> None:
+    start = 0
+    for id, submission in enumerate(submissions, first):
+        # A plain loop: before Python 3.12, a comprehension costs a call.
+        own = {}
+        for name, array in outputs.items():
+            own[name] = array[start : start + rows]
+        submission.answer(id, own, batch)
+        start += rows

@@ -1,13 +1,25 @@
 """A served model as an ingress holds it."""
 
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, TypeVar
 
 from app.inference.plans import Plan, make_plan
 from app.models.entry import ServedModel
 from workers.tensors import Tensors
 
-_REMEMBERED_PLANS = 2048
+T = TypeVar("T")
+
+_REMEMBERED = 2048
+
+
+class Forms(dict[Hashable, Any]):
+    """What codecs have worked out from the shapes of requests, so that they need not again."""
+
+    def keep(self, form: Hashable, found: T) -> T:
+        if len(self) >= _REMEMBERED:
+            self.clear()
+        self[form] = found
+        return found
 
 
 class Model:
@@ -25,22 +37,22 @@ class Model:
         self.earliest_finish = 0.0
         # The latest deadline that its config.pbtxt allows; 0 where it sets none.
         self.time_limit = _time_limit(served)
-        # What the protocol's handler has learned of the small requests that keep coming.
-        self.repeats: dict[Hashable, Any] = {}
-        self.repeatable = self.entry.recipe is not None and not self.time_limit
-        self._all_outputs = tuple(served.signature.outputs)
+        self.forms = Forms()
+        self.all_outputs = tuple(served.signature.outputs)
         self._plans: dict[tuple[object, ...], Plan] = {}
 
     def plan(self, inputs: Tensors, wanted: tuple[str, ...] | None, halvings: int = 0) -> Plan:
         """Checks the shapes once, however often they come."""
         if halvings:
-            return make_plan(self.served, inputs, wanted or self._all_outputs, halvings)
-        form = (wanted, *[(name, a.shape, a.dtype) for name, a in inputs.items()])
+            return make_plan(self.served, inputs, wanted or self.all_outputs, halvings)
+        form: tuple[object, ...] = (wanted,)
+        for name, array in inputs.items():  # Before Python 3.12, a comprehension costs a call.
+            form += name, array.shape, array.dtype
         plan = self._plans.get(form)
         if plan is None:
-            if len(self._plans) >= _REMEMBERED_PLANS:
+            if len(self._plans) >= _REMEMBERED:
                 self._plans.clear()
-            plan = self._plans[form] = make_plan(self.served, inputs, wanted or self._all_outputs)
+            plan = self._plans[form] = make_plan(self.served, inputs, wanted or self.all_outputs)
         return plan
 
 

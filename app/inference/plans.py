@@ -1,11 +1,13 @@
 """What follows from a request's shapes alone: its lane, its parts and the room for its outputs."""
 
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass
 from hashlib import blake2b
 
 from app.inference import checks
 from app.models.entry import ServedModel
+from app.scheduling.costs import length_class
 from workers.arena import aligned
 from workers.findings import Findings
 from workers.placing import numbers_in_a_row
@@ -15,6 +17,10 @@ from workers.tensors import DATATYPES, Shape, Tensors, pack_strings
 SHORTEST_PART_SECONDS = 0.002
 # By this many of its smallest batches a model is efficient, and longer parts only block others.
 LAUNCHES_PER_PART = 20
+# With more bytes of inputs than this, a request costs more in copies than in bookkeeping.
+SMALL_BYTES = 32 * 1024
+# A request that runs longer than this may lose more by padding than it gains in a group.
+_PADDED_SECONDS = 1e-4
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +36,7 @@ class Cut:
 class Plan:
     # Equal for requests whose shapes can merge; None for one that must run alone.
     key: int | None
+    rows: int
     length: int
     cuts: tuple[Cut, ...]
     room: int
@@ -37,6 +44,10 @@ class Plan:
     datatypes: dict[str, str]
     # Its rows may be cut anywhere.
     divisible: bool
+    # Equal for small requests that may be stacked into one job; None for any other.
+    likeness: Hashable | None = None
+    # Of a slot, where it has a likeness.
+    size: int = 0
 
 
 def make_plan(
@@ -57,7 +68,7 @@ def make_plan(
         rows, length = findings.measure(shapes) if measurable else (1, 1)
         cut = Cut(0, rows, _room(findings, shapes, wanted))
         key = None if findings.independent_rows else digest(repr(sorted(shapes.items())).encode())
-        return Plan(key, length, (cut,), cut.room, wanted, datatypes, divisible=False)
+        return Plan(key, rows, length, (cut,), cut.room, wanted, datatypes, divisible=False)
 
     rows, length = findings.measure(shapes)
     step = math.ceil(_rows_per_part(served, rows, length) / 2**halvings)
@@ -67,9 +78,26 @@ def make_plan(
         part = shapes | {name: (count, *shapes[name][1:]) for name in by_row}
         cuts.append(Cut(start, count, _room(findings, part, wanted)))
     room = sum(cut.room for cut in cuts)
+    key = _shape_key(findings, shapes)
+    size = sum(array.nbytes for array in inputs.values())
+    stackable = len(by_row) == len(inputs) and "BYTES" not in datatypes.values()
+    likeness = None
+    if stackable and len(cuts) == 1 and size < SMALL_BYTES:
+        likeness = (served.load, key, rows, _like_lengths(served, rows, length), wanted)
     return Plan(
-        _shape_key(findings, shapes), length, tuple(cuts), room, wanted, datatypes, divisible=True
+        key, rows, length, tuple(cuts), room, wanted, datatypes, True, likeness, size + room
     )
+
+
+def _like_lengths(served: ServedModel, rows: int, length: int) -> int:
+    """Lengths for which this is equal are padded to their longest. A GPU's buckets do the same."""
+    cheap = served.timings and _seconds(served, rows, length) <= _PADDED_SECONDS
+    return -length_class(length) if cheap and served.findings.padding else length
+
+
+def _seconds(served: ServedModel, rows: int, length: int) -> float:
+    """At the best rate, because an interruption at warm-up only ever makes a timing longer."""
+    return rows * length * min(t.seconds / max(1, t.rows * t.length) for t in served.timings)
 
 
 def digest(*parts: bytes) -> int:
@@ -113,8 +141,7 @@ def _rows_per_part(served: ServedModel, rows: int, length: int) -> int:
     parts = math.ceil(rows / max(1, most))
     if served.timings:
         shortest = min(timing.seconds for timing in served.timings)
-        # The best rate, because an interruption at warm-up only ever makes a timing longer.
-        seconds = rows * length * min(t.seconds / max(1, t.rows * t.length) for t in served.timings)
+        seconds = _seconds(served, rows, length)
         longest = max(LAUNCHES_PER_PART * shortest, 5 * SHORTEST_PART_SECONDS)
         worthwhile = int(seconds / max(SHORTEST_PART_SECONDS, shortest / 2))
         parts = max(parts, math.ceil(seconds / longest), min(served.workers, worthwhile))

@@ -8,7 +8,6 @@ written, so no order of disconnects, deadlines and retries can free one that is 
 import gc
 from bisect import bisect
 from collections import deque
-from collections.abc import Callable
 from time import monotonic
 
 import numpy as np
@@ -34,10 +33,9 @@ class Slot(np.ndarray[tuple[int], np.dtype[np.uint8]]):
 
 
 class Full(Refused):
-    def __init__(self, arena_size: int, needed: int = 0) -> None:
+    def __init__(self, arena_size: int) -> None:
         text = f"the memory for requests in flight ({size_text(arena_size)}) is full"
         super().__init__(text, retry_after=1)
-        self.needed = needed
 
 
 class Slots:
@@ -49,8 +47,6 @@ class Slots:
         self.largest = arena.size - arena.size // 16
         # Bytes held for requests outside the arena, which count against it all the same.
         self.outside = 0
-        # Drops the slots that are kept only for speed: even a small one can split the arena.
-        self.free_spares: Callable[[], None] = lambda: None
         self._held = 0
         # The starts and ends of the free stretches, in turn.
         self._edges = [0, arena.size]
@@ -67,15 +63,13 @@ class Slots:
         offset = self._take(size)
         if offset is None:
             self.check_size(size)
-            self.free_spares()
-            offset = self._take(size)
         if offset is None and monotonic() > self._next_collection:
             # A traceback's reference cycle may be all that holds a slot.
             self._next_collection = monotonic() + 1
             gc.collect()
             offset = self._take(size)
         if offset is None:
-            raise self.full(size)
+            raise self.full()
         slot = Slot((size,), _BYTE, self.arena.memory, offset)
         slot.offset = offset
         slot.released = self._released
@@ -88,8 +82,8 @@ class Slots:
                 f"--memory leaves at most {size_text(self.largest)} for one"
             )
 
-    def full(self, needed: int = 0) -> Full:
-        return Full(self.arena.size, needed)
+    def full(self) -> Full:
+        return Full(self.arena.size)
 
     def offset_of(self, array: Array) -> int | None:
         """Where an array lies, if a worker can read it there."""

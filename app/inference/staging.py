@@ -9,7 +9,7 @@ import numpy as np
 
 from app.errors import Invalid
 from app.inference.model import Model
-from app.inference.plans import Cut, key_for
+from app.inference.plans import Cut, Plan, key_for
 from app.inference.slots import Slot, Slots
 from workers.arena import aligned
 from workers.messages import Placed
@@ -20,37 +20,19 @@ IN_PLACE_BYTES = 32 * 1024
 
 
 class Staged:
-    __slots__ = (
-        "_copies",
-        "_inputs",
-        "_slots",
-        "copied_bytes",
-        "key",
-        "outputs",
-        "placed",
-        "plan",
-        "slot",
-    )
+    __slots__ = ("_copies", "_inputs", "_slots", "copied_bytes", "key", "placed", "plan", "slot")
     slot: Slot
 
-    def __init__(
-        self,
-        slots: Slots,
-        model: Model,
-        inputs: Tensors,
-        wanted: tuple[str, ...] | None,
-        halvings: int = 0,
-    ) -> None:
-        """Checks the inputs and lays them out. Nothing is allocated yet."""
+    def __init__(self, slots: Slots, model: Model, plan: Plan, inputs: Tensors) -> None:
+        """Checks the values and lays them out. Nothing is allocated yet."""
         findings = model.findings
-        self.plan = plan = model.plan(inputs, wanted, halvings)
+        self.plan = plan
         self.key = key_for(plan, findings, inputs)
         self._slots = slots
         # Kept, since a worker may read them in place.
         self._inputs = tuple(inputs.values())
         self._copies: list[tuple[Placed, Array]] = []
         self.copied_bytes = 0
-        self.outputs: dict[int, Tensors] = {}
         if len(plan.cuts) == 1:
             self.placed = [self._lay_out(inputs)]
         else:
@@ -82,9 +64,8 @@ class Staged:
             tensor.offset += slot.offset
         self._copies.clear()
 
-    def join(self) -> Tensors:
+    def join(self, parts: list[Tensors]) -> Tensors:
         """The parts' outputs as one, in order."""
-        parts = [self.outputs[index] for index in range(len(self.placed))]
         joined = {}
         for name in self.plan.wanted:
             pieces = [part[name] for part in parts]

@@ -2,13 +2,29 @@
 
 from collections import Counter, defaultdict
 from time import monotonic
+from typing import Protocol
 
 import numpy as np
 
-from app.inference.call import Call
+from app.inference.model import Model
 from app.metrics.histogram import SECONDS
 from workers.messages import Ended
 from workers.tensors import Array
+
+
+class OpenCall(Protocol):
+    """What is counted of a call. `Lifetime` says what each is."""
+
+    label: Model | None
+    started: float
+    submitted: float
+    answered: float
+    run_seconds: float
+    rows: int
+    unseen: bool
+
+    def arm(self, now: float) -> None:
+        """Set a timer, if the deadline is near."""
 
 
 class _Account:
@@ -20,7 +36,7 @@ class _Account:
         # Five numbers for each answered request, left for NumPy to work through.
         self.times: list[float] = []
 
-    def summary(self, model: str, version: str) -> Ended:
+    def summary(self, model: Model) -> Ended:
         started, submitted, run, answered, ended = np.reshape(self.times, (-1, 5)).T
         # Parts that ran side by side took no longer than the request waited.
         run = np.minimum(run, answered - submitted)
@@ -33,7 +49,8 @@ class _Account:
         }
         counted = {stage: _counted(values) for stage, values in seconds.items()}
         outcomes = {"ok": len(started), **self.others}
-        return Ended(model, version, outcomes, self.rows, self.unseen, counted, self.failed_seconds)
+        name, version = model.name, model.version
+        return Ended(name, version, outcomes, self.rows, self.unseen, counted, self.failed_seconds)
 
 
 def _counted(seconds: Array) -> tuple[list[int], float]:
@@ -43,12 +60,12 @@ def _counted(seconds: Array) -> tuple[list[int], float]:
 
 class Accounts:
     def __init__(self) -> None:
-        self._accounts: defaultdict[tuple[str, str], _Account] = defaultdict(_Account)
+        self._accounts: defaultdict[Model, _Account] = defaultdict(_Account)
 
-    def record(self, call: Call, outcome: str) -> None:
+    def record(self, call: OpenCall, outcome: str) -> None:
         if call.label is None:
             return  # A name that no model has must not create a series.
-        account = self._accounts[call.label.name, call.label.version]
+        account = self._accounts[call.label]
         now = monotonic()
         if outcome == "ok":
             account.rows += call.rows
@@ -61,6 +78,6 @@ class Accounts:
             account.failed_seconds += now - call.started
 
     def take(self) -> list[Ended]:
-        ended = [account.summary(*key) for key, account in self._accounts.items()]
+        ended = [account.summary(model) for model, account in self._accounts.items()]
         self._accounts.clear()
         return ended

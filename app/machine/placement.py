@@ -50,9 +50,9 @@ def plan(
         return Placement(seats, http_workers or ingresses, tuple(sorted(cores.allowed)))
     seats = _gpu_seats(cores, [gpus[n % len(gpus)] for n in range(workers or len(gpus))])
     left = set(cores.allowed).difference(*(seat.cores for seat in seats))
-    # One of the cores that are left is the scheduler's.
+    # One of the cores that are left is the scheduler's. Sixteen ingresses outrun a worker's thread.
     spare = cores.count - sum(seat.threads for seat in seats) - 1
-    ingresses = max(1, min(spare, 8 * len(gpus), 32))
+    ingresses = max(1, min(spare, 16 * len(gpus), 32))
     return Placement(seats, http_workers or ingresses, tuple(sorted(left or cores.allowed)))
 
 

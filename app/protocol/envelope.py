@@ -19,7 +19,7 @@ class InputParameters(Struct, gc=False):
 class Input(Struct, gc=False):
     name: str
     datatype: str
-    shape: list[Size]
+    shape: tuple[Size, ...]
     data: Raw = Raw()
     parameters: InputParameters | None = None
 

@@ -1,8 +1,9 @@
 """The seam between HTTP and the handlers: a whole request in, a whole reply out."""
 
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
-from typing import TypeAlias
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any, TypeAlias
+
+from msgspec import Struct
 
 from app.inference.call import Call
 
@@ -10,8 +11,7 @@ JSON = b"application/json"
 BINARY = b"application/octet-stream"
 
 
-@dataclass(slots=True)
-class Request:
+class Request(Struct):
     # The model and version in the path, percent-decoded, where the route has them.
     model: str
     version: str | None
@@ -23,15 +23,16 @@ class Request:
     call: Call
 
 
-@dataclass(slots=True)
-class Reply:
-    """Always a 200: a handler raises a RequestError for anything else."""
-
+class Reply(Struct, gc=False):
     # Written one after another, with no copy. A memoryview must be of single bytes.
     chunks: Sequence[bytes | memoryview]
     content_type: bytes = JSON
     # Further header lines, each ending in CRLF.
     headers: bytes = b""
+    # A handler raises a RequestError for any other.
+    status: int = 200
 
 
-Handler: TypeAlias = Callable[[Request], Awaitable[Reply]]
+# It has no task until it awaits something other than a model. Before `asyncio.timeout` or a
+# TaskGroup, which need one, `await asyncio.sleep(0)`.
+Handler: TypeAlias = Callable[[Request], Coroutine[Any, Any, Reply]]

@@ -1,8 +1,10 @@
 """POST /v2/models/{name}/infer: the Open Inference Protocol, with Triton's extensions."""
 
 import asyncio
+from functools import lru_cache
 from typing import Any, TypeAlias
 
+import numpy as np
 import orjson
 
 from app.errors import Invalid
@@ -14,8 +16,7 @@ from app.protocol.documents import Lifted, Misshapen, read_document, resolve
 from app.protocol.envelope import ENVELOPE, Envelope, Input, Output
 from app.protocol.exchange import BINARY, Reply, Request
 from app.protocol.ports import check_complete, count_values, from_graph, to_graph, unknown_input
-from app.protocol.reading import read_long_values
-from app.protocol.repeats import MOST_BODY_BYTES, Answered, remember
+from app.protocol.reading import MISFITS, SHORT_BYTES, Packer, packer, read_long_values
 from app.protocol.wording import clip, listed, quoted, shown
 from app.protocol.writing import (
     SLICE_VALUES,
@@ -23,13 +24,11 @@ from app.protocol.writing import (
     write_long_values,
     write_values,
 )
-from workers.tensors import DATATYPES, Array, Tensors
+from workers.tensors import DATATYPES, Array, Shape, Tensors
 
 _HEADER_LENGTH = b"inference-header-content-length"
 _NO_BYTES = memoryview(b"")
 _NO_SHARED_MEMORY = "names a shared memory region, which this server does not support"
-# JSON never holds a NUL byte, so one can mark where a long output's pieces belong.
-_GAP = orjson.Fragment(b"\0")
 
 # For each output to return: whether in binary, and how many classes (0 for the tensor itself).
 Wanted: TypeAlias = dict[str, tuple[bool, int]]
@@ -61,7 +60,7 @@ async def infer(request: Request) -> Reply:
             call.set_timeout(envelope.parameters.timeout / 1e6)
         call.refuse_if_hopeless(model)
         request_id, wanted = envelope.id, _wanted(envelope, signature)
-        inputs = await _read_inputs(envelope.inputs, lifted, tail, signature)
+        inputs = await _read_inputs(envelope.inputs, lifted, tail, model)
     rows = _count_rows(inputs, model, signature.max_rows) if signature.max_rows else 0
     for name, array in inputs.items():
         if (port := signature.inputs[name]).graph_shape is not None:
@@ -73,11 +72,7 @@ async def infer(request: Request) -> Reply:
     if rows:
         # Triton's statistics count these rows, also where the scheduler sees one indivisible job.
         call.rows = rows
-    reply = await _reply(model, request_id, outputs, wanted)
-    body = request.body
-    if model.repeatable and isinstance(body, bytes) and len(body) <= MOST_BODY_BYTES:
-        remember(model, Answered(body, length, inputs, outputs, reply, call.rows))
-    return reply
+    return await _reply(model, request_id, outputs, wanted)
 
 
 def _advised(error: Invalid, model: Model, unframed: bytes | memoryview) -> Invalid:
@@ -130,36 +125,49 @@ def _form(output: Output, port: Port, binary: bool) -> tuple[bool, int]:
 
 
 async def _read_inputs(
-    tensors: list[Input], lifted: Lifted, tail: memoryview, signature: Signature
+    tensors: list[Input], lifted: Lifted, tail: memoryview, model: Model
 ) -> Tensors:
     inputs: Tensors = {}
     for tensor in tensors:
-        name = tensor.name
-        port = signature.inputs.get(name)
-        if port is None or tensor.datatype != port.datatype or name in inputs:
-            raise _misfit(tensor, signature)
-        count = count_values(tensor.shape, port)
-        size = _binary_size(tensor, len(tail)) if tensor.parameters or not tensor.data else None
+        name, data = tensor.name, tensor.data
+        form = model.forms.get((name, tensor.datatype, tensor.shape))
+        if form is None or name in inputs:
+            form = _check_form(tensor, model, inputs)
+        port, count, short = form
+        if short and len(data) <= SHORT_BYTES and not (lifted or tensor.parameters):
+            shape, dtype, pack, decode = short
+            try:
+                inputs[name] = np.ndarray(shape, dtype, pack(*decode(data)))
+                continue
+            except MISFITS:
+                pass
+        size = _binary_size(tensor, len(tail)) if tensor.parameters or not data else None
         if size is None:
-            data = resolve(tensor.data, lifted) if lifted else tensor.data
-            values = await read_long_values(data, name, port.datatype, count)
+            values = await read_long_values(resolve(data, lifted), name, port.datatype, count)
+        elif port.datatype == "BYTES":
+            values, tail = await read_strings(tail[:size], port), tail[size:]
         else:
-            packed, tail = tail[:size], tail[size:]
-            if port.datatype == "BYTES":
-                values = await read_strings(packed, port)
-            else:
-                values = read_numbers(packed, port, count)
+            values, tail = read_numbers(tail[:size], port, count), tail[size:]
         if len(values) != count:
             raise Invalid(
                 f"input {quoted(name)} expects {clip(str(count))} values for its shape "
                 f"{shown(tensor.shape)}, got {len(values)}"
             )
         inputs[name] = values.reshape(tensor.shape)
-    if len(inputs) < len(signature.inputs):
-        check_complete(inputs, signature)
+    if len(inputs) < len(model.signature.inputs):
+        check_complete(inputs, model.signature)
     if tail:
         raise Invalid(f"the body has {len(tail)} bytes more than its binary_data_size values claim")
     return inputs
+
+
+def _check_form(tensor: Input, model: Model, earlier: Tensors) -> tuple[Port, int, Packer | None]:
+    """What follows from an input's name, datatype and shape: its port, and its count of values."""
+    port = model.signature.inputs.get(tensor.name)
+    if port is None or tensor.datatype != port.datatype or tensor.name in earlier:
+        raise _misfit(tensor, model.signature)
+    found = port, count_values(tensor.shape, port), packer(tensor.shape, port.datatype)
+    return model.forms.keep((tensor.name, tensor.datatype, tensor.shape), found)
 
 
 def _misfit(tensor: Input, signature: Signature) -> Invalid:
@@ -214,38 +222,41 @@ def _count_rows(inputs: Tensors, model: Model, most: int) -> int:
 
 async def _reply(model: Model, request_id: str | None, outputs: Tensors, wanted: Wanted) -> Reply:
     signature = model.signature
-    described: list[dict[str, Any]] = []
+    start = b'{"id":%b,' % orjson.dumps(request_id) if request_id else b"{"
+    text: list[bytes | memoryview] = [start, _about_model(model.name, model.version)]
     blobs: list[bytes | memoryview] = []
-    long: list[Array] = []
     for name, (binary, top) in wanted.items():
         array, port = outputs[name], signature.outputs[name]
         if port.graph_shape is not None:
             array = from_graph(array, port)
-        if top and array.size <= SLICE_VALUES // 4:
-            array = classify(array, port, top, signature.batched)
-        elif top:
-            array = await asyncio.to_thread(classify, array, port, top, signature.batched)
-        described.append({"name": name, "datatype": DATATYPES[array.dtype], "shape": array.shape})
+        if top:
+            array = await _classes(array, port, top, signature.batched)
+        about = _about_output(name, array.dtype, array.shape)
         if binary:
             blobs.append(await write_binary(array))
-            described[-1]["parameters"] = {"binary_data_size": len(blobs[-1])}
+            text += about, b'"parameters":{"binary_data_size":%d}' % len(blobs[-1]), b"},"
         elif array.size <= SLICE_VALUES:
-            described[-1]["data"] = orjson.Fragment(write_values(array.ravel()))
+            text += about, b'"data":', write_values(array.ravel()), b"},"
         else:
-            described[-1]["data"] = _GAP
-            long.append(array.ravel())
-    document = {"model_name": model.name, "model_version": model.version, "outputs": described}
-    head = orjson.dumps({"id": request_id, **document} if request_id else document)
-    chunks = await _fill_gaps(head, long) if long else [head]
+            text += about, b'"data":', *await write_long_values(array.ravel()), b"},"
+    text[-1] = b"}]}"
     if not blobs:
-        return Reply(chunks)
-    header = b"inference-header-content-length: %d\r\n" % sum(map(len, chunks))
-    return Reply([*chunks, *blobs], BINARY, header)
+        return Reply(text)
+    head = b"".join(text)
+    return Reply([head, *blobs], BINARY, b"inference-header-content-length: %d\r\n" % len(head))
 
 
-async def _fill_gaps(head: bytes, arrays: list[Array]) -> list[bytes | memoryview]:
-    first, *rest = head.split(b"\0")
-    chunks: list[bytes | memoryview] = [first]
-    for array, after in zip(arrays, rest, strict=True):
-        chunks += [*await write_long_values(array), after]
-    return chunks
+async def _classes(array: Array, port: Port, top: int, batched: bool) -> Array:
+    if array.size <= SLICE_VALUES // 4:
+        return classify(array, port, top, batched)
+    return await asyncio.to_thread(classify, array, port, top, batched)
+
+
+@lru_cache(1024)
+def _about_model(name: str, version: str) -> bytes:
+    return orjson.dumps({"model_name": name, "model_version": version})[1:-1] + b',"outputs":['
+
+
+@lru_cache(4096)
+def _about_output(name: str, dtype: np.dtype[Any], shape: Shape) -> bytes:
+    return orjson.dumps({"name": name, "datatype": DATATYPES[dtype], "shape": shape})[:-1] + b","

@@ -7,7 +7,6 @@ inputs that have no batch axis, and the model has a batch axis at all.
 import asyncio
 import re
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import TypeVar
 
 import msgspec
@@ -35,8 +34,7 @@ _VALUES = msgspec.json.Decoder(list[Raw])
 _OBJECTS = msgspec.json.Decoder(list[dict[str, Raw]])
 
 
-@dataclass(slots=True)
-class Feed:
+class Feed(msgspec.Struct):
     # Which of the request's rows it holds.
     rows: Sequence[int]
     # In the graph's shapes.

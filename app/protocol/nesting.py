@@ -13,9 +13,9 @@ from app.protocol.ports import MAX_RANK
 from app.protocol.reading import SHORT_BYTES, SLICE_BYTES, read_flat, read_long_values, read_values
 from workers.tensors import Array, Shape
 
-_ALL_BUT_STRUCTURE = bytes(set(range(256)) - set(b"[]{},"))
+ALL_BUT_STRUCTURE = bytes(set(range(256)) - set(b"[]{},"))
 _STEPS = bytes.maketrans(b"[{]},", b"\1\1\xff\xff\0")
-_BLANK_BRACKETS = bytes.maketrans(b"[]", b"  ")
+BLANK_BRACKETS = bytes.maketrans(b"[]", b"  ")
 
 
 async def read_nested(text: Text, port: Port) -> Array | None:
@@ -25,9 +25,9 @@ async def read_nested(text: Text, port: Port) -> Array | None:
         return read_values(b"[%b]" % bytes(view), port.name, port.datatype).reshape(())
     if len(view) < SHORT_BYTES and port.datatype != "BYTES":
         short = bytes(view)
-        structure = short.translate(None, _ALL_BUT_STRUCTURE)
+        structure = short.translate(None, ALL_BUT_STRUCTURE)
         if shape := _short_shape(structure, structure.count(b",") + 1):
-            flat = b"[%b]" % short.translate(_BLANK_BRACKETS)
+            flat = b"[%b]" % short.translate(BLANK_BRACKETS)
             # An empty list or a wrong value is left for the general way to find.
             if (values := read_flat(flat, port.datatype)) is not None and len(values):
                 return values.reshape(shape)
@@ -65,7 +65,7 @@ async def _structure(text: memoryview) -> AsyncIterator[bytes]:
             parts = piece.split(b'"')
             piece = b"".join(parts[in_string::2])
             in_string ^= len(parts) % 2 == 0
-        yield piece.translate(None, _ALL_BUT_STRUCTURE)
+        yield piece.translate(None, ALL_BUT_STRUCTURE)
 
 
 def _shape(structure: bytes, count: int) -> Shape | None:

@@ -4,8 +4,8 @@ import asyncio
 import json
 import math
 import struct
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -14,7 +14,7 @@ import simdjson
 from app.errors import Invalid
 from app.protocol.documents import TOO_DEEP, Text, explain
 from app.protocol.wording import clip, near, quoted
-from workers.tensors import DTYPES, Array
+from workers.tensors import DTYPES, Array, Shape
 
 # About a third of a millisecond of parsing, after which other requests get a turn.
 SLICE_BYTES = 1 << 17
@@ -43,6 +43,7 @@ _KINDS: dict[str, type] = {
 _EXPECTED = {int: "integers", float: "numbers", bool: "true or false", str: "strings"}
 FLAT = {name: msgspec.json.Decoder(list[kind]) for name, kind in _KINDS.items()}  # type: ignore[valid-type]
 _PARSER = simdjson.Parser()
+MISFITS = (ValueError, OverflowError, struct.error)
 
 
 def read_flat(text: Text, datatype: str) -> Array | None:
@@ -54,9 +55,29 @@ def read_flat(text: Text, datatype: str) -> Array | None:
             return np.frombuffer(struct.pack(f"<{len(values)}{code}", *values), DTYPES[datatype])
         if datatype in ("BOOL", "BYTES"):
             return np.array(FLAT[datatype].decode(text), DTYPES[datatype])
-    except (ValueError, OverflowError, struct.error):
+    except MISFITS:
         pass
     return None
+
+
+class Packer(NamedTuple):
+    """As `read_flat` for one shape: `np.ndarray(shape, dtype, pack(*decode(text)))`.
+
+    That raises one of MISFITS for values that are unusual, wrong or miscounted.
+    """
+
+    shape: Shape
+    dtype: np.dtype[Any]
+    pack: Callable[..., bytes]
+    decode: Callable[[Text], list[Any]]
+
+
+def packer(shape: Shape, datatype: str) -> Packer | None:
+    count = math.prod(shape)
+    if datatype not in FORMATS or not 0 < count < SHORT_BYTES:
+        return None
+    pack = struct.Struct(f"<{count}{FORMATS[datatype]}").pack
+    return Packer(shape, DTYPES[datatype], pack, FLAT[datatype].decode)
 
 
 def read_values(text: Text, name: str, datatype: str) -> Array:

@@ -4,14 +4,17 @@ import asyncio
 import json
 
 import msgspec
+import numpy as np
 
 from app.errors import Invalid
 from app.inference.model import Model
 from app.protocol.documents import Misshapen, explain, read_document
 from app.protocol.exchange import Reply, Request
-from app.protocol.instances import check_count, read_instances
+from app.protocol.instances import Feed, check_count, read_instances
+from app.protocol.nesting import ALL_BUT_STRUCTURE, BLANK_BRACKETS
 from app.protocol.predictions import write_predictions
-from app.protocol.reading import SLICE_BYTES, read_plain
+from app.protocol.reading import MISFITS, SHORT_BYTES, SLICE_BYTES, packer, read_plain
+from workers.tensors import DATATYPES
 
 
 class Body(msgspec.Struct, gc=False):
@@ -34,18 +37,38 @@ async def predict(request: Request) -> Reply:
     except Misshapen as error:
         tensors = f'/v2/models/{model.name}/infer takes {{"inputs": [TENSOR, ...]}}'
         raise Invalid(f"{error}; {_FORM}, and {tensors}") from None
-    feeds = await read_instances(body.instances, signature, model.findings.shared_inputs, lifted)
-    if not feeds:
-        return Reply([b'{"predictions":[]}'])
-    wanted = tuple(signature.outputs)
+    text, structure, feeds = body.instances, None, None
+    if len(text) <= SHORT_BYTES and not lifted:
+        structure = (short := bytes(text)).translate(None, ALL_BUT_STRUCTURE)
+        if form := model.forms.get(structure):
+            name, rows, (shape, dtype, pack, decode) = form
+            try:
+                values = pack(*decode(b"[%b]" % short.translate(BLANK_BRACKETS)))
+                feeds = [Feed(rows, {name: np.ndarray(shape, dtype, values)})]
+            except MISFITS:
+                pass
+    if feeds is None:
+        feeds = await read_instances(text, signature, model.findings.shared_inputs, lifted)
+        if structure:
+            _keep_form(model, structure, feeds)
     if len(feeds) == 1:
-        results = [await call.infer(model, feeds[0].tensors, wanted)]
+        results = [await call.infer(model, feeds[0].tensors, model.all_outputs)]
+    elif feeds:
+        results = await call.infer_all(model, [feed.tensors for feed in feeds], model.all_outputs)
     else:
-        results = await call.infer_all(model, [feed.tensors for feed in feeds], wanted)
+        return Reply([b'{"predictions":[]}'])
     if signature.max_rows:
         call.rows = sum(len(feed.rows) for feed in feeds)
-    pieces = [b'{"predictions":', *await write_predictions(feeds, results, signature), b"}"]
-    return Reply(pieces if len(pieces) > 3 else [b"".join(pieces)])
+    return Reply([b'{"predictions":', *await write_predictions(feeds, results, signature), b"}"])
+
+
+def _keep_form(model: Model, structure: bytes, feeds: list[Feed]) -> None:
+    """Bare rows of numbers that have the same brackets and commas will make the same feed."""
+    if len(feeds) == 1 and feeds[0].stacked and b"{" not in structure:
+        ((name, array),) = feeds[0].tensors.items()
+        short = packer(array.shape, DATATYPES[array.dtype])
+        if short and array.size == structure.count(b",") + 1:
+            model.forms.keep(structure, (name, feeds[0].rows, short))
 
 
 async def _predict_with_pipeline(request: Request, model: Model) -> Reply:

@@ -38,14 +38,16 @@ def judge(model: Model, parts: list[Request], now: float) -> Refusal | None:
     best = min(serving, key=lambda p: max(p.worker.free_at, now) + p.cautious(rows, length))
     margin, launch = best.costs.margin, best.costs.launch + best.worker.trip
     backlog = max(0.0, model.lanes.backlog) / len(serving)
-    own = sum(part.work for part in parts) / len(serving) if len(parts) > 1 else 0.0
+    several = len(parts) > 1 or largest.members > 1
+    own = sum(part.work for part in parts) / len(serving) if several else 0.0
     # Its own length is not added to the backlog, or overload would shut out long rows.
     behind_queue = free + (backlog + own + launch) * margin
     alone = max(best.worker.free_at - now, 0.0) + best.cautious(rows, length)
     wait, allowed = max(behind_queue, alone), parts[0].deadline - now
     if wait <= allowed:
         return None
-    if allowed > 0 and not model.lanes.backlog and _worth_a_try(best, wait / margin, allowed, now):
+    may_probe = allowed > 0 and not model.lanes.backlog and largest.members == 1
+    if may_probe and _worth_a_try(best, wait / margin, allowed, now):
         for part in parts:
             part.probe = True
         return None

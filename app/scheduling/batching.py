@@ -76,6 +76,9 @@ def _form(lane: Lane, placement: Placement, seconds: float, now: float) -> list[
     limit = _row_limit(placement, group[-1].longest, seconds)
     # A second batch is formed early, and so misses later arrivals. It must be worth a launch.
     enough = min(limit, worker.flights[-1].weight) if worker.flights else 0
+    if enough and placement.depth == 1:
+        # It overlaps nothing but the round trip, which is worth no smaller batch.
+        enough = limit
     if enough and sum(each.rows for each in group) < enough:
         return []
     batch = _select(group, placement, limit, max(now, worker.free_at))

@@ -22,6 +22,8 @@ __all__ = ["Batch", "Policy", "Refusal", "Request", "Scheduler"]
 
 # A model limits its neighbours' batches for this long after its last request.
 _RECENT_SECONDS = 2.0
+# However long the round trip, a worker holds no more batches than this.
+MOST_IN_FLIGHT = 4
 
 
 class Scheduler:
@@ -36,7 +38,9 @@ class Scheduler:
         self._expired: list[Request] = []
         self._offered = OfferedWork()
         self._turns = count()
-        self._deepest = 1
+        self._batch_ids = count(1)
+        # Every batch that a worker holds, by id.
+        self._in_flight: dict[int, Flight] = {}
         self._changed = False
         self._wake_at = inf
         # No worker is expected to be busy beyond this time.
@@ -67,7 +71,7 @@ class Scheduler:
         depth: int = 1,
         buckets: Iterable[tuple[int, int]] = (),
     ) -> None:
-        """The model is loaded on the worker, which may hold `depth` of its batches at once.
+        """The model is loaded on the worker, which works on `depth` of its batches at once.
 
         `buckets` are the (rows, length) shapes that the worker rounds a batch up to.
         """
@@ -82,7 +86,6 @@ class Scheduler:
         host.placements[model] = placement
         state.placements.append(placement)
         state.forget()
-        self._deepest = max(self._deepest, depth)
         self._changed = True
 
     def add_buckets(self, model: int, worker: int, timings: list[tuple[int, int, float]]) -> None:
@@ -115,15 +118,54 @@ class Scheduler:
         for placement in host.placements.values():
             placement.model.placements.remove(placement)
         self._changed = True
-        return [_land(host).batch for _ in range(len(host.flights))]
+        return [self._land(flight.batch.id).batch for flight in list(host.flights)]
+
+    def largest_group(self, model: int, rows: int, length: int) -> int:
+        """How many requests of this shape may be queued as one job."""
+        return self._models[model].largest_group(rows, length)
 
     def admit(self, requests: list[Request], now: float, may_refuse: bool) -> Refusal | None:
-        """Queue the parts of one request, all or none. They share a model and a deadline."""
-        deadline = requests[0].deadline
+        """Queue the parts of one request, all or none. They share a model and a deadline.
+
+        A group that is refused has not counted as offered: offer its members one by one.
+        """
+        deadline, members = requests[0].deadline, requests[0].members
         model = self._models[requests[0].model]
         model.timeout = deadline - now
         if now >= model.stale_at:
             self._refresh(model, now)
+        price, alone = self._price(model, requests, now)
+        lanes, most, refusal = model.lanes, model.policy.max_requests, None
+        # Most requests are so far from their deadline that a crude bound settles it.
+        bound = 2.0 * (lanes.backlog + alone)
+        if may_refuse and most is not None and lanes.count >= most:
+            refusal = admission.full_queue(model, now)
+        elif now + bound > deadline or self._all_free_at + bound > deadline:
+            refusal = admission.judge(model, requests, now)
+        if refusal and members > 1:
+            return refusal
+        self._offered.add(price, now)
+        price /= members
+        model.mean_price += (price - model.mean_price) / 32.0 if model.mean_price else price
+        if refusal and may_refuse:
+            return refusal
+        for request in requests:
+            lanes.add(request)
+        self._changed = True
+        return None
+
+    def requeue(self, requests: list[Request], now: float) -> None:
+        """Queue members of a group that was admitted, and has been taken out and cut up."""
+        for request in requests:
+            if model := self._models.get(request.model):
+                self._price(model, [request], now)
+                model.lanes.add(request)
+            else:
+                self._expired.append(request)
+        self._changed = True
+
+    def _price(self, model: Model, requests: list[Request], now: float) -> tuple[float, float]:
+        """Sets each one's work. Returns their price, and their time if each row ran alone."""
         price = alone = 0.0
         for request in requests:
             request.weight = rows = request.rows or 1
@@ -132,21 +174,7 @@ class Scheduler:
             request.work = rows * quote.work + self._request_seconds
             price += rows * quote.price + self._request_seconds
             alone += rows * quote.alone
-        self._offered.add(price, now)
-        model.mean_price += (price - model.mean_price) / 32.0 if model.mean_price else price
-        lanes, most = model.lanes, model.policy.max_requests
-        if may_refuse and most is not None and lanes.count >= most:
-            return admission.full_queue(model, now)
-        # Most requests are so far from their deadline that a crude bound settles it.
-        bound = 2.0 * (lanes.backlog + alone)
-        if now + bound > deadline or self._all_free_at + bound > deadline:
-            refusal = admission.judge(model, requests, now)
-            if refusal and may_refuse:
-                return refusal
-        for request in requests:
-            lanes.add(request)
-        self._changed = True
-        return None
+        return price, alone
 
     def offer_unseen(self, model: int, count: int, now: float) -> None:
         """Count requests that were refused undecoded, at the price of a recent one."""
@@ -179,7 +207,7 @@ class Scheduler:
                 self._expired += group
                 continue
             for request in group:
-                request.place = group
+                request.place, request.weight = group, request.rows or 1
             model.retrying += len(group)
             queued.append(group)
         if last:
@@ -196,10 +224,12 @@ class Scheduler:
         batches = []
         # Every idle worker is served before any gets a second batch.
         workers = self._workers.values()
-        for held in range(self._deepest):
+        for held in range(MOST_IN_FLIGHT):
+            if not self._retries and not self._has_queued():
+                break
             for worker in workers:
                 flights = worker.flights
-                if len(flights) != held or worker.paused or (held and flights[-1].depth <= held):
+                if len(flights) != held or worker.paused or (held and flights[-1].alone):
                     continue
                 if batch := self._next_batch(worker, now):
                     batches.append(batch)
@@ -210,11 +240,29 @@ class Scheduler:
         """When `schedule` is due though nothing happens. Only a model's delay asks for that."""
         return None if self._wake_at == inf else self._wake_at
 
-    def finish(self, worker: int, seconds: float | None, now: float) -> Batch:
-        """The worker's oldest batch is back. `seconds` is None where it shows no typical cost."""
-        host = self._workers[worker]
-        landed = _land(host)
-        batch, placement = landed.batch, landed.placement
+    def batch(self, batch_id: int) -> Batch:
+        """One that a worker holds."""
+        return self._in_flight[batch_id].batch
+
+    def oldest(self, worker: int) -> tuple[Batch, float] | None:
+        """The batch that a worker is running, and since when it has had the device to itself."""
+        host = self._workers.get(worker)
+        if not host or not host.flights:
+            return None
+        return host.flights[0].batch, max(host.flights[0].sent, host.finished_at)
+
+    def finish(
+        self, batch_id: int, seconds: float | None, now: float, ended: float | None = None
+    ) -> Batch:
+        """A batch is back, which the worker `ended` a moment ago.
+
+        `seconds` is None where it shows no typical cost.
+        """
+        landed = self._land(batch_id)
+        batch, placement, host = landed.batch, landed.placement, landed.placement.worker
+        if ended is not None:
+            # The way there takes about as long as the way back.
+            host.learn_round_trip(2 * (now - ended))
         if seconds is not None:
             host.learn_trip(now - max(landed.sent, host.finished_at) - seconds)
             shape = landed.weight, batch.length or 1, len(batch.requests)
@@ -236,13 +284,18 @@ class Scheduler:
             model.shrink((batch.rows or 1) * (batch.length or 1), model.stale_at)
 
     def pending(self, model: int) -> int:
-        """Requests queued or running."""
+        """Jobs queued or running."""
         state = self._models.get(model)
         return state.lanes.count + state.retrying + state.running if state else 0
 
     def queue_depth(self, model: int) -> int:
+        """Requests queued, each member of a group included."""
         state = self._models.get(model)
-        return state.lanes.count + state.retrying if state else 0
+        if state is None:
+            return 0
+        return state.retrying + sum(
+            r.members for lane in state.lanes.by_wait for r in lane.requests
+        )
 
     def predicted_wait(self, model: int, now: float) -> float:
         """How long a request that arrives now would wait before it runs."""
@@ -262,6 +315,9 @@ class Scheduler:
         }
         self._active[model.number] = model
 
+    def _has_queued(self) -> bool:
+        return any(model.lanes.count for model in self._active.values())
+
     def _next_batch(self, worker: Worker, now: float) -> Batch | None:
         while self._retries and (group := self._first_retry(worker)):
             if worker.flights:
@@ -275,7 +331,7 @@ class Scheduler:
                 hopeless = batching.is_hopeless(request, placement, now)
                 (self._expired if hopeless else requests).append(request)
             if requests:
-                return self._send(placement, requests, now, depth=1)
+                return self._send(placement, requests, now, alone=True)
         return self._from_lanes(worker, now)
 
     def _first_retry(self, worker: Worker) -> list[Request] | None:
@@ -288,7 +344,7 @@ class Scheduler:
         placements = []
         for number, model in self._active.items():
             placement = worker.placements.get(number) if model.lanes.count else None
-            if placement and placement.depth > held:
+            if placement and (_overlaps(placement, held) or worker.would_idle(now)):
                 placements.append(placement)
         if len(placements) > 1:
             placements.sort(key=lambda placement: next(iter(placement.model.lanes.by_wait)).turn)
@@ -297,7 +353,7 @@ class Scheduler:
             requests, wake_at = batching.take(placement, seconds, now, self._expired)
             self._wake_at = min(self._wake_at, wake_at)
             if requests:
-                return self._send(placement, requests, now, placement.depth)
+                return self._send(placement, requests, now, alone=False)
         return None
 
     def _neighbourly_seconds(self, placement: Placement, now: float) -> float:
@@ -310,7 +366,9 @@ class Scheduler:
         # A neighbour's one impossible deadline must not end batching altogether.
         return max(seconds, 3 * placement.costs.launch)
 
-    def _send(self, placement: Placement, requests: list[Request], now: float, depth: int) -> Batch:
+    def _send(
+        self, placement: Placement, requests: list[Request], now: float, alone: bool
+    ) -> Batch:
         model, worker, costs = placement.model, placement.worker, placement.costs
         rows = weight = length = 0
         for request in requests:
@@ -320,17 +378,26 @@ class Scheduler:
                 length = request.length
         predicted = costs.typical(weight, length or 1, len(requests))
         timed = costs.curve is not None
-        batch = Batch(worker.number, model.number, requests, rows, length, predicted, timed)
+        id = next(self._batch_ids)
+        batch = Batch(worker.number, model.number, requests, rows, length, predicted, timed, id)
         worker.free_at = max(worker.free_at, now + worker.trip) + predicted
         self._all_free_at = max(self._all_free_at, worker.free_at)
-        worker.flights.append(Flight(batch, placement, now, weight, depth))
+        flight = self._in_flight[id] = Flight(batch, placement, now, weight, alone)
+        worker.flights.append(flight)
         model.running += len(requests)
         model.running_rows += weight
         return batch
 
+    def _land(self, batch_id: int) -> Flight:
+        flight = self._in_flight.pop(batch_id)
+        placement = flight.placement
+        placement.worker.flights.remove(flight)
+        placement.model.running -= len(flight.batch.requests)
+        placement.model.running_rows -= flight.weight
+        return flight
 
-def _land(worker: Worker) -> Flight:
-    flight = worker.flights.popleft()
-    flight.placement.model.running -= len(flight.batch.requests)
-    flight.placement.model.running_rows -= flight.weight
-    return flight
+
+def _overlaps(placement: Placement, held: int) -> bool:
+    """Whether the worker could start on a further batch at once."""
+    flights = placement.worker.flights
+    return not held or held < min(placement.depth, flights[-1].placement.depth)

@@ -19,21 +19,26 @@ LAUNCHES_PER_BATCH = 20
 _REFRESH_SECONDS = 0.5
 # After running out of memory, the limit grows back by a quarter this often.
 _RECOVERY_SECONDS = 30.0
+# A worker gets a batch beyond its runner's depth only to save more than this share of its time.
+_TOLERATED_IDLING = 0.1
+# A job of several requests cannot be cut to fit a batch, so it may take this long at most.
+_GROUP_SECONDS = 5e-4
 
 
-class Flight(Struct):
+class Flight(Struct, eq=False):
     batch: Batch
     placement: "Placement"
     sent: float
     weight: int
-    # Batches that the worker may hold, this one included.
-    depth: int
+    # A retry has its worker to itself.
+    alone: bool
 
 
 @dataclass(slots=True, eq=False)
 class Worker:
     number: int
     paused: bool = True
+    # Oldest first.
     flights: deque[Flight] = field(default_factory=deque)
     placements: dict[int, "Placement"] = field(default_factory=dict)
     # When its batches should all be back; in the past if it has none.
@@ -41,6 +46,18 @@ class Worker:
     finished_at: float = -inf
     # What a batch takes beyond its service time: the pipes, and both ends waking up.
     trip: float = 0.0
+    # From a batch's end until another could be there. Batches that wait on the worker hide it.
+    round_trip: float = 0.0
+
+    def learn_round_trip(self, seconds: float) -> None:
+        self.round_trip += (min(seconds, 4 * self.round_trip + 5e-4) - self.round_trip) / 10
+
+    def would_idle(self, now: float) -> bool:
+        """Whether its batches leave it with nothing to do for a good part of its time."""
+        oldest, *behind = [flight.batch.predicted for flight in self.flights]
+        idle = self.round_trip - sum(behind)
+        # One that is late may have hung, and every batch that it holds would be lost with it.
+        return idle > _TOLERATED_IDLING * oldest > 0 and now < self.free_at + self.round_trip
 
     def learn_trip(self, seconds: float) -> None:
         # Clipped, because a stall of the scheduler itself is no cost of the next batch.
@@ -151,6 +168,15 @@ class Model:
         quote = Quote(count / work_rate, count / price_rate, alone) if timed else Quote(0, 0, 0)
         self.quotes[length] = quote
         return quote
+
+    def largest_group(self, rows: int, length: int) -> int:
+        """How many requests of this shape may stay together as one job."""
+        work = (self.quotes.get(length) or self.quote(length)).work
+        if not work or self.policy.max_requests is not None or self.policy.delay:
+            return 1
+        # A quarter of the limit, so that whole groups still fill most of a batch.
+        most = min(self.most_rows(length or 1) // 4, int(_GROUP_SECONDS / work))
+        return max(1, most // (rows or 1))
 
     def shrink(self, units: int, now: float) -> None:
         self.max_units = max(1, min(self.max_units, units // 2))

@@ -15,6 +15,10 @@ class Request(Struct, eq=False):
     length: int
     deadline: float
     payload: Any
+    # How many requests' rows it holds. A group runs whole, or is cut up by whoever queued it.
+    members: int = 1
+    # The share of its rows x length that is not padding.
+    filled: float = 1.0
     # The rest belongs to the scheduler. While queued: the lane or the retry group that holds it.
     place: Any = None
     # Its rows, but at least one: an empty request still takes a place in a batch.
@@ -37,6 +41,8 @@ class Batch(Struct, eq=False):
     predicted: float
     # False when there was no timing at all to predict from.
     timed: bool
+    # Never reused. The worker's reply carries it.
+    id: int = 0
 
 
 @dataclass(slots=True)

@@ -1,7 +1,7 @@
 """Carries requests between the pipes and the scheduler core, and settles failed batches.
 
-Every part that an ingress submits is answered or rejected exactly once, and never while a worker
-could still touch its slot.
+Every id that an ingress submits is answered or rejected exactly once, and never while a worker
+could still touch its slot. A group stays whole only while nothing goes wrong with it.
 """
 
 import asyncio
@@ -13,34 +13,17 @@ from typing import Any
 from app.metrics.ledger import Ledger, ModelLedger, WorkerLedger
 from app.models.entry import ServedModel
 from app.scheduling.core import Batch, Policy, Request, Scheduler
+from app.supervision.tickets import Client, Ticket, forget, make_job, singly
 from app.supervision.watchdog import Watchdog
 from workers.logs import log
-from workers.messages import Answers, Raised, Ran, Rejection, RejectionKind, Run, Submit
+from workers.messages import Answers, JobSummary, Raised, Ran, Rejection, RejectionKind, Run, Submit
 from workers.pipe import Pipe
-
-
-class Client:
-    """One ingress process. A request's payload is (its client, its part)."""
-
-    def __init__(self, pipe: Pipe[Any]) -> None:
-        self.pipe = pipe
-        self.requests: dict[int, Request] = {}
-        # Running, and wanted no more: these are not retried.
-        self.abandoned: set[int] = set()
-        # Those that have crashed or hung a worker once, alone.
-        self.suspects: set[int] = set()
-
-    def forget(self, id: int) -> None:
-        del self.requests[id]
-        if self.abandoned or self.suspects:
-            self.abandoned.discard(id)
-            self.suspects.discard(id)
 
 
 class Dispatcher:
     def __init__(self, ledger: Ledger) -> None:
         self.core = Scheduler()
-        self.watchdog = Watchdog()
+        self.watchdog = Watchdog(self.core)
         self.worker_pipes: dict[int, Pipe[Any]] = {}
         # While set, requests are rejected with this text instead of waiting for a worker.
         self.outage: str | None = None
@@ -70,37 +53,49 @@ class Dispatcher:
             self._reject(self.core.remove_model(load), "unavailable", "the model was unloaded")
 
     def submit(self, client: Client, submit: Submit, now: float) -> None:
-        load, deadline, parts = submit.load, submit.deadline, submit.parts
+        load, summaries = submit.load, submit.jobs
         if self.outage or load not in self._models:
+            ids = [id for summary in summaries for id in _ids(summary)]
             text = self.outage or "no worker has the model loaded"
-            client.pipe.send(Rejection([part.id for part in parts], "unavailable", text))
-            return
-        requests = []
-        for part in parts:  # Before Python 3.12, a comprehension costs a call.
-            requests.append(
-                Request(load, part.key, part.rows, part.length, deadline, (client, part))
-            )
-        refusal = self.core.admit(requests, now, submit.may_refuse)
-        if refusal is None:
-            for request in requests:
-                client.requests[request.payload[1].id] = request
-            return
-        text = "the model's queue is full" if refusal.queue_full else ""
-        times = refusal.retry_after, now + refusal.wait, refusal.earliest_finish
-        client.pipe.send(Rejection([part.id for part in parts], "refused", text, *times))
+            client.pipe.send(Rejection(ids, "unavailable", text))
+        elif len(summaries[0].deadlines) > 1:
+            self._admit_group(client, load, summaries[0], now, submit.may_refuse)
+        else:
+            jobs = [make_job(client, load, summary, _ids(summary)) for summary in summaries]
+            self._admit(jobs, now, submit.may_refuse)
+
+    def _admit_group(
+        self, client: Client, load: int, group: JobSummary, now: float, may_refuse: bool
+    ) -> None:
+        ids = _ids(group)
+        most = self.core.largest_group(load, group.rows // len(ids), group.length)
+        for start in range(0, len(ids), most):
+            job = make_job(client, load, group, ids[start : start + most])
+            if job.members == 1 or self.core.admit([job], now, may_refuse):
+                for member in singly(job):
+                    self._admit([member], now, may_refuse)
+
+    def _admit(self, jobs: list[Request], now: float, may_refuse: bool) -> None:
+        if refusal := self.core.admit(jobs, now, may_refuse):
+            text = "the model's queue is full" if refusal.queue_full else ""
+            times = refusal.retry_after, now + refusal.wait, refusal.earliest_finish
+            self._reject(jobs, "refused", text, *times)
 
     def cancel(self, client: Client, ids: Iterable[int]) -> None:
         dropped = []
         for id in ids:
-            if request := client.requests.get(id):
-                if self.core.cancel(request):
-                    dropped.append(request)
-                else:
-                    client.abandoned.add(id)
+            job = client.jobs.get(id)
+            if job and job.members > 1 and self.core.cancel(job):
+                self.core.requeue(singly(job), monotonic())
+                job = client.jobs[id]
+            if job and self.core.cancel(job):
+                dropped.append(job)
+            elif job:
+                client.abandoned.add(id)
         self._reject(dropped, "cancelled")
 
     def reject_queued(self, client: Client, text: str) -> None:
-        queued = [request for request in client.requests.values() if self.core.cancel(request)]
+        queued = [job for job in client.jobs.values() if self.core.cancel(job)]
         self._reject(queued, "unavailable", text)
 
     def decide(self) -> None:
@@ -108,67 +103,77 @@ class Dispatcher:
         now = monotonic()
         batches, expired = self.core.schedule(now)
         for batch in batches:
-            jobs = [request.payload[1].job for request in batch.requests]
-            self.worker_pipes[batch.worker].send_now(Run(batch.model, jobs))
-            self.watchdog.sent(batch, now)
+            jobs = []
+            for job in batch.requests:
+                ticket: Ticket = job.payload
+                summary = ticket.summary
+                jobs.append((summary.descriptor, ticket.ids.start - summary.id, job.members))
+            self.worker_pipes[batch.worker].send_now(Run(batch.id, batch.model, jobs))
         if expired:
-            self._reject(expired, "expired")
+            self._expire(expired, now)
         if (wake_at := self.core.wake_at()) is not None:
             if self._alarm:
                 self._alarm.cancel()
             self._alarm = self._loop.call_later(max(0.001, wake_at - now), self.decide)
 
-    def ran(self, worker: int, account: WorkerLedger, ran: Ran) -> None:
+    def _expire(self, jobs: list[Request], now: float) -> None:
+        self._reject([job for job in jobs if job.members == 1], "expired")
+        # A group is late for its most urgent request. The others may still be on time.
+        if members := [member for job in jobs if job.members > 1 for member in singly(job)]:
+            self.core.requeue(members, now)
+            self.decide()
+
+    def ran(self, account: WorkerLedger, ran: Ran) -> None:
         now = monotonic()
-        batch = self.watchdog.returned(worker, now)
+        batch = self.core.batch(ran.batch_id)
         by_client: dict[Client, Answers] = {}
-        for request, result in zip(batch.requests, ran.results, strict=True):
-            client, part = request.payload
-            client.forget(part.id)
-            answers = by_client.get(client)
+        for job, result in zip(batch.requests, ran.results, strict=True):
+            ticket: Ticket = job.payload
+            answers = by_client.get(ticket.client)
             if answers is None:
-                answers = by_client[client] = Answers([], [], ran.seconds)
-            answers.ids.append(part.id)
-            answers.results.append(result)
+                answers = by_client[ticket.client] = Answers([], ran.seconds)
+            answers.results.append((ticket.ids.start, job.members, result))
         for client, answers in by_client.items():
             client.pipe.send_now(answers)
         # Only now, so that no answer waits for the bookkeeping.
-        self.core.finish(worker, None if ran.cold else ran.seconds, now)
+        for job in batch.requests:
+            forget(job.payload)
+        self.core.finish(batch.id, None if ran.cold else ran.seconds, now, ran.finished_at)
         account.record_batch(ran.seconds, ran.device_seconds)
         if known := self._models.get(batch.model):
             known[1].record_batch(batch, ran.seconds, padded=known[0].findings.padding is not None)
 
-    def raised(self, worker: int, raised: Raised) -> None:
+    def raised(self, batch_id: int, raised: Raised) -> None:
         """Halve the batch until the culprit stands alone."""
-        now = monotonic()
-        batch = self.core.finish(worker, None, now)
-        self.watchdog.returned(worker, now)
-        requests = batch.requests
-        if raised.fault == "memory" and len(requests) > 1:
+        batch = self.core.finish(batch_id, None, monotonic())
+        jobs = [member for job in batch.requests for member in singly(job)]
+        if raised.fault == "memory" and len(jobs) > 1:
             log.warning("a batch of %d rows ran out of memory; the limit is lowered", batch.rows)
             self.core.shrink(batch)
-        if len(requests) > 1:
-            half = len(requests) // 2
-            self._retry([requests[:half], requests[half:]])
+        if len(jobs) > 1:
+            half = len(jobs) // 2
+            self._retry([jobs[:half], jobs[half:]])
         elif raised.fault == "memory":
-            self._reject(requests, "memory", "the request alone ran the device out of memory")
+            self._reject(jobs, "memory", "the request alone ran the device out of memory")
+        elif raised.fault == "internal":
+            self._reject(jobs, "failed", "internal error; the server's log has the cause")
         else:
-            self._reject(requests, "invalid", f"the model rejected the request: {raised.text}")
+            self._reject(jobs, "invalid", f"the model rejected the request: {raised.text}")
 
     def worker_lost(self, worker: int, hung: bool) -> None:
         """Call only once the process is reaped: until then it could still write to slots."""
         self.worker_pipes.pop(worker, None)
-        self.watchdog.forget(worker)
-        held = [r for batch in self.core.remove_worker(worker) for r in batch.requests]
+        lost = [job for batch in self.core.remove_worker(worker) for job in batch.requests]
+        held = [member for job in lost for member in singly(job)]
         if len(held) != 1:
             # Each further loss costs a restart, so halving would take too long.
-            self._retry([[request] for request in held])
+            self._retry([[job] for job in held])
         elif self.is_suspect(held[0]):
             verb = "hung" if hung else "crashed"
             self._reject(held, "failed", f"this request alone {verb} a worker twice")
         else:
-            client, part = held[0].payload
-            client.suspects.add(part.id)
+            ticket: Ticket = held[0].payload
+            ticket.client.suspects.update(ticket.ids)
             self._retry([held], last=True)
         self.decide()
 
@@ -181,23 +186,29 @@ class Dispatcher:
         return self.watchdog.is_overdue(worker, now, allowance)
 
     @staticmethod
-    def is_suspect(request: Request) -> bool:
-        client, part = request.payload
-        return part.id in client.suspects
+    def is_suspect(job: Request) -> bool:
+        ticket: Ticket = job.payload
+        return ticket.ids.start in ticket.client.suspects
 
-    def _retry(self, groups: list[list[Request]], last: bool = False) -> None:
+    def _retry(self, batches: list[list[Request]], last: bool = False) -> None:
         wanted = []
-        for group in groups:
-            unwanted = [r for r in group if r.payload[1].id in r.payload[0].abandoned]
-            wanted.append([request for request in group if request not in unwanted])
+        for jobs in batches:
+            unwanted = [j for j in jobs if j.payload.ids.start in j.payload.client.abandoned]
+            wanted.append([job for job in jobs if job not in unwanted])
             self._reject(unwanted, "cancelled")
         self.core.retry(wanted, last)
 
-    def _reject(self, requests: list[Request], kind: RejectionKind, text: str = "") -> None:
+    def _reject(
+        self, jobs: list[Request], kind: RejectionKind, text: str = "", *times: float
+    ) -> None:
         by_client: defaultdict[Client, list[int]] = defaultdict(list)
-        for request in requests:
-            client, part = request.payload
-            client.forget(part.id)
-            by_client[client].append(part.id)
+        for job in jobs:
+            ticket: Ticket = job.payload
+            forget(ticket)
+            by_client[ticket.client] += ticket.ids
         for client, ids in by_client.items():
-            client.pipe.send(Rejection(ids, kind, text))
+            client.pipe.send(Rejection(ids, kind, text, *times))
+
+
+def _ids(summary: JobSummary) -> range:
+    return range(summary.id, summary.id + len(summary.deadlines))

@@ -11,7 +11,8 @@ from app.errors import UserError
 from app.http.boot import IngressBoot
 from app.settings import Settings
 from app.supervision.children import Child, backoff
-from app.supervision.dispatcher import Client, Dispatcher
+from app.supervision.dispatcher import Dispatcher
+from app.supervision.tickets import Client
 from app.supervision.waiting import first_of
 from workers import messages
 from workers.arena import create_memory
@@ -96,8 +97,8 @@ class Ingress:
         ending = await self.child.reap() if self.child else "never started"
         client, self.client = self.client, None
         if client:
-            self._dispatcher.cancel(client, list(client.requests))
-            while client.requests:
+            self._dispatcher.cancel(client, list(client.jobs))
+            while client.jobs:
                 self._empty_chute()
                 await asyncio.sleep(0.01)
         return ending

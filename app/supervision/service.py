@@ -193,7 +193,7 @@ class Service:
             self._ledger.sample(now)
             if now - before > 1 + CHECK_SECONDS:
                 # This process was stopped, and its workers probably with it: they have not hung.
-                self._dispatcher.watchdog.excuse(now - before)
+                self._dispatcher.watchdog.excuse(now)
             for worker in self.workers:
                 worker.check(now)
 

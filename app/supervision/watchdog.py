@@ -1,9 +1,9 @@
 """Tells a hung batch from an honest long one. Time is an argument."""
 
-from collections import defaultdict, deque
 from collections.abc import Callable
+from math import inf
 
-from app.scheduling.core import Batch
+from app.scheduling.core import Batch, Scheduler
 
 LEAST_SECONDS = 5.0
 TIMES_PREDICTED = 10
@@ -24,31 +24,18 @@ def patience(batch: Batch, started: float, overrun: float, second_try: bool) -> 
 
 
 class Watchdog:
-    def __init__(self) -> None:
-        self._batches: defaultdict[int, deque[Batch]] = defaultdict(deque)
-        # When each worker's oldest batch got the device to itself.
-        self._since: dict[int, float] = {}
+    def __init__(self, core: Scheduler) -> None:
+        self._core = core
+        self._excused_until = -inf
 
-    def sent(self, batch: Batch, now: float) -> None:
-        batches = self._batches[batch.worker]
-        if not batches:
-            self._since[batch.worker] = now
-        batches.append(batch)
-
-    def returned(self, worker: int, now: float) -> Batch:
-        self._since[worker] = now
-        return self._batches[worker].popleft()
-
-    def forget(self, worker: int) -> None:
-        self._batches.pop(worker, None)
-
-    def excuse(self, seconds: float) -> None:
-        self._since = {worker: since + seconds for worker, since in self._since.items()}
+    def excuse(self, now: float) -> None:
+        """The time until now counts against no batch."""
+        self._excused_until = now
 
     def is_overdue(
         self, worker: int, now: float, allowance: Callable[[Batch], tuple[float, bool]]
     ) -> bool:
-        if not (batches := self._batches[worker]):
+        if (oldest := self._core.oldest(worker)) is None:
             return False
-        since = self._since[worker]
-        return now - since > patience(batches[0], since, *allowance(batches[0]))
+        batch, since = oldest[0], max(oldest[1], self._excused_until)
+        return now - since > patience(batch, since, *allowance(batch))

@@ -190,18 +190,18 @@ class Worker:
     def _receive(self, received: list[messages.FromWorker]) -> None:
         for message in received:
             if isinstance(message, messages.Ran):
-                self._dispatcher.ran(self.index, self.account, message)
+                self._dispatcher.ran(self.account, message)
             elif isinstance(message, messages.BucketsAdded):
                 timings = [(t.rows, t.length, t.seconds) for t in message.timings]
                 self._dispatcher.core.add_buckets(message.load, self.index, timings)
             elif not isinstance(message, messages.Raised):
                 if self._reply and not self._reply.done():
                     self._reply.set_result(message)
-            elif message.fault == "device":
+            elif message.fault == "device" or message.batch_id is None:
                 # The process exits next, and its batches are then settled like any crash's.
                 log.error("%s can no longer use its device: %s", self.name, message.text)
                 self._reason = "device"
                 self._dispatcher.core.pause(self.index)
             else:
-                self._dispatcher.raised(self.index, message)
+                self._dispatcher.raised(message.batch_id, message)
         self._dispatcher.decide()

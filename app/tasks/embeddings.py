@@ -105,15 +105,15 @@ async def embeddings(request: Request) -> Reply:
     embedder = cast(Embedder, model.task)
     groups = await _tokens(embedder.text, body)
     vectors = await embedder.vectors(call, model, groups, body.dimensions, body.normalize)
-    encoded: Iterable[Any] = vectors
-    if body.encoding_format == "base64":
-        encoded = (base64.b64encode(vector.tobytes()).decode() for vector in vectors)
+    data = []
+    for index in range(len(vectors)):
+        vector = vectors[index]
+        if body.encoding_format == "base64":
+            vector = base64.b64encode(vector.tobytes()).decode()
+        data.append({"object": "embedding", "index": index, "embedding": vector})
     reply = {
         "object": "list",
-        "data": [
-            {"object": "embedding", "index": index, "embedding": vector}
-            for index, vector in enumerate(encoded)
-        ],
+        "data": data,
         "model": model.name,
         "usage": {"prompt_tokens": groups.tokens, "total_tokens": groups.tokens},
     }

@@ -77,6 +77,8 @@ class Pipeline:
                 f"pipeline {self._name!r} declares no tensors; "
                 f"use POST /v1/models/{self._name}:predict"
             )
+        # The user's code may need a task, which a handler has only from its first such await.
+        await asyncio.sleep(0)
         with contained(self._name):
             keywords = self._types.arguments(self._types.row_from(inputs))
             return self._tensors_out(await self._run(call, self._own_models(call), keywords))

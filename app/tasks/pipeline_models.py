@@ -10,6 +10,7 @@ import numpy as np
 from app.errors import Invalid, NotFound
 from app.inference.call import Call
 from app.inference.model import Model
+from app.inference.plans import SMALL_BYTES
 from app.tasks.pipeline_values import to_array
 from workers.findings import TensorSpec
 from workers.tensors import DTYPES, Array, Tensors
@@ -104,4 +105,5 @@ def _tensor(name: str, spec: TensorSpec, value: Any) -> Array:
     if spec.shape is not None and array.ndim != len(spec.shape):
         wanted = ", ".join(str(-1 if size is None else size) for size in spec.shape)
         raise Misuse(f"{place} takes shape [{wanted}], and was given {list(array.shape)}")
-    return array
+    # A small input is read at the end of the loop's turn, and another task may reuse it by then.
+    return array.copy() if array.nbytes < SMALL_BYTES else array

@@ -15,6 +15,7 @@ from workers.logs import log
 
 _UNKNOWN = re.compile(r"unknown field `(.*)`$", re.DOTALL)
 _MOST_WARNINGS = 32
+_SHORT_BYTES = 16 * 1024
 _ABSENT = msgspec.Raw(b"null")
 # The prompts that each input_type stands for, in order of preference.
 _QUERY, _DOCUMENT = ("query", "search_query"), ("document", "passage", "corpus", "search_document")
@@ -62,9 +63,17 @@ class BodyReader(Generic[Body]):
             )
             for strict in (True, False)
         )
+        own = msgspec.defstruct("Body", [], bases=(body,), forbid_unknown_fields=True)
+        self._own = msgspec.json.Decoder(own)
         self._warned: set[str] = set()
 
     async def read(self, text: bytes | memoryview) -> Body:
+        # A short body of known fields alone needs no search for the foreign ones.
+        if len(text) <= _SHORT_BYTES:
+            try:
+                return cast(Body, self._own.decode(text))
+            except (ValueError, RecursionError):
+                pass
         try:
             body, _ = await read_document(text, self._strict, lift=False)
         except Misshapen as error:

@@ -3,10 +3,10 @@
 import asyncio
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
+from msgspec import Struct
 
 from app.errors import Failed, Invalid, UserError
 from app.inference.call import Call
@@ -36,8 +36,7 @@ _INLINE_CHARACTERS = 1000
 _CHARACTERS_PER_TOKEN = 200
 
 
-@dataclass(slots=True)
-class Groups:
+class Groups(Struct):
     feeds: list[Tensors]
     # For each row of the feeds, taken in turn, its place in the request.
     order: list[int]
@@ -64,7 +63,7 @@ class TextModel:
         changes = entry.task_options.get("tokenizer", {})
         self._cuts_left = bool(changes.get("cut_left"))
         self._splits_special = bool(changes.get("split_special_tokens"))
-        self._has_types = not changes.get("no_token_types")
+        self._has_types = "token_type_ids" in specs and not changes.get("no_token_types")
         self._first_position: int = changes.get("first_position", 0)
         self.prompts = Prompts(entry)
         self.max_length = text_report.max_length(entry, findings)
@@ -90,6 +89,8 @@ class TextModel:
         # No real text needs this many characters to fill the model, and tokenising one long text
         # would hold up every other request's turn.
         limit = self.max_length * _CHARACTERS_PER_TOKEN
+        if len(texts) <= 16 and sum(map(_characters, texts)) <= min(limit, _INLINE_CHARACTERS):
+            return self._group(self._tokenise(texts, 0, truncate, left))
         if truncate:
             texts = _each(texts, lambda text: text[-limit:] if left else text[:limit])
         elif long := [index for index, text in enumerate(texts) if _characters(text) > limit]:
@@ -97,8 +98,6 @@ class TextModel:
                 f"text {long[0]} has {_characters(texts[long[0]])} characters and the model takes "
                 f"{self.max_length} tokens; shorten it, or leave truncate on"
             )
-        if len(texts) <= 16 and sum(map(_characters, texts)) <= _INLINE_CHARACTERS:
-            return self._group(self._tokenise(texts, 0, truncate, left))
         rows: list[Row] = []
         for turn in _turns(texts):
             rows += await _off_loop(self._tokenise, turn, len(rows), truncate, left)
@@ -113,10 +112,14 @@ class TextModel:
 
     async def run(self, call: Call, model: Model, groups: Groups, output: str) -> Array:
         """The output as float32, one row for each text, in the request's order."""
-        answers = await call.infer_all(model, groups.feeds, (output,))
-        joined = np.concatenate([answer[output] for answer in answers])
-        ordered = np.empty(joined.shape, np.float32)
-        ordered[groups.order] = joined
+        if len(groups.order) == 1:
+            answer = await call.infer(model, groups.feeds[0], (output,))
+            ordered = answer[output].astype(np.float32, order="C")
+        else:
+            answers = await call.infer_all(model, groups.feeds, (output,))
+            joined = np.concatenate([answer[output] for answer in answers])
+            ordered = np.empty(joined.shape, np.float32)
+            ordered[groups.order] = joined
         if not np.isfinite(ordered).all():
             raise Failed(f"model {model.name!r} answered with numbers that are not finite")
         return ordered
@@ -139,9 +142,12 @@ class TextModel:
             )
         except TypeError:
             raise Invalid("a text is not valid Unicode") from None
+        rows: list[Row] = []
         for index, encoding in enumerate(encodings, first):
-            self._check_length(index, len(encoding), truncate)
-        return [(encoding.ids, encoding.type_ids) for encoding in encodings]
+            ids = encoding.ids
+            self._check_length(index, len(ids), truncate)
+            rows.append((ids, encoding.type_ids if self._has_types else None))
+        return rows
 
     def _fit(self, index: int, ids: list[int], truncate: bool, left: bool) -> list[int]:
         """Token ids, cut as their text would have been."""
@@ -184,6 +190,8 @@ class TextModel:
             )
 
     def _group(self, rows: list[Row]) -> Groups:
+        if len(rows) == 1:
+            return Groups([self._feed(rows)], [0], len(rows[0][0]))
         order = sorted(range(len(rows)), key=lambda index: len(rows[index][0]))
         feeds = [self._feed(group) for group in self._split([rows[index] for index in order])]
         return Groups(feeds, order, sum(len(ids) for ids, _ in rows))
@@ -199,13 +207,15 @@ class TextModel:
 
     def _feed(self, group: list[Row]) -> Tensors:
         shape = (len(group), self._fixed_width or len(group[-1][0]))
-        feed = {name: np.zeros(shape, dtype) for name, dtype in self._dtypes.items()}
+        feed = {}
+        for name, dtype in self._dtypes.items():
+            feed[name] = np.zeros(shape, dtype)
         for index, (ids, types) in enumerate(group):
             used = (index, slice(len(ids)))
             feed["input_ids"][used] = ids
             if "attention_mask" in feed:
                 feed["attention_mask"][used] = 1
-            if types and self._has_types and "token_type_ids" in feed:
+            if types and any(types):
                 feed["token_type_ids"][used] = types
             if "position_ids" in feed:
                 feed["position_ids"][used] = np.arange(len(ids)) + self._first_position

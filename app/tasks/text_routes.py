@@ -44,6 +44,8 @@ def choose_model(call: Call, task: Task, asked: str | None) -> Model:
 
     An unknown name is never answered by another model, whose numbers would pass for its own.
     """
+    if asked and (model := call.inference.get(asked)) and model.entry.task == task:
+        return call.model(asked)
     models = call.inference.models()
     names = names_for(task, models)
     if not asked and len(names) == 1:

@@ -25,8 +25,8 @@ def simulate(scenario: Scenario, one_lane_a_batch: bool = False) -> Score:
             request = Request(0, key, 1, length, now + scenario.deadline, now)
             ended += scheduler.admit([request], now, may_refuse=True) is not None
         else:
-            _, worker, seconds = heappop(running)
-            batch = scheduler.finish(worker, seconds, now)
+            _, batch_id, seconds = heappop(running)
+            batch = scheduler.finish(batch_id, seconds, now)
             ended += len(batch.requests)
             if now >= scenario.scored_from:
                 _record(score, batch, seconds, now)
@@ -35,7 +35,7 @@ def simulate(scenario: Scenario, one_lane_a_batch: bool = False) -> Score:
             ended += len(expired)
             for batch in batches:
                 seconds = table.seconds(batch.rows, batch.length) * draw.gauss(1, NOISE)
-                heappush(running, (now + seconds + table.trip, batch.worker, seconds))
+                heappush(running, (now + seconds + table.trip, batch.id, seconds))
         for _ in range(ended if scenario.clients else 0):
             heappush(arrivals, now + draw.uniform(*scenario.turnaround))
     score.reported_load = scheduler.load(scenario.duration)

@@ -8,6 +8,7 @@ import pytest_asyncio
 from msgspec.structs import replace
 
 from app.errors import Invalid, Refused, TooLarge
+from app.inference.call import open_call
 from app.inference.plans import make_plan
 from app.settings import MIB, Settings
 from app.supervision.local import local_inference
@@ -51,7 +52,7 @@ async def inference(tmp_path_factory):
 
 
 async def infer(inference, name, timeout=None, **inputs):
-    with inference.call(timeout) as call:
+    with open_call(inference, timeout) as call:
         return await call.infer(call.model(name), inputs)
 
 
@@ -120,7 +121,7 @@ async def test_outputs_of_unforeseen_size_cannot_add_up_past_the_memory_limit(in
 
 async def test_bulk_calls_that_wait_for_memory_hold_none_meanwhile(inference):
     async def count(feeds):
-        with inference.call(None) as call:
+        with open_call(inference) as call:
             return len(await call.infer_all(call.model("wide"), feeds))
 
     # Each call takes 96 MiB of the 128, so two that kept a part of it would wait for ever.

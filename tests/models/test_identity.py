@@ -13,6 +13,7 @@ from app.bulk.local import local_backend
 from app.bulk.merge import merge_shards
 from app.bulk.stored import receipt_path
 from app.errors import UserError
+from app.inference.call import open_call
 from app.models.identity import digests, is_stale_for_ingress
 from app.settings import Settings
 from app.supervision import library
@@ -115,7 +116,7 @@ async def test_weights_that_change_between_two_workers_loads_are_loaded_afresh(
         await load(worker, load_id, entry, findings, *rest)
 
     async def answers(inference):
-        with inference.call(None) as call:
+        with open_call(inference) as call:
             return np.unique((await call.infer(inference.find("net"), {"x": ONES}))["y"]).tolist()
 
     monkeypatch.setattr(Worker, "load", meddling)

@@ -4,6 +4,7 @@ import asyncio
 import json
 from types import SimpleNamespace
 
+from app.inference.model import Forms
 from app.models.entry import Port, Signature
 from app.protocol.exchange import Request
 from app.protocol.infer import infer
@@ -21,9 +22,6 @@ class Echo:
     name, version = "echo", "1"
     entry = SimpleNamespace(task="tensors")
 
-    # Repeats need real workers, and have tests of their own.
-    repeatable = False
-
     def __init__(self, *ports, batched=True, max_rows=None, shared=(), outputs=None):
         ports = {p.name: p for p in ports or [port()]}
         if outputs is None:
@@ -32,6 +30,8 @@ class Echo:
             inputs=ports, outputs={p.name: p for p in outputs}, batched=batched, max_rows=max_rows
         )
         self.findings = SimpleNamespace(shared_inputs=shared)
+        self.all_outputs = tuple(self.signature.outputs)
+        self.forms = Forms()
         self.feeds = []
         self.events = []
 

@@ -51,6 +51,8 @@ def tiny_slices():
         mock.patch("app.protocol.reading.SLICE_BYTES", 12),
         mock.patch("app.protocol.nesting.SLICE_BYTES", 3),
         mock.patch("app.protocol.nesting.SHORT_BYTES", 0),
+        mock.patch("app.protocol.infer.SHORT_BYTES", 0),
+        mock.patch("app.protocol.rows.SHORT_BYTES", 0),
         mock.patch("app.protocol.writing.SLICE_VALUES", 3),
         mock.patch("app.protocol.infer.SLICE_VALUES", 3),
     ):

@@ -66,7 +66,7 @@ class Rig:
     def finish(self, batch, slowness=1.0, trip=0.0):
         seconds = self.costs[batch.model](batch.rows, batch.length) * slowness
         self.now += seconds + trip
-        assert self.scheduler.finish(batch.worker, seconds, self.now) is batch
+        assert self.scheduler.finish(batch.id, seconds, self.now) is batch
 
     def drain(self, **finish):
         done = []

@@ -76,7 +76,7 @@ def test_a_batch_that_raised_teaches_nothing():
         rig.queue()
         [batch] = rig.schedule()
         rig.now += 1
-        rig.scheduler.finish(0, None, rig.now)
+        rig.scheduler.finish(batch.id, None, rig.now)
     assert batch.predicted == pytest.approx(resnet(1))
 
 

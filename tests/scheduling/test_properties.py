@@ -78,7 +78,7 @@ class Server(RuleBasedStateMachine):
             return
         self.rig.now += seconds or 0
         batch = self.flights[worker].pop(0)
-        assert self.scheduler.finish(worker, seconds, self.rig.now) is batch
+        assert self.scheduler.finish(batch.id, seconds, self.rig.now) is batch
         if seconds is None:
             self.scheduler.shrink(batch)
             self.scheduler.retry([batch.requests[::2], batch.requests[1::2]], last)

@@ -4,6 +4,7 @@ import pytest
 
 from app.scheduling.core import Batch, Request
 from app.supervision.watchdog import Watchdog, patience
+from tests.scheduling.rig import Rig
 
 
 def batch(predicted=0.01, deadline=30.0, timed=True):
@@ -28,11 +29,14 @@ def test_patience(running, overrun, second_try, seconds):
 
 
 def test_a_batch_is_timed_from_when_the_one_before_it_returned():
-    watchdog = Watchdog()
-    watchdog.sent(batch(), 0.0)
-    watchdog.sent(batch(), 0.0)
-    watchdog.returned(0, 4.0)
+    rig = Rig(depth=2, max_rows=1)
+    rig.now = 0.0
+    rig.scheduler.resume(0, rig.now)
+    rig.queue(2, timeout=30)
+    first, second = rig.schedule()
+    watchdog = Watchdog(rig.scheduler)
+    rig.scheduler.finish(first.id, None, 4.0)
     assert not watchdog.is_overdue(0, 8.9, lambda _: (0, False))
     assert watchdog.is_overdue(0, 9.1, lambda _: (0, False))
-    watchdog.returned(0, 9.2)
+    rig.scheduler.finish(second.id, None, 9.2)
     assert not watchdog.is_overdue(0, 100.0, lambda _: (0, False))

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import onnxruntime as ort
 
+from workers.faults import InputError
 from workers.runner import Item
 from workers.tensors import Array
 from workers.whisper.network import Cache, Network
@@ -62,9 +63,9 @@ class WhisperRunner:
 
     def _check(self, languages: Array, prompt: Array) -> None:
         if not np.isin(languages, [DETECT, *self._languages]).all():
-            raise ValueError(f"'language' must hold this model's language tokens, or {DETECT}")
+            raise InputError(f"'language' must hold this model's language tokens, or {DETECT}")
         if len(prompt) > (longest := self._vocabulary.longest_prompt):
-            raise ValueError(f"'prompt' may hold {longest} tokens, and has {len(prompt)}")
+            raise InputError(f"'prompt' may hold {longest} tokens, and has {len(prompt)}")
 
     def _open(self, heard: ort.OrtValue, languages: Array, prompt: Array) -> _Opened:
         """Feed all that comes before the text. Languages left to detect are filled in."""
