@@ -8,7 +8,7 @@ from pathlib import Path
 import av
 import numpy as np
 
-from app.tasks.audio import decode
+from app.tasks.transcription.audio import decode
 
 WHISPER = "hf://Xenova/whisper-tiny"
 RECORDINGS = Path(__file__).with_name("recordings")

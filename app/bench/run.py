@@ -18,10 +18,10 @@ from app.bench import inputs
 from app.bench.ceiling import bare_rate
 from app.bench.generator import NO_REPLY, Load, Measurement, http_request
 from app.bench.target import Target, started
+from app.catalogue import Catalogue
 from app.errors import UserError
 from app.machine.placement import plan
 from app.metrics.ledger import RECENT_SECONDS, STAGES
-from app.models.catalogue import Catalogue
 from app.settings import Settings
 from workers.tensors import Tensors
 

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from app.errors import Failed, Invalid, TooLarge
-from app.models.entry import Port, Task
+from app.models.entry import Port
+from app.tasks import all_tasks
+from app.tasks.shared.task import Bulk
 from workers.tensors import Array, Tensors
 
 # What a backend raises when some row of a call is to blame. Anything else ends the run.
@@ -15,7 +17,7 @@ ROW_FAULTS = (Invalid, TooLarge, Failed)
 @dataclass(frozen=True, kw_only=True)
 class Description:
     name: str
-    task: Task
+    task: str
     # One of these changes whenever the answers may: see stored.Identity.
     digest: str
     files: str | None = None
@@ -30,7 +32,7 @@ class Description:
     whole_outputs: tuple[str, ...] = ()
     # The names of a text model's prompts.
     prompts: tuple[str, ...] = ()
-    # The JSON Schema of a pipeline's row.
+    # The JSON Schema of a row, where the task has rows of its own.
     parameters: dict[str, Any] = field(default_factory=dict)
     # The most rows, and bytes of input, that one call may hold.
     max_rows: int = 1 << 30
@@ -38,6 +40,12 @@ class Description:
     # How many windows to have in flight, and the fewest rows in flight that leave no worker idle.
     windows: int = 3
     least_rows: int = 1
+
+    @property
+    def bulk(self) -> Bulk:
+        """Any server's model takes tensors, even where this release does not know its task."""
+        task = all_tasks().get(self.task)
+        return task.bulk if task else Bulk()
 
 
 class Backend(Protocol):
@@ -47,4 +55,4 @@ class Backend(Protocol):
 
     async def embed(self, texts: list[str], prompt_name: str | None) -> Array: ...
 
-    async def pipeline(self, rows: list[dict[str, Any]]) -> list[Any]: ...
+    async def rows(self, rows: list[dict[str, Any]]) -> list[Any]: ...

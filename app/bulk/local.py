@@ -7,12 +7,12 @@ from typing import Any
 
 from app.bulk.backend import Description
 from app.bulk.job import Job
+from app.catalogue.identity import overwritten_weights
+from app.catalogue.properties import loaded_digests, revision
 from app.errors import RequestError, UserError
 from app.inference.call import Call, open_call
 from app.inference.client import Inference
 from app.inference.model import Model
-from app.models.identity import overwritten_weights
-from app.models.properties import loaded_digests, revision
 from app.models.signature import graph_port
 from app.settings import Settings
 from app.supervision.local import local_inference
@@ -49,9 +49,9 @@ class Local:
             vectors: Array = await self._model.task.embed(call, self._model, texts, prompt_name)
         return vectors
 
-    async def pipeline(self, rows: list[dict[str, Any]]) -> list[Any]:
+    async def rows(self, rows: list[dict[str, Any]]) -> list[Any]:
         with self._call() as call:
-            return list(await self._model.task.predict_rows(call, rows))
+            return list(await self._model.task.predict_rows(call, self._model, rows))
 
     @contextlib.contextmanager
     def _call(self) -> Iterator[Call]:
@@ -88,6 +88,6 @@ def _describe(model: Model) -> Description:
         shared_inputs=findings.shared_inputs,
         whole_outputs=model.signature.whole_outputs,
         prompts=tuple(model.entry.task_options.get("prompts", ())),
-        parameters=model.task.schemas()[0] if model.entry.task == "pipeline" else {},
+        parameters=model.task.row_schemas[0] if model.task.row_schemas else {},
         least_rows=2 * model.served.workers,
     )

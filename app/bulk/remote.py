@@ -19,7 +19,7 @@ from app.bulk.outputs.json_lines import to_json
 from app.bulk.report import say
 from app.bulk.retries import PATIENCE, Retrying
 from app.errors import UserError
-from app.models.entry import Port, Task
+from app.models.entry import Port
 from workers.tensors import DATATYPES, DTYPES, Array, Tensors, pack_strings, unpack_strings
 
 T = TypeVar("T")
@@ -77,7 +77,7 @@ class Remote:
             stacks = json.loads(known.get("independent_rows", "null"))
             self.description = Description(
                 name=self._name,
-                task=msgspec.convert(known.get("task", "tensors"), Task),
+                task=known.get("task", "tensors"),
                 digest=_digest(metadata),
                 files=known.get("files"),
                 revision=int(known.get("revision", 0)),
@@ -93,7 +93,7 @@ class Remote:
                 windows=concurrency,
                 least_rows=concurrency,
             )
-        if not self.description.stacks and self.description.task == "tensors":
+        if not self.description.stacks and self.description.bulk.columns == "tensors":
             say("One row a request: the server does not say that this model's rows are independent")
 
     async def tensors(self, feeds: Sequence[Tensors], wanted: tuple[str, ...]) -> list[Tensors]:
@@ -106,7 +106,7 @@ class Remote:
         )
         return np.concatenate(parts)
 
-    async def pipeline(self, rows: list[dict[str, Any]]) -> list[Any]:
+    async def rows(self, rows: list[dict[str, Any]]) -> list[Any]:
         path = f"/v1/models/{quote(self._name, safe='')}:predict"
         [response] = await self._all([self._post_json(path, {"instances": rows})])
         with _understanding():

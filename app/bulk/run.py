@@ -20,6 +20,7 @@ from app.bulk.outputs.format import ERROR, Chunk
 from app.bulk.pace import Pace
 from app.bulk.progress import STATE, Progress, claim, writing
 from app.bulk.questions import expected_names, question_for
+from app.bulk.questions.rows import RowQuestion
 from app.bulk.report import Report, say
 from app.bulk.stored import Identity, Receipt
 from app.errors import RequestError, UserError
@@ -131,7 +132,8 @@ class Run:
             say(f"Input {name!r} <- {several} {listed(sources)}")
             if len(sources) > 1 and not job.columns:
                 say("That is the file's order. If the model's is another, give it with --columns")
-        if model.task != "pipeline":
+        # Only its results tell what a row's outputs are named.
+        if not isinstance(question, RowQuestion):
             check_names([*columns.kept, *question.nothing, *[ERROR] * job.record_errors])
         flow = Flow(
             question=question,

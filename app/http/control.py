@@ -14,14 +14,15 @@ from fastapi.exceptions import RequestValidationError
 from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 
+from app.catalogue.properties import properties
 from app.errors import Forbidden, Invalid, RequestError
 from app.http import page
 from app.inference.client import Inference
 from app.inference.model import Model
 from app.models.entry import Port
-from app.models.properties import properties
 from app.protocol.documents import read_document
 from app.protocol.wording import clip, quoted
+from app.tasks import all_endpoints
 
 EXTENSIONS = (
     "binary_tensor_data",
@@ -31,15 +32,6 @@ EXTENSIONS = (
     "parameters",
     "schedule_policy",
     "statistics",
-)
-# The connection answers POST on these itself.
-_INFERENCE_PATHS = (
-    "/v2/models/{name}/infer",
-    "/v2/models/{name}/versions/{version}/infer",
-    "/v1/models/{name}:predict",
-    "/v1/embeddings",
-    "/v1/rerank",
-    "/v1/audio/transcriptions",
 )
 
 router = APIRouter()
@@ -77,8 +69,9 @@ def create_app(inference: Inference, *, allow_model_control: bool, secured: bool
     app.openapi = describe  # type: ignore[method-assign]
     for kind in (RequestError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, _error)
-    for path in _INFERENCE_PATHS:
-        app.add_route(path, _post_only, ["GET", "PUT", "PATCH", "DELETE", "OPTIONS"])
+    # The connection answers POST on these itself.
+    for endpoint in all_endpoints():
+        app.add_route(endpoint.path, _post_only, ["GET", "PUT", "PATCH", "DELETE", "OPTIONS"])
     app.include_router(router)
     app.include_router(page.router)
     return app
@@ -162,7 +155,7 @@ async def model_metadata(request: Request, model: Named, inference: Served) -> R
         {
             "name": model.name,
             "versions": sorted(versions, key=lambda version: (len(version), version)),
-            "platform": "python" if model.entry.task == "pipeline" else "onnxruntime_onnx",
+            "platform": "python" if model.entry.recipe is None else "onnxruntime_onnx",
             "inputs": [_tensor_metadata(port) for port in model.signature.inputs.values()],
             "outputs": [_tensor_metadata(port) for port in model.signature.outputs.values()],
             "properties": await asyncio.to_thread(properties, model),

@@ -6,37 +6,32 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from app.protocol.exchange import Handler
-from app.protocol.infer import infer
-from app.protocol.rows import predict
-from app.tasks.embeddings import embeddings
-from app.tasks.rerank import rerank
-from app.tasks.transcription import transcribe
+from app.tasks import all_endpoints
 
-_VERSION = rb"(?:/versions/(?P<version>[^/]+))?"
-_TENSOR_ROUTES: list[tuple[re.Pattern[bytes], Handler]] = [
-    (re.compile(rb"/v2/models/(?P<model>[^/]+)" + _VERSION + rb"/infer"), infer),
-    (re.compile(rb"/v1/models/(?P<model>[^/]+?)" + _VERSION + rb"(?::|%3[Aa])predict"), predict),
-]
-_TASK_ROUTES: dict[bytes, Handler] = {
-    b"/v1/embeddings": embeddings,
-    b"/v1/rerank": rerank,
-    b"/v1/audio/transcriptions": transcribe,
-}
-_OPENAI_PATHS = (b"/v1/embeddings", b"/v1/audio/transcriptions")
+
+def _pattern(template: str) -> re.Pattern[bytes]:
+    """Some clients percent-encode the colon."""
+    pattern = re.escape(template).replace(":", "(?::|%3[Aa])")
+    return re.compile(re.sub(r"\\{(name|version)\\}", r"(?P<\1>[^/]+?)", pattern).encode())
+
+
+_ENDPOINTS = [(_pattern(endpoint.path), endpoint) for endpoint in all_endpoints()]
 _HEALTH_PATHS = (b"/v2/health/live", b"/v2/health/ready")
 
 
 class Route(NamedTuple):
     path: bytes
     query: bytes
-    # For a POST; None where no handler has this path.
-    handler: Handler | None
-    model: str
-    version: str | None
-    # Its errors have OpenAI's shape.
-    openai: bool
     # It needs no API key.
     health: bool
+    # For a POST; None where no task has this path.
+    handler: Handler | None = None
+    # The path with `{name}` and `{version}` in it.
+    template: str = ""
+    model: str = ""
+    version: str | None = None
+    # Its errors have OpenAI's shape.
+    openai: bool = False
 
 
 @lru_cache(maxsize=512)
@@ -44,11 +39,10 @@ def route(target: bytes) -> Route:
     path, _, query = target.partition(b"?")
     # A proxy may send the whole URL.
     path = re.sub(rb"^https?://[^/]*", b"", path)
-    handler, model, version = _TASK_ROUTES.get(path), "", None
-    for pattern, candidate in _TENSOR_ROUTES:
+    for pattern, endpoint in _ENDPOINTS:
         if match := pattern.fullmatch(path):
-            handler, model = candidate, unquote(match["model"])
-            version = match["version"] and unquote(match["version"])
-    return Route(
-        path, query, handler, model, version or None, path in _OPENAI_PATHS, path in _HEALTH_PATHS
-    )
+            named = {key: unquote(value) for key, value in match.groupdict().items()}
+            model, version = named.get("name", ""), named.get("version")
+            handler, template = endpoint.handler, endpoint.path
+            return Route(path, query, False, handler, template, model, version, endpoint.openai)
+    return Route(path, query, health=path in _HEALTH_PATHS)

@@ -12,7 +12,6 @@ from time import monotonic, time_ns
 
 from app.errors import Failed, RequestError
 from app.http.requests import HttpRequest
-from app.http.routes import Route
 from app.inference.call import Call
 from workers.logs import log
 
@@ -97,7 +96,7 @@ class Tracing:
         carrier = {
             name: headers[key].decode("latin-1") for name, key in self._fields if key in headers
         }
-        template = _template(http.head.route)
+        template = http.head.route.template
         span = self._tracer.start_span(
             f"POST {template}",
             self._propagator.extract(carrier),
@@ -115,14 +114,6 @@ class Tracing:
         for stage, start, end in _stages(call, ended):
             self._tracer.start_span(stage, parent, start_time=clock(start)).end(clock(end))
         span.end(ended_ns)
-
-
-def _template(route: Route) -> str:
-    if not route.model:
-        return route.path.decode()
-    model = "{name}/versions/{version}" if route.version else "{name}"
-    v2 = route.path.startswith(b"/v2")
-    return f"/v2/models/{model}/infer" if v2 else f"/v1/models/{model}:predict"
 
 
 def _request_attributes(call: Call, http: HttpRequest) -> dict[str, str | int | float]:

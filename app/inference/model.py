@@ -31,7 +31,7 @@ class Model:
         self.entry = served.entry
         self.findings = served.findings
         self.signature = served.signature
-        # What the model's task prepared: a tokenizer, a pipeline's function.
+        # Its Task, which lives in a layer above this one.
         self.task = task
         # From the latest refusal: no request that arrives can be answered before this time.
         self.earliest_finish = 0.0

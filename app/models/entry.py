@@ -1,14 +1,12 @@
 """A model as its files describe it, and as it is served once a worker has studied it."""
 
 import time
-from typing import Any, Literal
+from typing import Any
 
 from msgspec import Struct, field
 
 from workers.findings import Finding, Findings, Timing
 from workers.recipe import Recipe
-
-Task = Literal["tensors", "embeddings", "rerank", "transcription", "pipeline"]
 
 
 class QueuePolicy(Struct, frozen=True, kw_only=True):
@@ -57,7 +55,7 @@ class ModelEntry(Struct, frozen=True, kw_only=True):
 
     name: str
     version: str = "1"
-    task: Task = "tensors"
+    task: str = "tensors"
     # Where the files beside the model are: tokenizer, pipeline.py and the like.
     folder: str
     # None for a pipeline, which no worker loads.

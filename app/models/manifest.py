@@ -6,20 +6,30 @@ new `format`. `python -m app.models.manifest` prints the JSON Schema.
 
 import difflib
 import json
+import pkgutil
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
 
 import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 from pydantic_core import ErrorDetails
 
 from app.errors import UserError
-from app.models.entry import Task
 from app.models.files import read_text
 
 FILENAME = "model.yaml"
 FORMAT = 1
+# Listed and not imported, since the tasks import this module.
+TASK_NAMES = tuple(
+    module.name.replace("_", "-")
+    for module in pkgutil.iter_modules([str(Path(__file__).parents[1] / "tasks")])
+    if module.name != "shared"
+)
+if TYPE_CHECKING:
+    TaskName = str
+else:
+    TaskName = Literal[TASK_NAMES]
 
 Pooling = Literal["mean", "max", "first_token", "last_token"]
 Datatype = Literal[
@@ -126,7 +136,7 @@ class Manifest(ModelSection):
     """The version of this file's format."""
     name: Text | None = None
     """The name to serve it under. By default, the folder's."""
-    task: Task | None = None
+    task: TaskName | None = None
     """By default this is read from the files beside the model."""
     pooling: Pooling | None = None
     """Embeddings: how tokens become one vector."""

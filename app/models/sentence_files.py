@@ -13,6 +13,8 @@ from app.models.manifest import Pooling
 
 MODULES = "modules.json"
 MODEL_CONFIG = "config_sentence_transformers.json"
+# The output of an export that includes every module.
+POOLED = "sentence_embedding"
 _LIBRARY = "sentence_transformers."
 # The first is today's name, and the loader still tries the others in this order.
 _FAMILIES = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
@@ -40,11 +42,6 @@ _POOLINGS: dict[str, Pooling] = {
     "cls": "first_token",
     "cls_token": "first_token",
     "lasttoken": "last_token",
-}
-# By task: model_type, transformer_task, and the output that the next module is given.
-_KINDS = {
-    "embeddings": ("SentenceTransformer", "feature-extraction", "last_hidden_state"),
-    "rerank": ("CrossEncoder", "sequence-classification", "logits"),
 }
 
 
@@ -117,9 +114,11 @@ class SentenceFiles:
         """Those that modules.json may place anywhere in the folder."""
         return [each.path for each in (self.pooling, self.normalize, self.transformer)]
 
-    def check(self, task: str) -> list[str]:
-        """Raises Unfit for a setting that cannot be applied, and returns warnings."""
-        model_type, transformer_task, output = _KINDS[task]
+    def check(self, model_type: str, transformer_task: str, output: str) -> list[str]:
+        """Raises Unfit for a setting that cannot be applied, and returns warnings.
+
+        The arguments are what the files must say, if anything. The next module is given `output`.
+        """
         if self.model.get("model_type") not in (None, model_type):
             raise self.model.refusal("model_type")
         transformer = self.transformer

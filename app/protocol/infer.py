@@ -65,10 +65,7 @@ async def infer(request: Request) -> Reply:
     for name, array in inputs.items():
         if (port := signature.inputs[name]).graph_shape is not None:
             inputs[name] = to_graph(array, port)
-    if model.entry.task == "pipeline":
-        outputs = await model.task.infer(call, inputs)
-    else:
-        outputs = await call.infer(model, inputs, tuple(wanted))
+    outputs = await model.task.infer(call, model, inputs, tuple(wanted))
     if rows:
         # Triton's statistics count these rows, also where the scheduler sees one indivisible job.
         call.rows = rows

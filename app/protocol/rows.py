@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 
 import msgspec
 import numpy as np
@@ -23,14 +24,16 @@ class Body(msgspec.Struct, gc=False):
 
 _BODY = msgspec.json.Decoder(Body)
 _FORM = 'this route takes {"instances": [ROW, ...]}'
+# A first row that is a string, or else an object, with its first key.
+_FIRST_ROW = re.compile(rb'\[\s*(?:"|\{\s*("(?:[^"\\]|\\.)*"))')
 
 
 async def predict(request: Request) -> Reply:
     call = request.call
     model = call.model(request.model, request.version)
-    if model.entry.task == "pipeline":
-        return await _predict_with_pipeline(request, model)
     call.refuse_if_hopeless(model)
+    if model.task.row_schemas and (reply := await _predict_with_task(request, model)):
+        return reply
     signature = model.signature
     try:
         body, lifted = await read_document(request.body, _BODY)
@@ -71,11 +74,14 @@ def _keep_form(model: Model, structure: bytes, feeds: list[Feed]) -> None:
             model.forms.keep(structure, (name, feeds[0].rows, short))
 
 
-async def _predict_with_pipeline(request: Request, model: Model) -> Reply:
+async def _predict_with_task(request: Request, model: Model) -> Reply | None:
+    """None where the rows are tensors."""
     try:
         body, _ = await read_document(request.body, _BODY, lift=False)
     except Misshapen as error:
         raise Invalid(f"{error}; {_FORM}") from None
+    if model.entry.recipe and _are_tensors(body.instances, model):
+        return None
     await check_count(body.instances)
     try:
         if len(body.instances) <= SLICE_BYTES:
@@ -88,8 +94,17 @@ async def _predict_with_pipeline(request: Request, model: Model) -> Reply:
         raise Invalid("instances must be an array, with one entry for each row")
     # The standard library's encoder, because it alone writes NaN and integers of any size.
     pieces = []
-    for prediction in await model.task.predict_rows(request.call, rows):
+    for prediction in await model.task.predict_rows(request.call, model, rows):
         pieces.append(json.dumps(prediction, separators=(",", ":")).encode())
         if len(pieces[-1]) > SLICE_BYTES // 8:
             await asyncio.sleep(0)
     return Reply([b'{"predictions":[%b]}' % b",".join(pieces)])
+
+
+def _are_tensors(instances: msgspec.Raw, model: Model) -> bool:
+    """A task's own row is a string, or an object that does not start with an input's name."""
+    first = _FIRST_ROW.match(memoryview(instances))
+    return not first or bool(
+        first[1]
+        and json.loads(str(first[1], "utf-8", "replace"), strict=False) in model.signature.inputs
+    )

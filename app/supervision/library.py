@@ -12,13 +12,14 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from app.catalogue import Catalogue
+from app.catalogue.identity import is_stale_for_ingress
 from app.errors import NotFound, UserError
 from app.metrics.ledger import Ledger
-from app.models.catalogue import Catalogue
 from app.models.entry import ModelEntry, ServedModel
 from app.models.files import stamp
-from app.models.identity import FilesChanged, changed, check_unchanged, is_stale_for_ingress
 from app.models.signature import describe
+from app.models.stamps import FilesChanged, changed, check_unchanged
 from app.models.text_report import task_report
 from app.supervision.dispatcher import Dispatcher
 from app.supervision.waiting import all_or_none

@@ -4,9 +4,9 @@ import contextlib
 import multiprocessing
 from collections.abc import AsyncIterator, Sequence
 
+from app.catalogue import Catalogue
 from app.inference.client import Inference
 from app.machine.placement import plan
-from app.models.catalogue import Catalogue
 from app.settings import Settings
 from app.supervision.service import Service
 from app.tasks import prepare

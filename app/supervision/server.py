@@ -11,11 +11,11 @@ from socket import socket
 
 import uvloop
 
+from app.catalogue import Catalogue
 from app.errors import UserError
 from app.machine.limits import raise_descriptor_limit
 from app.machine.placement import Placement, plan
 from app.metrics.exposition import serve_metrics
-from app.models.catalogue import Catalogue
 from app.settings import Settings
 from app.supervision.listeners import cannot_listen, listen
 from app.supervision.service import Service

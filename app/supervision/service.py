@@ -8,10 +8,10 @@ from typing import Any
 
 import msgspec
 
+from app.catalogue import Catalogue
 from app.errors import UserError
 from app.machine.placement import Placement
 from app.metrics.ledger import Ledger
-from app.models.catalogue import Catalogue
 from app.models.entry import ServedModel
 from app.settings import Settings
 from app.supervision.dispatcher import Dispatcher

@@ -1,33 +1,44 @@
-"""Handlers for what callers hold instead of tensors: text, speech and their own pipelines."""
+"""One Task in each module or package here, found by being here. `shared` holds what they use."""
+
+from functools import cache
+from importlib import import_module
 
 from app.models.entry import ServedModel
-from app.models.identity import check_unchanged
+from app.models.manifest import TASK_NAMES
+from app.models.stamps import check_unchanged
+from app.tasks.shared.task import Endpoint, Task
 
 
-def prepare(served: ServedModel) -> object | None:
-    """What a model's handler needs, made once in each ingress. It blocks, and raises UserError."""
-    handler = _prepare(served)
+@cache
+def all_tasks() -> dict[str, type[Task]]:
+    """By name, in the order of their names."""
+    return {name: _task_in(name) for name in TASK_NAMES}
+
+
+def _task_in(name: str) -> type[Task]:
+    module = import_module(f"{__name__}.{name.replace('-', '_')}")
+    classes = (value for value in vars(module).values() if isinstance(value, type))
+    found = [c for c in classes if issubclass(c, Task) and c.__module__ == module.__name__]
+    if len(found) != 1:
+        raise TypeError(
+            f"{module.__file__} must define one subclass of Task, and defines {len(found)}; "
+            "code that several tasks use belongs in app/tasks/shared"
+        )
+    return found[0]
+
+
+@cache
+def all_endpoints() -> tuple[Endpoint, ...]:
+    by_path: dict[str, Endpoint] = {}
+    for task in all_tasks().values():
+        for endpoint in task.endpoints:
+            if by_path.setdefault(endpoint.path, endpoint) != endpoint:
+                raise TypeError(f"{endpoint.path} has another handler than the task {task.name}'s")
+    return tuple(by_path.values())
+
+
+def prepare(served: ServedModel) -> Task:
+    """Made once in each ingress. It blocks, and raises UserError."""
+    task = all_tasks()[served.entry.task](served)
     check_unchanged(served.entry.name, served.entry.files.ingress)
-    return handler
-
-
-def _prepare(served: ServedModel) -> object | None:
-    match served.entry.task:
-        case "embeddings":
-            from app.tasks.embeddings import Embedder
-
-            return Embedder(served)
-        case "rerank":
-            from app.tasks.rerank import Reranker
-
-            return Reranker(served)
-        case "transcription":
-            from app.tasks import transcription
-
-            return transcription.prepare(served)
-        case "pipeline":
-            from app.tasks.pipeline import Pipeline
-
-            return Pipeline(served)
-        case "tensors":
-            return None
+    return task

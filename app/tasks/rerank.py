@@ -1,6 +1,8 @@
 """POST /v1/rerank: a cross-encoder scores each document against a query."""
 
-from collections.abc import Callable, Iterable
+import json
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Annotated, Any, cast
 
 import msgspec
@@ -10,11 +12,17 @@ import orjson
 from app.errors import Failed, Invalid
 from app.inference.call import Call
 from app.inference.model import Model
+from app.models import text_report
 from app.models.entry import ServedModel
+from app.models.manifest import Manifest
+from app.models.sentence_files import Settings
+from app.models.tokenizer_files import TOKENIZER
 from app.protocol.exchange import Reply, Request
-from app.tasks import text_fields, text_routes
-from app.tasks.text_model import Groups, TextModel
-from app.tasks.text_routes import record
+from app.tasks.shared import text_fields, text_routes
+from app.tasks.shared.task import Endpoint, Example, Json, Task, TaskPlan
+from app.tasks.shared.text_model import Groups, TextModel
+from app.tasks.shared.text_plan import TextPlanner, architecture, text_settings_files
+from app.tasks.shared.text_routes import record
 from workers.tensors import Array
 
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
@@ -48,30 +56,35 @@ _FOREIGN: text_fields.Foreign = {
     "max_chunks_per_doc": ((1,), ""),
 }
 _READER = text_fields.BodyReader(_Body, "/v1/rerank", _FOREIGN)
+_EXAMPLE = {"query": "Who eats hay?", "documents": ["Cats purr.", "Cows graze."]}
 
 
-class Reranker:
-    def __init__(self, served: ServedModel) -> None:
-        self.text = TextModel(served)
-        outputs = [spec.name for spec in served.findings.outputs]
-        self._output = "logits" if "logits" in outputs else outputs[0]
-        self._activation = _ACTIVATIONS[served.entry.task_options["activation"]]
+class _ScorePlanner(TextPlanner):
+    kind = ("CrossEncoder", "sequence-classification", "logits")
+    takes_pairs = True
 
-    async def scores(self, call: Call, model: Model, groups: Groups, raw: bool = False) -> Array:
-        logits = await self.text.run(call, model, groups, self._output)
-        if logits.size != len(logits):
-            raise Failed(
-                f"model {model.name!r} gives {logits[0].size} numbers for each pair, "
-                "and reranking needs one"
-            )
-        scores = logits.ravel().astype(np.float64)
-        return scores if raw else self._activation(scores)
+    def _plan_outputs(self) -> None:
+        self._files.check_modules(["Transformer"])
+        places = (
+            (self._files.model, "activation_fn"),
+            (self._config.section("sentence_transformers"), "activation_fn"),
+            (self._config, "sbert_ce_default_activation_function"),
+        )
+        activation, source = "Sigmoid", "assumed, as sentence-transformers does: no file names one"
+        for settings, key in places:
+            if named := settings.text(key):
+                activation, source = named.rpartition(".")[2], f"{key} in {settings.name}"
+                if activation not in _ACTIVATIONS or not named.startswith("torch."):
+                    raise settings.refusal(key)
+                break
+        self._options["activation"] = activation
+        self._say(text_report.ACTIVATION, activation, source)
 
 
 async def rerank(request: Request) -> Reply:
     call = request.call
     body = await _READER.read(request.body)
-    model = text_routes.choose_model(call, "rerank", body.model)
+    model = text_routes.choose_model(call, Reranker.name, body.model)
     call.refuse_if_hopeless(model)
     texts = [item if isinstance(item, str) else item.text for item in body.documents]
     reranker = cast(Reranker, model.task)
@@ -98,10 +111,55 @@ async def rerank(request: Request) -> Reply:
     return Reply([orjson.dumps(reply)])
 
 
-def openapi_paths(models: Iterable[Model]) -> dict[str, Any]:
-    names = text_routes.names_for("rerank", models)
-    if not names:
-        return {}
+class Reranker(Task):
+    endpoints = (Endpoint("/v1/rerank", rerank),)
+    keys = ("max_length", "prompts")
+    ingress_files = (TOKENIZER,)
+
+    @classmethod
+    def recognises(cls, folder: Path, manifest: Manifest) -> bool:
+        if not (folder / TOKENIZER).is_file():
+            return False
+        config = Settings(folder / "config.json")
+        if not architecture(config).endswith("ForSequenceClassification"):
+            return False
+        return (len(config.section("id2label").values) or config.get("num_labels")) == 1
+
+    @classmethod
+    def plan(cls, folder: Path, graph: Path, manifest: Manifest) -> TaskPlan:
+        return _ScorePlanner(folder, graph, manifest).plan()
+
+    @classmethod
+    def settings_files(cls, folder: Path) -> list[Path]:
+        return text_settings_files(folder)
+
+    @classmethod
+    def openapi_paths(cls, names: Sequence[str]) -> Json:
+        return _openapi_paths(names)
+
+    def example(self, model: Model) -> Example:
+        return Example(
+            "v1/rerank", json.dumps({"model": model.name, **_EXAMPLE}, ensure_ascii=False)
+        )
+
+    def __init__(self, served: ServedModel) -> None:
+        self.text = TextModel(served)
+        outputs = [spec.name for spec in served.findings.outputs]
+        self._output = "logits" if "logits" in outputs else outputs[0]
+        self._activation = _ACTIVATIONS[served.entry.task_options["activation"]]
+
+    async def scores(self, call: Call, model: Model, groups: Groups, raw: bool = False) -> Array:
+        logits = await self.text.run(call, model, groups, self._output)
+        if logits.size != len(logits):
+            raise Failed(
+                f"model {model.name!r} gives {logits[0].size} numbers for each pair, "
+                "and reranking needs one"
+            )
+        scores = logits.ravel().astype(np.float64)
+        return scores if raw else self._activation(scores)
+
+
+def _openapi_paths(names: Sequence[str]) -> Json:
     string = {"type": "string"}
     documents = {"type": "array", "items": string, "maxItems": text_routes.MAX_TEXTS}
     request = record(
@@ -112,9 +170,7 @@ def openapi_paths(models: Iterable[Model]) -> dict[str, Any]:
         raw_scores={"type": "boolean", "default": False, "description": "Give the logits"},
         **text_fields.schema(),
     )
-    request["examples"] = [
-        {"model": names[0], "query": "Who eats hay?", "documents": ["Cats purr.", "Cows graze."]}
-    ]
+    request["examples"] = [{"model": names[0], **_EXAMPLE}]
     result = record(
         {"index": {"type": "integer"}, "relevance_score": {"type": "number", "format": "double"}},
         document=record({"text": string}),

@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
-from app.models.folder import read_folder
-from app.models.identity import digests
+from app.catalogue.identity import digests
+from app.catalogue.reading import read_folder
 from tests.bulk.files import WEIGHTS, linear
 from tests.graphs import save
 

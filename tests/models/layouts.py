@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 from msgspec.structs import replace
 
-from app.models.catalogue import Catalogue
+from app.catalogue import Catalogue
 from app.models.entry import Files
 from tests.graphs import build, constant, node, save, scale, tensor
 

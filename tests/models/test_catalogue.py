@@ -6,8 +6,8 @@ import sys
 import msgspec
 import pytest
 
+from app.catalogue import Catalogue
 from app.errors import NotFound, UserError
-from app.models.catalogue import Catalogue
 from app.models.entry import ModelEntry
 from tests.graphs import save, scale
 from tests.models.layouts import entries, entry, save_with_external_weights, triton_model, write
@@ -187,7 +187,7 @@ def test_an_entry_crosses_a_pipe_unchanged(tmp_path):
 
 def test_a_local_model_needs_no_heavy_library(tmp_path):
     program = (
-        "import sys, app.models.catalogue as c, app.models.signature;"
+        "import sys, app.catalogue as c, app.models.signature;"
         "c.Catalogue(sys.argv[1:], 'fp32').read('net');"
         "print(*{'onnx', 'onnxruntime', 'huggingface_hub'} & set(sys.modules))"
     )

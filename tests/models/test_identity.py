@@ -12,9 +12,9 @@ from app.bulk.job import Job, Shard
 from app.bulk.local import local_backend
 from app.bulk.merge import merge_shards
 from app.bulk.stored import receipt_path
+from app.catalogue.identity import digests, is_stale_for_ingress
 from app.errors import UserError
 from app.inference.call import open_call
-from app.models.identity import digests, is_stale_for_ingress
 from app.settings import Settings
 from app.supervision import library
 from app.supervision.local import local_inference

@@ -4,8 +4,8 @@ import re
 import pytest
 from google.protobuf import text_format
 
+from app.catalogue import Catalogue
 from app.errors import UserError
-from app.models.catalogue import Catalogue
 from app.models.entry import QueuePolicy
 from tests.graphs import scale
 from tests.models.layouts import SCALE_TENSORS, entries, entry, triton_model, write

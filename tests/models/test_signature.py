@@ -3,8 +3,8 @@ import re
 
 import pytest
 
+from app.catalogue import Catalogue
 from app.errors import UserError
-from app.models.catalogue import Catalogue
 from app.models.signature import describe
 from tests.graphs import scale
 from tests.models.layouts import SCALE_TENSORS, encoder, entries, entry, triton_model, write

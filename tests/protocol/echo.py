@@ -9,6 +9,7 @@ from app.models.entry import Port, Signature
 from app.protocol.exchange import Request
 from app.protocol.infer import infer
 from app.protocol.rows import predict
+from app.tasks.shared.task import Task
 from workers.tensors import DTYPES
 
 
@@ -20,7 +21,7 @@ class Echo:
     """Stands in for both the model and the call, and keeps what it was fed."""
 
     name, version = "echo", "1"
-    entry = SimpleNamespace(task="tensors")
+    task = Task(None)
 
     def __init__(self, *ports, batched=True, max_rows=None, shared=(), outputs=None):
         ports = {p.name: p for p in ports or [port()]}

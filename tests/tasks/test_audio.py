@@ -7,8 +7,8 @@ import pytest
 from PIL import Image
 
 from app.errors import Invalid, TooLarge
-from app.tasks import audio
-from app.tasks.audio import decode
+from app.tasks.transcription import audio
+from app.tasks.transcription.audio import decode
 from tests.speech import RATE, encode, recording
 
 

@@ -2,7 +2,7 @@ import httpx
 import pytest
 
 from app.errors import Invalid, Unsupported
-from app.tasks.audio_form import Form, read_form
+from app.tasks.transcription.form import Form, read_form
 
 FILE = {"file": ("é.wav", b"\r\n--\x00\xff" * 300_000)}
 

@@ -16,9 +16,9 @@ from pydantic import BaseModel, Field
 from app.errors import UserError
 from app.models.entry import ModelEntry, Port, ServedModel, Signature
 from app.tasks import prepare
-from app.tasks.pipeline_import import import_pipeline
-from app.tasks.pipeline_types import Types
-from app.tasks.pipeline_values import from_base64, to_array, to_json
+from app.tasks.pipeline.importing import import_pipeline
+from app.tasks.pipeline.types import Types
+from app.tasks.pipeline.values import from_base64, to_array, to_json
 from workers.findings import Findings
 
 
@@ -75,7 +75,7 @@ def test_a_file_from_windows_with_postponed_annotations_loads(tmp_path):
         "async def predict(models: OnlyForTypeCheckers, x: int) -> Größe: pass\n"
     )
     saved = source.replace("\n", "\r\n").encode("utf-8-sig")
-    _, result = load(write(tmp_path, {"pipeline.py": saved})).schemas()
+    _, result = load(write(tmp_path, {"pipeline.py": saved})).row_schemas
     assert result["properties"]["n"]["type"] == "integer"
 
 

@@ -9,7 +9,7 @@ from app.bulk.job import Job
 from app.bulk.run import run
 from app.errors import UserError
 from app.models.entry import ServedModel, Signature
-from app.tasks.text_model import TextModel
+from app.tasks.shared.text_model import TextModel
 from tests.graphs import build, constant, node, tensor
 from tests.models.layouts import encoder, entry, write
 from tests.models.test_text_tasks import BERT, MODEL, TRANSFORMER, pooled

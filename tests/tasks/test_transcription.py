@@ -15,9 +15,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from app.errors import Expired, Refused
 from app.protocol.exchange import Request
-from app.tasks import text_routes, transcription
-from app.tasks.audio import decode
-from app.tasks.audio_form import Form
+from app.tasks import transcription
+from app.tasks.shared import text_routes
+from app.tasks.transcription.audio import decode
+from app.tasks.transcription.form import Form
 from tests.serving import serving, wait_until
 from tests.speech import RATE, REFERENCES, WHISPER, encode, recording, samples_of, words
 
@@ -46,7 +47,7 @@ def transcribe(server):
 def transcriber():
     for name in ("config", "generation_config", "preprocessor_config", "tokenizer"):
         folder = Path(hf_hub_download(WHISPER.removeprefix("hf://"), f"{name}.json")).parent
-    return transcription.prepare(Mock(entry=Mock(recipe=Mock(companions={"folder": folder}))))
+    return transcription.Transcriber(Mock(entry=Mock(recipe=Mock(companions={"folder": folder}))))
 
 
 def batches_and_rows(server):
@@ -111,7 +112,7 @@ async def test_decoding_stops_when_its_request_is_cancelled(transcriber, monkeyp
     form = Form(recording("cards-1"), "", "", "", "json")
     monkeypatch.setattr(transcription, "read_form", lambda *_: form)
     monkeypatch.setattr(text_routes, "choose_model", lambda *_: Mock(task=transcriber))
-    monkeypatch.setattr("app.tasks.audio.decode", decode_once_cancelled)
+    monkeypatch.setattr("app.tasks.transcription.audio.decode", decode_once_cancelled)
     task = asyncio.create_task(transcription.transcribe(Mock()))
     await asyncio.wait([task])
     cancelled.set()

@@ -9,7 +9,7 @@ from huggingface_hub import hf_hub_download
 from msgspec.structs import replace
 from tokenizers import Tokenizer
 
-from app.tasks.audio_features import Spectrogram
+from app.tasks.transcription.features import Spectrogram
 from tests import graphs
 from tests.speech import RATE, REFERENCES, samples_of
 from workers import whisper

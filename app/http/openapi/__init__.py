@@ -4,15 +4,13 @@ It keeps to what client generators handle: no unions, no recursion, explicit num
 JSON request bodies only.
 """
 
-import importlib
 from collections.abc import Sequence
 from importlib.metadata import version
 
 from app.http.openapi.operations import ERRORS, INFERENCE_ERRORS, error_responses, generic_paths
 from app.http.openapi.schemas import SCHEMAS, Json
 from app.http.openapi.typed import Described, typed_paths
-
-_TASKS_WITH_ROUTES = ("embeddings", "rerank", "transcription")
+from app.tasks import all_tasks
 
 
 def document(models: Sequence[Described], secured: bool) -> Json:
@@ -35,9 +33,9 @@ def document(models: Sequence[Described], secured: bool) -> Json:
 
 def _task_paths(models: Sequence[Described]) -> Json:
     paths: Json = {}
-    for task in _TASKS_WITH_ROUTES:
-        if any(model.entry.task == task for model in models):
-            paths |= importlib.import_module(f"app.tasks.{task}").openapi_paths(models)
+    for name, task in all_tasks().items():
+        if names := sorted({model.entry.name for model in models if model.entry.task == name}):
+            paths |= task.openapi_paths(names)
     for item in paths.values():
         # These routes have an error body of their own, which they give as the default reply.
         responses = item["post"]["responses"]

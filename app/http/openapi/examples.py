@@ -22,7 +22,7 @@ def examples(
     findings: Findings, signature: Signature, entry: ModelEntry
 ) -> tuple[Json | None, Json | None]:
     """A request for the tensor route and one for the row route, where there are such."""
-    tensors = None if entry.task == "pipeline" else _sample(findings, signature)
+    tensors = _sample(findings, signature) if entry.recipe else None
     if tensors is None:
         return None, None
     inputs = []

@@ -14,6 +14,7 @@ from app.http.openapi.schemas import BOOLEAN, STRING, Json, array, record, ref
 from app.models.entry import ModelEntry, Port, Signature
 from app.protocol.instances import bare_input, row_shape
 from app.protocol.wording import listed
+from app.tasks.shared.task import Task
 from workers.findings import Findings
 from workers.tensors import DTYPES, Shape
 
@@ -28,7 +29,7 @@ class Described(Protocol):
     @property
     def signature(self) -> Signature: ...
     @property
-    def task(self) -> Any: ...
+    def task(self) -> Task: ...
 
 
 def typed_paths(models: Sequence[Described]) -> tuple[Json, dict[str, Json]]:
@@ -47,7 +48,7 @@ def typed_paths(models: Sequence[Described]) -> tuple[Json, dict[str, Json]]:
             f"Rows through {name}",
             reply,
             body,
-            example=rows,
+            example=None if model.task.row_schemas else rows,
             errors=INFERENCE_ERRORS,
         )
         segment = quote(name, safe="")
@@ -74,10 +75,8 @@ def _identifier(name: str, taken: set[str]) -> str:
 
 def _name_schemas(model: Described, prefix: str, schemas: dict[str, Json]) -> tuple[Json, Json]:
     """Adds the model's schemas, and gives references to those of its reply and its request."""
-    pipeline = model.entry.task == "pipeline"
-    instance, prediction = (
-        map(_no_null_unions, model.task.schemas()) if pipeline else _row_schemas(model)
-    )
+    own = model.task.row_schemas
+    instance, prediction = map(_no_null_unions, own) if own else _row_schemas(model)
     for kind, key, row in (
         ("Instance", "instances", instance),
         ("Prediction", "predictions", prediction),

@@ -4,45 +4,26 @@ import json
 from typing import Any
 from urllib.parse import quote
 
-from msgspec import Struct
-
-from app.http.openapi import document
 from app.http.openapi.examples import examples
 from app.http.openapi.schemas import Json
 from app.inference.model import Model
 from app.models.entry import Port
+from app.tasks.shared.task import Example, Task
 
 _FILE = "@FILE@"
-_TEXT_ROUTES = {"embeddings": "v1/embeddings", "rerank": "v1/rerank"}
 _VALUES = {"string": "text", "boolean": False, "object": {}}
 _MAX_ITEMS = 64
 
 
-class Example(Struct, frozen=True):
-    path: str
-    # Already JSON, because a browser would round large integers.
-    body: str | None = None
-    # The fields of a form that also takes a `file`.
-    form: dict[str, str] | None = None
-    # Each input's `data` is one value, to be repeated over its shape.
-    repeat: bool = False
-    # What stands in the body for a file's content in base64.
-    placeholder: str | None = None
-    note: str = ""
-
-
 def example_for(model: Model, version: str | None) -> Example:
-    task = model.entry.task
-    if route := _TEXT_ROUTES.get(task):
-        content = document([model], False)["paths"][f"/{route}"]["post"]["requestBody"]["content"]
-        return Example(route, _text(content["application/json"]["schema"]["examples"][0]))
-    if task == "transcription":
-        note = "Set FILE to a recording."
-        return Example("v1/audio/transcriptions", form={"model": model.name}, note=note)
+    task: Task = model.task
+    if own := task.example(model):
+        return own
     where = quote(model.name, safe="") + (f"/versions/{version}" if version else "")
-    if task == "pipeline":
-        body = _text({"instances": [_value_for(model.task.schemas()[0])]})
-        note = "The values are made up from the pipeline's annotations."
+    if task.row_schemas:
+        body = _text({"instances": [_value_for(task.row_schemas[0])]})
+        source = "row's schema" if model.entry.recipe else "pipeline's annotations"
+        note = f"The values are made up from the {source}."
         note += " Set FILE to a file that it reads." if _FILE in body else ""
         return Example(f"v1/models/{where}:predict", body, placeholder=_FILE, note=note)
     _, rows = examples(model.findings, model.signature, model.entry)

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from app.errors import Failed, Invalid, RequestError
-from app.tasks.pipeline_models import Misuse
+from app.tasks.pipeline.models import Misuse
 
 log = logging.getLogger("ortserve")
 

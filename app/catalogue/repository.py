@@ -7,11 +7,12 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from app.catalogue.reading import folder_task, read_model
 from app.errors import UserError
 from app.models import triton_config
 from app.models.entry import ModelEntry
 from app.models.files import inside, visible
-from app.models.folder import Precision, read_model
+from app.models.folder import Precision
 from app.models.labels import read_labels
 from app.models.manifest import FILENAME, Manifest, read_manifest
 from app.models.triton_config import Config
@@ -84,7 +85,7 @@ def _subfolders(folder: Path) -> list[str]:
 
 def _read_manifest(folder: Path) -> Manifest:
     manifest = read_manifest(folder)
-    if manifest.task in ("pipeline", "transcription"):
+    if manifest.task and folder_task(folder, manifest):
         raise UserError(
             f"{folder / FILENAME}: the task {manifest.task} needs a plain folder, "
             f"with no versions and no {triton_config.FILENAME}"

@@ -10,20 +10,36 @@ from typing import Any
 from app.errors import Invalid, NotFound, UserError
 from app.inference.call import Call
 from app.inference.model import Model
-from app.models.entry import ServedModel
-from app.models.manifest import read_manifest
-from app.tasks.pipeline_faults import contained
-from app.tasks.pipeline_import import import_pipeline
-from app.tasks.pipeline_models import Misuse, Models
-from app.tasks.pipeline_types import Schema, Types
-from app.tasks.pipeline_values import to_json, to_tensor
+from app.models.entry import ModelEntry, ServedModel
+from app.models.folder import PIPELINE, Precision
+from app.models.manifest import Manifest, read_manifest
+from app.tasks.pipeline.faults import contained
+from app.tasks.pipeline.importing import import_pipeline
+from app.tasks.pipeline.models import Misuse, Models
+from app.tasks.pipeline.reading import read_pipeline
+from app.tasks.pipeline.types import Types
+from app.tasks.pipeline.values import to_json, to_tensor
+from app.tasks.shared.task import Bulk, FolderTask
 from workers.tensors import Tensors
 
 # Of one request. Enough to fill batches, while what they have decoded still fits in memory.
 ROWS_IN_FLIGHT = 64
 
 
-class Pipeline:
+class Pipeline(FolderTask):
+    bulk = Bulk("rows", or_tensors=False)
+    keys = ("inputs", "outputs", "models")
+
+    @classmethod
+    def recognises(cls, folder: Path, manifest: Manifest) -> bool:
+        return (folder / PIPELINE).is_file()
+
+    @classmethod
+    def read(
+        cls, name: str, folder: Path, manifest: Manifest, precision: Precision
+    ) -> list[ModelEntry]:
+        return read_pipeline(name, folder, manifest, precision)
+
     def __init__(self, served: ServedModel) -> None:
         folder = Path(served.entry.folder).absolute()
         self._name = served.entry.name
@@ -42,12 +58,9 @@ class Pipeline:
         except Exception as error:
             raise UserError(f"{place}: the signature of predict: {error}") from None
         self._predict = predict
+        self.row_schemas = self._types.schemas
 
-    def schemas(self) -> tuple[Schema, Schema]:
-        """The JSON Schemas of one row in, and of one row out."""
-        return self._types.schemas
-
-    async def predict_rows(self, call: Call, rows: list[Any]) -> list[Any]:
+    async def predict_rows(self, call: Call, model: Model, rows: list[Any]) -> list[Any]:
         """Every row is validated before any runs, and the first to fail ends them all."""
         prefixes = [f"row {index}: " for index in range(len(rows))] if len(rows) > 1 else [""]
         arguments = []
@@ -71,7 +84,9 @@ class Pipeline:
                 task.cancel()
         return results
 
-    async def infer(self, call: Call, inputs: Tensors) -> Tensors:
+    async def infer(
+        self, call: Call, model: Model, inputs: Tensors, wanted: tuple[str, ...]
+    ) -> Tensors:
         if not self._outputs:
             raise Invalid(
                 f"pipeline {self._name!r} declares no tensors; "

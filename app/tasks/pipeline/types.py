@@ -24,7 +24,7 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaMode
 from typing_extensions import TypedDict
 
 from app.models.entry import Port
-from app.tasks.pipeline_values import from_base64, to_array, to_tensor
+from app.tasks.pipeline.values import from_base64, to_array, to_tensor
 from workers.tensors import DATATYPES, Tensors
 
 Schema = dict[str, Any]

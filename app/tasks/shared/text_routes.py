@@ -1,12 +1,10 @@
 """What the routes that name their model in the body have in common."""
 
-from collections.abc import Iterable
 from typing import Any
 
 from app.errors import Invalid, NotFound, TooLarge
 from app.inference.call import Call
 from app.inference.model import Model
-from app.models.entry import Task
 
 MAX_TEXTS = 2048
 # This bounds the time that one request can take.
@@ -35,11 +33,7 @@ def check_size(field: str, texts: int, characters: int) -> None:
         )
 
 
-def names_for(task: Task, models: Iterable[Model]) -> list[str]:
-    return sorted({model.name for model in models if model.entry.task == task})
-
-
-def choose_model(call: Call, task: Task, asked: str | None) -> Model:
+def choose_model(call: Call, task: str, asked: str | None) -> Model:
     """The model that a body names, by its served name or its hub id, or else the only one.
 
     An unknown name is never answered by another model, whose numbers would pass for its own.
@@ -47,7 +41,7 @@ def choose_model(call: Call, task: Task, asked: str | None) -> Model:
     if asked and (model := call.inference.get(asked)) and model.entry.task == task:
         return call.model(asked)
     models = call.inference.models()
-    names = names_for(task, models)
+    names = sorted({model.name for model in models if model.entry.task == task})
     if not asked and len(names) == 1:
         return call.model(names[0])
     served = f"served for {task}: {', '.join(names)}" if names else f"no {task} model is served"

@@ -12,13 +12,15 @@ from typing import Literal
 
 from msgspec.structs import replace
 
+from app.catalogue import reading, repository
+from app.catalogue.identity import stamp_files
 from app.errors import NotFound, UserError
-from app.models import folder, hub, repository, triton_config
+from app.models import folder, hub, triton_config
 from app.models.entry import Files, ModelEntry
 from app.models.files import stamp, visible
 from app.models.folder import Precision
-from app.models.identity import FilesChanged, stamp_files
 from app.models.manifest import FILENAME, Manifest, read_manifest
+from app.models.stamps import FilesChanged
 
 
 @dataclass(frozen=True)
@@ -172,12 +174,14 @@ class Catalogue:
     def _read_plain(self, name: str, source: _Source) -> list[ModelEntry]:
         path, precision = source.path, self._precision
         if source.kind == "file":
-            return [folder.read_file(name, path, precision)]
+            return [reading.read_file(name, path, precision)]
         if source.kind == "directory":
-            return folder.read_folder(name, path, precision)
+            return reading.read_folder(name, path, precision)
         if source.model is None:
-            return [folder.read_whisper(name, path, Manifest(), precision)]
-        return [folder.read_model(name, source.model, path, Manifest(), precision, path)]
+            task = reading.folder_task(path, Manifest())
+            assert task
+            return task.read(name, path, Manifest(), precision)
+        return [reading.read_model(name, source.model, path, Manifest(), precision, path)]
 
 
 def _read_alike(entry: ModelEntry, before: Files) -> bool:

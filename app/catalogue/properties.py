@@ -8,12 +8,11 @@ import json
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
+from app.catalogue.identity import Digests, digests, is_current, overwritten_weights
 from app.errors import UserError
 from app.inference.model import Model
 from app.models.entry import ServedModel
-from app.models.identity import Digests, digests, is_current, overwritten_weights
-from app.models.sentence_files import MODULES
-from app.models.text_tasks import POOLED
+from app.models.sentence_files import MODULES, POOLED
 
 _KNOWN: WeakKeyDictionary[Model, dict[str, str]] = WeakKeyDictionary()
 
@@ -33,8 +32,8 @@ def properties(model: Model) -> dict[str, str]:
         }
         if prompts := model.entry.task_options.get("prompts"):
             found["prompts"] = json.dumps(list(prompts))
-        if model.entry.recipe is None:
-            found["parameters"] = json.dumps(model.task.schemas()[0])
+        if schemas := model.task.row_schemas:
+            found["parameters"] = json.dumps(schemas[0])
         _KNOWN[model] = found
     if overwritten := overwritten_weights(model.entry):
         return _KNOWN[model] | {"overwritten": overwritten[0].name}

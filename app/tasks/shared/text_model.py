@@ -13,9 +13,9 @@ from app.inference.call import Call
 from app.inference.model import Model
 from app.models import text_report
 from app.models.entry import ServedModel
-from app.models.text_tasks import TOKEN_INPUTS
-from app.tasks.text_fields import Prompts
-from app.tasks.tokenizer import open_tokenizer
+from app.tasks.shared.text_fields import Prompts
+from app.tasks.shared.text_plan import TOKEN_INPUTS
+from app.tasks.shared.tokenizer import open_tokenizer
 from workers.logs import log
 from workers.tensors import DTYPES, Array, Tensors
 

@@ -11,28 +11,24 @@ from typing import NamedTuple
 
 from app.errors import UserError
 from app.models.entry import Files, ModelEntry, Stamps
-from app.models.files import Stamp, stamp, visible
-from app.models.folder import PIPELINE, TASK_FILES, code_files, watched_files
+from app.models.files import Stamp, stamp
+from app.models.folder import PIPELINE, code_files, matching, watched_files
 from app.models.manifest import FILENAME
 from app.models.outline import weight_files
-from app.models.sentence_files import SentenceFiles
+from app.models.stamps import changed
+from app.tasks import all_tasks
 
 # What a pipeline's code may read. Not every file: logs, inputs and outputs may lie there too.
 _CODE_AND_SETTINGS = (".py", ".json", ".yaml", ".yml", ".toml", ".txt")
 _WEIGHTS = (".npy", ".npz", ".pkl", ".pickle", ".joblib", ".pt", ".safetensors", ".bin", ".model")
-_WHISPER_SETTINGS = ("config.json", "generation_config.json")
-# Stored runs hold a digest of these, so the list can never change.
+# Stored runs hold a digest of these files for these tasks, so neither list can ever change.
+_FIRST_TASKS = ("embeddings", "rerank", "transcription")
 _FIRST_TASK_FILES = (
     *("config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
     *("generation_config.json", "preprocessor_config.json", "modules.json"),
     *("sentence_bert_config.json", "config_sentence_transformers.json", "*_Pooling/config.json"),
 )
 _HASHES: dict[tuple[Path, Stamp], str] = {}
-
-
-class FilesChanged(UserError):
-    def __init__(self, name: str, what: str = "its files") -> None:
-        super().__init__(f"{name}: {what} changed while the model was being loaded")
 
 
 class Digests(NamedTuple):
@@ -52,22 +48,11 @@ def stamp_files(entry: ModelEntry) -> Files:
     else:
         worker = [path for graph in _graphs(entry).values() for path in _with_weights(graph)]
         worker += map(Path, filter(None, [entry.recipe.declared.sample]))
-    if entry.task == "transcription":
-        worker += [folder / name for name in _WHISPER_SETTINGS]
-        ingress = [folder / name for name in (*_WHISPER_SETTINGS, "preprocessor_config.json")]
-    if entry.task in ("embeddings", "rerank", "transcription"):
-        ingress.append(folder / "tokenizer.json")
+    task = all_tasks()[entry.task]
+    worker += [folder / name for name in task.worker_files]
+    ingress += [folder / name for name in task.ingress_files]
     every = _stamps(_by_role(entry).values())
     return Files(worker=_stamps(worker), ingress=_stamps(ingress), every=every)
-
-
-def changed(stamps: Stamps) -> list[Path]:
-    return [Path(path) for path, then in stamps.items() if stamp(Path(path)) != then]
-
-
-def check_unchanged(name: str, stamps: Stamps) -> None:
-    for path in changed(stamps):
-        raise FilesChanged(name, path.name)
 
 
 def is_stale_for_ingress(entry: ModelEntry) -> bool:
@@ -149,9 +134,7 @@ def _by_role(entry: ModelEntry) -> dict[str, Path]:
     # A Triton model may have both.
     for name in (FILENAME, "config.pbtxt") if entry.triton else (FILENAME,):
         files |= {f":{name}": path for path in _nearest(entry, name)}
-    beside = [] if entry.task == "tensors" else _matching(folder, TASK_FILES)
-    if entry.task in ("embeddings", "rerank"):
-        beside += filter(Path.is_file, SentenceFiles(folder).paths())
+    beside = all_tasks()[entry.task].settings_files(folder)
     return files | {str(path.relative_to(folder)): path for path in beside}
 
 
@@ -161,7 +144,7 @@ def _first(entry: ModelEntry) -> set[Path]:
         return _of_pipeline(folder) - {folder / "chat_template.jinja"}
     files = _with_weights(Path(entry.recipe.path))
     files += _nearest(entry, "config.pbtxt" if entry.triton else FILENAME)
-    return {*files, *([] if entry.task == "tensors" else _matching(folder, _FIRST_TASK_FILES))}
+    return {*files, *(matching(folder, _FIRST_TASK_FILES) if entry.task in _FIRST_TASKS else [])}
 
 
 def _nearest(entry: ModelEntry, name: str) -> list[Path]:
@@ -169,14 +152,10 @@ def _nearest(entry: ModelEntry, name: str) -> list[Path]:
     return [folder / name for folder in above if (folder / name).is_file()][:1]
 
 
-def _matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
-    return [path for pattern in patterns for path in visible(folder, pattern)]
-
-
 def _of_pipeline(folder: Path) -> set[Path]:
     read = (
         path
-        for path in _matching(folder, ("*", "*/*"))
+        for path in matching(folder, ("*", "*/*"))
         if path.suffix in _CODE_AND_SETTINGS + _WEIGHTS and not _is_bulk_output(path)
     )
     return {folder / PIPELINE, *filter(Path.is_file, (*watched_files(folder), *read))}

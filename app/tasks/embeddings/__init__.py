@@ -1,7 +1,9 @@
 """POST /v1/embeddings, as OpenAI's clients call it."""
 
 import base64
-from collections.abc import Iterable
+import json
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated, Any, Literal, cast
 
 import msgspec
@@ -12,12 +14,17 @@ from app.errors import Invalid, TooLarge
 from app.inference.call import Call
 from app.inference.model import Model
 from app.models.entry import ServedModel
-from app.models.text_tasks import POOLED
+from app.models.manifest import Manifest
+from app.models.sentence_files import MODULES, POOLED, Settings
+from app.models.tokenizer_files import TOKENIZER
 from app.protocol.documents import explain
 from app.protocol.exchange import Reply, Request
-from app.tasks import text_fields, text_routes
-from app.tasks.text_model import Groups, TextModel
-from app.tasks.text_routes import record
+from app.tasks.embeddings.pooling import VectorPlanner
+from app.tasks.shared import text_fields, text_routes
+from app.tasks.shared.task import Bulk, Endpoint, Example, Json, Task, TaskPlan
+from app.tasks.shared.text_model import Groups, TextModel
+from app.tasks.shared.text_plan import architecture, text_settings_files
+from app.tasks.shared.text_routes import record
 from workers.tensors import Array
 
 
@@ -50,9 +57,67 @@ _TEXTS = msgspec.json.Decoder(str | list[str])
 _TEXTS_OR_IDS = msgspec.json.Decoder(str | list[str | int | list[int]])
 # Decoded, token ids take up to twenty times the bytes of their JSON.
 _MAX_ID_BYTES = 16_000_000
+_EXAMPLE = {"input": ["A first text", "and a second"]}
 
 
-class Embedder:
+async def embeddings(request: Request) -> Reply:
+    call = request.call
+    body = await _READER.read(request.body)
+    model = text_routes.choose_model(call, Embedder.name, body.model)
+    call.refuse_if_hopeless(model)
+    embedder = cast(Embedder, model.task)
+    groups = await _tokens(embedder.text, body)
+    vectors = await embedder.vectors(call, model, groups, body.dimensions, body.normalize)
+    data = []
+    for index in range(len(vectors)):
+        vector = vectors[index]
+        if body.encoding_format == "base64":
+            vector = base64.b64encode(vector.tobytes()).decode()
+        data.append({"object": "embedding", "index": index, "embedding": vector})
+    reply = {
+        "object": "list",
+        "data": data,
+        "model": model.name,
+        "usage": {"prompt_tokens": groups.tokens, "total_tokens": groups.tokens},
+    }
+    return Reply([orjson.dumps(reply, option=orjson.OPT_SERIALIZE_NUMPY)])
+
+
+class Embedder(Task):
+    endpoints = (Endpoint("/v1/embeddings", embeddings, openai=True),)
+    bulk = Bulk("texts")
+    keys = ("pooling", "normalize", "max_length", "prompts")
+    ingress_files = (TOKENIZER,)
+
+    @classmethod
+    def recognises(cls, folder: Path, manifest: Manifest) -> bool:
+        if not (folder / TOKENIZER).is_file():
+            return False
+        config = Settings(folder / "config.json")
+        if (named := architecture(config)).endswith("ForSequenceClassification"):
+            return False
+        bare = named.endswith("Model") and "Head" not in named
+        encoder = bare and not config.get("is_encoder_decoder")
+        described = any((folder / name).exists() for name in (MODULES, "1_Pooling"))
+        return encoder or described or manifest.pooling is not None
+
+    @classmethod
+    def plan(cls, folder: Path, graph: Path, manifest: Manifest) -> TaskPlan:
+        return VectorPlanner(folder, graph, manifest).plan()
+
+    @classmethod
+    def settings_files(cls, folder: Path) -> list[Path]:
+        return text_settings_files(folder)
+
+    @classmethod
+    def openapi_paths(cls, names: Sequence[str]) -> Json:
+        return _openapi_paths(names)
+
+    def example(self, model: Model) -> Example:
+        return Example(
+            "v1/embeddings", json.dumps({"model": model.name, **_EXAMPLE}, ensure_ascii=False)
+        )
+
     def __init__(self, served: ServedModel) -> None:
         self.text = TextModel(served)
         self._output: str = served.entry.task_options["output"]
@@ -97,29 +162,6 @@ def _unit(vectors: Array) -> Array:
     return scaled
 
 
-async def embeddings(request: Request) -> Reply:
-    call = request.call
-    body = await _READER.read(request.body)
-    model = text_routes.choose_model(call, "embeddings", body.model)
-    call.refuse_if_hopeless(model)
-    embedder = cast(Embedder, model.task)
-    groups = await _tokens(embedder.text, body)
-    vectors = await embedder.vectors(call, model, groups, body.dimensions, body.normalize)
-    data = []
-    for index in range(len(vectors)):
-        vector = vectors[index]
-        if body.encoding_format == "base64":
-            vector = base64.b64encode(vector.tobytes()).decode()
-        data.append({"object": "embedding", "index": index, "embedding": vector})
-    reply = {
-        "object": "list",
-        "data": data,
-        "model": model.name,
-        "usage": {"prompt_tokens": groups.tokens, "total_tokens": groups.tokens},
-    }
-    return Reply([orjson.dumps(reply, option=orjson.OPT_SERIALIZE_NUMPY)])
-
-
 def _items(given: msgspec.Raw) -> list[Any]:
     large = len(given) > _MAX_ID_BYTES
     try:
@@ -151,10 +193,7 @@ async def _tokens(text: TextModel, body: _Body) -> Groups:
     return await text.from_ids(items, body.truncate, body.cuts_left())
 
 
-def openapi_paths(models: Iterable[Model]) -> dict[str, Any]:
-    names = text_routes.names_for("embeddings", models)
-    if not names:
-        return {}
+def _openapi_paths(names: Sequence[str]) -> Json:
     # Unions with a list in them break generated clients, so the two that OpenAI has are untyped.
     request = record(
         {
@@ -170,7 +209,7 @@ def openapi_paths(models: Iterable[Model]) -> dict[str, Any]:
         input_type={"type": "string", "description": "query or document: chooses the prompt"},
         **text_fields.schema(),
     )
-    request["examples"] = [{"model": names[0], "input": ["A first text", "and a second"]}]
+    request["examples"] = [{"model": names[0], **_EXAMPLE}]
     vector = {"description": "A list of numbers, or little-endian float32 in base64"}
     item = record({"object": {"type": "string"}, "index": {"type": "integer"}, "embedding": vector})
     usage = record({"prompt_tokens": {"type": "integer"}, "total_tokens": {"type": "integer"}})

@@ -11,7 +11,7 @@ from app.errors import Invalid, NotFound
 from app.inference.call import Call
 from app.inference.model import Model
 from app.inference.plans import SMALL_BYTES
-from app.tasks.pipeline_values import to_array
+from app.tasks.pipeline.values import to_array
 from workers.findings import TensorSpec
 from workers.tensors import DTYPES, Array, Tensors
 
@@ -71,7 +71,7 @@ class Models(Mapping[str, Caller]):
         if unnamed:
             raise Misuse(f"models[{name!r}] takes its inputs by name")
         model = self._found[name]
-        if model.entry.task == "pipeline":
+        if model.entry.recipe is None:
             if self._depth >= MAX_DEPTH:
                 raise Misuse(f"pipelines call each other more than {MAX_DEPTH} deep")
             pipeline: Any = model.task

@@ -1,4 +1,4 @@
-"""Columns become a pipeline's parameters, by name."""
+"""Columns become the properties of a task's own rows, such as a pipeline's parameters, by name."""
 
 import json
 from typing import Any
@@ -18,7 +18,7 @@ from workers.tensors import Array
 _OUTPUT = "prediction"
 
 
-class PipelineQuestion:
+class RowQuestion:
     def __init__(self, backend: Backend, columns: Columns, job: Job) -> None:
         self._backend, self._wanted = backend, job.outputs
         schema = backend.description.parameters
@@ -49,7 +49,7 @@ class PipelineQuestion:
         return rows
 
     async def ask(self, prepared: list[dict[str, Any]], places: Array) -> list[Part]:
-        results = await self._backend.pipeline([prepared[place] for place in places.tolist()])
+        results = await self._backend.rows([prepared[place] for place in places.tolist()])
         rows = [result if isinstance(result, dict) else {_OUTPUT: result} for result in results]
         if absent := [name for name in self._wanted for row in rows if name not in row]:
             raise Failed(f"the result has no {absent[0]!r}, which --outputs names")

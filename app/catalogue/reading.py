@@ -1,0 +1,113 @@
+"""Turns an ONNX file, or a folder with its model.yaml, into entries, by asking the tasks."""
+
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from app.errors import UserError
+from app.models.entry import ModelEntry
+from app.models.files import existing
+from app.models.folder import Precision, graph_entry, onnx_files, task_folder
+from app.models.manifest import FILENAME, Manifest, ModelSection, read_manifest
+from app.models.sentence_files import Unfit
+from app.tasks import all_tasks
+from app.tasks.shared.task import FolderTask, Task, TaskPlan
+from app.tasks.tensors import PlainTensors
+
+
+def folder_task(folder: Path, manifest: Manifest) -> type[FolderTask] | None:
+    for task in all_tasks().values():
+        if issubclass(task, FolderTask) and _applies(task, folder, manifest):
+            return task
+    return None
+
+
+def _applies(task: type[Task], folder: Path, manifest: Manifest) -> bool:
+    return manifest.task == task.name if manifest.task else task.recognises(folder, manifest)
+
+
+def read_folder(name: str, folder: Path, precision: Precision) -> list[ModelEntry]:
+    manifest = read_manifest(folder)
+    if task := folder_task(folder, manifest):
+        _refuse_unused_keys(folder, manifest, task)
+        return task.read(name, folder, manifest, precision)
+    model = _choose_file(folder, manifest)
+    beside = folder if (folder / "tokenizer.json").exists() else task_folder(model)
+    return [read_model(name, model, folder, manifest, precision, beside)]
+
+
+def read_file(name: str, model: Path, precision: Precision) -> ModelEntry:
+    """A file named by itself, under the model.yaml beside it if that speaks of this file."""
+    beside = task_folder(model)
+    folder = model.parent if (model.parent / FILENAME).exists() else beside
+    manifest = read_manifest(folder)
+    whole = folder_task(folder, manifest)
+    if whole and (manifest.task or "models" in whole.keys):
+        manifest = Manifest(**dict(manifest.models.get(model.stem, ModelSection())))
+    elif model not in _candidates(folder, manifest):
+        manifest = Manifest()
+    return read_model(name, model, folder, manifest, precision, beside)
+
+
+def read_model(
+    name: str, model: Path, folder: Path, manifest: Manifest, precision: Precision, beside: Path
+) -> ModelEntry:
+    """`folder` holds the model.yaml, and `beside` the files that tell the task."""
+    entry = graph_entry(name, model, folder, manifest, precision)
+    task, plan = _plan(beside, model, manifest)
+    _refuse_unused_keys(folder, manifest, task)
+    assert entry.recipe
+    return replace(
+        entry,
+        task=task.name,
+        folder=str(beside),
+        recipe=replace(entry.recipe, reductions=entry.recipe.reductions + plan.reductions),
+        task_options=plan.options,
+        task_report=tuple(plan.report),
+        warnings=plan.warnings,
+    )
+
+
+def _plan(folder: Path, model: Path, manifest: Manifest) -> tuple[type[Task], TaskPlan]:
+    """A task that was only recognised falls back to plain tensors; one that was stated fails."""
+    of_graphs = (task for task in all_tasks().values() if not issubclass(task, FolderTask))
+    task = next((task for task in of_graphs if _applies(task, folder, manifest)), PlainTensors)
+    try:
+        return task, task.plan(folder, model, manifest)
+    except Unfit as reason:
+        if manifest.task:
+            raise UserError(f"{model} cannot serve the task {task.name}: {reason}") from None
+        lost = task.endpoints[0].path if task.endpoints else task.name
+        warning = f"{lost} is not served, only its tensors: {reason}"
+        return PlainTensors, TaskPlan(warnings=(warning,))
+
+
+def _candidates(folder: Path, manifest: Manifest) -> list[Path]:
+    if manifest.file:
+        return [folder / manifest.file]
+    files = onnx_files(folder)
+    return [path for path in files if path.name == "model.onnx"][:1] or files
+
+
+def _choose_file(folder: Path, manifest: Manifest) -> Path:
+    if manifest.file:
+        return existing(folder, manifest.file, f"{folder / FILENAME}: file")
+    files = _candidates(folder, manifest)
+    if not files:
+        raise UserError(f"{folder} holds no .onnx file")
+    if len(files) > 1:
+        listed = ", ".join(str(path.relative_to(folder)) for path in files[:8])
+        raise UserError(
+            f"{folder} holds several models ({listed}). Name the files to serve, "
+            f"or choose one with `file:` in {FILENAME}"
+        )
+    return files[0]
+
+
+def _refuse_unused_keys(folder: Path, manifest: Manifest, task: type[Task]) -> None:
+    for key in sorted(manifest.model_fields_set.difference(task.keys)):
+        if users := [name for name, other in all_tasks().items() if key in other.keys]:
+            raise UserError(
+                f"{folder / FILENAME}: {key} applies only to the task {' or '.join(users)}, "
+                f"and this model's is {task.name}"
+            )

@@ -1,0 +1,40 @@
+"""Finds Whisper's two graphs in a folder."""
+
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from app.errors import UserError
+from app.models.entry import ModelEntry
+from app.models.files import existing
+from app.models.folder import DECODER, ENCODER, Precision, graph_entry
+from app.models.manifest import FILENAME, Manifest
+from app.models.outline import check_complete
+
+# Whisper has its own runner, and is neither studied nor extended.
+_NOT_FOR_WHISPER = {
+    *("sample", "independent_rows", "harmless_padding", "labels", "reductions"),
+    *("shapes", "binding"),
+}
+
+
+def read_whisper(name: str, folder: Path, manifest: Manifest, precision: Precision) -> ModelEntry:
+    if idle := manifest.model_fields_set & _NOT_FOR_WHISPER:
+        raise UserError(f"{folder / FILENAME}: {min(idle)} does not apply to transcription")
+    if manifest.file:
+        encoder = existing(folder, manifest.file, f"{folder / FILENAME}: file")
+    else:
+        flat = folder / f"{ENCODER}.onnx"
+        encoder = flat if flat.exists() else folder / "onnx" / flat.name
+    decoder = encoder.with_name(encoder.name.replace(ENCODER, DECODER))
+    if encoder == decoder or not (encoder.is_file() and decoder.is_file()):
+        raise UserError(
+            f"{folder}: transcription needs Whisper's {ENCODER}.onnx and {DECODER}.onnx, "
+            "side by side in the folder or in its onnx/"
+        )
+    check_complete(decoder)
+    entry = graph_entry(name, encoder, folder, manifest, precision)
+    assert entry.recipe
+    companions = {"decoder": str(decoder), "folder": str(folder)}
+    recipe = replace(entry.recipe, runner="whisper", companions=companions)
+    return replace(entry, recipe=recipe)
