@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from workers.logs import LogStyle
+from workers.ipc.logs import LogStyle
 
 MIB = 1 << 20
 GIB = 1 << 30

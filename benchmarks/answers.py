@@ -5,7 +5,7 @@ import json
 import numpy as np
 
 from app.bench.inputs import HEADER_LENGTH
-from workers.tensors import DTYPES
+from workers.ipc.tensors import DTYPES
 
 
 def is_right(body, headers, expected, tolerance=1e-3):

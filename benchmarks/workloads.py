@@ -17,7 +17,7 @@ from app.bench.inputs import encode
 from benchmarks import networks
 from benchmarks.answers import is_right
 from tests.graphs import build, constant, node, save, tensor
-from workers.recipe import Reduction
+from workers.ipc.load_spec import Reduction
 from workers.reductions import append_reductions
 
 CACHE = Path(__file__).parent.parent / ".cache"

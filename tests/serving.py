@@ -13,7 +13,7 @@ import httpx
 import numpy as np
 import psutil
 
-from workers.tensors import DATATYPES, DTYPES
+from workers.ipc.tensors import DATATYPES, DTYPES
 
 ORTSERVE = str(Path(sys.executable).with_name("ortserve"))
 MINILM = "hf://Xenova/all-MiniLM-L6-v2"

@@ -1,4 +1,4 @@
-"""What runs in a worker process, and the messages and arenas that all processes share.
+"""What runs in a worker process, and in `ipc` what all processes share.
 
 Nothing here imports from `app`.
 """

@@ -5,17 +5,17 @@ import gc
 import socket
 from multiprocessing.connection import Connection
 
-from workers.boot import WorkerBoot, enter
+from workers.ipc.boot import WorkerBoot, enter
 
 
 def main() -> None:
     boot = enter(WorkerBoot)
 
     # Only now, so that any thread which these start is born on this worker's cores.
-    from workers.arena import Arena
     from workers.faults import DeviceError
+    from workers.ipc.arena import Arena
+    from workers.ipc.messages import Started
     from workers.loop import Loop, send
-    from workers.messages import Started
     from workers.runner import Device
 
     pipe = Connection(boot.pipe)
@@ -31,7 +31,7 @@ def main() -> None:
     device = Device("cuda" if boot.cuda else "cpu", boot.threads, arenas)
     gc.freeze()
     send(pipe, Started(None))
-    Loop(pipe, device, [socket.socket(fileno=chute) for chute in boot.chutes]).run()
+    Loop(pipe, device, [socket.socket(fileno=fd_socket) for fd_socket in boot.fd_sockets]).run()
 
 
 with contextlib.suppress(EOFError, ConnectionError):

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from workers.tensors import Array, Tensors
+from workers.ipc.tensors import Array, Tensors
 
 
 def relative_error(actual: Tensors, expected: Tensors) -> float:

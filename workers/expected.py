@@ -1,22 +1,22 @@
 """The shapes that requests are expected to have, where the graph leaves them free."""
 
 from workers.faults import LoadError
-from workers.findings import Findings
-from workers.recipe import Recipe
+from workers.ipc.load_spec import LoadSpec
+from workers.ipc.tensors import Shape
+from workers.ipc.traits import ModelTraits
 from workers.study.samples import free_axes, make_shapes
-from workers.tensors import Shape
 
 _USUAL_SIDE = 224
 
 
-def expected_shapes(findings: Findings, recipe: Recipe) -> list[dict[str, Shape]]:
+def expected_shapes(traits: ModelTraits, load_spec: LoadSpec) -> list[dict[str, Shape]]:
     """Requests of one row, likeliest first. Raises LoadError where model.yaml states a bad one."""
-    return _declared(findings, recipe) or _image(findings, recipe)
+    return _declared(traits, load_spec) or _image(traits, load_spec)
 
 
-def _declared(findings: Findings, recipe: Recipe) -> list[dict[str, Shape]]:
-    specs, stated = {spec.name: spec for spec in findings.inputs}, recipe.declared.shapes
-    requests = [make_shapes(findings, 1, None) for _ in next(iter(stated.values()), ())]
+def _declared(traits: ModelTraits, load_spec: LoadSpec) -> list[dict[str, Shape]]:
+    specs, stated = {spec.name: spec for spec in traits.inputs}, load_spec.declared.shapes
+    requests = [make_shapes(traits, 1, None) for _ in next(iter(stated.values()), ())]
     for name, rows in stated.items():
         if name not in specs:
             raise LoadError(f"shapes in model.yaml names {name!r}, and the inputs are {[*specs]}")
@@ -33,14 +33,14 @@ def _declared(findings: Findings, recipe: Recipe) -> list[dict[str, Shape]]:
     return requests
 
 
-def _image(findings: Findings, recipe: Recipe) -> list[dict[str, Shape]]:
+def _image(traits: ModelTraits, load_spec: LoadSpec) -> list[dict[str, Shape]]:
     """The study's image may be tiny, and its cost says nothing of a real one."""
-    if len(findings.example_shapes) != 1:
+    if len(traits.example_shapes) != 1:
         return []
-    ((name, own),) = findings.example_shapes.items()
-    spec = next(spec for spec in findings.inputs if spec.name == name)
+    ((name, own),) = traits.example_shapes.items()
+    spec = next(spec for spec in traits.inputs if spec.name == name)
     if len(own) != 4 or not {2, 3} <= {*free_axes(spec)}:
         return []
-    if recipe.image_shape and recipe.image_shape[0] == own[1]:
-        return [{name: (own[0], *recipe.image_shape)}]
+    if load_spec.image_shape and load_spec.image_shape[0] == own[1]:
+        return [{name: (own[0], *load_spec.image_shape)}]
     return [{name: (*own[:2], _USUAL_SIDE, _USUAL_SIDE)}] if own[2] < _USUAL_SIDE else []

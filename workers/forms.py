@@ -8,9 +8,9 @@ import os
 from typing import Any
 
 from workers import rewrites
-from workers.findings import Findings
 from workers.gpu import tensorrt
-from workers.recipe import Recipe
+from workers.ipc.load_spec import LoadSpec
+from workers.ipc.traits import ModelTraits
 from workers.runner import Device
 from workers.sessions import open_session
 from workers.study.model_file import read_model
@@ -21,47 +21,47 @@ LEAST_SPEEDUP = 1.05
 _TINY_BYTES = 1 << 20
 
 
-def candidates(path: str, recipe: Recipe, findings: Findings, device: Device) -> list[str]:
+def candidates(path: str, load_spec: LoadSpec, traits: ModelTraits, device: Device) -> list[str]:
     """On a CPU, fusing costs seconds for little gain, so there it must be asked for."""
     on_gpu = device.kind == "cuda"
     steps, engines = [], []
-    precisions = ["fp16"] if recipe.precision == "fp16" else []
-    unasked = recipe.forms == "auto" and on_gpu and recipe.graph_level == "all"
-    if recipe.forms == "all" or unasked:
+    precisions = ["fp16"] if load_spec.precision == "fp16" else []
+    unasked = load_spec.forms == "auto" and on_gpu and load_spec.graph_level == "all"
+    if load_spec.forms == "all" or unasked:
         graph = read_model(path).graph
         operators = {node.op_type for node in graph.node}
         external = any(tensor.external_data for tensor in graph.initializer)
-        if recipe.forms == "all" or external or os.path.getsize(path) > _TINY_BYTES:
+        if load_spec.forms == "all" or external or os.path.getsize(path) > _TINY_BYTES:
             steps += ["fused"] * ({"Softmax", "MatMul", "Transpose"} <= operators)
             steps += ["channels-last"] * (on_gpu and "Conv" in operators)
             # TensorRT has no switch for TF32, which it always may use.
-            if on_gpu and recipe.tf32 and tensorrt.version() and tensorrt.suits(findings):
+            if on_gpu and load_spec.tf32 and tensorrt.version() and tensorrt.suits(traits):
                 engines = ["tensorrt", *(f"tensorrt+{name}" for name in precisions)]
     steps += precisions
     sizes = range(1, len(steps) + 1)
     return ["+".join(some) for n in sizes for some in itertools.combinations(steps, n)] + engines
 
 
-def file_of(path: str, findings: Findings) -> str:
-    """The file of the form that the findings name."""
-    steps = findings.form.split("+")
+def file_of(path: str, traits: ModelTraits) -> str:
+    """The file of the form that the traits name."""
+    steps = traits.form.split("+")
     if "fused" in steps:
-        path = rewrites.fused(path, findings)
+        path = rewrites.fused(path, traits)
     return rewrites.halved(path) if "fp16" in steps and "tensorrt" not in steps else path
 
 
 def open_file(
-    file: str, recipe: Recipe, findings: Findings, device: Device, options: dict[str, str]
+    file: str, load_spec: LoadSpec, traits: ModelTraits, device: Device, options: dict[str, str]
 ) -> Any:
     """A session on what `file_of` gave. The options are the device's provider's."""
-    steps = findings.form.split("+")
+    steps = traits.form.split("+")
     if "tensorrt" in steps:
         stream = options.get("user_compute_stream")
-        return tensorrt.open_engine(file, recipe, findings, device, stream, "fp16" in steps)
+        return tensorrt.open_engine(file, load_spec, traits, device, stream, "fp16" in steps)
     if "channels-last" in steps:
         options = options | {"prefer_nhwc": "1"}
-    return open_session(file, recipe, device, provider_options=options)
+    return open_session(file, load_spec, device, provider_options=options)
 
 
-def open_form(path: str, recipe: Recipe, findings: Findings, device: Device) -> Any:
-    return open_file(file_of(path, findings), recipe, findings, device, {})
+def open_form(path: str, load_spec: LoadSpec, traits: ModelTraits, device: Device) -> Any:
+    return open_file(file_of(path, traits), load_spec, traits, device, {})

@@ -13,8 +13,8 @@ import msgspec
 
 from workers import loading
 from workers.faults import DeviceError, LoadError, classify, is_the_models
-from workers.logs import log
-from workers.messages import (
+from workers.ipc.logs import log
+from workers.ipc.messages import (
     BucketsAdded,
     Fault,
     FromWorker,
@@ -48,10 +48,12 @@ class _Started(NamedTuple):
 
 
 class Loop:
-    def __init__(self, pipe: Connection, device: Device, chutes: Sequence[socket.socket]) -> None:
+    def __init__(
+        self, pipe: Connection, device: Device, fd_sockets: Sequence[socket.socket]
+    ) -> None:
         self._pipe = pipe
         self._device = device
-        self._chutes = chutes
+        self._fd_sockets = fd_sockets
         self._runners: dict[int, Runner] = {}
         self._adaptive: dict[int, Adaptive] = {}
         self._running: deque[_Started] = deque()
@@ -67,14 +69,14 @@ class Loop:
                 if isinstance(message, Run):
                     self._start(message)
                     if self._adaptive:
-                        self._adapt(message.load)
+                        self._adapt(message.load_id)
                     continue
                 self._finish_all()
                 if isinstance(message, Load):
                     self._load(message)
                 else:
-                    self._adaptive.pop(message.load, None)
-                    self._runners.pop(message.load).close()
+                    self._adaptive.pop(message.load_id, None)
+                    self._runners.pop(message.load_id).close()
                     loading.return_freed_memory()
 
     def _has_mail(self) -> bool:
@@ -82,22 +84,22 @@ class Loop:
 
     def _load(self, message: Load) -> None:
         try:
-            runner, findings, timings = loading.load(message.recipe, message.findings, self._device)
+            runner, traits, timings = loading.load(message.load_spec, message.traits, self._device)
         except Exception as error:
             # A LoadError too may quote a failure of the device, met while opening a session.
             fault, text = classify(error)
-            log.debug("loading %s raised", message.recipe.name, exc_info=True)
+            log.debug("loading %s raised", message.load_spec.name, exc_info=True)
             send(self._pipe, NotLoaded(str(error) if isinstance(error, LoadError) else text))
             _exit_if_broken(fault)
         else:
-            self._runners[message.load] = runner
+            self._runners[message.load_id] = runner
             if isinstance(runner, Adaptive):
-                self._adaptive[message.load] = runner
-            send(self._pipe, Loaded(findings, timings, runner.depth, runner.buckets))
+                self._adaptive[message.load_id] = runner
+            send(self._pipe, Loaded(traits, timings, runner.depth, runner.buckets))
 
     def _start(self, message: Run) -> None:
         try:
-            runner, arenas = self._runners[message.load], self._device.arenas
+            runner, arenas = self._runners[message.load_id], self._device.arenas
             # The runner would wait for these anyway, and their replies need not wait with it.
             while len(self._running) >= runner.depth:
                 self._finish(*self._running.popleft())
@@ -114,8 +116,8 @@ class Loop:
             self._finish_all()
             self._finish(message.batch_id, items, started, None)
 
-    def _adapt(self, load: int) -> None:
-        runner = self._adaptive.get(load)
+    def _adapt(self, load_id: int) -> None:
+        runner = self._adaptive.get(load_id)
         if runner is None or not runner.is_due():
             return
         self._finish_all()
@@ -125,7 +127,7 @@ class Loop:
             self._report(None, error)
         else:
             if timings:
-                send(self._pipe, BucketsAdded(load, timings))
+                send(self._pipe, BucketsAdded(load_id, timings))
 
     def _finish_all(self) -> None:
         while self._running:
@@ -137,7 +139,7 @@ class Loop:
         try:
             if running:
                 running.finish()
-            results = [item.deliver(self._chutes) for item in items]
+            results = [item.deliver(self._fd_sockets) for item in items]
         except Exception as error:
             self._report(batch_id, error)
             return

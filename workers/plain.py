@@ -8,9 +8,9 @@ import numpy as np
 import onnxruntime as ort
 
 from workers.faults import InputError
-from workers.findings import Findings, Padding
-from workers.runner import Item
-from workers.tensors import DTYPES, Array, Tensors
+from workers.ipc.tensors import DTYPES, Array, Tensors
+from workers.ipc.traits import ModelTraits, Padding
+from workers.runner import BatchItem
 
 _BFLOAT16 = DTYPES["BF16"]
 _ONNX_BFLOAT16 = 16
@@ -23,18 +23,18 @@ class PlainRunner:
     def __init__(
         self,
         session: ort.InferenceSession,
-        findings: Findings,
+        traits: ModelTraits,
         run_options: ort.RunOptions | None = None,
     ) -> None:
         self.session = session
         self._run_options = run_options
-        self._shared = frozenset(findings.shared_inputs)
-        self._padding = findings.padding
-        self._obeys = findings.obeys_size_rules if findings.size_rules else None
-        self._takes_bfloat16 = any(spec.datatype == "BF16" for spec in findings.inputs)
-        self._gives_bfloat16 = any(spec.datatype == "BF16" for spec in findings.outputs)
+        self._shared = frozenset(traits.shared_inputs)
+        self._padding = traits.padding
+        self._obeys = traits.obeys_size_rules if traits.size_rules else None
+        self._takes_bfloat16 = any(spec.datatype == "BF16" for spec in traits.inputs)
+        self._gives_bfloat16 = any(spec.datatype == "BF16" for spec in traits.outputs)
 
-    def start(self, items: Sequence[Item]) -> None:
+    def start(self, items: Sequence[BatchItem]) -> None:
         if self._obeys and len(items) > 1 and not all(self._obeys(item.inputs) for item in items):
             for item in items:
                 self._run_unpadded([item])
@@ -45,7 +45,7 @@ class PlainRunner:
         padding = self._padding
         lengths = [padding.length(item.inputs) for item in items]
         longest = max(lengths)
-        groups: dict[int, list[Item]] = {}
+        groups: dict[int, list[BatchItem]] = {}
         for item, length in zip(items, lengths, strict=True):
             lengthened = length < longest and padding.suits(item.inputs)
             groups.setdefault(longest if lengthened else length, []).append(item)
@@ -58,7 +58,7 @@ class PlainRunner:
     def close(self) -> None:
         self.session = None
 
-    def _run_unpadded(self, items: Sequence[Item]) -> None:
+    def _run_unpadded(self, items: Sequence[BatchItem]) -> None:
         first = items[0]
         if len(items) == 1:
             first.answer(self._run(first.inputs, first.wanted))
@@ -75,7 +75,7 @@ class PlainRunner:
             item.answer(answer)
             start = end
 
-    def _run_padded(self, items: Sequence[Item], padding: Padding, length: int) -> None:
+    def _run_padded(self, items: Sequence[BatchItem], padding: Padding, length: int) -> None:
         columns, ends = self._columns(items)
         merged = {
             name: pad(column, padding.input_axes[name], length, ends[-1])
@@ -98,7 +98,7 @@ class PlainRunner:
                 answer[name] = outputs[name][tuple(index)]
             item.answer(answer)
 
-    def _columns(self, items: Sequence[Item]) -> tuple[dict[str, list[Array]], list[int]]:
+    def _columns(self, items: Sequence[BatchItem]) -> tuple[dict[str, list[Array]], list[int]]:
         """Each batched input's arrays, and the row at which each item ends."""
         names = [name for name in items[0].inputs if name not in self._shared]
         columns = {name: [item.inputs[name] for item in items] for name in names}
@@ -109,7 +109,7 @@ class PlainRunner:
                 raise InputError(f"inputs {names[0]!r} and {name!r} differ in their rows")
         return columns, list(accumulate(rows))
 
-    def _run_merged(self, items: Sequence[Item], merged: Tensors, rows: int) -> Tensors:
+    def _run_merged(self, items: Sequence[BatchItem], merged: Tensors, rows: int) -> Tensors:
         wanted = items[0].wanted
         if [item.wanted for item in items].count(wanted) < len(items):
             wanted = list({name: None for item in items for name in item.wanted})

@@ -9,7 +9,7 @@ import onnx.version_converter
 from onnx import TensorProto, helper, numpy_helper
 
 from workers.faults import LoadError, plain_words
-from workers.recipe import Reduction
+from workers.ipc.load_spec import Reduction
 
 # The first opset with CumSum and GatherElements.
 _OLDEST_OPSET = 11

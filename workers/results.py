@@ -9,20 +9,20 @@ from functools import lru_cache
 import numpy as np
 from msgspec import Raw, msgpack
 
-from workers.arena import Arena, create_memory, read_tensor
-from workers.messages import Descriptor, Placed, Result
-from workers.placing import in_a_row, numbers_in_a_row
-from workers.runner import Item, OutputLayout
-from workers.tensors import DATATYPES, DTYPES, Array, Tensors, pack_strings
+from workers.ipc.arena import Arena, create_memory, read_tensor
+from workers.ipc.messages import Descriptor, Placed, Result
+from workers.ipc.placing import in_a_row, numbers_in_a_row
+from workers.ipc.tensors import DATATYPES, DTYPES, Array, Tensors, pack_strings
+from workers.runner import BatchItem, OutputLayout
 
-# Up to this size, outputs that outgrow their room travel in the message.
+# Up to this size, outputs that outgrow their space travel in the message.
 MESSAGE_BYTES = 16 * 1024
 
 _encode = msgpack.Encoder().encode
 _decode = msgpack.Decoder(Descriptor).decode
 
 
-class SlotItem(Item):
+class SlotItem(BatchItem):
     """A job's rows, which lie together however many requests they belong to."""
 
     __slots__ = ("_arena", "_descriptor", "_result")
@@ -41,34 +41,36 @@ class SlotItem(Item):
             self._narrow(first, count)
 
     def _narrow(self, first: int, count: int) -> None:
-        """To some of a group's members: their rows, and their share of the room."""
+        """To some of a group's members: their rows, and their share of the output space."""
         job = self._descriptor
         for name, array in self.inputs.items():
             rows = len(array) // job.members
             self.inputs[name] = array[first * rows : (first + count) * rows]
-        share = job.room_size // job.members
+        share = job.output_size // job.members
         job.id += first
-        job.room_offset += first * share
-        job.room_size = count * share
+        job.output_offset += first * share
+        job.output_size = count * share
 
     def reserve(self, layout: OutputLayout) -> Tensors:
-        placed, size, result = _in_room(layout)
-        if size > self._descriptor.room_size:
+        placed, size, result = _in_slot(layout)
+        if size > self._descriptor.output_size:
             return super().reserve(layout)
-        memory, room = self._arena.memory, self._descriptor.room_offset
+        memory, output_space = self._arena.memory, self._descriptor.output_offset
         self.outputs, self._result = {}, result
         for t in placed:
-            self.outputs[t.name] = np.ndarray(t.shape, DTYPES[t.datatype], memory, room + t.offset)
+            self.outputs[t.name] = np.ndarray(
+                t.shape, DTYPES[t.datatype], memory, output_space + t.offset
+            )
         return self.outputs
 
     def answer(self, outputs: Tensors) -> None:
         self.outputs, self._result = outputs, None
 
-    def deliver(self, chutes: Sequence[socket.socket]) -> Raw:
+    def deliver(self, fd_sockets: Sequence[socket.socket]) -> Raw:
         """The encoded result, once the outputs are where it says."""
-        return self._result or Raw(_encode(self._place(chutes)))
+        return self._result or Raw(_encode(self._place(fd_sockets)))
 
-    def _place(self, chutes: Sequence[socket.socket]) -> Result:
+    def _place(self, fd_sockets: Sequence[socket.socket]) -> Result:
         job = self._descriptor
         tensors, sources = [], []
         for name in job.wanted:
@@ -79,9 +81,9 @@ class SlotItem(Item):
             tensors.append((name, datatype, array.shape, source.nbytes))
             sources.append(source)
         placed, end = _in_a_row(tuple(tensors))
-        if end <= job.room_size:
-            _write(self._arena.memory, job.room_offset, placed, sources)
-            return Result(placed, "room")
+        if end <= job.output_size:
+            _write(self._arena.memory, job.output_offset, placed, sources)
+            return Result(placed, "slot")
         if end <= MESSAGE_BYTES:
             data = bytearray(end)
             _write(data, 0, placed, sources)
@@ -92,7 +94,7 @@ class SlotItem(Item):
         try:
             with mmap.mmap(descriptor, end) as mapping:
                 _write(mapping, 0, placed, sources)
-            socket.send_fds(chutes[job.arena], [job.id.to_bytes(8)], [descriptor])
+            socket.send_fds(fd_sockets[job.arena], [job.id.to_bytes(8)], [descriptor])
         finally:
             os.close(descriptor)
         return Result(placed, "mapping")
@@ -102,9 +104,9 @@ _in_a_row = lru_cache(4096)(in_a_row)
 
 
 @lru_cache(4096)
-def _in_room(layout: OutputLayout) -> tuple[list[Placed], int, Raw]:
+def _in_slot(layout: OutputLayout) -> tuple[list[Placed], int, Raw]:
     placed, end = numbers_in_a_row(layout)
-    return placed, end, Raw(_encode(Result(placed, "room")))
+    return placed, end, Raw(_encode(Result(placed, "slot")))
 
 
 def _write(

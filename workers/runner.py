@@ -6,9 +6,9 @@ from typing import Literal, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 
-from workers.arena import Arena
-from workers.findings import Timing
-from workers.tensors import DTYPES, Array, Shape, Tensors
+from workers.ipc.arena import Arena
+from workers.ipc.tensors import DTYPES, Array, Shape, Tensors
+from workers.ipc.traits import Timing
 
 # The name, datatype and shape of each output.
 OutputLayout: TypeAlias = tuple[tuple[str, str, Shape], ...]
@@ -25,7 +25,7 @@ class Device:
 
 
 @dataclass(slots=True)
-class Item:
+class BatchItem:
     """One request of a batch. A runner calls `answer` or `reserve` on it, once."""
 
     inputs: Tensors
@@ -69,7 +69,7 @@ class Runner(Protocol):
     def buckets(self) -> Sequence[tuple[int, int]]:
         """The (rows, length) shapes that a batch is rounded up to, where it fits one."""
 
-    def start(self, items: Sequence[Item]) -> Running | None:
+    def start(self, items: Sequence[BatchItem]) -> Running | None:
         """Run a batch. Returns None when it has already finished."""
 
     def close(self) -> None: ...
@@ -88,7 +88,7 @@ class Adaptive(Protocol):
 
 def run(runner: Runner, feeds: Sequence[dict[str, Array]], wanted: Sequence[str]) -> list[Tensors]:
     """One batch, start to finish."""
-    items = [Item(feed, wanted) for feed in feeds]
+    items = [BatchItem(feed, wanted) for feed in feeds]
     if running := runner.start(items):
         running.finish()
     return [item.outputs for item in items]

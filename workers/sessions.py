@@ -7,8 +7,8 @@ from collections.abc import Mapping
 import onnxruntime as ort
 
 from workers.faults import DeviceError, LoadError, plain_words
-from workers.findings import Finding
-from workers.recipe import Recipe
+from workers.ipc.load_spec import LoadSpec
+from workers.ipc.traits import Finding
 from workers.runner import Device
 
 CPU = "CPUExecutionProvider"
@@ -40,7 +40,7 @@ _SHAPE_ARITHMETIC = {
 
 def open_session(
     model: str | bytes,
-    recipe: Recipe,
+    load_spec: LoadSpec,
     device: Device,
     *,
     provider_options: dict[str, str] | None = None,
@@ -50,13 +50,13 @@ def open_session(
 
     Raises LoadError where the model is at fault, and DeviceError where the provider is missing.
     """
-    providers = _providers(recipe, device, provider, provider_options or {})
+    providers = _providers(load_spec, device, provider, provider_options or {})
     wanted = providers[0][0]
     if wanted not in ort.get_available_providers():
         raise DeviceError(f"this build of ONNX Runtime has no {wanted}")
     if wanted != CPU:
         _find_nvidia_libraries()
-    options = _session_options(recipe, device)
+    options = _session_options(load_spec, device)
     try:
         session = ort.InferenceSession(model, options, providers=providers, enable_fallback=0)
     except Exception as error:  # ONNX Runtime's errors have no common base.
@@ -67,13 +67,13 @@ def open_session(
     return session
 
 
-def run_options(recipe: Recipe) -> ort.RunOptions | None:
-    """What the recipe asks of every run, if anything."""
-    if _SHRINKAGE not in recipe.parameters:
+def run_options(load_spec: LoadSpec) -> ort.RunOptions | None:
+    """What the load spec asks of every run, if anything."""
+    if _SHRINKAGE not in load_spec.parameters:
         return None
     options = ort.RunOptions()
     options.log_severity_level = FATAL_ONLY
-    options.add_run_config_entry(_SHRINKAGE, recipe.parameters[_SHRINKAGE])
+    options.add_run_config_entry(_SHRINKAGE, load_spec.parameters[_SHRINKAGE])
     return options
 
 
@@ -114,14 +114,14 @@ def _find_nvidia_libraries() -> None:
 
 
 def _providers(
-    recipe: Recipe, device: Device, provider: str | None, options: dict[str, str]
+    load_spec: LoadSpec, device: Device, provider: str | None, options: dict[str, str]
 ) -> list[tuple[str, dict[str, str]]]:
     provider = provider or (CUDA if device.kind == "cuda" else CPU)
     # With no `device_id`, which is 0 and would print a warning. cuDNN's quick heuristic builds a
     # shape's plans in a fifth of the time, and they run as fast.
-    cuda = {"use_tf32": str(int(recipe.tf32)), "cudnn_conv_algo_search": "HEURISTIC"}
+    cuda = {"use_tf32": str(int(load_spec.tf32)), "cudnn_conv_algo_search": "HEURISTIC"}
     for key, choices in _CUDA_CHOICES.items():
-        if (value := recipe.parameters.get(key)) is not None:
+        if (value := load_spec.parameters.get(key)) is not None:
             cuda[key] = choices.get(value, value)
     if provider == CUDA:
         return [(CUDA, cuda | options)]
@@ -132,9 +132,9 @@ def _providers(
     return [(provider, options), (CUDA, cuda | stream)]
 
 
-def _session_options(recipe: Recipe, device: Device) -> ort.SessionOptions:
+def _session_options(load_spec: LoadSpec, device: Device) -> ort.SessionOptions:
     def number(key: str, default: int) -> int:
-        value = recipe.parameters.get(key, str(default)).strip()
+        value = load_spec.parameters.get(key, str(default)).strip()
         if not value.isdecimal():
             raise LoadError(f"the parameter {key} must be a whole number, not {value!r}")
         return int(value)
@@ -145,7 +145,7 @@ def _session_options(recipe: Recipe, device: Device) -> ort.SessionOptions:
 
     options = ort.SessionOptions()
     options.log_severity_level = FATAL_ONLY
-    options.graph_optimization_level = _GRAPH_LEVELS[recipe.graph_level]
+    options.graph_optimization_level = _GRAPH_LEVELS[load_spec.graph_level]
     options.intra_op_num_threads = threads("intra_op_thread_count", device.threads)
     options.inter_op_num_threads = threads("inter_op_thread_count", 1)
     if number("execution_mode", 0):
@@ -159,7 +159,7 @@ def _session_options(recipe: Recipe, device: Device) -> ort.SessionOptions:
     # Threads spin between the nodes of a run, and sleep as soon as it ends.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-    for key, value in recipe.parameters.items():
+    for key, value in load_spec.parameters.items():
         if key.startswith("session."):
             options.add_session_config_entry(key, value)
     return options

@@ -21,20 +21,20 @@ from workers.agreement import relative_error
 from workers.cache import cached
 from workers.expected import expected_shapes
 from workers.faults import classify, plain_words, raise_if_device_failed
-from workers.findings import Finding, Findings
 from workers.forms import LEAST_SPEEDUP, candidates, open_form
 from workers.gpu import tensorrt
 from workers.gpu.bound import BoundRunner
 from workers.gpu.opening import Opener
 from workers.gpu.shapes import Unbindable
+from workers.ipc.load_spec import LoadSpec
+from workers.ipc.tensors import Tensors
+from workers.ipc.traits import Finding, ModelTraits
 from workers.plain import PlainRunner
-from workers.recipe import Recipe
 from workers.rewrites import REVISION
-from workers.runner import Device, Item, Runner, run
+from workers.runner import BatchItem, Device, Runner, run
 from workers.sessions import open_session
 from workers.study.probe import example_of, read_sample
 from workers.study.samples import is_mask, make_inputs, make_shapes, make_values
-from workers.tensors import Tensors
 
 QUESTION = "Does a faster form agree?"
 
@@ -53,16 +53,16 @@ class Trial(msgspec.Struct, frozen=True):
     speedup: float = 0.0
 
 
-def choose(path: str, recipe: Recipe, findings: Findings, device: Device) -> Findings:
-    """The findings with the form to serve, and with report lines that say why."""
-    forms = candidates(path, recipe, findings, device)
+def choose(path: str, load_spec: LoadSpec, traits: ModelTraits, device: Device) -> ModelTraits:
+    """The traits with the form to serve, and with report lines that say why."""
+    forms = candidates(path, load_spec, traits, device)
     if not forms:
-        return findings
-    settings = replace(recipe, name="", path="", companions={})
+        return traits
+    settings = replace(load_spec, name="", path="", companions={})
     key = forms, msgspec.json.encode(settings), _hardware(device), onnxruntime.__version__, REVISION
 
     def build(target: Path) -> None:
-        target.write_bytes(msgspec.json.encode(_try_all(forms, path, recipe, findings, device)))
+        target.write_bytes(msgspec.json.encode(_try_all(forms, path, load_spec, traits, device)))
 
     try:
         verdict = cached(path, "trials", key, build=build, name="trials.json")
@@ -74,35 +74,35 @@ def choose(path: str, recipe: Recipe, findings: Findings, device: Device) -> Fin
     winners = [trial for trial in trials if trial.speedup >= LEAST_SPEEDUP]
     form = max(winners, key=lambda trial: trial.speedup).form if winners else "plain"
     # Whoever asked for fp16 should learn what it costs, or why it is not used.
-    line = Finding(QUESTION, form, "; ".join(map(_describe, trials)), recipe.precision == "fp16")
+    line = Finding(QUESTION, form, "; ".join(map(_describe, trials)), load_spec.precision == "fp16")
     if "tensorrt" in form:
-        findings = replace(findings, max_units=min(findings.max_units, tensorrt.MOST_ROWS))
+        traits = replace(traits, max_units=min(traits.max_units, tensorrt.MOST_ROWS))
     if "fused" in form:
         # Before fused attention, ONNX Runtime may fuse the lookups too, and lose negative indices.
-        ranges = {name: (max(low, 0), high) for name, (low, high) in findings.index_ranges.items()}
-        findings = replace(findings, index_ranges=ranges)
-    return replace(findings, form=form, report=(*findings.report, line))
+        ranges = {name: (max(low, 0), high) for name, (low, high) in traits.index_ranges.items()}
+        traits = replace(traits, index_ranges=ranges)
+    return replace(traits, form=form, report=(*traits.report, line))
 
 
 def _try_all(
-    forms: list[str], path: str, recipe: Recipe, findings: Findings, device: Device
+    forms: list[str], path: str, load_spec: LoadSpec, traits: ModelTraits, device: Device
 ) -> list[Trial]:
-    wanted = [spec.name for spec in findings.outputs]
-    feeds = _feeds(findings, recipe, device)
-    original = PlainRunner(open_session(path, recipe, device), findings)
+    wanted = [spec.name for spec in traits.outputs]
+    feeds = _feeds(traits, load_spec, device)
+    original = PlainRunner(open_session(path, load_spec, device), traits)
     expected = [run(original, [feed], wanted)[0] for feed in feeds]
     original.close()
 
     def attempt(form: str, plain: Runner) -> Trial:
-        with _opened(path, recipe, replace(findings, form=form), device, feeds[0]) as runner:
+        with _opened(path, load_spec, replace(traits, form=form), device, feeds[0]) as runner:
             actual = (run(runner, [feed], wanted)[0] for feed in feeds)
             error = max(map(relative_error, actual, expected))
-            if error > _tolerance(form, recipe, device):
+            if error > _tolerance(form, load_spec, device):
                 return Trial(form, f"its answers differ by {error:.1e}")
             return Trial(form, error=error, speedup=_speedup(runner, plain, feeds[0], wanted))
 
     trials = []
-    with _opened(path, recipe, findings, device, feeds[0]) as plain:
+    with _opened(path, load_spec, traits, device, feeds[0]) as plain:
         for form in forms:
             try:
                 trials.append(attempt(form, plain))
@@ -117,46 +117,46 @@ def _try_all(
 
 @contextlib.contextmanager
 def _opened(
-    path: str, recipe: Recipe, findings: Findings, device: Device, timed: Tensors
+    path: str, load_spec: LoadSpec, traits: ModelTraits, device: Device, timed: Tensors
 ) -> Iterator[Runner]:
     """On a GPU, with one bucket: the timed batch's."""
 
     def prepare(runner: BoundRunner) -> None:
-        if not (read := runner.shapes.read([Item(timed, ())])):
+        if not (read := runner.shapes.read([BatchItem(timed, ())])):
             raise Unbindable("its example inputs fit no bucket")
         runner.add(read[0].row, read[0].rows, budget=0)
 
     if gpu.binds(device):
-        opener = Opener(path, recipe, findings, device, gpu.card_of(device))
+        opener = Opener(path, load_spec, traits, device, gpu.card_of(device))
         runner: Runner = opener.best(prepare)[0]
     else:
-        runner = PlainRunner(open_form(path, recipe, findings, device), findings)
+        runner = PlainRunner(open_form(path, load_spec, traits, device), traits)
     with contextlib.closing(runner):
         yield runner
 
 
-def _feeds(findings: Findings, recipe: Recipe, device: Device) -> list[Tensors]:
+def _feeds(traits: ModelTraits, load_spec: LoadSpec, device: Device) -> list[Tensors]:
     """The batch to time; with a mask, also small ones whose masks end, and start, with zeros."""
-    if recipe.declared.sample:
-        return [read_sample(recipe.declared.sample, findings)]
-    if findings.steered:
+    if load_spec.declared.sample:
+        return [read_sample(load_spec.declared.sample, traits)]
+    if traits.value_dependent:
         # On any values but those that the study ran, it might never finish.
-        if not findings.example_shapes:
+        if not traits.example_shapes:
             raise ValueError("random inputs cannot run the model; name a `sample` in model.yaml")
-        return [example_of(findings)]
-    rng, specs = np.random.default_rng(0x0F0E), {spec.name: spec for spec in findings.inputs}
+        return [example_of(traits)]
+    rng, specs = np.random.default_rng(0x0F0E), {spec.name: spec for spec in traits.inputs}
     rows, length = _TIMED_BATCH[device.kind]
-    length = min(length, findings.max_length or length, findings.max_units)
-    usual = make_shapes(findings, 1, length if findings.padding else None)
-    row = next(iter(expected_shapes(findings, recipe)), usual)
-    rows = max(1, min(rows, findings.max_units // _SHARE_OF_MEMORY // findings.measure(row)[1]))
-    shapes = make_shapes(replace(findings, example_shapes=row), rows, None)
-    timed = {name: make_values(specs[name], shape, findings, rng) for name, shape in shapes.items()}
-    masks = [spec.name for spec in findings.inputs if is_mask(spec) and spec.name in timed]
+    length = min(length, traits.max_length or length, traits.max_units)
+    usual = make_shapes(traits, 1, length if traits.padding else None)
+    row = next(iter(expected_shapes(traits, load_spec)), usual)
+    rows = max(1, min(rows, traits.max_units // _SHARE_OF_MEMORY // traits.measure(row)[1]))
+    shapes = make_shapes(replace(traits, example_shapes=row), rows, None)
+    timed = {name: make_values(specs[name], shape, traits, rng) for name, shape in shapes.items()}
+    masks = [spec.name for spec in traits.inputs if is_mask(spec) and spec.name in timed]
     if not masks:
         return [timed]
-    small = min(length, 11) if findings.padding else None
-    left, right = (make_inputs(findings, 3, small, rng, left_padded=True) for _ in range(2))
+    small = min(length, 11) if traits.padding else None
+    left, right = (make_inputs(traits, 3, small, rng, left_padded=True) for _ in range(2))
     return [timed, right | {name: np.flip(right[name]).copy() for name in masks}, left]
 
 
@@ -174,10 +174,10 @@ def _speedup(runner: Runner, plain: Runner, feed: Tensors, wanted: list[str]) ->
     return statistics.median(seconds(plain) / seconds(runner) for _ in range(_TIMED_TURNS))
 
 
-def _tolerance(form: str, recipe: Recipe, device: Device) -> float:
+def _tolerance(form: str, load_spec: LoadSpec, device: Device) -> float:
     if "fp16" in form:
         return _FP16_TOLERANCE
-    return _TF32_TOLERANCE if device.kind == "cuda" and recipe.tf32 else _TOLERANCE
+    return _TF32_TOLERANCE if device.kind == "cuda" and load_spec.tf32 else _TOLERANCE
 
 
 def _hardware(device: Device) -> tuple[object, ...]:

@@ -10,24 +10,26 @@ from time import monotonic
 import numpy as np
 
 from app.machine.placement import Seat
-from workers.recipe import Recipe
-from workers.tensors import Tensors
+from workers.ipc.load_spec import LoadSpec
+from workers.ipc.tensors import Tensors
 
 # Batches stop growing once one takes this long.
 LONGEST_BATCH_SECONDS = 0.5
 TRIAL_SECONDS = 0.15
 
 
-def bare_rate(recipe: Recipe, seats: list[Seat], request: Tensors, seconds: float) -> float:
+def bare_rate(load_spec: LoadSpec, seats: list[Seat], request: Tensors, seconds: float) -> float:
     """Requests a second, at the best batch size, with all seats running at once."""
     context = multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(len(seats), context) as pool:
         together = manager.Barrier(len(seats))
-        runs = [pool.submit(_run, recipe, seat, request, seconds, together) for seat in seats]
+        runs = [pool.submit(_run, load_spec, seat, request, seconds, together) for seat in seats]
         return sum(run.result() for run in runs)
 
 
-def _run(recipe: Recipe, seat: Seat, request: Tensors, seconds: float, together: Barrier) -> float:
+def _run(
+    load_spec: LoadSpec, seat: Seat, request: Tensors, seconds: float, together: Barrier
+) -> float:
     os.environ.update(seat.environment)
     if sys.platform == "linux":
         os.sched_setaffinity(0, seat.cores)
@@ -38,14 +40,14 @@ def _run(recipe: Recipe, seat: Seat, request: Tensors, seconds: float, together:
         if seat.device != "cpu":
             gpu.prepare()
         device = Device("cpu" if seat.device == "cpu" else "cuda", seat.threads)
-        runner, findings, _ = loading.load(recipe, None, device)
-        internal = {reduction.name for reduction in recipe.reductions if reduction.internal}
-        wanted = [spec.name for spec in findings.outputs if spec.name not in internal]
+        runner, traits, _ = loading.load(load_spec, None, device)
+        internal = {reduction.name for reduction in load_spec.reductions if reduction.internal}
+        wanted = [spec.name for spec in traits.outputs if spec.name not in internal]
 
         def rate(copies: int, duration: float) -> float:
             feed = {
                 name: array
-                if copies == 1 or name in findings.shared_inputs
+                if copies == 1 or name in traits.shared_inputs
                 else np.concatenate([array] * copies)
                 for name, array in request.items()
             }
@@ -58,9 +60,9 @@ def _run(recipe: Recipe, seat: Seat, request: Tensors, seconds: float, together:
 
         copies = 1
         rates = {copies: rate(copies, TRIAL_SECONDS)}
-        rows, length = findings.measure({name: array.shape for name, array in request.items()})
-        most = min(1024, findings.max_units // max(1, rows * length))
-        while findings.independent_rows and copies * 2 <= most:
+        rows, length = traits.measure({name: array.shape for name, array in request.items()})
+        most = min(1024, traits.max_units // max(1, rows * length))
+        while traits.independent_rows and copies * 2 <= most:
             if copies / rates[copies] > LONGEST_BATCH_SECONDS / 2:
                 break
             copies *= 2

@@ -23,7 +23,7 @@ from app.errors import UserError
 from app.machine.placement import plan
 from app.metrics.ledger import RECENT_SECONDS, STAGES
 from app.settings import Settings
-from workers.tensors import Tensors
+from workers.ipc.tensors import Tensors
 
 # Latency is measured at this share of the capacity, unless a rate is given.
 WORKING_LOAD = 0.7
@@ -206,9 +206,9 @@ def _ceiling(
         server = test.server
         entry = Catalogue([test.target], server.precision).read(model)[-1]
         # A Triton config may reshape what clients send, so only the server can price those.
-        if entry.recipe and not entry.triton:
+        if entry.load_spec and not entry.triton:
             seats = plan(server.device, server.workers, None).workers
-            bare = bare_rate(entry.recipe, seats, tensors, min(3.0, test.seconds))
+            bare = bare_rate(entry.load_spec, seats, tensors, min(3.0, test.seconds))
             share = f"{full.rate / bare:.1%}" if full.rate > bare / 1000 else "Under 0.1%"
             _line("Ceiling", f"{share} of the {bare:,.1f}/s of bare ONNX Runtime")
             return

@@ -8,7 +8,7 @@ from app.errors import Failed, Invalid, TooLarge
 from app.models.entry import Port
 from app.tasks import all_tasks
 from app.tasks.shared.task import Bulk
-from workers.tensors import Array, Tensors
+from workers.ipc.tensors import Array, Tensors
 
 # What a backend raises when some row of a call is to blame. Anything else ends the run.
 ROW_FAULTS = (Invalid, TooLarge, Failed)

@@ -16,7 +16,7 @@ from app.inference.model import Model
 from app.models.signature import graph_port
 from app.settings import Settings
 from app.supervision.local import local_inference
-from workers.tensors import Array, Tensors
+from workers.ipc.tensors import Array, Tensors
 
 
 @contextlib.asynccontextmanager
@@ -74,18 +74,18 @@ class Local:
 
 
 def _describe(model: Model) -> Description:
-    findings, digests = model.findings, loaded_digests(model.served)
-    outputs = [spec for spec in findings.outputs if spec.name in model.signature.outputs]
+    traits, digests = model.traits, loaded_digests(model.served)
+    outputs = [spec for spec in traits.outputs if spec.name in model.signature.outputs]
     return Description(
         name=model.name,
         task=model.entry.task,
         digest=digests.first,
         files=digests.whole,
         revision=revision(model.served),
-        inputs={spec.name: graph_port(spec) for spec in findings.inputs},
+        inputs={spec.name: graph_port(spec) for spec in traits.inputs},
         outputs={spec.name: graph_port(spec) for spec in outputs},
-        stacks=findings.independent_rows,
-        shared_inputs=findings.shared_inputs,
+        stacks=traits.independent_rows,
+        shared_inputs=traits.shared_inputs,
         whole_outputs=model.signature.whole_outputs,
         prompts=tuple(model.entry.task_options.get("prompts", ())),
         parameters=model.task.row_schemas[0] if model.task.row_schemas else {},

@@ -20,7 +20,7 @@ from app.bulk.report import say
 from app.bulk.retries import PATIENCE, Retrying
 from app.errors import UserError
 from app.models.entry import Port
-from workers.tensors import DATATYPES, DTYPES, Array, Tensors, pack_strings, unpack_strings
+from workers.ipc.tensors import DATATYPES, DTYPES, Array, Tensors, pack_strings, unpack_strings
 
 T = TypeVar("T")
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from app.bulk.backend import ROW_FAULTS
 from app.bulk.inputs.window import Window
-from workers.tensors import Array
+from workers.ipc.tensors import Array
 
 
 class Part(NamedTuple):

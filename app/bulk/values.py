@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from app.bulk.inputs.window import Cells, Column, values_of
 from app.bulk.numerals import parse_numeral
-from workers.tensors import DATATYPES, Array
+from workers.ipc.tensors import DATATYPES, Array
 
 # One array with rows along axis 0 or, where rows differ in shape or are at fault, one for each.
 Values: TypeAlias = Array | list[Array | None]

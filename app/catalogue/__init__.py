@@ -186,7 +186,7 @@ class Catalogue:
 
 def _read_alike(entry: ModelEntry, before: Files) -> bool:
     # A pipeline's data is not read here, and its running predecessor may be writing some.
-    return entry.files == before if entry.recipe else entry.files.ingress == before.ingress
+    return entry.files == before if entry.load_spec else entry.files.ingress == before.ingress
 
 
 @contextlib.contextmanager

@@ -43,11 +43,11 @@ def stamp_files(entry: ModelEntry) -> Files:
     folder = Path(entry.folder)
     worker: list[Path] = []
     ingress: list[Path] = []
-    if entry.recipe is None:
+    if entry.load_spec is None:
         ingress = [folder / FILENAME, *code_files(folder)]
     else:
         worker = [path for graph in _graphs(entry).values() for path in _with_weights(graph)]
-        worker += map(Path, filter(None, [entry.recipe.declared.sample]))
+        worker += map(Path, filter(None, [entry.load_spec.declared.sample]))
     task = all_tasks()[entry.task]
     worker += [folder / name for name in task.worker_files]
     ingress += [folder / name for name in task.ingress_files]
@@ -57,7 +57,7 @@ def stamp_files(entry: ModelEntry) -> Files:
 
 def is_stale_for_ingress(entry: ModelEntry) -> bool:
     """Whether an ingress that started now might read something else than the others did."""
-    return bool(changed(entry.files.ingress)) or (entry.recipe is None and not is_current(entry))
+    return bool(changed(entry.files.ingress)) or (entry.load_spec is None and not is_current(entry))
 
 
 def is_current(entry: ModelEntry) -> bool:
@@ -70,11 +70,11 @@ def is_current(entry: ModelEntry) -> bool:
 
 def overwritten_weights(entry: ModelEntry) -> list[Path]:
     """External weights are mapped into memory, so writing into them changes a loaded model."""
-    if entry.recipe is None:
+    if entry.load_spec is None:
         return []
     others = {
         *map(str, _graphs(entry).values()),
-        entry.recipe.declared.sample,
+        entry.load_spec.declared.sample,
         *entry.files.ingress,
     }
     found = []
@@ -90,7 +90,7 @@ def overwritten_weights(entry: ModelEntry) -> list[Path]:
 
 def digests(entry: ModelEntry) -> Digests:
     """Of the files as they are now."""
-    first = sorted(_sha256(path) + ("" if entry.recipe else path.name) for path in _first(entry))
+    first = sorted(_sha256(path) + ("" if entry.load_spec else path.name) for path in _first(entry))
     whole = sorted(f"{role}\0{_sha256(path)}\0" for role, path in _by_role(entry).items())
     return Digests(_joined(first), _joined(whole))
 
@@ -111,8 +111,8 @@ def _stamps(paths: Iterable[Path]) -> Stamps:
 
 
 def _graphs(entry: ModelEntry) -> dict[str, Path]:
-    assert entry.recipe
-    paths = {"graph": entry.recipe.path, "decoder": entry.recipe.companions.get("decoder")}
+    assert entry.load_spec
+    paths = {"graph": entry.load_spec.path, "decoder": entry.load_spec.companions.get("decoder")}
     return {role: Path(path) for role, path in paths.items() if path}
 
 
@@ -123,14 +123,14 @@ def _with_weights(graph: Path) -> list[Path]:
 def _by_role(entry: ModelEntry) -> dict[str, Path]:
     """A graph may be renamed, but it matters which file is which."""
     folder = Path(entry.folder)
-    if entry.recipe is None:
+    if entry.load_spec is None:
         return {str(path.relative_to(folder)): path for path in _of_pipeline(folder)}
     files = {}
     for role, graph in _graphs(entry).items():
         files[f":{role}"] = graph
         files |= {f":{role}:{name}": graph.parent / name for name in weight_files(graph)}
-    if entry.recipe.declared.sample:
-        files[":sample"] = Path(entry.recipe.declared.sample)
+    if entry.load_spec.declared.sample:
+        files[":sample"] = Path(entry.load_spec.declared.sample)
     # A Triton model may have both.
     for name in (FILENAME, "config.pbtxt") if entry.triton else (FILENAME,):
         files |= {f":{name}": path for path in _nearest(entry, name)}
@@ -140,9 +140,9 @@ def _by_role(entry: ModelEntry) -> dict[str, Path]:
 
 def _first(entry: ModelEntry) -> set[Path]:
     folder = Path(entry.folder)
-    if entry.recipe is None:
+    if entry.load_spec is None:
         return _of_pipeline(folder) - {folder / "chat_template.jinja"}
-    files = _with_weights(Path(entry.recipe.path))
+    files = _with_weights(Path(entry.load_spec.path))
     files += _nearest(entry, "config.pbtxt" if entry.triton else FILENAME)
     return {*files, *(matching(folder, _FIRST_TASK_FILES) if entry.task in _FIRST_TASKS else [])}
 

@@ -23,8 +23,8 @@ def properties(model: Model) -> dict[str, str]:
         first, whole = loaded_digests(model.served)
         found = {
             "task": model.entry.task,
-            "independent_rows": json.dumps(model.findings.independent_rows),
-            "shared_inputs": json.dumps(model.findings.shared_inputs),
+            "independent_rows": json.dumps(model.traits.independent_rows),
+            "shared_inputs": json.dumps(model.traits.shared_inputs),
             "whole_outputs": json.dumps(model.signature.whole_outputs),
             "digest": first + _variant(model),
             "files": whole,
@@ -60,7 +60,7 @@ def revision(served: ServedModel) -> int:
 
 
 def _variant(model: Model) -> str:
-    recipe = model.entry.recipe
+    load_spec = model.entry.load_spec
     # A local run writes the graph's own shapes, so its rows must not join a server's.
     reshaped = any(port.graph_shape is not None for port in model.signature.outputs.values())
-    return ("-fp16" if recipe and recipe.precision == "fp16" else "") + "-reshaped" * reshaped
+    return ("-fp16" if load_spec and load_spec.precision == "fp16" else "") + "-reshaped" * reshaped

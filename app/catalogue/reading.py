@@ -56,12 +56,12 @@ def read_model(
     entry = graph_entry(name, model, folder, manifest, precision)
     task, plan = _plan(beside, model, manifest)
     _refuse_unused_keys(folder, manifest, task)
-    assert entry.recipe
+    assert entry.load_spec
     return replace(
         entry,
         task=task.name,
         folder=str(beside),
-        recipe=replace(entry.recipe, reductions=entry.recipe.reductions + plan.reductions),
+        load_spec=replace(entry.load_spec, reductions=entry.load_spec.reductions + plan.reductions),
         task_options=plan.options,
         task_report=tuple(plan.report),
         warnings=plan.warnings,

@@ -109,20 +109,20 @@ def _model_file(version: Path, config: Config, manifest: Manifest, where: str) -
 
 def _configure(entry: ModelEntry, config: Config, where: str) -> ModelEntry:
     """Add what config.pbtxt says. Where model.yaml speaks too, it has the last word."""
-    assert entry.recipe
-    declared = entry.recipe.declared
+    assert entry.load_spec
+    declared = entry.load_spec.declared
     if declared.independent_rows is None:
         declared = replace(declared, independent_rows=triton_config.rows_may_merge(config))
     declared = replace(declared, max_rows=declared.max_rows or config["max_batch_size"] or None)
-    recipe = replace(
-        entry.recipe,
+    load_spec = replace(
+        entry.load_spec,
         declared=declared,
         graph_level=triton_config.graph_level(config),
         parameters=triton_config.parameters(config, where),
     )
     return replace(
         entry,
-        recipe=recipe,
+        load_spec=load_spec,
         devices=entry.devices or triton_config.devices(config),
         queue=triton_config.queue_policy(config),
         triton=config,

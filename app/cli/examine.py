@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from app.cli.options import Device, Models, OneModel, Precision, PrecisionOption
 from app.settings import Settings
-from workers.logs import LogStyle, configure_logging
+from workers.ipc.logs import LogStyle, configure_logging
 
 if TYPE_CHECKING:
     from app.inference.model import Model

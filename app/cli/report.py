@@ -7,7 +7,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from app.models.entry import Port, ServedModel
-from workers.findings import Findings, TensorSpec, Timing
+from workers.ipc.traits import ModelTraits, TensorSpec, Timing
 
 _MOST_CLASSES = 8
 
@@ -19,7 +19,7 @@ def show(model: ServedModel) -> None:
         console.width = 1000
     entry = model.entry
     console.print(_text(f"{entry.name}, version {entry.version} ({entry.task})", "bold"))
-    for table in (_signature(model), _findings(model), _costs(model.timings, model.findings)):
+    for table in (_signature(model), _findings(model), _costs(model.timings, model.traits)):
         if table.row_count:
             console.print()
             console.print(table)
@@ -27,10 +27,10 @@ def show(model: ServedModel) -> None:
 
 def _signature(model: ServedModel) -> Table:
     table = _table("", "Tensor", "Datatype", "Shape", "")
-    signature, findings = model.signature, model.findings
+    signature, traits = model.signature, model.traits
     for side, ports, specs in (
-        ("input", signature.inputs, findings.inputs),
-        ("output", signature.outputs, findings.outputs),
+        ("input", signature.inputs, traits.inputs),
+        ("output", signature.outputs, traits.outputs),
     ):
         by_name = {spec.name: spec for spec in specs}
         for port in ports.values():
@@ -59,7 +59,7 @@ def _remark(port: Port) -> str:
 
 def _findings(model: ServedModel) -> Table:
     table = _table("Question", "Answer", "Why")
-    for line in model.findings.report:
+    for line in model.traits.report:
         answer = f"{line.answer} (warning)" if line.warning else line.answer
         style = "bold yellow" if line.warning else "bold"
         table.add_row(_text(line.question), _text(answer, style), _text(line.reason))
@@ -68,7 +68,7 @@ def _findings(model: ServedModel) -> Table:
     return table
 
 
-def _costs(timings: Iterable[Timing], findings: Findings) -> Table:
+def _costs(timings: Iterable[Timing], traits: ModelTraits) -> Table:
     table = _table("Rows", "Length", "ms a batch", "Rows a second")
     for column in table.columns:
         column.justify = "right"
@@ -77,7 +77,7 @@ def _costs(timings: Iterable[Timing], findings: Findings) -> Table:
         table.add_row(
             f"{timing.rows:,}", f"{timing.length:,}", f"{timing.seconds * 1e3:,.3f}", f"{rate:,.1f}"
         )
-    if not findings.independent_rows:
+    if not traits.independent_rows:
         table.columns[0].header, table.columns[3].header = "Requests", "Requests a second"
     return table
 

@@ -9,7 +9,7 @@ from typer import BadParameter, Option
 from app.cli.options import Models, Precision
 from app.errors import UserError
 from app.settings import MIB, Settings, size_text
-from workers.logs import LogStyle
+from workers.ipc.logs import LogStyle
 
 _DEFAULT = Settings()
 

@@ -1,7 +1,7 @@
 """An ingress process, as the parent starts it."""
 
 from app.http.boot import IngressBoot
-from workers.boot import enter
+from workers.ipc.boot import enter
 
 boot = enter(IngressBoot)
 

@@ -1,14 +1,14 @@
 """What an ingress process is told when it starts."""
 
 from app.settings import Settings
-from workers.boot import Boot
+from workers.ipc.boot import Boot
 
 
 class IngressBoot(Boot, kw_only=True):
     index: int
     # Descriptors.
     arena: int
-    chute: int
+    fd_socket: int
     listener: int
     settings: Settings
     # It takes a dead one's place in a server that is already serving.

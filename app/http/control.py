@@ -135,14 +135,14 @@ async def server_metadata() -> Response:
 
 @router.get("/v2/models/stats")
 async def all_statistics(inference: Served) -> Response:
-    return _json(await inference.ask("statistics", "", ""))
+    return _json(await inference.request_control("statistics", "", ""))
 
 
 @router.get("/v2/models/{name}/stats")
 @router.get("/v2/models/{name}/versions/{version}/stats")
 async def statistics(request: Request, model: Named, inference: Served) -> Response:
     version = model.version if "version" in request.path_params else ""
-    return _json(await inference.ask("statistics", model.name, version))
+    return _json(await inference.request_control("statistics", model.name, version))
 
 
 @router.get("/v2/models/{name}")
@@ -155,7 +155,7 @@ async def model_metadata(request: Request, model: Named, inference: Served) -> R
         {
             "name": model.name,
             "versions": sorted(versions, key=lambda version: (len(version), version)),
-            "platform": "python" if model.entry.recipe is None else "onnxruntime_onnx",
+            "platform": "python" if model.entry.load_spec is None else "onnxruntime_onnx",
             "inputs": [_tensor_metadata(port) for port in model.signature.inputs.values()],
             "outputs": [_tensor_metadata(port) for port in model.signature.outputs.values()],
             "properties": await asyncio.to_thread(properties, model),
@@ -189,7 +189,7 @@ async def model_config(model: Named) -> Response:
 @router.post("/v2/repository/index")
 async def repository_index(request: Request, inference: Served) -> Response:
     asked, _ = await read_document(await request.body() or b"{}", _INDEX, lift=False)
-    index = msgspec.json.decode(await inference.ask("index"))
+    index = msgspec.json.decode(await inference.request_control("index"))
     return _json([entry for entry in index if not asked.ready or entry.get("state") == "READY"])
 
 
@@ -207,13 +207,13 @@ async def load_model(name: str, request: Request, inference: Served) -> Response
     config = parameters.get("config")
     if not isinstance(config, str | None):
         raise Invalid("the parameter config must be a string that holds the configuration as JSON")
-    await inference.ask("load", name, config or "")
+    await inference.request_control("load", name, config or "")
     return _json({})
 
 
 @router.post("/v2/repository/models/{name}/unload", dependencies=[Depends(_controlled)])
 async def unload_model(name: str, inference: Served) -> Response:
-    await inference.ask("unload", name)
+    await inference.request_control("unload", name)
     return _json({})
 
 
@@ -235,9 +235,11 @@ def _card(name: str) -> dict[str, Any]:
 
 @router.get("/metrics")
 async def metrics(inference: Served) -> Response:
-    return Response(await inference.ask("metrics"), media_type="text/plain; version=0.0.4")
+    return Response(
+        await inference.request_control("metrics"), media_type="text/plain; version=0.0.4"
+    )
 
 
 @router.get("/status")
 async def status(inference: Served) -> Response:
-    return _json(await inference.ask("status"))
+    return _json(await inference.request_control("status"))

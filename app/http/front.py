@@ -25,8 +25,8 @@ from app.inference.client import Inference
 from app.inference.gate import Gate
 from app.protocol.exchange import Handler, Reply, Request
 from app.settings import MIB, Settings, size_text
-from workers.arena import ALIGNMENT
-from workers.logs import log
+from workers.ipc.arena import ALIGNMENT
+from workers.ipc.logs import log
 
 # The control routes take a few keys and a config at most.
 CONTROL_BODY_BYTES = MIB

@@ -21,7 +21,7 @@ from app.http.control import create_app
 from app.http.front import Front
 from app.inference.client import Inference
 from app.tasks import prepare
-from workers.arena import Arena
+from workers.ipc.arena import Arena
 
 
 class _Server(uvicorn.Server):
@@ -36,7 +36,9 @@ def run(boot: IngressBoot) -> None:
 
 async def _serve(boot: IngressBoot) -> None:
     settings = boot.settings
-    inference = Inference(boot.index, Arena(boot.arena), socket.socket(fileno=boot.chute), prepare)
+    inference = Inference(
+        boot.index, Arena(boot.arena), socket.socket(fileno=boot.fd_socket), prepare
+    )
     control = create_app(
         inference,
         allow_model_control=settings.allow_model_control,

@@ -13,7 +13,7 @@ from time import monotonic, time_ns
 from app.errors import Failed, RequestError
 from app.http.requests import HttpRequest
 from app.inference.call import Call
-from workers.logs import log
+from workers.ipc.logs import log
 
 # A collector that is away must not hold up a shutdown for longer.
 FLUSH_SECONDS = 3.0

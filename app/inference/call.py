@@ -13,11 +13,11 @@ from app.inference.groups import trimmed
 from app.inference.lifetime import Lifetime
 from app.inference.model import Model
 from app.inference.slots import Full, Slot
-from app.inference.staging import Staged
+from app.inference.staging import StagedInputs
 from app.inference.submissions import UNGROUPED, Submission, SubmissionInParts
 from app.settings import MIB
-from workers.messages import Rejection
-from workers.tensors import Tensors
+from workers.ipc.messages import Rejection
+from workers.ipc.tensors import Tensors
 
 # Larger copies would hold up other requests, so they leave the event loop.
 THREAD_BYTES = 4 * MIB
@@ -104,7 +104,9 @@ class Call(Lifetime):
     ) -> list[Tensors]:
         """In slots of its own, which it may wait for, and in as many parts as its rows need."""
         slots = self.inference.slots
-        staged = [Staged(slots, model, model.plan(feed, wanted, halvings), feed) for feed in feeds]
+        staged = [
+            StagedInputs(slots, model, model.plan(feed, wanted, halvings), feed) for feed in feeds
+        ]
         await self._fill(staged)
         submission = self._submission(SubmissionInParts, self._may_refuse())
         self.inference.jobs.submit(model, staged, submission)
@@ -127,35 +129,35 @@ class Call(Lifetime):
             parts = list(islice(answers, len(each.plan.cuts)))
             if len(parts) == 1:
                 results.append(parts[0])
-            elif each.plan.room < THREAD_BYTES:
+            elif each.plan.output_space < THREAD_BYTES:
                 results.append(each.join(parts))
             else:
                 results.append(await asyncio.to_thread(each.join, parts))
         return results
 
-    async def _fill(self, staged: list[Staged]) -> None:
+    async def _fill(self, staged: list[StagedInputs]) -> None:
         slots = self.inference.slots
         if len(staged) > 1:
             slots.check_size(sum(each.size() for each in staged))
         try:
-            room = [slots.allocate(each.size()) for each in staged]
+            taken = [slots.allocate(each.size()) for each in staged]
         except Full:
             if self._may_refuse():
                 self.unseen = True
                 # Where its own body is what is in the way, retrying would not help.
                 slots.check_size(self.body_bytes + sum(each.size() for each in staged))
                 raise
-            room = await self._wait_for_room(staged)
+            taken = await self._wait_for_room(staged)
         for each in staged:
             if each.copied_bytes < THREAD_BYTES:
-                each.fill(room.pop(0))
+                each.fill(taken.pop(0))
             else:
-                await asyncio.to_thread(each.fill, room.pop(0))
+                await asyncio.to_thread(each.fill, taken.pop(0))
 
     def _may_refuse(self) -> bool:
         return not self.answered and self.deadline < math.inf
 
-    async def _wait_for_room(self, staged: list[Staged]) -> list[Slot]:
+    async def _wait_for_room(self, staged: list[StagedInputs]) -> list[Slot]:
         """All at once or none: callers that each held a part could wait for ever."""
         while True:
             await asyncio.sleep(ROOM_POLL_SECONDS)
@@ -190,6 +192,6 @@ def _may_be_the_groups(rejection: Rejection, submission: Submission) -> bool:
     return rejection is UNGROUPED or rejection.kind == "memory"
 
 
-def _can_halve(staged: list[Staged], halvings: int) -> bool:
+def _can_halve(staged: list[StagedInputs], halvings: int) -> bool:
     divisible = any(each.plan.divisible and each.plan.cuts[0].rows > 1 for each in staged)
     return divisible and halvings < MOST_HALVINGS

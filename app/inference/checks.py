@@ -3,24 +3,24 @@
 from collections.abc import Iterable
 
 from app.errors import Invalid
-from workers.findings import Findings, TensorSpec
-from workers.tensors import DATATYPES, DTYPES, Array, Tensors
+from workers.ipc.tensors import DATATYPES, DTYPES, Array, Tensors
+from workers.ipc.traits import ModelTraits, TensorSpec
 
 
 def _listed(names: Iterable[str]) -> str:
     return ", ".join(f"'{name}'" for name in names) or "none"
 
 
-def check_outputs(findings: Findings, wanted: Iterable[str]) -> None:
-    known = [spec.name for spec in findings.outputs]
+def check_outputs(traits: ModelTraits, wanted: Iterable[str]) -> None:
+    known = [spec.name for spec in traits.outputs]
     for name in wanted:
         if name not in known:
             raise Invalid(f"unknown output '{name[:100]}': expected one of {_listed(known)}")
 
 
-def check_inputs(findings: Findings, inputs: Tensors) -> None:
+def check_inputs(traits: ModelTraits, inputs: Tensors) -> None:
     """Everything that follows from names, datatypes and shapes."""
-    specs = {spec.name: spec for spec in findings.inputs}
+    specs = {spec.name: spec for spec in traits.inputs}
     for name in inputs:
         if name not in specs:
             raise Invalid(f"unknown input '{name[:100]}': expected {_listed(specs)}")
@@ -29,18 +29,18 @@ def check_inputs(findings: Findings, inputs: Tensors) -> None:
             _check_tensor(spec, inputs[name])
         elif not spec.optional:
             raise Invalid(f"input '{name}' is missing: got {_listed(inputs)}")
-    if findings.max_length is not None:
-        _check_length(findings, inputs, findings.max_length)
+    if traits.max_length is not None:
+        _check_length(traits, inputs, traits.max_length)
 
 
-def _check_length(findings: Findings, inputs: Tensors, most: int) -> None:
+def _check_length(traits: ModelTraits, inputs: Tensors, most: int) -> None:
     """CUDA raises nothing for a position past the model's table."""
     for name, array in inputs.items():
-        if array.ndim and name not in findings.shared_inputs:
-            if findings.padding is None:
-                length = findings.measure({name: array.shape})[1]
-            elif name in findings.padding.input_axes:
-                length = array.shape[findings.padding.input_axes[name]]
+        if array.ndim and name not in traits.shared_inputs:
+            if traits.padding is None:
+                length = traits.measure({name: array.shape})[1]
+            elif name in traits.padding.input_axes:
+                length = array.shape[traits.padding.input_axes[name]]
             else:
                 continue
             if length > most:
@@ -70,9 +70,9 @@ def sizes_agree(inputs: Tensors, axes: dict[str, int]) -> bool:
     return len(sizes) == 1 and sizes.isdisjoint([(), (0,)])
 
 
-def check_indices(findings: Findings, inputs: Tensors) -> None:
+def check_indices(traits: ModelTraits, inputs: Tensors) -> None:
     """CUDA raises nothing for an index outside its table, so it must be caught here."""
-    for name, (lowest, highest) in findings.index_ranges.items():
+    for name, (lowest, highest) in traits.index_ranges.items():
         array = inputs.get(name)
         if array is not None and array.size:
             for value in (array.min(), array.max()):

@@ -17,22 +17,26 @@ from app.inference.model import Model
 from app.inference.slots import Slots
 from app.inference.tally import Accounts, OpenCall
 from app.models.entry import ServedModel
-from workers import messages
-from workers.arena import Arena
-from workers.logs import log
-from workers.pipe import Pipe
+from workers.ipc import messages
+from workers.ipc.arena import Arena
+from workers.ipc.logs import log
+from workers.ipc.pipe import Pipe
 
 TALLY_SECONDS = 0.25
 
 
 class Inference:
     def __init__(
-        self, index: int, arena: Arena, chute: socket.socket, prepare: Callable[[ServedModel], Any]
+        self,
+        index: int,
+        arena: Arena,
+        fd_socket: socket.socket,
+        prepare: Callable[[ServedModel], Any],
     ) -> None:
         self.pipe = Pipe[messages.ToIngress](messages.ToIngress, self._receive)
         self.index = index
         self.slots = Slots(arena)
-        self.jobs = Jobs(index, self.slots, chute, self.pipe)
+        self.jobs = Jobs(index, self.slots, fd_socket, self.pipe)
         self.groups = Groups(self.slots, self.jobs, self.pipe)
         self.problem: str | None = "the server is starting"
         self.refusing = True
@@ -47,8 +51,8 @@ class Inference:
         self._calls: set[OpenCall] = set()
         self._accounts = Accounts()
         self._ticking = False
-        self._questions: dict[int, asyncio.Future[messages.Told]] = {}
-        self._question_ids = count()
+        self._control_replies: dict[int, asyncio.Future[messages.ControlReply]] = {}
+        self._control_ids = count()
         self._switch: asyncio.Task[None] | None = None
 
     async def connect(self, connection: Connection) -> None:
@@ -82,11 +86,11 @@ class Inference:
         served = ", ".join(names[:10]) + (", ..." if len(names) > 10 else "")
         raise NotFound(f"unknown model '{name[:200]}': this server has {served or 'none'}")
 
-    async def ask(self, question: messages.Question, *arguments: str) -> bytes:
-        id = next(self._question_ids)
-        told = self._questions[id] = self.loop.create_future()
-        self.pipe.send(messages.Ask(id, question, list(arguments)))
-        reply: messages.Told = await told
+    async def request_control(self, action: messages.ControlAction, *arguments: str) -> bytes:
+        id = next(self._control_ids)
+        coming = self._control_replies[id] = self.loop.create_future()
+        self.pipe.send(messages.ControlRequest(id, action, list(arguments)))
+        reply: messages.ControlReply = await coming
         if reply.status == 200:
             return reply.body
         raise {400: Invalid, 404: NotFound}.get(reply.status, Failed)(reply.body.decode())
@@ -123,10 +127,10 @@ class Inference:
                     self.jobs.reject(message)
                 case messages.Flush():
                     self.send_tally(message.id)
-                case messages.Told():
-                    told = self._questions.pop(message.id)
-                    if not told.done():
-                        told.set_result(message)
+                case messages.ControlReply():
+                    reply = self._control_replies.pop(message.id)
+                    if not reply.done():
+                        reply.set_result(message)
                 case messages.Publish():
                     served = msgspec.msgpack.decode(message.models, type=list[ServedModel])
                     self._switch = asyncio.create_task(self._switch_to(served))
@@ -158,5 +162,5 @@ class Inference:
         self.pipe.send(messages.Switched())
 
     def _prepared(self, served: list[ServedModel]) -> list[Model]:
-        known = {model.load: model for model in self._models}
-        return [known.get(each.load) or Model(each, self._prepare(each)) for each in served]
+        known = {model.load_id: model for model in self._models}
+        return [known.get(each.load_id) or Model(each, self._prepare(each)) for each in served]

@@ -21,12 +21,12 @@ from app.inference.jobs import Jobs
 from app.inference.model import Model
 from app.inference.plans import Plan
 from app.inference.slots import Slots
-from app.inference.staging import Staged
+from app.inference.staging import StagedInputs
 from app.inference.submissions import UNGROUPED, Submission
 from app.settings import MIB
-from workers.logs import log
-from workers.pipe import Pipe
-from workers.tensors import Array, Tensors
+from workers.ipc.logs import log
+from workers.ipc.pipe import Pipe
+from workers.ipc.tensors import Array, Tensors
 
 # Any member's outputs hold the whole slot, as a slow reader's may for long.
 MOST_BYTES = 2 * MIB
@@ -104,10 +104,10 @@ class Groups:
             plan, inputs, filled = group.plans[0], group.feeds[0], 1.0
             if len(members) > 1:
                 plan, inputs, filled = _stacked(group)
-            staged = Staged(self._slots, model, plan, inputs)
+            staged = StagedInputs(self._slots, model, plan, inputs)
             # The key is narrowed where some row must not be padded.
             if filled == 1 or staged.key == plan.key:
-                size = staged.copied_bytes + len(members) * plan.room
+                size = staged.copied_bytes + len(members) * plan.output_space
                 staged.fill(self._slots.allocate(size))
                 self._jobs.submit_group(model, staged, members, filled)
                 return
@@ -121,7 +121,7 @@ class Groups:
 
 def _stacked(group: _Group) -> tuple[Plan, Tensors, float]:
     """The longest member's plan, all the rows, and the share of them that is not padding."""
-    plans, padding = group.plans, group.model.findings.padding
+    plans, padding = group.plans, group.model.traits.padding
     plan = max(plans, key=_length)
     filled = sum(map(_length, plans)) / (len(plans) * plan.length)
     axes = padding.input_axes if padding and filled < 1 else {}
@@ -151,7 +151,7 @@ def _padded(column: list[Array], axis: int, length: int) -> Array:
 
 def trimmed(outputs: Tensors, model: Model, padded_to: int, length: int) -> Tensors | None:
     """A padded member's outputs at its own length. None if they do not have the group's."""
-    padding = model.findings.padding
+    padding = model.traits.padding
     assert padding
     for name, array in outputs.items():
         for axis in padding.output_axes.get(name, ()):

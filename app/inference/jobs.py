@@ -17,13 +17,13 @@ import numpy as np
 
 from app.inference.model import Model
 from app.inference.slots import Slots
-from app.inference.staging import Staged
+from app.inference.staging import StagedInputs
 from app.inference.submissions import UNGROUPED, Submission
 from app.settings import size_text
-from workers.arena import read_tensor
-from workers.messages import Answers, Cancel, Descriptor, JobSummary, Rejection, Result, Submit
-from workers.pipe import Pipe
-from workers.tensors import Array, Tensors
+from workers.ipc.arena import read_tensor
+from workers.ipc.messages import Answers, Cancel, Descriptor, JobSummary, Rejection, Result, Submit
+from workers.ipc.pipe import Pipe
+from workers.ipc.tensors import Array, Tensors
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode_result = msgspec.msgpack.Decoder(Result).decode
@@ -32,64 +32,66 @@ _decode_result = msgspec.msgpack.Decoder(Result).decode
 class _Sent(msgspec.Struct, gc=False):
     """A descriptor that is on its way. It keeps its slot from being freed."""
 
-    staged: Staged
+    staged: StagedInputs
     id: int
     # One for each of its ids.
     submissions: Sequence[Submission]
     # Each one's share.
     rows: int
-    room: int
-    room_start: int
+    output_space: int
+    output_start: int
 
 
 class Jobs:
-    def __init__(self, arena: int, slots: Slots, chute: socket.socket, pipe: Pipe[Any]) -> None:
+    def __init__(self, arena: int, slots: Slots, fd_socket: socket.socket, pipe: Pipe[Any]) -> None:
         self._arena = arena
         self._slots = slots
-        self._chute = chute
+        self._fd_socket = fd_socket
         self._pipe = pipe
         self._loop = asyncio.get_running_loop()
         self._next_id = 1
         self._pending: dict[int, _Sent] = {}
         self._mappings: dict[int, Array] = {}
-        chute.setblocking(False)
+        fd_socket.setblocking(False)
         # Whatever is there already was meant for an ingress that has died.
         self._take_mappings()
-        self._loop.add_reader(chute, self._take_mappings)
+        self._loop.add_reader(fd_socket, self._take_mappings)
 
-    def submit(self, model: Model, staged: Sequence[Staged], submission: Submission) -> None:
+    def submit(self, model: Model, staged: Sequence[StagedInputs], submission: Submission) -> None:
         """A job for each part of one request."""
         summaries = []
         for each in staged:
             start = each.copied_bytes
             for index, cut in enumerate(each.plan.cuts):
                 summaries.append(self._add(each, index, start, (submission,)))
-                start += cut.room
+                start += cut.output_space
         submission.id, submission.count = summaries[0].id, len(summaries)
-        self._pipe.send(Submit(model.load, submission.may_refuse, summaries))
+        self._pipe.send(Submit(model.load_id, submission.may_refuse, summaries))
 
     def submit_group(
-        self, model: Model, staged: Staged, members: Sequence[Submission], filled: float
+        self, model: Model, staged: StagedInputs, members: Sequence[Submission], filled: float
     ) -> None:
         """One job for several requests."""
         summary = self._add(staged, 0, staged.copied_bytes, members)
         summary.filled = filled
-        self._pipe.queue(Submit(model.load, members[0].may_refuse, [summary]))
+        self._pipe.queue(Submit(model.load_id, members[0].may_refuse, [summary]))
 
     def _add(
-        self, staged: Staged, part: int, room_start: int, submissions: Sequence[Submission]
+        self, staged: StagedInputs, part: int, output_start: int, submissions: Sequence[Submission]
     ) -> JobSummary:
         plan, id, count = staged.plan, self._next_id, len(submissions)
         cut = plan.cuts[part]
         self._next_id += count
-        sent = _Sent(staged, id, submissions, cut.rows, cut.room, room_start)
+        sent = _Sent(staged, id, submissions, cut.rows, cut.output_space, output_start)
         deadlines = []
         for member, submission in enumerate(submissions, id):
             submission.id = member
             self._pending[member] = sent
             deadlines.append(submission.deadline)
-        room = staged.slot.offset + room_start, count * cut.room
-        descriptor = Descriptor(id, self._arena, staged.placed[part], plan.wanted, *room, count)
+        output_space = staged.slot.offset + output_start, count * cut.output_space
+        descriptor = Descriptor(
+            id, self._arena, staged.placed[part], plan.wanted, *output_space, count
+        )
         # No digest is negative, so this key is the job's alone.
         key = -(id << 10 | self._arena) if staged.key is None else staged.key
         encoded = msgspec.Raw(_encode(descriptor))
@@ -124,8 +126,11 @@ class Jobs:
     def _read(self, sent: _Sent, first: int, result: Result) -> Tensors | None:
         buffer: Array | None = None
         start = 0
-        if result.place == "room":
-            buffer, start = sent.staged.slot, sent.room_start + (first - sent.id) * sent.room
+        if result.place == "slot":
+            buffer, start = (
+                sent.staged.slot,
+                sent.output_start + (first - sent.id) * sent.output_space,
+            )
         elif result.place == "message":
             buffer = np.frombuffer(bytearray(result.data), np.uint8)
         elif result.place == "mapping":
@@ -145,7 +150,7 @@ class Jobs:
             sent.submissions[id - sent.id].reject(rejection)
 
     def close(self) -> None:
-        self._loop.remove_reader(self._chute)
+        self._loop.remove_reader(self._fd_socket)
         self.reject(Rejection(list(self._pending), "unavailable", "the server has stopped"))
 
     def _undelivered(self, result: Result) -> Rejection:
@@ -162,7 +167,7 @@ class Jobs:
     def _take_mappings(self) -> None:
         while True:
             try:
-                label, descriptors, _, _ = socket.recv_fds(self._chute, 8, 1)
+                label, descriptors, _, _ = socket.recv_fds(self._fd_socket, 8, 1)
             except BlockingIOError:
                 return
             for descriptor in descriptors:
@@ -173,7 +178,7 @@ class Jobs:
                     os.close(descriptor)
 
     def _keep(self, id: int, descriptor: int) -> None:
-        """No room was set aside for this output, so only now can the limit apply to it."""
+        """No space was set aside for this output, so only now can the limit apply to it."""
         sent, slots = self._pending[id], self._slots
         submission, grouped = sent.submissions[id - sent.id], len(sent.submissions) > 1
         if not submission.wake and not grouped:

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from app.inference.plans import Plan, make_plan
 from app.models.entry import ServedModel
-from workers.tensors import Tensors
+from workers.ipc.tensors import Tensors
 
 T = TypeVar("T")
 
@@ -25,11 +25,11 @@ class Forms(dict[Hashable, Any]):
 class Model:
     def __init__(self, served: ServedModel, task: Any = None) -> None:
         self.served = served
-        self.load = served.load
+        self.load_id = served.load_id
         self.name = served.entry.name
         self.version = served.entry.version
         self.entry = served.entry
-        self.findings = served.findings
+        self.traits = served.traits
         self.signature = served.signature
         # Its Task, which lives in a layer above this one.
         self.task = task

@@ -1,4 +1,4 @@
-"""What follows from a request's shapes alone: its lane, its parts and the room for its outputs."""
+"""What follows from a request's shapes alone: its lane, its parts and its output space."""
 
 import math
 from collections.abc import Hashable
@@ -8,10 +8,10 @@ from hashlib import blake2b
 from app.inference import checks
 from app.models.entry import ServedModel
 from app.scheduling.costs import length_class
-from workers.arena import aligned
-from workers.findings import Findings
-from workers.placing import numbers_in_a_row
-from workers.tensors import DATATYPES, Shape, Tensors, pack_strings
+from workers.ipc.arena import aligned
+from workers.ipc.placing import numbers_in_a_row
+from workers.ipc.tensors import DATATYPES, Shape, Tensors, pack_strings
+from workers.ipc.traits import ModelTraits
 
 # A part shorter than this costs more in messages than another worker gains.
 SHORTEST_PART_SECONDS = 0.002
@@ -24,12 +24,12 @@ _PADDED_SECONDS = 1e-4
 
 
 @dataclass(frozen=True, slots=True)
-class Cut:
+class RowRange:
     """Rows that run together."""
 
     start: int
     rows: int
-    room: int
+    output_space: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,8 +38,8 @@ class Plan:
     key: int | None
     rows: int
     length: int
-    cuts: tuple[Cut, ...]
-    room: int
+    cuts: tuple[RowRange, ...]
+    output_space: int
     wanted: tuple[str, ...]
     datatypes: dict[str, str]
     # Its rows may be cut anywhere.
@@ -53,46 +53,55 @@ class Plan:
 def make_plan(
     served: ServedModel, inputs: Tensors, wanted: tuple[str, ...], halvings: int = 0
 ) -> Plan:
-    findings = served.findings
-    checks.check_inputs(findings, inputs)
-    checks.check_outputs(findings, wanted)
+    traits = served.traits
+    checks.check_inputs(traits, inputs)
+    checks.check_outputs(traits, wanted)
     shapes = {name: array.shape for name, array in inputs.items()}
     datatypes = {name: DATATYPES[array.dtype] for name, array in inputs.items()}
-    by_row = {name: 0 for name in inputs if name not in findings.shared_inputs}
-    regular = findings.independent_rows and checks.sizes_agree(inputs, by_row)
-    regular = regular and findings.obeys_size_rules(inputs)
-    if regular and findings.padding:
-        regular = checks.sizes_agree(inputs, findings.padding.input_axes)
+    by_row = {name: 0 for name in inputs if name not in traits.shared_inputs}
+    regular = traits.independent_rows and checks.sizes_agree(inputs, by_row)
+    regular = regular and traits.obeys_size_rules(inputs)
+    if regular and traits.padding:
+        regular = checks.sizes_agree(inputs, traits.padding.input_axes)
     if not regular:
-        measurable = all(shapes[name] for name in by_row) or not findings.independent_rows
-        rows, length = findings.measure(shapes) if measurable else (1, 1)
-        cut = Cut(0, rows, _room(findings, shapes, wanted))
-        key = None if findings.independent_rows else digest(repr(sorted(shapes.items())).encode())
-        return Plan(key, rows, length, (cut,), cut.room, wanted, datatypes, divisible=False)
+        measurable = all(shapes[name] for name in by_row) or not traits.independent_rows
+        rows, length = traits.measure(shapes) if measurable else (1, 1)
+        cut = RowRange(0, rows, _output_space(traits, shapes, wanted))
+        key = None if traits.independent_rows else digest(repr(sorted(shapes.items())).encode())
+        return Plan(key, rows, length, (cut,), cut.output_space, wanted, datatypes, divisible=False)
 
-    rows, length = findings.measure(shapes)
+    rows, length = traits.measure(shapes)
     step = math.ceil(_rows_per_part(served, rows, length) / 2**halvings)
     cuts = []
     for start in range(0, rows, step):
         count = min(step, rows - start)
         part = shapes | {name: (count, *shapes[name][1:]) for name in by_row}
-        cuts.append(Cut(start, count, _room(findings, part, wanted)))
-    room = sum(cut.room for cut in cuts)
-    key = _shape_key(findings, shapes)
+        cuts.append(RowRange(start, count, _output_space(traits, part, wanted)))
+    output_space = sum(cut.output_space for cut in cuts)
+    key = _shape_key(traits, shapes)
     size = sum(array.nbytes for array in inputs.values())
     stackable = len(by_row) == len(inputs) and "BYTES" not in datatypes.values()
     likeness = None
     if stackable and len(cuts) == 1 and size < SMALL_BYTES:
-        likeness = (served.load, key, rows, _like_lengths(served, rows, length), wanted)
+        likeness = (served.load_id, key, rows, _like_lengths(served, rows, length), wanted)
     return Plan(
-        key, rows, length, tuple(cuts), room, wanted, datatypes, True, likeness, size + room
+        key,
+        rows,
+        length,
+        tuple(cuts),
+        output_space,
+        wanted,
+        datatypes,
+        True,
+        likeness,
+        size + output_space,
     )
 
 
 def _like_lengths(served: ServedModel, rows: int, length: int) -> int:
     """Lengths for which this is equal are padded to their longest. A GPU's buckets do the same."""
     cheap = served.timings and _seconds(served, rows, length) <= _PADDED_SECONDS
-    return -length_class(length) if cheap and served.findings.padding else length
+    return -length_class(length) if cheap and served.traits.padding else length
 
 
 def _seconds(served: ServedModel, rows: int, length: int) -> float:
@@ -109,35 +118,35 @@ def digest(*parts: bytes) -> int:
     return int.from_bytes(state.digest()) >> 1
 
 
-def key_for(plan: Plan, findings: Findings, inputs: Tensors) -> int | None:
+def key_for(plan: Plan, traits: ModelTraits, inputs: Tensors) -> int | None:
     """The plan's key, narrowed by what only the values can tell. Checks them too."""
-    if findings.index_ranges:
-        checks.check_indices(findings, inputs)
+    if traits.index_ranges:
+        checks.check_indices(traits, inputs)
     if (key := plan.key) is None:
         return None
-    if findings.shared_inputs:
-        arrays = (inputs[name] for name in findings.shared_inputs if name in inputs)
+    if traits.shared_inputs:
+        arrays = (inputs[name] for name in traits.shared_inputs if name in inputs)
         values = (pack_strings(a) if a.dtype.hasobject else a.tobytes() for a in arrays)
         key = digest(key.to_bytes(8), *values)
-    if findings.padding and not findings.padding.suits(inputs):
+    if traits.padding and not traits.padding.suits(inputs):
         # It may still share a batch with others of its own length.
         key = digest(key.to_bytes(8), plan.length.to_bytes(8))
     return key
 
 
-def _shape_key(findings: Findings, shapes: dict[str, Shape]) -> int:
-    padded = findings.padding.input_axes if findings.padding else {}
+def _shape_key(traits: ModelTraits, shapes: dict[str, Shape]) -> int:
+    padded = traits.padding.input_axes if traits.padding else {}
     fixed = []
     for name, shape in sorted(shapes.items()):
-        free = () if name in findings.shared_inputs else (0, padded.get(name))
+        free = () if name in traits.shared_inputs else (0, padded.get(name))
         fixed.append((name, [size for axis, size in enumerate(shape) if axis not in free]))
     return digest(repr(fixed).encode())
 
 
 def _rows_per_part(served: ServedModel, rows: int, length: int) -> int:
-    most = served.findings.max_units // max(1, length)
-    if served.entry.recipe and served.entry.recipe.declared.max_rows:
-        most = min(most, served.entry.recipe.declared.max_rows)
+    most = served.traits.max_units // max(1, length)
+    if served.entry.load_spec and served.entry.load_spec.declared.max_rows:
+        most = min(most, served.entry.load_spec.declared.max_rows)
     parts = math.ceil(rows / max(1, most))
     if served.timings:
         shortest = min(timing.seconds for timing in served.timings)
@@ -150,12 +159,12 @@ def _rows_per_part(served: ServedModel, rows: int, length: int) -> int:
     return math.ceil(rows / parts)
 
 
-def _room(findings: Findings, shapes: dict[str, Shape], wanted: tuple[str, ...]) -> int:
+def _output_space(traits: ModelTraits, shapes: dict[str, Shape], wanted: tuple[str, ...]) -> int:
     """Bytes for the outputs of predictable size."""
-    datatypes = {spec.name: spec.datatype for spec in findings.outputs}
+    datatypes = {spec.name: spec.datatype for spec in traits.outputs}
     outputs = []
     for name in wanted:
-        template = findings.output_shapes.get(name)
+        template = traits.output_shapes.get(name)
         if template is None or datatypes[name] == "BYTES":
             continue
         try:

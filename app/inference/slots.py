@@ -14,8 +14,8 @@ import numpy as np
 
 from app.errors import Refused, TooLarge
 from app.settings import MIB, size_text
-from workers.arena import ALIGNMENT, Arena, aligned
-from workers.tensors import Array
+from workers.ipc.arena import ALIGNMENT, Arena, aligned
+from workers.ipc.tensors import Array
 
 _BYTE = np.dtype(np.uint8)
 

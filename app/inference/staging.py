@@ -1,6 +1,6 @@
 """One set of inputs on its way through a worker: into a slot, and back out as arrays.
 
-    slot:  | input | input | ... | room of part 0 | room of part 1 | ...
+    slot:  | input | input | ... | outputs of part 0 | outputs of part 1 | ...
 
 Inputs that already lie in the arena stay where they are.
 """
@@ -9,25 +9,25 @@ import numpy as np
 
 from app.errors import Invalid
 from app.inference.model import Model
-from app.inference.plans import Cut, Plan, key_for
+from app.inference.plans import Plan, RowRange, key_for
 from app.inference.slots import Slot, Slots
-from workers.arena import aligned
-from workers.messages import Placed
-from workers.tensors import Array, Tensors, pack_strings
+from workers.ipc.arena import aligned
+from workers.ipc.messages import Placed
+from workers.ipc.tensors import Array, Tensors, pack_strings
 
 # Below this size a copy is quicker than finding out whether it is needed.
 IN_PLACE_BYTES = 32 * 1024
 
 
-class Staged:
+class StagedInputs:
     __slots__ = ("_copies", "_inputs", "_slots", "copied_bytes", "key", "placed", "plan", "slot")
     slot: Slot
 
     def __init__(self, slots: Slots, model: Model, plan: Plan, inputs: Tensors) -> None:
         """Checks the values and lays them out. Nothing is allocated yet."""
-        findings = model.findings
+        traits = model.traits
         self.plan = plan
-        self.key = key_for(plan, findings, inputs)
+        self.key = key_for(plan, traits, inputs)
         self._slots = slots
         # Kept, since a worker may read them in place.
         self._inputs = tuple(inputs.values())
@@ -36,7 +36,7 @@ class Staged:
         if len(plan.cuts) == 1:
             self.placed = [self._lay_out(inputs)]
         else:
-            shared = findings.shared_inputs
+            shared = traits.shared_inputs
             self.placed = [self._lay_out(_rows(inputs, cut, shared)) for cut in plan.cuts]
 
     def _lay_out(self, inputs: Tensors) -> list[Placed]:
@@ -55,7 +55,7 @@ class Staged:
         return placed
 
     def size(self) -> int:
-        return self.copied_bytes + self.plan.room
+        return self.copied_bytes + self.plan.output_space
 
     def fill(self, slot: Slot) -> None:
         self.slot = slot
@@ -69,23 +69,23 @@ class Staged:
         joined = {}
         for name in self.plan.wanted:
             pieces = [part[name] for part in parts]
-            if len(self.plan.wanted) == 1 and self._fill_their_rooms(pieces):
+            if len(self.plan.wanted) == 1 and self._fill_their_spaces(pieces):
                 shape = (sum(map(len, pieces)), *pieces[0].shape[1:])
                 joined[name] = np.ndarray(shape, pieces[0].dtype, self.slot, self.copied_bytes)
             else:
                 joined[name] = np.concatenate(pieces)
         return joined
 
-    def _fill_their_rooms(self, pieces: list[Array]) -> bool:
+    def _fill_their_spaces(self, pieces: list[Array]) -> bool:
         return all(
             piece.base is self.slot
-            and piece.nbytes == cut.room
+            and piece.nbytes == cut.output_space
             and piece.shape[1:] == pieces[0].shape[1:]
             for piece, cut in zip(pieces, self.plan.cuts, strict=True)
         )
 
 
-def _rows(inputs: Tensors, cut: Cut, shared: tuple[str, ...]) -> Tensors:
+def _rows(inputs: Tensors, cut: RowRange, shared: tuple[str, ...]) -> Tensors:
     rows = slice(cut.start, cut.start + cut.rows)
     return {name: array if name in shared else array[rows] for name, array in inputs.items()}
 

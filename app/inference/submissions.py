@@ -5,8 +5,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from workers.messages import Answers, Rejection
-from workers.tensors import Tensors
+from workers.ipc.messages import Answers, Rejection
+from workers.ipc.tensors import Tensors
 
 # For a request whose group has met a fault that may be another's: it is to run again, alone.
 UNGROUPED = Rejection([], "failed")

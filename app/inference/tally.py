@@ -8,8 +8,8 @@ import numpy as np
 
 from app.inference.model import Model
 from app.metrics.histogram import SECONDS
-from workers.messages import Ended
-from workers.tensors import Array
+from workers.ipc.messages import Ended
+from workers.ipc.tensors import Array
 
 
 class OpenCall(Protocol):

@@ -29,7 +29,7 @@ class Seat:
 
 
 @dataclass(frozen=True)
-class Placement:
+class ProcessPlan:
     workers: list[Seat]
     ingresses: int
     # For the scheduler and the ingresses: the cores that no GPU worker has, where any are left.
@@ -38,7 +38,7 @@ class Placement:
 
 def plan(
     device: str, workers: int | None, http_workers: int | None, cores: Cores | None = None
-) -> Placement:
+) -> ProcessPlan:
     for flag, value in (("--workers", workers), ("--http-workers", http_workers)):
         if value is not None and value < 1:
             raise UserError(f"{flag} must be at least 1, not {value}.")
@@ -47,13 +47,13 @@ def plan(
     if not gpus:
         seats = _cpu_seats(cores, workers or _cpu_worker_count(cores.count))
         ingresses = min(8, max(1, cores.count // 2))
-        return Placement(seats, http_workers or ingresses, tuple(sorted(cores.allowed)))
+        return ProcessPlan(seats, http_workers or ingresses, tuple(sorted(cores.allowed)))
     seats = _gpu_seats(cores, [gpus[n % len(gpus)] for n in range(workers or len(gpus))])
     left = set(cores.allowed).difference(*(seat.cores for seat in seats))
     # One of the cores that are left is the scheduler's. Sixteen ingresses outrun a worker's thread.
     spare = cores.count - sum(seat.threads for seat in seats) - 1
     ingresses = max(1, min(spare, 16 * len(gpus), 32))
-    return Placement(seats, http_workers or ingresses, tuple(sorted(left or cores.allowed)))
+    return ProcessPlan(seats, http_workers or ingresses, tuple(sorted(left or cores.allowed)))
 
 
 def _choose_gpus(device: str) -> list[tuple[int, Gpu]]:

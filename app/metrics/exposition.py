@@ -113,7 +113,7 @@ def _queues(moment: Moment) -> Iterator[Metric]:
     )
     by_name = defaultdict(list)
     for model in moment.models:
-        by_name[model.entry.name].append(moment.queues[model.load])
+        by_name[model.entry.name].append(moment.queues[model.load_id])
     for name, queues in by_name.items():
         depth.add_metric([name], sum(queue.depth for queue in queues))
         wait.add_metric([name], max(queue.predicted_wait for queue in queues))

@@ -9,7 +9,7 @@ from app.metrics.histogram import PADDING, PREDICTION, ROWS, SECONDS, Histogram
 from app.models.entry import ServedModel
 from app.scheduling.core import Batch
 from app.settings import Settings
-from workers.messages import Tally
+from workers.ipc.messages import Tally
 
 OUTCOMES = ("ok", "invalid", "refused", "expired", "cancelled", "failed")
 STAGES = ("decode", "queue", "run", "encode")
@@ -61,7 +61,7 @@ class ModelLedger:
     def record_batch(self, batch: Batch, seconds: float, padded: bool) -> None:
         rows, padding = batch.rows, 0.0
         if padded and rows * batch.length:
-            padding = 1 - sum(r.rows * r.length for r in batch.requests) / (rows * batch.length)
+            padding = 1 - sum(r.rows * r.length for r in batch.jobs) / (rows * batch.length)
             self.padding_seconds += padding * seconds
         self.padding.observe(padding)
         self.batch_rows.observe(rows)

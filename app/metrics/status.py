@@ -12,7 +12,7 @@ from app.metrics.bottleneck import Signs, diagnose
 from app.metrics.histogram import Histogram
 from app.metrics.ledger import OUTCOMES, STAGES, Activity, Moment, Totals
 from app.models.entry import ServedModel
-from workers.findings import Finding
+from workers.ipc.traits import Finding
 
 # The workers' own account of the device counts if it covers this much of their busy time.
 _LEAST_TIMED = 0.8
@@ -97,7 +97,7 @@ async def _gpu_busy(devices: set[str], before: Totals, now: Totals, span: float)
 
 
 def _model(moment: Moment, model: ServedModel, clean: Callable[[str], str]) -> dict[str, Any]:
-    entry, queue = model.entry, moment.queues[model.load]
+    entry, queue = model.entry, moment.queues[model.load_id]
     ledger = moment.ledger.model(entry.name, entry.version)
     return {
         "name": entry.name,
@@ -108,7 +108,7 @@ def _model(moment: Moment, model: ServedModel, clean: Callable[[str], str]) -> d
         "queue_seconds": ledger.seconds["queue"].sum,
         "queue_depth": queue.depth,
         "predicted_wait_seconds": queue.predicted_wait,
-        "findings": _findings(model.findings.report, clean),
+        "findings": _findings(model.traits.report, clean),
     }
 
 

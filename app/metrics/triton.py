@@ -52,7 +52,7 @@ def families(moment: Moment, usage: Sequence[GpuUsage]) -> Iterator[Metric]:
     )
     for served in moment.models:
         key = served.entry.name, served.entry.version
-        pending.add_metric(key, moment.queues[served.load].depth)
+        pending.add_metric(key, moment.queues[served.load_id].depth)
     yield from (failures, pending, *_machine(usage))
 
 

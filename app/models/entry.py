@@ -5,8 +5,8 @@ from typing import Any
 
 from msgspec import Struct, field
 
-from workers.findings import Finding, Findings, Timing
-from workers.recipe import Recipe
+from workers.ipc.load_spec import LoadSpec
+from workers.ipc.traits import Finding, ModelTraits, Timing
 
 
 class QueuePolicy(Struct, frozen=True, kw_only=True):
@@ -59,7 +59,7 @@ class ModelEntry(Struct, frozen=True, kw_only=True):
     # Where the files beside the model are: tokenizer, pipeline.py and the like.
     folder: str
     # None for a pipeline, which no worker loads.
-    recipe: Recipe | None
+    load_spec: LoadSpec | None
     files: Files = field(default_factory=Files)
     # The pipeline that a folder's own model belongs to. Such a model is named "pipeline/stem",
     # and no route reaches it.
@@ -97,10 +97,10 @@ class Signature(Struct, frozen=True, kw_only=True):
 
 class ServedModel(Struct, frozen=True, kw_only=True):
     # Never reused, so a request that outlives a reload cannot reach the wrong weights.
-    load: int
+    load_id: int
     entry: ModelEntry
     # Empty for a pipeline.
-    findings: Findings
+    traits: ModelTraits
     signature: Signature
     timings: tuple[Timing, ...] = ()
     # How many workers hold it.

@@ -14,7 +14,7 @@ from app.models.images import image_shape
 from app.models.labels import read_labels
 from app.models.manifest import FILENAME, ModelSection, read_manifest
 from app.models.outline import check_complete, weight_files
-from workers.recipe import Declared, Recipe, Reduction
+from workers.ipc.load_spec import Declared, LoadSpec, Reduction
 
 Precision = Literal["fp32", "fp16"]
 
@@ -93,7 +93,7 @@ def graph_entry(
 ) -> ModelEntry:
     check_complete(model)
     sample = section.sample and existing(folder, section.sample, f"{folder / FILENAME}: sample")
-    recipe = Recipe(
+    load_spec = LoadSpec(
         name=name,
         path=str(model),
         declared=Declared(
@@ -113,7 +113,7 @@ def graph_entry(
     return ModelEntry(
         name=name,
         folder=str(folder),
-        recipe=recipe,
+        load_spec=load_spec,
         devices=tuple(section.devices),
         labels=label_files(folder, section),
     )

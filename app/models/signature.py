@@ -13,32 +13,34 @@ from app.models.entry import ModelEntry, Port, Signature
 from app.models.labels import labels_for
 from app.models.triton_config import BACKEND, PLATFORM, Config, is_complete
 from app.models.triton_schema import CONFIG_TYPES, as_json, new_config
-from workers.findings import Findings, TensorSpec
+from workers.ipc.traits import ModelTraits, TensorSpec
 
 
-def describe(entry: ModelEntry, findings: Findings) -> Signature:
+def describe(entry: ModelEntry, traits: ModelTraits) -> Signature:
     """Raises UserError where the model's files contradict its graph."""
     try:
-        return _signature(entry, findings)
+        return _signature(entry, traits)
     except UserError as error:
         version = f" version {entry.version}" if entry.triton else ""
         raise UserError(f"{entry.name}{version}: {error}") from None
 
 
-def _signature(entry: ModelEntry, findings: Findings) -> Signature:
-    hidden = {r.name for r in entry.recipe.reductions if r.internal} if entry.recipe else set()
-    specs = [spec for spec in findings.outputs if spec.name not in hidden]
-    whole = tuple(spec.name for spec in specs if spec.name in findings.whole_outputs)
+def _signature(entry: ModelEntry, traits: ModelTraits) -> Signature:
+    hidden = (
+        {r.name for r in entry.load_spec.reductions if r.internal} if entry.load_spec else set()
+    )
+    specs = [spec for spec in traits.outputs if spec.name not in hidden]
+    whole = tuple(spec.name for spec in specs if spec.name in traits.whole_outputs)
     limit = 0
-    if entry.recipe is None:
+    if entry.load_spec is None:
         inputs, outputs, batched = list(entry.inputs), list(entry.outputs), False
     elif entry.triton is None:
-        inputs, outputs = list(map(graph_port, findings.inputs)), list(map(graph_port, specs))
-        batched = findings.independent_rows or (not whole and _share_rows(findings.inputs, specs))
+        inputs, outputs = list(map(graph_port, traits.inputs)), list(map(graph_port, specs))
+        batched = traits.independent_rows or (not whole and _share_rows(traits.inputs, specs))
     else:
-        limit = triton_ports.max_batch_size(entry.triton, findings.inputs, specs)
+        limit = triton_ports.max_batch_size(entry.triton, traits.inputs, specs)
         batched = limit > 0
-        inputs = triton_ports.ports(entry.triton, "input", findings.inputs, batched)
+        inputs = triton_ports.ports(entry.triton, "input", traits.inputs, batched)
         outputs = triton_ports.ports(entry.triton, "output", specs, batched)
     return Signature(
         inputs={port.name: port for port in inputs},
@@ -46,7 +48,7 @@ def _signature(entry: ModelEntry, findings: Findings) -> Signature:
         batched=batched,
         whole_outputs=() if batched else whole,
         max_rows=limit or None,
-        config=_config(entry, inputs, outputs, limit, findings.independent_rows),
+        config=_config(entry, inputs, outputs, limit, traits.independent_rows),
     )
 
 
@@ -103,9 +105,9 @@ def _config(
             for port in ports
         ]
     config["version_policy"] = config.get("version_policy") or {"latest": {"num_versions": 1}}
-    if entry.recipe:
+    if entry.load_spec:
         config |= {"platform": PLATFORM, "backend": BACKEND}
-        filename = "model.onnx" if entry.triton else Path(entry.recipe.path).name
+        filename = "model.onnx" if entry.triton else Path(entry.load_spec.path).name
         config["default_model_filename"] = config["default_model_filename"] or filename
     else:
         config["backend"] = "python"

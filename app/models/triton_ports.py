@@ -9,8 +9,8 @@ from app.errors import UserError
 from app.models.entry import Port
 from app.models.triton_config import FILENAME, Config, is_complete
 from app.models.triton_schema import CONFIG_TYPES
-from workers.findings import TensorSpec
-from workers.tensors import Shape
+from workers.ipc.tensors import Shape
+from workers.ipc.traits import TensorSpec
 
 # Where none is set. It bounds one request only: batches are sized by measurement.
 DEFAULT_MAX_BATCH_SIZE = 1024

@@ -8,7 +8,7 @@ import numpy as np
 from app.errors import Invalid
 from app.models.entry import Port, Signature
 from app.protocol.wording import listed, quoted, shown
-from workers.tensors import DTYPES, Array, Tensors, unpack_strings
+from workers.ipc.tensors import DTYPES, Array, Tensors, unpack_strings
 
 
 async def read_strings(packed: memoryview, port: Port) -> Array:

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from app.models.entry import Port
-from workers.tensors import Array
+from workers.ipc.tensors import Array
 
 
 def classify(scores: Array, port: Port, top: int, batched: bool) -> Array:

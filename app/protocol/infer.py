@@ -24,7 +24,7 @@ from app.protocol.writing import (
     write_long_values,
     write_values,
 )
-from workers.tensors import DATATYPES, Array, Shape, Tensors
+from workers.ipc.tensors import DATATYPES, Array, Shape, Tensors
 
 _HEADER_LENGTH = b"inference-header-content-length"
 _NO_BYTES = memoryview(b"")
@@ -201,7 +201,7 @@ def _binary_size(tensor: Input, available: int) -> int | None:
 def _count_rows(inputs: Tensors, model: Model, most: int) -> int:
     first, rows = None, 0
     for name, array in inputs.items():
-        if not array.ndim or name in model.findings.shared_inputs:
+        if not array.ndim or name in model.traits.shared_inputs:
             continue
         rows = len(array)
         if not 1 <= rows <= most:

@@ -19,7 +19,7 @@ from app.protocol.documents import Lifted, Text, read_document, resolve
 from app.protocol.nesting import has_more_entries, read_nested
 from app.protocol.ports import MAX_RANK, check_complete, fits, to_graph, unknown_input
 from app.protocol.wording import listed, quoted, shown
-from workers.tensors import Array, Shape, Tensors
+from workers.ipc.tensors import Array, Shape, Tensors
 
 Row = TypeVar("Row")
 

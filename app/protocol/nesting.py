@@ -11,7 +11,7 @@ from app.models.entry import Port
 from app.protocol.documents import Text
 from app.protocol.ports import MAX_RANK
 from app.protocol.reading import SHORT_BYTES, SLICE_BYTES, read_flat, read_long_values, read_values
-from workers.tensors import Array, Shape
+from workers.ipc.tensors import Array, Shape
 
 ALL_BUT_STRUCTURE = bytes(set(range(256)) - set(b"[]{},"))
 _STEPS = bytes.maketrans(b"[{]},", b"\1\1\xff\xff\0")

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from app.errors import Invalid
 from app.models.entry import Port, Signature
 from app.protocol.wording import listed, quoted, shown
-from workers.tensors import Array, Shape
+from workers.ipc.tensors import Array, Shape
 
 MAX_RANK = 32
 # No data vouches for the other dimensions of an empty tensor, yet outputs are sized by them.

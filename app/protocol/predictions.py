@@ -11,7 +11,7 @@ from app.protocol.instances import ROWS_PER_TURN, Feed
 from app.protocol.ports import from_graph
 from app.protocol.wording import quoted, shown
 from app.protocol.writing import SLICE_VALUES, write_long_values, write_values
-from workers.tensors import Array, Tensors
+from workers.ipc.tensors import Array, Tensors
 
 
 async def write_predictions(

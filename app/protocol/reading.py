@@ -14,7 +14,7 @@ import simdjson
 from app.errors import Invalid
 from app.protocol.documents import TOO_DEEP, Text, explain
 from app.protocol.wording import clip, near, quoted
-from workers.tensors import DTYPES, Array, Shape
+from workers.ipc.tensors import DTYPES, Array, Shape
 
 # About a third of a millisecond of parsing, after which other requests get a turn.
 SLICE_BYTES = 1 << 17

@@ -15,7 +15,7 @@ from app.protocol.instances import Feed, check_count, read_instances
 from app.protocol.nesting import ALL_BUT_STRUCTURE, BLANK_BRACKETS
 from app.protocol.predictions import write_predictions
 from app.protocol.reading import MISFITS, SHORT_BYTES, SLICE_BYTES, packer, read_plain
-from workers.tensors import DATATYPES
+from workers.ipc.tensors import DATATYPES
 
 
 class Body(msgspec.Struct, gc=False):
@@ -51,7 +51,7 @@ async def predict(request: Request) -> Reply:
             except MISFITS:
                 pass
     if feeds is None:
-        feeds = await read_instances(text, signature, model.findings.shared_inputs, lifted)
+        feeds = await read_instances(text, signature, model.traits.shared_inputs, lifted)
         if structure:
             _keep_form(model, structure, feeds)
     if len(feeds) == 1:
@@ -80,7 +80,7 @@ async def _predict_with_task(request: Request, model: Model) -> Reply | None:
         body, _ = await read_document(request.body, _BODY, lift=False)
     except Misshapen as error:
         raise Invalid(f"{error}; {_FORM}") from None
-    if model.entry.recipe and _are_tensors(body.instances, model):
+    if model.entry.load_spec and _are_tensors(body.instances, model):
         return None
     await check_count(body.instances)
     try:

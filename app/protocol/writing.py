@@ -6,7 +6,7 @@ import math
 import numpy as np
 import orjson
 
-from workers.tensors import DTYPES, Array, pack_strings
+from workers.ipc.tensors import DTYPES, Array, pack_strings
 
 # About half a millisecond of printing, after which other requests get a turn.
 SLICE_VALUES = 1 << 14

@@ -4,8 +4,8 @@ Only the model's own backlog counts. Counting the others' would starve the model
 tightest deadline, whose lanes take their turns whatever else is queued.
 """
 
-from app.scheduling.fleet import Model, Placement
-from app.scheduling.work import Refusal, Request
+from app.scheduling.fleet import ModelState, Placement
+from app.scheduling.work import Job, Refusal
 
 # An idle server refuses for at least this long before it tests its prediction.
 _PROBE_SECONDS = 1.0
@@ -13,7 +13,7 @@ _PROBE_SECONDS = 1.0
 _DOOR_SECONDS = 0.25
 
 
-def predicted_wait(model: Model, now: float) -> float:
+def predicted_wait(model: ModelState, now: float) -> float:
     """Until a request with no deadline would start."""
     serving = model.serving() or model.placements
     if not serving:
@@ -22,12 +22,12 @@ def predicted_wait(model: Model, now: float) -> float:
     return _first_free(serving, now) + max(0.0, backlog) / len(serving)
 
 
-def full_queue(model: Model, now: float) -> Refusal:
+def full_queue(model: ModelState, now: float) -> Refusal:
     wait = predicted_wait(model, now)
     return Refusal(wait, wait, now, queue_full=True)
 
 
-def judge(model: Model, parts: list[Request], now: float) -> Refusal | None:
+def judge(model: ModelState, parts: list[Job], now: float) -> Refusal | None:
     """Refuse what would be late, or mark it as a probe."""
     serving = model.serving()
     if not serving or not all(placement.costs.curve for placement in serving):
@@ -35,14 +35,14 @@ def judge(model: Model, parts: list[Request], now: float) -> Refusal | None:
     largest = max(parts, key=lambda part: part.weight * part.length)
     rows, length = largest.weight, largest.length or 1
     free = _first_free(serving, now)
-    best = min(serving, key=lambda p: max(p.worker.free_at, now) + p.cautious(rows, length))
+    best = min(serving, key=lambda p: max(p.worker.free_at, now) + p.upper_estimate(rows, length))
     margin, launch = best.costs.margin, best.costs.launch + best.worker.trip
     backlog = max(0.0, model.lanes.backlog) / len(serving)
     several = len(parts) > 1 or largest.members > 1
     own = sum(part.work for part in parts) / len(serving) if several else 0.0
     # Its own length is not added to the backlog, or overload would shut out long rows.
     behind_queue = free + (backlog + own + launch) * margin
-    alone = max(best.worker.free_at - now, 0.0) + best.cautious(rows, length)
+    alone = max(best.worker.free_at - now, 0.0) + best.upper_estimate(rows, length)
     wait, allowed = max(behind_queue, alone), parts[0].deadline - now
     if wait <= allowed:
         return None
@@ -52,7 +52,7 @@ def judge(model: Model, parts: list[Request], now: float) -> Refusal | None:
             part.probe = True
         return None
     # The door refuses by this figure without asking, so a doubtful prediction must not be in it.
-    doubtful = any(f.batch.requests[0].probe for p in serving for f in p.worker.flights)
+    doubtful = any(f.batch.jobs[0].probe for p in serving for f in p.worker.flights)
     least = free + (backlog + launch) * margin if backlog else free
     earliest = 0.0 if doubtful else min(least, max(allowed, 0.0) + _DOOR_SECONDS)
     return Refusal(wait, free + backlog, now + earliest, queue_full=False)

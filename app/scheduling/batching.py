@@ -7,7 +7,7 @@ from operator import attrgetter
 
 from app.scheduling.fleet import LAUNCHES_PER_BATCH, Placement
 from app.scheduling.lanes import Lane, urgency
-from app.scheduling.work import Request
+from app.scheduling.work import Job
 
 # Sharing work among workers makes no piece shorter than this: its messages would cost more.
 _SMALLEST_SHARE_SECONDS = 3e-4
@@ -20,8 +20,8 @@ _length_class = attrgetter("length_class")
 
 
 def take(
-    placement: Placement, seconds: float, now: float, expired: list[Request]
-) -> tuple[list[Request], float]:
+    placement: Placement, seconds: float, now: float, expired: list[Job]
+) -> tuple[list[Job], float]:
     """Take a batch of at most `seconds` out of a model's lanes, or say when a delay will end."""
     model, wake_at = placement.model, inf
     lanes = model.lanes
@@ -39,7 +39,7 @@ def take(
             break
         for relative in list(lane.family.values()):
             _expire(relative, placement, now, expired)
-        if not lane.requests:
+        if not lane.jobs:
             continue
         urgent = _most_urgent(lane, placement, now)
         if batch := _form(urgent or lane, placement, seconds, now):
@@ -59,19 +59,19 @@ def _most_urgent(lane: Lane, placement: Placement, now: float) -> Lane | None:
     """
     if len(lane.family) == 1:
         return None
-    first = min(lane.family.values(), key=lambda relative: urgency(relative.requests[0]))
-    slack = first.requests[0].deadline - max(now, placement.worker.free_at)
+    first = min(lane.family.values(), key=lambda relative: urgency(relative.jobs[0]))
+    slack = first.jobs[0].deadline - max(now, placement.worker.free_at)
     return first if _AMPLE_BACKLOGS * placement.model.lanes.backlog < slack < inf else None
 
 
-def _form(lane: Lane, placement: Placement, seconds: float, now: float) -> list[Request]:
+def _form(lane: Lane, placement: Placement, seconds: float, now: float) -> list[Job]:
     model, worker = placement.model, placement.worker
     if model.lanes.count == 1 and not worker.flights:
-        request = lane.requests[0]
-        if len(model.placements) == 1 or request.probe or _on_time_alone(request, placement, now):
-            return [request]
+        job = lane.jobs[0]
+        if len(model.placements) == 1 or job.probe or _on_time_alone(job, placement, now):
+            return [job]
     if not worker.flights and _is_small(lane, placement, seconds, now):
-        return lane.requests[:]
+        return lane.jobs[:]
     group = _companions(lane, placement) if len(lane.family) > 1 else [lane]
     limit = _row_limit(placement, group[-1].longest, seconds)
     # A second batch is formed early, and so misses later arrivals. It must be worth a launch.
@@ -93,39 +93,39 @@ def _form(lane: Lane, placement: Placement, seconds: float, now: float) -> list[
 
 def _is_small(lane: Lane, placement: Placement, seconds: float, now: float) -> bool:
     """A short cut for tiny models, where deciding would take longer than running."""
-    requests, rate = lane.requests, placement.rate(lane.longest)
+    jobs, rate = lane.jobs, placement.rate(lane.longest)
     if len(lane.family) > 1 or lane.rows > rate.rows:
         return False
-    variable = lane.rows * rate.row_seconds + len(requests) * placement.costs.request_seconds
+    variable = lane.rows * rate.row_seconds + len(jobs) * placement.costs.request_seconds
     ample = 4 * (rate.launch + variable)
     return (
         rate.row_seconds > 0
         and variable < _SMALLEST_SHARE_SECONDS
-        and ample < min(seconds, requests[0].deadline - now)
+        and ample < min(seconds, jobs[0].deadline - now)
     )
 
 
-def is_hopeless(request: Request, placement: Placement, now: float) -> bool:
+def is_hopeless(job: Job, placement: Placement, now: float) -> bool:
     """Late even if it ran alone, on this worker or on any other, as soon as that is free."""
-    if request.probe:
-        return request.deadline <= now
-    if _on_time_alone(request, placement, now):
+    if job.probe:
+        return job.deadline <= now
+    if _on_time_alone(job, placement, now):
         return False
-    return not any(_on_time_alone(request, other, now) for other in placement.model.serving())
+    return not any(_on_time_alone(job, other, now) for other in placement.model.serving())
 
 
-def _on_time_alone(request: Request, placement: Placement, now: float) -> bool:
+def _on_time_alone(job: Job, placement: Placement, now: float) -> bool:
     start = max(now, placement.worker.free_at)
-    return start + placement.cautious(request.weight, request.length or 1) <= request.deadline
+    return start + placement.upper_estimate(job.weight, job.length or 1) <= job.deadline
 
 
-def _expire(lane: Lane, placement: Placement, now: float, expired: list[Request]) -> None:
+def _expire(lane: Lane, placement: Placement, now: float, expired: list[Job]) -> None:
     """Drop the hopeless from the front of a lane. Others are found when they reach it."""
     run = []
-    for request in lane.requests:
-        if not is_hopeless(request, placement, now):
+    for job in lane.jobs:
+        if not is_hopeless(job, placement, now):
             break
-        run.append(request)
+        run.append(job)
     if run:
         placement.model.lanes.remove(run)
         expired += run
@@ -137,10 +137,10 @@ def _held_until(lane: Lane, placement: Placement) -> float:
     length, rows = max(each.longest for each in lanes), sum(each.rows for each in lanes)
     if rows >= placement.rate(length).rows:
         return -inf
-    arrival = min(request.arrival for each in lanes for request in each.requests)
-    deadline = min(each.requests[0].deadline for each in lanes)
+    arrival = min(job.arrival for each in lanes for job in each.jobs)
+    deadline = min(each.jobs[0].deadline for each in lanes)
     # Timers fire late, so the wait ends well before the deadline forces it to.
-    latest = (arrival + deadline) / 2 - placement.cautious(rows, length, rows)
+    latest = (arrival + deadline) / 2 - placement.upper_estimate(rows, length, rows)
     return min(arrival + placement.model.policy.delay, latest)
 
 
@@ -184,7 +184,7 @@ def _row_limit(placement: Placement, length: int, seconds: float) -> int:
     return max(1, rows)
 
 
-def _select(group: list[Lane], placement: Placement, limit: int, start: float) -> list[Request]:
+def _select(group: list[Lane], placement: Placement, limit: int, start: float) -> list[Job]:
     """The largest batch that is on time: pass over the fewest urgent requests that make it so.
 
     Shrinking a batch to save its oldest request would spiral: smaller batches serve fewer, so the
@@ -198,11 +198,11 @@ def _select(group: list[Lane], placement: Placement, limit: int, start: float) -
     queue = _candidates(group, placement, limit, most, start)
     ends = [0, *accumulate(map(_weight, queue))]
 
-    def on_time(first: int) -> list[Request]:
+    def on_time(first: int) -> list[Job]:
         last = min(bisect_right(ends, ends[first] + limit) - 1, first + most)
         batch = queue[first : max(last, first + 1)]
         rows, length = ends[first + len(batch)] - ends[first], max(map(_length, batch)) or 1
-        fits = start + placement.cautious(rows, length, len(batch)) <= batch[0].deadline
+        fits = start + placement.upper_estimate(rows, length, len(batch)) <= batch[0].deadline
         return batch if fits or batch[0].probe else []
 
     batch = on_time(0)
@@ -221,29 +221,29 @@ def _select(group: list[Lane], placement: Placement, limit: int, start: float) -
 
 def _candidates(
     group: list[Lane], placement: Placement, limit: int, most: int, start: float
-) -> list[Request]:
+) -> list[Job]:
     """In deadline order: all that a full batch might make late, and one batch beyond them."""
-    queue: list[Request] = []
+    queue: list[Job] = []
     for lane in group:
-        requests = lane.requests
-        if len(requests) > most:
-            safe = start + placement.cautious(limit, group[-1].longest, most)
-            requests = requests[: bisect_left(requests, safe, key=_deadline) + most]
-        queue += requests
+        jobs = lane.jobs
+        if len(jobs) > most:
+            safe = start + placement.upper_estimate(limit, group[-1].longest, most)
+            jobs = jobs[: bisect_left(jobs, safe, key=_deadline) + most]
+        queue += jobs
     if len(group) > 1:
         queue.sort(key=urgency)
     return queue
 
 
-def _without_waste(batch: list[Request], placement: Placement) -> list[Request]:
+def _without_waste(batch: list[Job], placement: Placement) -> list[Job]:
     """Only the first request, where padding would cost more than the launches that it saves."""
     length = max(map(_length, batch)) or 1
     _, launch, row_seconds = placement.rate(length)
-    padding = sum(request.weight * (length - request.length) for request in batch) / length
+    padding = sum(job.weight * (length - job.length) for job in batch) / length
     return batch[:1] if padding * row_seconds > launch * (len(batch) - 1) else batch
 
 
-def _without_spare_rows(batch: list[Request], placement: Placement) -> list[Request]:
+def _without_spare_rows(batch: list[Job], placement: Placement) -> list[Job]:
     """Only as much as fills the bucket below, where that runs more rows a second."""
     ends = list(accumulate(map(_weight, batch)))
     length = max(map(_length, batch)) or 1

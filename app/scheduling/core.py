@@ -1,6 +1,6 @@
 """The scheduler: what runs where and when, what is refused, and what has expired.
 
-It has no I/O and no clock: time is an argument and decisions are return values. An admitted request
+It has no I/O and no clock: time is an argument and decisions are return values. An admitted job
 leaves exactly once: in a batch, as expired, by `cancel` or by `remove_model`. Only `retry` brings
 it back. docs/scheduling.md gives the policy and its reasons.
 """
@@ -13,12 +13,12 @@ from math import inf
 from app.scheduling import admission, batching
 from app.scheduling.buckets import Buckets
 from app.scheduling.costs import Costs
-from app.scheduling.fleet import Flight, Model, Placement, Worker
+from app.scheduling.fleet import BatchInFlight, ModelState, Placement, WorkerState
 from app.scheduling.lanes import Lane
 from app.scheduling.load import OfferedWork
-from app.scheduling.work import Batch, Policy, Refusal, Request
+from app.scheduling.work import Batch, Job, Policy, Refusal
 
-__all__ = ["Batch", "Policy", "Refusal", "Request", "Scheduler"]
+__all__ = ["Batch", "Job", "Policy", "Refusal", "Scheduler"]
 
 # A model limits its neighbours' batches for this long after its last request.
 _RECENT_SECONDS = 2.0
@@ -28,35 +28,35 @@ MOST_IN_FLIGHT = 4
 
 class Scheduler:
     def __init__(self, request_seconds: float = 4e-6) -> None:
-        """`request_seconds` is what a worker spends on each further request in a batch."""
+        """`request_seconds` is what a worker spends on each further job in a batch."""
         self._request_seconds = request_seconds
-        self._models: dict[int, Model] = {}
-        self._workers: dict[int, Worker] = {}
+        self._models: dict[int, ModelState] = {}
+        self._workers: dict[int, WorkerState] = {}
         # Models with queued work or recent traffic. The others cost a decision nothing.
-        self._active: dict[int, Model] = {}
-        self._retries: deque[list[Request]] = deque()
-        self._expired: list[Request] = []
+        self._active: dict[int, ModelState] = {}
+        self._retries: deque[list[Job]] = deque()
+        self._expired: list[Job] = []
         self._offered = OfferedWork()
         self._turns = count()
         self._batch_ids = count(1)
         # Every batch that a worker holds, by id.
-        self._in_flight: dict[int, Flight] = {}
+        self._in_flight: dict[int, BatchInFlight] = {}
         self._changed = False
         self._wake_at = inf
         # No worker is expected to be busy beyond this time.
         self._all_free_at = -inf
 
     def add_model(self, model: int, policy: Policy) -> None:
-        self._models[model] = Model(model, policy, self._turns)
+        self._models[model] = ModelState(model, policy, self._turns)
 
-    def remove_model(self, model: int) -> list[Request]:
-        """Forget a model and give back its queued requests. Its running batches still finish."""
+    def remove_model(self, model: int) -> list[Job]:
+        """Forget a model and give back its queued jobs. Its running batches still finish."""
         state = self._models.get(model)
         if state is None:
             return []
         retried = [r for group in self._retries for r in group if r.model == model]
-        for request in retried:
-            self.cancel(request)
+        for job in retried:
+            self.cancel(job)
         for placement in state.placements:
             del placement.worker.placements[model]
         del self._models[model]
@@ -99,7 +99,7 @@ class Scheduler:
 
     def add_worker(self, worker: int) -> None:
         """It starts paused."""
-        self._workers[worker] = Worker(worker)
+        self._workers[worker] = WorkerState(worker)
 
     def pause(self, worker: int) -> None:
         self._workers[worker].paused = True
@@ -124,24 +124,24 @@ class Scheduler:
         """How many requests of this shape may be queued as one job."""
         return self._models[model].largest_group(rows, length)
 
-    def admit(self, requests: list[Request], now: float, may_refuse: bool) -> Refusal | None:
+    def admit(self, jobs: list[Job], now: float, may_refuse: bool) -> Refusal | None:
         """Queue the parts of one request, all or none. They share a model and a deadline.
 
         A group that is refused has not counted as offered: offer its members one by one.
         """
-        deadline, members = requests[0].deadline, requests[0].members
-        model = self._models[requests[0].model]
+        deadline, members = jobs[0].deadline, jobs[0].members
+        model = self._models[jobs[0].model]
         model.timeout = deadline - now
         if now >= model.stale_at:
             self._refresh(model, now)
-        price, alone = self._price(model, requests, now)
+        price, alone = self._price(model, jobs, now)
         lanes, most, refusal = model.lanes, model.policy.max_requests, None
         # Most requests are so far from their deadline that a crude bound settles it.
         bound = 2.0 * (lanes.backlog + alone)
         if may_refuse and most is not None and lanes.count >= most:
             refusal = admission.full_queue(model, now)
         elif now + bound > deadline or self._all_free_at + bound > deadline:
-            refusal = admission.judge(model, requests, now)
+            refusal = admission.judge(model, jobs, now)
         if refusal and members > 1:
             return refusal
         self._offered.add(price, now)
@@ -149,29 +149,29 @@ class Scheduler:
         model.mean_price += (price - model.mean_price) / 32.0 if model.mean_price else price
         if refusal and may_refuse:
             return refusal
-        for request in requests:
-            lanes.add(request)
+        for job in jobs:
+            lanes.add(job)
         self._changed = True
         return None
 
-    def requeue(self, requests: list[Request], now: float) -> None:
+    def requeue(self, jobs: list[Job], now: float) -> None:
         """Queue members of a group that was admitted, and has been taken out and cut up."""
-        for request in requests:
-            if model := self._models.get(request.model):
-                self._price(model, [request], now)
-                model.lanes.add(request)
+        for job in jobs:
+            if model := self._models.get(job.model):
+                self._price(model, [job], now)
+                model.lanes.add(job)
             else:
-                self._expired.append(request)
+                self._expired.append(job)
         self._changed = True
 
-    def _price(self, model: Model, requests: list[Request], now: float) -> tuple[float, float]:
+    def _price(self, model: ModelState, jobs: list[Job], now: float) -> tuple[float, float]:
         """Sets each one's work. Returns their price, and their time if each row ran alone."""
         price = alone = 0.0
-        for request in requests:
-            request.weight = rows = request.rows or 1
-            request.arrival = now
-            quote = model.quotes.get(request.length) or model.quote(request.length)
-            request.work = rows * quote.work + self._request_seconds
+        for job in jobs:
+            job.weight = rows = job.rows or 1
+            job.arrival = now
+            quote = model.quotes.get(job.length) or model.quote(job.length)
+            job.work = rows * quote.work + self._request_seconds
             price += rows * quote.price + self._request_seconds
             alone += rows * quote.alone
         return price, alone
@@ -183,22 +183,22 @@ class Scheduler:
             if now >= state.stale_at:
                 self._refresh(state, now)
 
-    def cancel(self, request: Request) -> bool:
-        """True if the request was still queued, and is now dropped."""
-        place = request.place
+    def cancel(self, job: Job) -> bool:
+        """True if the job was still queued, and is now dropped."""
+        place = job.place
         if place is None:
             return False
-        model = self._models[request.model]
+        model = self._models[job.model]
         if isinstance(place, Lane):
-            model.lanes.remove([request])
+            model.lanes.remove([job])
         else:
-            place.remove(request)
-            request.place = None
+            place.remove(job)
+            job.place = None
             model.retrying -= 1
         self._changed = True
         return True
 
-    def retry(self, groups: list[list[Request]], last: bool = False) -> None:
+    def retry(self, groups: list[list[Job]], last: bool = False) -> None:
         """Run each group as it is, alone on its worker, ahead of the lanes."""
         queued = []
         for group in filter(None, map(list, groups)):
@@ -206,8 +206,8 @@ class Scheduler:
             if model is None:
                 self._expired += group
                 continue
-            for request in group:
-                request.place, request.weight = group, request.rows or 1
+            for job in group:
+                job.place, job.weight = group, job.rows or 1
             model.retrying += len(group)
             queued.append(group)
         if last:
@@ -216,8 +216,8 @@ class Scheduler:
             self._retries.extendleft(reversed(queued))
         self._changed = True
 
-    def schedule(self, now: float) -> tuple[list[Batch], list[Request]]:
-        """The batches to send now, and the requests that can no longer be on time."""
+    def schedule(self, now: float) -> tuple[list[Batch], list[Job]]:
+        """The batches to send now, and the jobs that can no longer be on time."""
         if not self._changed and now < self._wake_at:
             return [], []
         self._changed, self._wake_at = False, inf
@@ -265,10 +265,10 @@ class Scheduler:
             host.learn_round_trip(2 * (now - ended))
         if seconds is not None:
             host.learn_trip(now - max(landed.sent, host.finished_at) - seconds)
-            shape = landed.weight, batch.length or 1, len(batch.requests)
-            if batch.requests[0].probe:
-                placement.costs.believe(*shape, seconds)
-            if placement.costs.learn(*shape, seconds, now) or batch.requests[0].probe:
+            shape = landed.weight, batch.length or 1, len(batch.jobs)
+            if batch.jobs[0].probe:
+                placement.costs.apply_probe(*shape, seconds)
+            if placement.costs.learn(*shape, seconds, now) or batch.jobs[0].probe:
                 placement.model.forget()
         host.finished_at = host.free_at = now
         for flight in host.flights:
@@ -293,20 +293,18 @@ class Scheduler:
         state = self._models.get(model)
         if state is None:
             return 0
-        return state.retrying + sum(
-            r.members for lane in state.lanes.by_wait for r in lane.requests
-        )
+        return state.retrying + sum(r.members for lane in state.lanes.by_wait for r in lane.jobs)
 
     def predicted_wait(self, model: int, now: float) -> float:
         """How long a request that arrives now would wait before it runs."""
         state = self._models.get(model)
         return admission.predicted_wait(state, now) if state else 0.0
 
-    def load(self, now: float) -> float:
+    def offered_load(self, now: float) -> float:
         """Work offered per second and worker, refusals included. Above 1 is overload."""
         return self._offered.per_second(now) / max(1, len(self._workers))
 
-    def _refresh(self, model: Model, now: float) -> None:
+    def _refresh(self, model: ModelState, now: float) -> None:
         model.refresh(now)
         self._active = {
             number: other
@@ -318,28 +316,28 @@ class Scheduler:
     def _has_queued(self) -> bool:
         return any(model.lanes.count for model in self._active.values())
 
-    def _next_batch(self, worker: Worker, now: float) -> Batch | None:
+    def _next_batch(self, worker: WorkerState, now: float) -> Batch | None:
         while self._retries and (group := self._first_retry(worker)):
             if worker.flights:
                 return None
             placement = worker.placements[group[0].model]
             self._retries.remove(group)
             placement.model.retrying -= len(group)
-            requests: list[Request] = []
-            for request in group:
-                request.place = None
-                hopeless = batching.is_hopeless(request, placement, now)
-                (self._expired if hopeless else requests).append(request)
-            if requests:
-                return self._send(placement, requests, now, alone=True)
+            jobs: list[Job] = []
+            for job in group:
+                job.place = None
+                hopeless = batching.is_hopeless(job, placement, now)
+                (self._expired if hopeless else jobs).append(job)
+            if jobs:
+                return self._send(placement, jobs, now, alone=True)
         return self._from_lanes(worker, now)
 
-    def _first_retry(self, worker: Worker) -> list[Request] | None:
+    def _first_retry(self, worker: WorkerState) -> list[Job] | None:
         while self._retries and not self._retries[0]:
             self._retries.popleft()
         return next((g for g in self._retries if g and g[0].model in worker.placements), None)
 
-    def _from_lanes(self, worker: Worker, now: float) -> Batch | None:
+    def _from_lanes(self, worker: WorkerState, now: float) -> Batch | None:
         held = len(worker.flights)
         placements = []
         for number, model in self._active.items():
@@ -350,10 +348,10 @@ class Scheduler:
             placements.sort(key=lambda placement: next(iter(placement.model.lanes.by_wait)).turn)
         for placement in placements:
             seconds = self._neighbourly_seconds(placement, now)
-            requests, wake_at = batching.take(placement, seconds, now, self._expired)
+            jobs, wake_at = batching.take(placement, seconds, now, self._expired)
             self._wake_at = min(self._wake_at, wake_at)
-            if requests:
-                return self._send(placement, requests, now, alone=False)
+            if jobs:
+                return self._send(placement, jobs, now, alone=False)
         return None
 
     def _neighbourly_seconds(self, placement: Placement, now: float) -> float:
@@ -366,33 +364,31 @@ class Scheduler:
         # A neighbour's one impossible deadline must not end batching altogether.
         return max(seconds, 3 * placement.costs.launch)
 
-    def _send(
-        self, placement: Placement, requests: list[Request], now: float, alone: bool
-    ) -> Batch:
+    def _send(self, placement: Placement, jobs: list[Job], now: float, alone: bool) -> Batch:
         model, worker, costs = placement.model, placement.worker, placement.costs
         rows = weight = length = 0
-        for request in requests:
-            rows += request.rows
-            weight += request.weight
-            if request.length > length:
-                length = request.length
-        predicted = costs.typical(weight, length or 1, len(requests))
+        for job in jobs:
+            rows += job.rows
+            weight += job.weight
+            if job.length > length:
+                length = job.length
+        predicted = costs.typical(weight, length or 1, len(jobs))
         timed = costs.curve is not None
         id = next(self._batch_ids)
-        batch = Batch(worker.number, model.number, requests, rows, length, predicted, timed, id)
+        batch = Batch(worker.number, model.number, jobs, rows, length, predicted, timed, id)
         worker.free_at = max(worker.free_at, now + worker.trip) + predicted
         self._all_free_at = max(self._all_free_at, worker.free_at)
-        flight = self._in_flight[id] = Flight(batch, placement, now, weight, alone)
+        flight = self._in_flight[id] = BatchInFlight(batch, placement, now, weight, alone)
         worker.flights.append(flight)
-        model.running += len(requests)
+        model.running += len(jobs)
         model.running_rows += weight
         return batch
 
-    def _land(self, batch_id: int) -> Flight:
+    def _land(self, batch_id: int) -> BatchInFlight:
         flight = self._in_flight.pop(batch_id)
         placement = flight.placement
         placement.worker.flights.remove(flight)
-        placement.model.running -= len(flight.batch.requests)
+        placement.model.running -= len(flight.batch.jobs)
         placement.model.running_rows -= flight.weight
         return flight
 

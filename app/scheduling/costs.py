@@ -53,10 +53,10 @@ class Costs:
     def launch(self) -> float:
         return self.curve.launch * self.slowness if self.curve else 0.0
 
-    def typical(self, rows: int, length: int, requests: int = 1) -> float:
+    def typical(self, rows: int, length: int, jobs: int = 1) -> float:
         if self.curve is None:
             return 0.0
-        seconds = self.curve.seconds(rows, length) + self.request_seconds * (requests - 1)
+        seconds = self.curve.seconds(rows, length) + self.request_seconds * (jobs - 1)
         return seconds * self.slowness * self._corrections.get(_cell(rows, length), 1.0)
 
     def rows_within(self, seconds: float, length: int, most: int) -> int:
@@ -74,13 +74,13 @@ class Costs:
                 high = middle - 1
         return high if self.curve.seconds(high, length) <= seconds else low
 
-    def learn(self, rows: int, length: int, requests: int, seconds: float, now: float) -> bool:
+    def learn(self, rows: int, length: int, jobs: int, seconds: float, now: float) -> bool:
         """Take in a real batch. True if predictions changed abruptly."""
         self._batches += 1
         seconds = max(seconds, SHORTEST)
         elapsed, self._learned_at = now - self._learned_at, now
-        error = seconds / (self.typical(rows, length, requests) or seconds)
-        alone = max(seconds / self.slowness - self.request_seconds * (requests - 1), SHORTEST)
+        error = seconds / (self.typical(rows, length, jobs) or seconds)
+        alone = max(seconds / self.slowness - self.request_seconds * (jobs - 1), SHORTEST)
         # With no warm-up the first batches are cold, and a much faster one supersedes them.
         if self.curve is None or (not self._warmed_up and self._batches <= 3 and error < 0.25):
             self.curve = Curve([(rows, length, max(alone, seconds / self.slowness / 2))])
@@ -112,11 +112,11 @@ class Costs:
             self.curve.extend(rows, length, seconds)
         self._corrections.pop(_cell(rows, length), None)
 
-    def believe(self, rows: int, length: int, requests: int, seconds: float) -> None:
+    def apply_probe(self, rows: int, length: int, jobs: int, seconds: float) -> None:
         """A probe came back. If it was faster than predicted, it is the only fresh evidence."""
-        if seconds < self.typical(rows, length, requests):
+        if seconds < self.typical(rows, length, jobs):
             self._corrections.pop(_cell(rows, length), None)
-            self.slowness *= min(1.0, max(seconds, SHORTEST) / self.typical(rows, length, requests))
+            self.slowness *= min(1.0, max(seconds, SHORTEST) / self.typical(rows, length, jobs))
             self._errors.clear()
             self.margin = min(self.margin, _FIRST_MARGIN)
 

@@ -25,7 +25,7 @@ _TOLERATED_IDLING = 0.1
 _GROUP_SECONDS = 5e-4
 
 
-class Flight(Struct, eq=False):
+class BatchInFlight(Struct, eq=False):
     batch: Batch
     placement: "Placement"
     sent: float
@@ -35,11 +35,11 @@ class Flight(Struct, eq=False):
 
 
 @dataclass(slots=True, eq=False)
-class Worker:
+class WorkerState:
     number: int
     paused: bool = True
     # Oldest first.
-    flights: deque[Flight] = field(default_factory=deque)
+    flights: deque[BatchInFlight] = field(default_factory=deque)
     placements: dict[int, "Placement"] = field(default_factory=dict)
     # When its batches should all be back; in the past if it has none.
     free_at: float = -inf
@@ -86,18 +86,18 @@ class Quote:
 
 @dataclass(slots=True, eq=False)
 class Placement:
-    model: "Model"
-    worker: Worker
+    model: "ModelState"
+    worker: WorkerState
     costs: Costs
     depth: int
     buckets: Buckets
     rates: dict[int, Rate] = field(default_factory=dict)
     _units_by_class: dict[int, int] = field(default_factory=dict)
 
-    def cautious(self, rows: int, length: int, requests: int = 1) -> float:
+    def upper_estimate(self, rows: int, length: int, jobs: int = 1) -> float:
         """From sending a batch to an idle worker until it is back, at a high quantile."""
         costs = self.costs
-        return (costs.typical(rows, length, requests) + self.worker.trip) * costs.margin
+        return (costs.typical(rows, length, jobs) + self.worker.trip) * costs.margin
 
     def rate(self, length: int) -> Rate:
         rate = self.rates.get(length)
@@ -124,7 +124,7 @@ class Placement:
         return units
 
 
-class Model:
+class ModelState:
     def __init__(self, number: int, policy: Policy, turns: Iterator[int]) -> None:
         self.number = number
         self.policy = policy
@@ -163,7 +163,7 @@ class Model:
             if row_seconds * rows > spare:
                 rows = max(1, int(spare / row_seconds)) if spare > 0 else 1
             price_rate += 1 / (row_seconds + launch / rows)
-            alone = max(alone, placement.cautious(1, length or 1))
+            alone = max(alone, placement.upper_estimate(1, length or 1))
         count = len(timed)
         quote = Quote(count / work_rate, count / price_rate, alone) if timed else Quote(0, 0, 0)
         self.quotes[length] = quote

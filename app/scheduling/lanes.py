@@ -11,7 +11,7 @@ from math import inf
 from operator import attrgetter
 
 from app.scheduling.costs import length_class
-from app.scheduling.work import Request
+from app.scheduling.work import Job
 
 urgency = attrgetter("deadline", "order")
 
@@ -21,7 +21,7 @@ FamilyKey = tuple[int, bool]
 
 
 class Lane:
-    __slots__ = ("family", "key", "length_class", "longest", "requests", "rows", "turn")
+    __slots__ = ("family", "jobs", "key", "length_class", "longest", "rows", "turn")
 
     def __init__(self, key: FamilyKey, size: int, family: dict[int, "Lane"], turn: int) -> None:
         self.key = key
@@ -29,7 +29,7 @@ class Lane:
         self.family = family
         # When it was last served or opened. Turns are comparable between models.
         self.turn = turn
-        self.requests: list[Request] = []
+        self.jobs: list[Job] = []
         self.rows = 0
         # No request in the lane is longer, though the longest may have left.
         self.longest = 1
@@ -49,46 +49,46 @@ class Lanes:
         self.backlog = 0.0
         self.bulk_backlog = 0.0
 
-    def add(self, request: Request) -> None:
-        deadline, length = request.deadline, request.length
-        key = (request.key, deadline == inf)
+    def add(self, job: Job) -> None:
+        deadline, length = job.deadline, job.length
+        key = (job.key, deadline == inf)
         size = length_class(length, self.halvings) if self._padded else 0
         family = self._families.get(key)
         if family is None:
             family = self._families[key] = {}
-        request.order = turn = next(self._turns)
+        job.order = turn = next(self._turns)
         lane = family.get(size)
         if lane is None:
             lane = family[size] = Lane(key, size, family, turn)
             self.by_wait[lane] = None
-            lane.requests.append(request)
-        elif deadline >= lane.requests[-1].deadline:
-            lane.requests.append(request)
+            lane.jobs.append(job)
+        elif deadline >= lane.jobs[-1].deadline:
+            lane.jobs.append(job)
         else:
-            insort(lane.requests, request, key=urgency)
-        request.place = lane
-        lane.rows += request.weight
+            insort(lane.jobs, job, key=urgency)
+        job.place = lane
+        lane.rows += job.weight
         if length > lane.longest:
             lane.longest = length
         self.count += 1
-        self.rows += request.weight
+        self.rows += job.weight
         if deadline == inf:
-            self.bulk_backlog += request.work
+            self.bulk_backlog += job.work
         else:
-            self.backlog += request.work
+            self.backlog += job.work
 
-    def remove(self, run: list[Request]) -> None:
+    def remove(self, run: list[Job]) -> None:
         """Take out requests that stand next to each other in one lane."""
         lane: Lane = run[0].place
-        requests = lane.requests
-        start = 0 if requests[0] is run[0] else bisect_left(requests, urgency(run[0]), key=urgency)
+        jobs = lane.jobs
+        start = 0 if jobs[0] is run[0] else bisect_left(jobs, urgency(run[0]), key=urgency)
         rows, work = 0, 0.0
-        for request in run:
-            request.place = None
-            rows += request.weight
-            work += request.work
+        for job in run:
+            job.place = None
+            rows += job.weight
+            work += job.work
         self.count -= len(run)
-        del requests[start : start + len(run)]
+        del jobs[start : start + len(run)]
         lane.rows -= rows
         self.rows -= rows
         if not self.count:
@@ -98,19 +98,19 @@ class Lanes:
             self.bulk_backlog -= work
         else:
             self.backlog -= work
-        if not requests:
+        if not jobs:
             del self.by_wait[lane], lane.family[lane.length_class]
             if not lane.family:
                 del self._families[lane.key]
 
-    def serve(self, chosen: Lane, requests: list[Request], as_one: bool) -> None:
+    def serve(self, chosen: Lane, jobs: list[Job], as_one: bool) -> None:
         """Take out a batch. Its lanes and the chosen one go to the back; `as_one`, all its kin."""
-        runs: dict[Lane, list[Request]] = {chosen: []}
+        runs: dict[Lane, list[Job]] = {chosen: []}
         if len(chosen.family) == 1:
-            runs[chosen] = requests
+            runs[chosen] = jobs
         else:
-            for request in requests:
-                runs.setdefault(request.place, []).append(request)
+            for job in jobs:
+                runs.setdefault(job.place, []).append(job)
             # Close lengths share their turn, or a model's many lanes would crowd out other work.
             served = {length_class(lane.length_class) for lane in runs}
             for lane in sorted(chosen.family.values(), key=attrgetter("turn")):
@@ -119,16 +119,16 @@ class Lanes:
         for lane, run in runs.items():
             if run:
                 self.remove(run)
-            if lane.requests:
+            if lane.jobs:
                 self._send_back(lane)
 
     def _send_back(self, lane: Lane) -> None:
         lane.turn = next(self._turns)
         self.by_wait.move_to_end(lane)
 
-    def drain(self) -> list[Request]:
-        requests = []
+    def drain(self) -> list[Job]:
+        jobs = []
         for lane in list(self.by_wait):
-            requests += lane.requests
-            self.remove(lane.requests[:])
-        return requests
+            jobs += lane.jobs
+            self.remove(lane.jobs[:])
+        return jobs

@@ -6,10 +6,12 @@ from typing import Any
 from msgspec import Struct
 
 
-# Structs, because one is made for every request, at a tenth of a dataclass's cost.
-class Request(Struct, eq=False):
+# Structs, because these are made for every request, at a tenth of a dataclass's cost.
+class Job(Struct, eq=False):
+    """Rows that run together: one request, one part of a large request, or a group."""
+
     model: int
-    # Only requests with equal keys share a batch.
+    # Only jobs with equal keys share a batch.
     key: int
     rows: int
     length: int
@@ -21,7 +23,7 @@ class Request(Struct, eq=False):
     filled: float = 1.0
     # The rest belongs to the scheduler. While queued: the lane or the retry group that holds it.
     place: Any = None
-    # Its rows, but at least one: an empty request still takes a place in a batch.
+    # Its rows, but at least one: an empty job still takes a place in a batch.
     weight: int = 1
     # Its share of an efficient batch's time, which is what it adds to the backlog.
     work: float = 0.0
@@ -34,7 +36,7 @@ class Request(Struct, eq=False):
 class Batch(Struct, eq=False):
     worker: int
     model: int
-    requests: list[Request]
+    jobs: list[Job]
     rows: int
     length: int
     # The typical service time. Deadlines are checked against a higher quantile.

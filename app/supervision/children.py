@@ -12,8 +12,8 @@ from typing import Any, Generic, TypeVar
 import msgspec
 import psutil
 
-from workers import boot
-from workers.pipe import Pipe
+from workers.ipc import boot
+from workers.ipc.pipe import Pipe
 
 T = TypeVar("T")
 

@@ -12,12 +12,21 @@ from typing import Any
 
 from app.metrics.ledger import Ledger, ModelLedger, WorkerLedger
 from app.models.entry import ServedModel
-from app.scheduling.core import Batch, Policy, Request, Scheduler
+from app.scheduling.core import Batch, Job, Policy, Scheduler
 from app.supervision.tickets import Client, Ticket, forget, make_job, singly
 from app.supervision.watchdog import Watchdog
-from workers.logs import log
-from workers.messages import Answers, JobSummary, Raised, Ran, Rejection, RejectionKind, Run, Submit
-from workers.pipe import Pipe
+from workers.ipc.logs import log
+from workers.ipc.messages import (
+    Answers,
+    JobSummary,
+    Raised,
+    Ran,
+    Rejection,
+    RejectionKind,
+    Run,
+    Submit,
+)
+from workers.ipc.pipe import Pipe
 
 
 class Dispatcher:
@@ -33,49 +42,49 @@ class Dispatcher:
         self._alarm: asyncio.TimerHandle | None = None
 
     def add_model(self, served: ServedModel) -> None:
-        entry, findings = served.entry, served.findings
+        entry, traits = served.entry, served.traits
         policy = Policy(
-            mergeable=findings.independent_rows,
-            padded=findings.padding is not None,
-            max_units=findings.max_units,
-            max_rows=entry.recipe.declared.max_rows if entry.recipe else None,
+            mergeable=traits.independent_rows,
+            padded=traits.padding is not None,
+            max_units=traits.max_units,
+            max_rows=entry.load_spec.declared.max_rows if entry.load_spec else None,
             delay=entry.queue.delay,
             max_requests=entry.queue.max_requests,
         )
-        self.core.add_model(served.load, policy)
-        self._models[served.load] = (served, self._ledger.model(entry.name, entry.version))
+        self.core.add_model(served.load_id, policy)
+        self._models[served.load_id] = (served, self._ledger.model(entry.name, entry.version))
 
-    def has_model(self, load: int) -> bool:
-        return load in self._models
+    def has_model(self, load_id: int) -> bool:
+        return load_id in self._models
 
-    def remove_model(self, load: int) -> None:
-        if self._models.pop(load, None):
-            self._reject(self.core.remove_model(load), "unavailable", "the model was unloaded")
+    def remove_model(self, load_id: int) -> None:
+        if self._models.pop(load_id, None):
+            self._reject(self.core.remove_model(load_id), "unavailable", "the model was unloaded")
 
     def submit(self, client: Client, submit: Submit, now: float) -> None:
-        load, summaries = submit.load, submit.jobs
-        if self.outage or load not in self._models:
+        load_id, summaries = submit.load_id, submit.jobs
+        if self.outage or load_id not in self._models:
             ids = [id for summary in summaries for id in _ids(summary)]
             text = self.outage or "no worker has the model loaded"
             client.pipe.send(Rejection(ids, "unavailable", text))
         elif len(summaries[0].deadlines) > 1:
-            self._admit_group(client, load, summaries[0], now, submit.may_refuse)
+            self._admit_group(client, load_id, summaries[0], now, submit.may_refuse)
         else:
-            jobs = [make_job(client, load, summary, _ids(summary)) for summary in summaries]
+            jobs = [make_job(client, load_id, summary, _ids(summary)) for summary in summaries]
             self._admit(jobs, now, submit.may_refuse)
 
     def _admit_group(
-        self, client: Client, load: int, group: JobSummary, now: float, may_refuse: bool
+        self, client: Client, load_id: int, group: JobSummary, now: float, may_refuse: bool
     ) -> None:
         ids = _ids(group)
-        most = self.core.largest_group(load, group.rows // len(ids), group.length)
+        most = self.core.largest_group(load_id, group.rows // len(ids), group.length)
         for start in range(0, len(ids), most):
-            job = make_job(client, load, group, ids[start : start + most])
+            job = make_job(client, load_id, group, ids[start : start + most])
             if job.members == 1 or self.core.admit([job], now, may_refuse):
                 for member in singly(job):
                     self._admit([member], now, may_refuse)
 
-    def _admit(self, jobs: list[Request], now: float, may_refuse: bool) -> None:
+    def _admit(self, jobs: list[Job], now: float, may_refuse: bool) -> None:
         if refusal := self.core.admit(jobs, now, may_refuse):
             text = "the model's queue is full" if refusal.queue_full else ""
             times = refusal.retry_after, now + refusal.wait, refusal.earliest_finish
@@ -104,7 +113,7 @@ class Dispatcher:
         batches, expired = self.core.schedule(now)
         for batch in batches:
             jobs = []
-            for job in batch.requests:
+            for job in batch.jobs:
                 ticket: Ticket = job.payload
                 summary = ticket.summary
                 jobs.append((summary.descriptor, ticket.ids.start - summary.id, job.members))
@@ -116,7 +125,7 @@ class Dispatcher:
                 self._alarm.cancel()
             self._alarm = self._loop.call_later(max(0.001, wake_at - now), self.decide)
 
-    def _expire(self, jobs: list[Request], now: float) -> None:
+    def _expire(self, jobs: list[Job], now: float) -> None:
         self._reject([job for job in jobs if job.members == 1], "expired")
         # A group is late for its most urgent request. The others may still be on time.
         if members := [member for job in jobs if job.members > 1 for member in singly(job)]:
@@ -127,7 +136,7 @@ class Dispatcher:
         now = monotonic()
         batch = self.core.batch(ran.batch_id)
         by_client: dict[Client, Answers] = {}
-        for job, result in zip(batch.requests, ran.results, strict=True):
+        for job, result in zip(batch.jobs, ran.results, strict=True):
             ticket: Ticket = job.payload
             answers = by_client.get(ticket.client)
             if answers is None:
@@ -136,17 +145,17 @@ class Dispatcher:
         for client, answers in by_client.items():
             client.pipe.send_now(answers)
         # Only now, so that no answer waits for the bookkeeping.
-        for job in batch.requests:
+        for job in batch.jobs:
             forget(job.payload)
         self.core.finish(batch.id, None if ran.cold else ran.seconds, now, ran.finished_at)
         account.record_batch(ran.seconds, ran.device_seconds)
         if known := self._models.get(batch.model):
-            known[1].record_batch(batch, ran.seconds, padded=known[0].findings.padding is not None)
+            known[1].record_batch(batch, ran.seconds, padded=known[0].traits.padding is not None)
 
     def raised(self, batch_id: int, raised: Raised) -> None:
         """Halve the batch until the culprit stands alone."""
         batch = self.core.finish(batch_id, None, monotonic())
-        jobs = [member for job in batch.requests for member in singly(job)]
+        jobs = [member for job in batch.jobs for member in singly(job)]
         if raised.fault == "memory" and len(jobs) > 1:
             log.warning("a batch of %d rows ran out of memory; the limit is lowered", batch.rows)
             self.core.shrink(batch)
@@ -163,7 +172,7 @@ class Dispatcher:
     def worker_lost(self, worker: int, hung: bool) -> None:
         """Call only once the process is reaped: until then it could still write to slots."""
         self.worker_pipes.pop(worker, None)
-        lost = [job for batch in self.core.remove_worker(worker) for job in batch.requests]
+        lost = [job for batch in self.core.remove_worker(worker) for job in batch.jobs]
         held = [member for job in lost for member in singly(job)]
         if len(held) != 1:
             # Each further loss costs a restart, so halving would take too long.
@@ -180,17 +189,17 @@ class Dispatcher:
     def is_overdue(self, worker: int, now: float) -> bool:
         def allowance(batch: Batch) -> tuple[float, bool]:
             known = self._models.get(batch.model)
-            overrun = known[0].findings.overrun_seconds if known else 0.0
-            return overrun, self.is_suspect(batch.requests[0])
+            overrun = known[0].traits.overrun_seconds if known else 0.0
+            return overrun, self.is_suspect(batch.jobs[0])
 
         return self.watchdog.is_overdue(worker, now, allowance)
 
     @staticmethod
-    def is_suspect(job: Request) -> bool:
+    def is_suspect(job: Job) -> bool:
         ticket: Ticket = job.payload
         return ticket.ids.start in ticket.client.suspects
 
-    def _retry(self, batches: list[list[Request]], last: bool = False) -> None:
+    def _retry(self, batches: list[list[Job]], last: bool = False) -> None:
         wanted = []
         for jobs in batches:
             unwanted = [j for j in jobs if j.payload.ids.start in j.payload.client.abandoned]
@@ -198,9 +207,7 @@ class Dispatcher:
             self._reject(unwanted, "cancelled")
         self.core.retry(wanted, last)
 
-    def _reject(
-        self, jobs: list[Request], kind: RejectionKind, text: str = "", *times: float
-    ) -> None:
+    def _reject(self, jobs: list[Job], kind: RejectionKind, text: str = "", *times: float) -> None:
         by_client: defaultdict[Client, list[int]] = defaultdict(list)
         for job in jobs:
             ticket: Ticket = job.payload

@@ -14,10 +14,10 @@ from app.supervision.children import Child, backoff
 from app.supervision.dispatcher import Dispatcher
 from app.supervision.tickets import Client
 from app.supervision.waiting import first_of
-from workers import messages
-from workers.arena import create_memory
-from workers.logs import log
-from workers.pipe import Pipe
+from workers.ipc import messages
+from workers.ipc.arena import create_memory
+from workers.ipc.logs import log
+from workers.ipc.pipe import Pipe
 
 
 class Ingress:
@@ -26,12 +26,12 @@ class Ingress:
         index: int,
         arena_size: int,
         dispatcher: Dispatcher,
-        consult: Callable[["Ingress", messages.Tally | messages.Ask], None],
+        consult: Callable[["Ingress", messages.Tally | messages.ControlRequest], None],
     ) -> None:
         self.index = index
         self.arena = create_memory(arena_size)
-        # Workers pass one-off mappings down the chute, as descriptors.
-        self.chute_top, self.chute_end = socket.socketpair(type=socket.SOCK_DGRAM)
+        # Workers pass one-off mappings over this socket, as file descriptors.
+        self.fd_sender, self.fd_receiver = socket.socketpair(type=socket.SOCK_DGRAM)
         self.client: Client | None = None
         self.child: Child[messages.FromIngress] | None = None
         self._dispatcher = dispatcher
@@ -56,13 +56,13 @@ class Ingress:
             logs=settings.logs,
             index=self.index,
             arena=self.arena,
-            chute=self.chute_end.fileno(),
+            fd_socket=self.fd_receiver.fileno(),
             listener=listener.fileno(),
             settings=settings,
             replacement=self.child is not None,
         )
         child = Child[messages.FromIngress](messages.FromIngress, self.receive)
-        await child.start("app.http", boot, [boot.arena, boot.chute, boot.listener], {})
+        await child.start("app.http", boot, [boot.arena, boot.fd_socket, boot.listener], {})
         self.child = child
         self.attach(child.pipe)
 
@@ -99,20 +99,20 @@ class Ingress:
         if client:
             self._dispatcher.cancel(client, list(client.jobs))
             while client.jobs:
-                self._empty_chute()
+                self._empty_fd_socket()
                 await asyncio.sleep(0.01)
         return ending
 
     def close(self) -> None:
         os.close(self.arena)
-        self.chute_top.close()
-        self.chute_end.close()
+        self.fd_sender.close()
+        self.fd_receiver.close()
 
-    def _empty_chute(self) -> None:
-        """A worker blocks on a full chute. Reading without room for descriptors closes them."""
+    def _empty_fd_socket(self) -> None:
+        """A worker blocks on a full socket. Reading without room for descriptors closes them."""
         with contextlib.suppress(BlockingIOError):
             while True:
-                self.chute_end.recv(8, socket.MSG_DONTWAIT)
+                self.fd_receiver.recv(8, socket.MSG_DONTWAIT)
 
     def receive(self, received: list[messages.FromIngress]) -> None:
         client, dispatcher, now = self.client, self._dispatcher, monotonic()

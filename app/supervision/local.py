@@ -10,9 +10,9 @@ from app.machine.placement import plan
 from app.settings import Settings
 from app.supervision.service import Service
 from app.tasks import prepare
-from workers.arena import Arena
-from workers.messages import FromIngress
-from workers.pipe import Pipe
+from workers.ipc.arena import Arena
+from workers.ipc.messages import FromIngress
+from workers.ipc.pipe import Pipe
 
 
 @contextlib.asynccontextmanager
@@ -20,7 +20,7 @@ async def local_inference(models: Sequence[str], settings: Settings) -> AsyncIte
     placement = plan(settings.device, settings.workers, http_workers=1)
     service = Service(Catalogue(models, settings.precision), settings, placement)
     (ingress,) = service.ingresses
-    inference = Inference(0, Arena(ingress.arena), ingress.chute_end, prepare)
+    inference = Inference(0, Arena(ingress.arena), ingress.fd_receiver, prepare)
     pipe = Pipe[FromIngress](FromIngress, ingress.receive)
     ours, theirs = multiprocessing.Pipe()
     await pipe.open(ours)

@@ -14,14 +14,14 @@ import uvloop
 from app.catalogue import Catalogue
 from app.errors import UserError
 from app.machine.limits import raise_descriptor_limit
-from app.machine.placement import Placement, plan
+from app.machine.placement import ProcessPlan, plan
 from app.metrics.exposition import serve_metrics
 from app.settings import Settings
 from app.supervision.listeners import cannot_listen, listen
 from app.supervision.service import Service
 from app.supervision.waiting import first_of
-from workers.boot import STOP_SIGNALS
-from workers.logs import configure_logging, log
+from workers.ipc.boot import STOP_SIGNALS
+from workers.ipc.logs import configure_logging, log
 
 # `timeout` and a closing terminal send one wish to stop as two signals, this close together.
 ECHO_SECONDS = 0.25
@@ -43,7 +43,7 @@ def serve(models: Sequence[str], settings: Settings) -> None:
 
 
 async def _run(
-    catalogue: Catalogue, settings: Settings, placement: Placement, listeners: list[socket]
+    catalogue: Catalogue, settings: Settings, placement: ProcessPlan, listeners: list[socket]
 ) -> None:
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
     service = Service(catalogue, settings, placement)
@@ -62,7 +62,7 @@ async def _run(
         loop.add_signal_handler(number, on_signal, number)
     if settings.metrics_port is not None:
         try:
-            serve_metrics(settings.host, settings.metrics_port, service.questions.metrics)
+            serve_metrics(settings.host, settings.metrics_port, service.control.metrics)
         except OSError as error:
             raise cannot_listen(
                 settings.host, settings.metrics_port, error, "--metrics-port"
@@ -81,9 +81,9 @@ async def _run(
         raise UserError("The server stopped on an internal error; the log above has the cause.")
 
 
-def _log_ready(service: Service, settings: Settings, placement: Placement, port: int) -> None:
+def _log_ready(service: Service, settings: Settings, placement: ProcessPlan, port: int) -> None:
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
-    names = list(service.library.served)
+    names = list(service.loaded_models.served)
     log.info(
         "ready at http://%s:%d, serving %s on %s",
         host,

@@ -10,18 +10,18 @@ import msgspec
 
 from app.catalogue import Catalogue
 from app.errors import UserError
-from app.machine.placement import Placement
+from app.machine.placement import ProcessPlan
 from app.metrics.ledger import Ledger
 from app.models.entry import ServedModel
 from app.settings import Settings
+from app.supervision.control import ControlHandler
 from app.supervision.dispatcher import Dispatcher
 from app.supervision.ingress import Ingress
-from app.supervision.library import Library
-from app.supervision.questions import Questions
+from app.supervision.loaded_models import LoadedModels
 from app.supervision.waiting import all_or_none
 from app.supervision.worker import Worker
-from workers import messages
-from workers.logs import log
+from workers.ipc import messages
+from workers.ipc.logs import log
 
 CHECK_SECONDS = 0.25
 # After this many failed starts of every worker, requests stop waiting for one.
@@ -29,7 +29,7 @@ HOPELESS_FAILURES = 3
 
 
 class Service:
-    def __init__(self, catalogue: Catalogue, settings: Settings, placement: Placement) -> None:
+    def __init__(self, catalogue: Catalogue, settings: Settings, placement: ProcessPlan) -> None:
         self._settings = settings
         self._placement = placement
         self._listeners: Sequence[socket.socket] = ()
@@ -51,8 +51,12 @@ class Service:
             Ingress(index, arena_size, dispatcher, self._consult)
             for index in range(placement.ingresses)
         ]
-        self.library = Library(catalogue, self.workers, dispatcher, ledger, self._publish)
-        self.questions = Questions(settings, ledger, dispatcher.core, self.library, self.ingresses)
+        self.loaded_models = LoadedModels(
+            catalogue, self.workers, dispatcher, ledger, self._publish
+        )
+        self.control = ControlHandler(
+            settings, ledger, dispatcher.core, self.loaded_models, self.ingresses
+        )
 
     async def start(self, listeners: Sequence[socket.socket] = ()) -> None:
         """Returns once every model is loaded, warm and served. One listener for each ingress."""
@@ -62,22 +66,22 @@ class Service:
         for ingress, listener in zip(self.ingresses, listeners, strict=False):
             await ingress.start(self._settings, listener, self._placement.front_cores)
         await all_or_none(starts)
-        async with self.library.changing:
-            await self.library.load_all()
+        async with self.loaded_models.changing:
+            await self.loaded_models.load_all()
             for worker in self.workers:
                 worker.open()
                 self._spawn(worker.supervise(self._restart_worker, self._announce))
-            if not all(await self._publish_each(self.library.models())):
+            if not all(await self._publish_each(self.loaded_models.models())):
                 raise UserError("an ingress process ended while it was starting")
         if len(self.ingresses) > 1:
-            await self.library.refresh_ingresses()
+            await self.loaded_models.refresh_ingresses()
         self.started = True
         self._announce()
         self._supervising = [
             self._spawn(i.supervise(self._restart_ingress)) for i in self.ingresses
         ]
         if self._settings.watch:
-            self._spawn(self.library.watch())
+            self._spawn(self.loaded_models.watch())
 
     async def drain(self) -> None:
         """Returns once every ingress has answered all that it received, and has left."""
@@ -123,22 +127,22 @@ class Service:
 
     async def _start_worker(self, worker: Worker) -> None:
         arenas = [ingress.arena for ingress in self.ingresses]
-        chutes = [ingress.chute_top.fileno() for ingress in self.ingresses]
-        await worker.start(arenas, chutes, self._settings.logs)
+        fd_sockets = [ingress.fd_sender.fileno() for ingress in self.ingresses]
+        await worker.start(arenas, fd_sockets, self._settings.logs)
 
     async def _restart_worker(self, worker: Worker) -> None:
         await self._start_worker(worker)
-        await self.library.restore(worker)
+        await self.loaded_models.restore(worker)
         worker.open()
 
     async def _restart_ingress(self, ingress: Ingress) -> None:
-        await self.library.refresh_ingresses()
-        async with self.library.publishing:
+        await self.loaded_models.refresh_ingresses()
+        async with self.loaded_models.publishing:
             listener = self._listeners[ingress.index]
             await ingress.start(self._settings, listener, self._placement.front_cores)
             ingress.send(self._readiness)
             try:
-                await ingress.publish(_publication(self.library.models()))
+                await ingress.publish(_publication(self.loaded_models.models()))
             except UserError as error:
                 log.error("ingress %d cannot serve: %s", ingress.index, error)
                 await ingress.stop()
@@ -163,11 +167,11 @@ class Service:
             return
         readiness = messages.Readiness(None, False)
         if all(worker.failures >= HOPELESS_FAILURES for worker in self.workers):
-            cause = self.questions.without_paths(self.workers[0].problem)
+            cause = self.control.without_paths(self.workers[0].problem)
             readiness = messages.Readiness(f"the workers keep failing to start: {cause}", True)
         elif not any(worker.account.ready for worker in self.workers):
             readiness = messages.Readiness("the workers are restarting", False)
-        elif stranded := self.library.stranded():
+        elif stranded := self.loaded_models.stranded():
             readiness = messages.Readiness(f"no worker can load {', '.join(stranded)}", False)
         if readiness == self._readiness:
             return
@@ -179,11 +183,11 @@ class Service:
             if ingress.client and self._dispatcher.outage:
                 self._dispatcher.reject_queued(ingress.client, self._dispatcher.outage)
 
-    def _consult(self, ingress: Ingress, message: messages.Tally | messages.Ask) -> None:
+    def _consult(self, ingress: Ingress, message: messages.Tally | messages.ControlRequest) -> None:
         if isinstance(message, messages.Tally):
-            self.questions.take_tally(ingress, message)
+            self.control.take_tally(ingress, message)
         else:
-            self._spawn(self.questions.answer(ingress, message))
+            self._spawn(self.control.answer(ingress, message))
 
     async def _check(self) -> None:
         while True:

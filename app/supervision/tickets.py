@@ -4,9 +4,9 @@ from typing import Any
 
 from msgspec import Struct
 
-from app.scheduling.core import Request
-from workers.messages import JobSummary
-from workers.pipe import Pipe
+from app.scheduling.core import Job
+from workers.ipc.messages import JobSummary
+from workers.ipc.pipe import Pipe
 
 
 class Client:
@@ -14,7 +14,7 @@ class Client:
 
     def __init__(self, pipe: Pipe[Any]) -> None:
         self.pipe = pipe
-        self.jobs: dict[int, Request] = {}
+        self.jobs: dict[int, Job] = {}
         # Running, and wanted no more: these are not retried.
         self.abandoned: set[int] = set()
         # Those that have crashed or hung a worker once, alone.
@@ -29,14 +29,14 @@ class Ticket(Struct, gc=False):
     ids: range
 
 
-def make_job(client: Client, load: int, summary: JobSummary, ids: range) -> Request:
+def make_job(client: Client, load_id: int, summary: JobSummary, ids: range) -> Job:
     """It is as urgent as its most urgent request."""
     deadlines = summary.deadlines
     rows = summary.rows // len(deadlines) * len(ids)
     deadline = min(deadlines[ids.start - summary.id : ids.stop - summary.id])
     ticket = Ticket(client, summary, ids)
-    job = Request(
-        load, summary.key, rows, summary.length, deadline, ticket, len(ids), summary.filled
+    job = Job(
+        load_id, summary.key, rows, summary.length, deadline, ticket, len(ids), summary.filled
     )
     jobs = client.jobs
     for id in ids:
@@ -44,7 +44,7 @@ def make_job(client: Client, load: int, summary: JobSummary, ids: range) -> Requ
     return job
 
 
-def singly(job: Request) -> list[Request]:
+def singly(job: Job) -> list[Job]:
     """A job for each request in it. Whatever goes wrong is settled on these."""
     if job.members == 1:
         return [job]

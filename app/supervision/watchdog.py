@@ -18,7 +18,7 @@ def patience(batch: Batch, started: float, overrun: float, second_try: bool) -> 
     word that long work is expected. A sixth of it leaves time for a second try, which gets half
     of what remains.
     """
-    time_left = min(LONGEST_SECONDS, max(r.deadline for r in batch.requests) - started)
+    time_left = min(LONGEST_SECONDS, max(r.deadline for r in batch.jobs) - started)
     share = 1 if not batch.timed else 2 if second_try else 6
     return max(LEAST_SECONDS, TIMES_PREDICTED * batch.predicted + overrun, time_left / share)
 

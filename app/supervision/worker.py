@@ -13,10 +13,10 @@ from app.supervision.children import Child, backoff
 from app.supervision.dispatcher import Dispatcher
 from app.supervision.waiting import first_of
 from app.supervision.watchdog import LEAST_SECONDS
-from workers import messages
-from workers.boot import WorkerBoot
-from workers.findings import Findings
-from workers.logs import LogStyle, log
+from workers.ipc import messages
+from workers.ipc.boot import WorkerBoot
+from workers.ipc.logs import LogStyle, log
+from workers.ipc.traits import ModelTraits
 
 Reply = messages.Started | messages.Loaded | messages.NotLoaded
 
@@ -50,7 +50,7 @@ class Worker:
         names = {self.seat.device, self.seat.device.partition(":")[0]}
         return not entry.devices or not names.isdisjoint(entry.devices)
 
-    async def start(self, arenas: Sequence[int], chutes: Sequence[int], logs: LogStyle) -> None:
+    async def start(self, arenas: Sequence[int], fd_sockets: Sequence[int], logs: LogStyle) -> None:
         """Returns once the process has said that its device works."""
         boot = WorkerBoot(
             name=f"worker {self.index}",
@@ -60,12 +60,12 @@ class Worker:
             cuda=self.seat.device != "cpu",
             threads=self.seat.threads,
             arenas=list(arenas),
-            chutes=list(chutes),
+            fd_sockets=list(fd_sockets),
         )
         child = Child[messages.FromWorker](messages.FromWorker, self._receive)
         self._reason = "crash"
         self._reply = asyncio.get_running_loop().create_future()
-        await child.start("workers", boot, [*arenas, *chutes], self.seat.environment)
+        await child.start("workers", boot, [*arenas, *fd_sockets], self.seat.environment)
         self.child = child
         self.account.pid = child.pid
         started = await self._await_reply("starting")
@@ -83,44 +83,44 @@ class Worker:
 
     async def load(
         self,
-        load: int,
+        load_id: int,
         entry: ModelEntry,
-        findings: Findings | None,
+        traits: ModelTraits | None,
         register: Callable[[messages.Loaded], None] = lambda _: None,
     ) -> None:
         """`register` must make the model known to the dispatcher, if it is not yet."""
         async with self._one_at_a_time:
-            if load in self.loads or not entry.recipe:
+            if load_id in self.loads or not entry.load_spec:
                 return
             if not (self.child and self.running):
                 raise WorkerLost(f"{self.name} ended before it could load {entry.name}")
             self._dispatcher.core.pause(self.index)
             self._reply = asyncio.get_running_loop().create_future()
-            self.child.pipe.send(messages.Load(load, entry.recipe, findings))
+            self.child.pipe.send(messages.Load(load_id, entry.load_spec, traits))
             try:
                 loaded = await self._await_reply(f"loading {entry.name}")
                 if not isinstance(loaded, messages.Loaded):
                     raise UserError(f"{entry.name} version {entry.version}: {loaded.problem}")
-                self.loads.add(load)
+                self.loads.add(load_id)
                 register(loaded)
                 timings = [(t.rows, t.length, t.seconds) for t in loaded.timings]
-                if self._dispatcher.has_model(load):
+                if self._dispatcher.has_model(load_id):
                     self._dispatcher.core.place(
-                        load, self.index, timings, loaded.depth, loaded.buckets
+                        load_id, self.index, timings, loaded.depth, loaded.buckets
                     )
                 else:
-                    self.unload(load)
+                    self.unload(load_id)
             finally:
                 if self.account.ready:
                     self._resume()
 
     async def restore(self, served: ServedModel) -> None:
-        await self.load(served.load, served.entry, served.findings)
+        await self.load(served.load_id, served.entry, served.traits)
 
-    def unload(self, load: int) -> None:
-        if self.child and load in self.loads:
-            self.loads.remove(load)
-            self.child.pipe.send(messages.Unload(load))
+    def unload(self, load_id: int) -> None:
+        if self.child and load_id in self.loads:
+            self.loads.remove(load_id)
+            self.child.pipe.send(messages.Unload(load_id))
 
     async def supervise(
         self, restart: Callable[["Worker"], Awaitable[None]], changed: Callable[[], None]
@@ -193,7 +193,7 @@ class Worker:
                 self._dispatcher.ran(self.account, message)
             elif isinstance(message, messages.BucketsAdded):
                 timings = [(t.rows, t.length, t.seconds) for t in message.timings]
-                self._dispatcher.core.add_buckets(message.load, self.index, timings)
+                self._dispatcher.core.add_buckets(message.load_id, self.index, timings)
             elif not isinstance(message, messages.Raised):
                 if self._reply and not self._reply.done():
                     self._reply.set_result(message)

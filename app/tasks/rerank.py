@@ -20,10 +20,10 @@ from app.models.tokenizer_files import TOKENIZER
 from app.protocol.exchange import Reply, Request
 from app.tasks.shared import text_fields, text_routes
 from app.tasks.shared.task import Endpoint, Example, Json, Task, TaskPlan
-from app.tasks.shared.text_model import Groups, TextModel
+from app.tasks.shared.text_model import TextModel, TokenisedTexts
 from app.tasks.shared.text_plan import TextPlanner, architecture, text_settings_files
 from app.tasks.shared.text_routes import record
-from workers.tensors import Array
+from workers.ipc.tensors import Array
 
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "Identity": lambda logits: logits,
@@ -144,11 +144,13 @@ class Reranker(Task):
 
     def __init__(self, served: ServedModel) -> None:
         self.text = TextModel(served)
-        outputs = [spec.name for spec in served.findings.outputs]
+        outputs = [spec.name for spec in served.traits.outputs]
         self._output = "logits" if "logits" in outputs else outputs[0]
         self._activation = _ACTIVATIONS[served.entry.task_options["activation"]]
 
-    async def scores(self, call: Call, model: Model, groups: Groups, raw: bool = False) -> Array:
+    async def scores(
+        self, call: Call, model: Model, groups: TokenisedTexts, raw: bool = False
+    ) -> Array:
         logits = await self.text.run(call, model, groups, self._output)
         if logits.size != len(logits):
             raise Failed(

@@ -14,8 +14,8 @@ from benchmarks.gpu import embeddings, served, ways
 from benchmarks.gpu.subjects import FULL, REHEARSAL, SHORT, write_models
 from benchmarks.hardware import describe
 from workers import gpu
-from workers.arena import Arena, create_memory
 from workers.faults import DeviceError
+from workers.ipc.arena import Arena, create_memory
 from workers.runner import Device
 
 PARTS = {"ways": ways.compare, "served": served.compare, "embeddings": embeddings.compare}

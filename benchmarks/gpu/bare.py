@@ -62,14 +62,14 @@ class _Turn:
 
 
 class Bare:
-    """Searches the forms of the recipe's precision at the middle size, and then the sizes."""
+    """Searches the forms of the load spec's precision at the middle size, and then the sizes."""
 
-    def __init__(self, recipe, device, workload, sizes, seconds):
+    def __init__(self, load_spec, device, workload, sizes, seconds):
         self._api = gpu.card_of(device).api
         self._workload = workload
         self._graphs = itertools.count(1)
         self._turns = []
-        served, findings, _ = load(recipe, None, device)
+        served, traits, _ = load(load_spec, None, device)
         served.close()
         sessions, speeds = {}, {}
 
@@ -79,19 +79,19 @@ class Bare:
 
         def attempt(name, form, rows, **options):
             chosen, options = (
-                replace(findings, form=form),
+                replace(traits, form=form),
                 self._api.provider_options(True) | options,
             )
             try:
-                file = without_host_copies(forms.file_of(recipe.path, chosen))
-                sessions[name] = forms.open_file(file, recipe, chosen, device, options)
+                file = without_host_copies(forms.file_of(load_spec.path, chosen))
+                sessions[name] = forms.open_file(file, load_spec, chosen, device, options)
                 speeds[name] = rate(name, rows)
             except (AssertionError, LoadError, RuntimeError) as error:
                 self._api.drain()
                 print(f"Bare cannot use the form {name}: {plain_words(error)[:300]}")
 
-        for form in ("plain", *forms.candidates(recipe.path, recipe, findings, device)):
-            if ("fp16" in form) == (recipe.precision == "fp16") and "tensorrt" not in form:
+        for form in ("plain", *forms.candidates(load_spec.path, load_spec, traits, device)):
+            if ("fp16" in form) == (load_spec.precision == "fp16") and "tensorrt" not in form:
                 attempt(form, form, sizes[len(sizes) // 2])
         if not speeds:
             raise RuntimeError("no form runs bare with CUDA graphs")

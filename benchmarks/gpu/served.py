@@ -21,7 +21,7 @@ from benchmarks.gpu.crowd import Crowd
 from benchmarks.peers.contenders import FASTAPI, OURS, start
 from benchmarks.workloads import INFER, Workload
 from workers.gpu import tensorrt
-from workers.recipe import Recipe
+from workers.ipc.load_spec import LoadSpec
 from workers.rewrites import halved
 
 COLUMNS = (
@@ -62,9 +62,9 @@ def compare(models, device, effort):
     failures = []
     with contextlib.closing(Crowd()) as crowd:
         for (path, traffics), precision in itertools.product(contests, effort.precisions):
-            recipe = Recipe(name="model", path=str(path), precision=precision)
+            load_spec = LoadSpec(name="model", path=str(path), precision=precision)
             try:
-                lines += _contest(recipe, traffics, device, crowd, effort)
+                lines += _contest(load_spec, traffics, device, crowd, effort)
             except RuntimeError as error:
                 failures.append(f"{traffics[0].title}, {precision}: {error}")
     print("", *(f"| {' | '.join(line)} |" for line in lines), sep="\n")
@@ -74,9 +74,9 @@ def compare(models, device, effort):
         raise SystemExit("\n".join(failures))
 
 
-def _contest(recipe, traffics, device, crowd, effort):
-    fp16, cores = recipe.precision == "fp16", sorted(os.sched_getaffinity(0))
-    first = make_workload(recipe, traffics[0], 8)
+def _contest(load_spec, traffics, device, crowd, effort):
+    fp16, cores = load_spec.precision == "fp16", sorted(os.sched_getaffinity(0))
+    first = make_workload(load_spec, traffics[0], 8)
     flagged = replace(OURS, arguments=("--precision", "fp16") * fp16)
     started = time.monotonic()
     with contextlib.ExitStack() as stack:
@@ -85,24 +85,24 @@ def _contest(recipe, traffics, device, crowd, effort):
         fastapi = bare = None
         if effort.thorough:
             # FastAPI gets the same precision, as a file that its user has converted.
-            converted = replace(first, path=halved(recipe.path) if fp16 else recipe.path)
+            converted = replace(first, path=halved(load_spec.path) if fp16 else load_spec.path)
             plain = replace(FASTAPI, environment=None, arguments=(device.kind,))
             fastapi = stack.enter_context(start(plain, converted, cores))
         for traffic in traffics:
             counts = (8, 1) if effort.thorough else (8,)
-            workloads = {rows: make_workload(recipe, traffic, rows) for rows in counts}
+            workloads = {rows: make_workload(load_spec, traffic, rows) for rows in counts}
             pytorch = _pytorch_rate(
-                device.kind, recipe.precision, traffic.images, traffic.size, traffic.batches
+                device.kind, load_spec.precision, traffic.images, traffic.size, traffic.batches
             )
             if effort.thorough:
-                bare = Bare(recipe, device, workloads[8], traffic.batches, effort.seconds / 8)
+                bare = Bare(load_spec, device, workloads[8], traffic.batches, effort.seconds / 8)
                 stack.callback(bare.close)
                 print(f"{traffic.title}, bare, {bare.form}:", bare.rates)
             for rows, workload in workloads.items():
                 rates, batch = _rounds(workload, traffic, bare, ours, fastapi, crowd, effort)
                 cells = _cells(*rates, pytorch), str(bare.rows) if bare else "-", f"{batch:.0f}"
                 print(f"{traffic.title}, {rows} a request:", *cells[0], *cells[1:], flush=True)
-                yield f"{traffic.title}, {recipe.precision}", str(rows), *cells[0], *cells[1:]
+                yield f"{traffic.title}, {load_spec.precision}", str(rows), *cells[0], *cells[1:]
         print(ours.log.read_text(), end="")
 
 
@@ -167,7 +167,7 @@ def batched(server):
     return [float(re.search(pattern % part, text, re.M)[1]) for part in ("sum", "count")]
 
 
-def make_workload(recipe, traffic, rows):
+def make_workload(load_spec, traffic, rows):
     """Rows differ enough that one which got its neighbour's answer would fail the check."""
     rng = np.random.default_rng(0)
     if traffic.images:
@@ -180,4 +180,4 @@ def make_workload(recipe, traffic, rows):
             {"input_ids": ids, "attention_mask": ones, "token_type_ids": 0 * ones}
             for ids in rng.integers(0, 99, (16, *ones.shape))
         ]
-    return Workload(traffic.title, recipe.path, feeds, True, TOLERANCE[recipe.precision])
+    return Workload(traffic.title, load_spec.path, feeds, True, TOLERANCE[load_spec.precision])

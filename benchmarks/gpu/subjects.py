@@ -8,7 +8,7 @@ import onnx
 from benchmarks.exports import write_companions, write_export
 from benchmarks.networks import minilm, resnet50
 from tests.graphs import save
-from workers.recipe import Reduction
+from workers.ipc.load_spec import Reduction
 from workers.reductions import append_reductions
 
 

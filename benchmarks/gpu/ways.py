@@ -10,18 +10,18 @@ from msgspec.structs import replace
 from benchmarks.gpu.subjects import Effort, Models
 from workers import gpu
 from workers.agreement import relative_error
-from workers.arena import Arena, aligned
 from workers.expected import expected_shapes
 from workers.faults import LoadError
-from workers.findings import Findings
 from workers.gpu.bound import BoundRunner
 from workers.gpu.opening import Opener
 from workers.gpu.shapes import Unbindable
+from workers.ipc.arena import Arena, aligned
+from workers.ipc.load_spec import LoadSpec
+from workers.ipc.tensors import DTYPES, Array, Tensors
+from workers.ipc.traits import ModelTraits
 from workers.loading import load
-from workers.recipe import Recipe
-from workers.runner import Device, Item, OutputLayout, Runner, Running
+from workers.runner import BatchItem, Device, OutputLayout, Runner, Running
 from workers.study.samples import make_inputs, make_shapes
-from workers.tensors import DTYPES, Array, Tensors
 
 ROWS_PER_REQUEST = 8
 IMAGE_SHAPES = [(1, None), (8, None), (32, None), (128, None)]
@@ -42,7 +42,7 @@ class Slots:
 
 
 @dataclass
-class Request(Item):
+class Request(BatchItem):
     """Its inputs and outputs lie in an arena, as they do in a worker."""
 
     slots: Slots | None = None
@@ -61,31 +61,33 @@ def compare(models: Models, device: Device, effort: Effort) -> None:
     for path, shapes in ((models.resnet, IMAGE_SHAPES), (models.pooled, TEXT_SHAPES)):
         for precision in effort.precisions:
             image = 3, models.side, models.side
-            recipe = Recipe(
+            load_spec = LoadSpec(
                 name=path.parent.name, path=str(path), precision=precision, image_shape=image
             )
             if device.kind == "cpu":
-                sweep(replace(recipe, forms="all"), device, shapes[:2], seconds=0)
+                sweep(replace(load_spec, forms="all"), device, shapes[:2], seconds=0)
             else:
-                sweep(recipe, device, shapes, seconds=0.25)
+                sweep(load_spec, device, shapes, seconds=0.25)
 
 
 def sweep(
-    recipe: Recipe, device: Device, shapes: Sequence[tuple[int, int | None]], seconds: float
+    load_spec: LoadSpec, device: Device, shapes: Sequence[tuple[int, int | None]], seconds: float
 ) -> None:
     started = time.perf_counter()
-    served, findings, _ = load(recipe, None, device)
+    served, traits, _ = load(load_spec, None, device)
     served.close()
-    print(f"\n{recipe.name}, {recipe.precision}: loads in {time.perf_counter() - started:.1f} s")
-    for line in findings.report:
+    print(
+        f"\n{load_spec.name}, {load_spec.precision}: loads in {time.perf_counter() - started:.1f} s"
+    )
+    for line in traits.report:
         print(f"  {line.question} {line.answer} ({line.reason})")
-    for expected_row in expected_shapes(findings, recipe)[:1]:
-        findings = replace(findings, example_shapes=expected_row)
-    runners = open_runners(recipe, findings, device, shapes)
+    for expected_row in expected_shapes(traits, load_spec)[:1]:
+        traits = replace(traits, example_shapes=expected_row)
+    runners = open_runners(load_spec, traits, device, shapes)
     print("".join(f"{title:>12}" for title in ("shape", *WAYS, "best rows/s", "error")))
     for rows, length in shapes:
         slots = Slots(device.arenas[0])
-        batches = [make_batch(findings, rows, length, slots) for _ in range(2)]
+        batches = [make_batch(traits, rows, length, slots) for _ in range(2)]
         times, error = {}, 0.0
         for way, runner in runners.items():
             times[way] = time_batches(runner, batches, way == "overlapped", seconds)
@@ -101,14 +103,17 @@ def sweep(
 
 
 def open_runners(
-    recipe: Recipe, findings: Findings, device: Device, shapes: Sequence[tuple[int, int | None]]
+    load_spec: LoadSpec,
+    traits: ModelTraits,
+    device: Device,
+    shapes: Sequence[tuple[int, int | None]],
 ) -> dict[str, Runner]:
     def prepare(runner: BoundRunner) -> None:
         for rows, length in shapes:
-            row = runner.shapes.row_shape(make_shapes(findings, 1, length))
+            row = runner.shapes.row_shape(make_shapes(traits, 1, length))
             runner.add(row, rows, budget=1 << 40)
 
-    opener = Opener(recipe.path, recipe, findings, device, gpu.card_of(device))
+    opener = Opener(load_spec.path, load_spec, traits, device, gpu.card_of(device))
     runners: dict[str, Runner] = {"run()": opener.unbound()}
     for way, graphs in (("binding", False), ("graphs", True)):
         try:
@@ -118,12 +123,12 @@ def open_runners(
     return runners
 
 
-def make_batch(findings: Findings, rows: int, length: int | None, slots: Slots) -> list[Request]:
+def make_batch(traits: ModelTraits, rows: int, length: int | None, slots: Slots) -> list[Request]:
     rng = np.random.default_rng()
-    wanted = [spec.name for spec in findings.outputs]
+    wanted = [spec.name for spec in traits.outputs]
     batch = []
     for first in range(0, rows, ROWS_PER_REQUEST):
-        inputs = make_inputs(findings, min(ROWS_PER_REQUEST, rows - first), length, rng)
+        inputs = make_inputs(traits, min(ROWS_PER_REQUEST, rows - first), length, rng)
         placed = {name: slots.copy(array) for name, array in inputs.items()}
         batch.append(Request(placed, wanted, slots=slots))
     return batch

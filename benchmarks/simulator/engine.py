@@ -5,7 +5,7 @@ from heapq import heappop, heappush
 from itertools import cycle
 from math import inf
 
-from app.scheduling.core import Batch, Policy, Request, Scheduler
+from app.scheduling.core import Batch, Job, Policy, Scheduler
 from app.scheduling.costs import length_class
 from benchmarks.simulator.scenario import NOISE, Scenario, Score
 
@@ -22,12 +22,12 @@ def simulate(scenario: Scenario, one_lane_a_batch: bool = False) -> Score:
             heappop(arrivals)
             length = next(lengths)
             key = length_class(length) if one_lane_a_batch else 0
-            request = Request(0, key, 1, length, now + scenario.deadline, now)
-            ended += scheduler.admit([request], now, may_refuse=True) is not None
+            job = Job(0, key, 1, length, now + scenario.deadline, now)
+            ended += scheduler.admit([job], now, may_refuse=True) is not None
         else:
             _, batch_id, seconds = heappop(running)
             batch = scheduler.finish(batch_id, seconds, now)
-            ended += len(batch.requests)
+            ended += len(batch.jobs)
             if now >= scenario.scored_from:
                 _record(score, batch, seconds, now)
         if len(running) <= scenario.workers:
@@ -38,7 +38,7 @@ def simulate(scenario: Scenario, one_lane_a_batch: bool = False) -> Score:
                 heappush(running, (now + seconds + table.trip, batch.id, seconds))
         for _ in range(ended if scenario.clients else 0):
             heappush(arrivals, now + draw.uniform(*scenario.turnaround))
-    score.reported_load = scheduler.load(scenario.duration)
+    score.reported_load = scheduler.offered_load(scenario.duration)
     return score
 
 
@@ -55,9 +55,9 @@ def _scheduler(scenario: Scenario) -> Scheduler:
 
 def _record(score: Score, batch: Batch, seconds: float, now: float) -> None:
     score.ratios.append(seconds / batch.predicted)
-    for request in batch.requests:
-        score.latencies.append(now - request.payload)
-        if now <= request.deadline:
-            score.on_time_work += score.scenario.table.work(request.length)
+    for job in batch.jobs:
+        score.latencies.append(now - job.payload)
+        if now <= job.deadline:
+            score.on_time_work += score.scenario.table.work(job.length)
         else:
             score.late += 1

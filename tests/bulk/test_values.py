@@ -4,7 +4,7 @@ import pytest
 
 from app.bulk.inputs.window import Cells
 from app.bulk.values import Converter
-from workers.tensors import DTYPES
+from workers.ipc.tensors import DTYPES
 
 
 def convert(datatype, column):

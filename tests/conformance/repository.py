@@ -5,7 +5,7 @@ worked out by hand.
 """
 
 from tests.graphs import build, constant, node, save, tensor
-from workers.tensors import DTYPES
+from workers.ipc.tensors import DTYPES
 
 ELEMENT_TYPES = [datatype for datatype in DTYPES if datatype != "BF16"]
 LABELS = ["apple", "banana", "cherry", "dragon fruit"]

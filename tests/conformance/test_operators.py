@@ -19,7 +19,7 @@ from onnx.backend.test.case import node as node_cases
 from tests.conformance.wire import Answer, binary_input, infer, json_input
 from tests.graphs import save
 from tests.serving import serving
-from workers.tensors import DATATYPES, pack_strings
+from workers.ipc.tensors import DATATYPES, pack_strings
 
 EVERY_CASE = os.environ.get("ONNX_CASES") == "all"
 SAMPLE = 40

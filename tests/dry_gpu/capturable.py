@@ -3,17 +3,17 @@
 from tests.workers.study.test_exports import EXPORTS, exported
 from workers import gpu
 from workers.faults import LoadError
-from workers.recipe import Recipe
+from workers.ipc.load_spec import LoadSpec
 from workers.rewrites.host_values import move_host_values
 from workers.runner import Device
 from workers.sessions import open_session
 
 gpu.prepare()
-recipe, device = Recipe(name="m", path=""), Device("cuda", 1)
+load_spec, device = LoadSpec(name="m", path=""), Device("cuda", 1)
 options = gpu.card_of(device).api.provider_options(True)
 for name in EXPORTS:
     model = move_host_values(exported(name)).SerializeToString()
     try:
-        open_session(model, recipe, device, provider_options=options)
+        open_session(model, load_spec, device, provider_options=options)
     except LoadError as error:
         print(name, error)

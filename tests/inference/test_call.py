@@ -13,7 +13,7 @@ from app.inference.plans import make_plan
 from app.settings import MIB, Settings
 from app.supervision.local import local_inference
 from tests.graphs import build, constant, node, save, scale, tensor
-from workers.findings import Timing
+from workers.ipc.traits import Timing
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from app.errors import Refused, TooLarge
 from app.inference.slots import Slots
-from workers.arena import Arena, create_memory
+from workers.ipc.arena import Arena, create_memory
 
 
 def slots_of(size):

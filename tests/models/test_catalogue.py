@@ -18,7 +18,7 @@ def test_a_file_is_named_by_its_stem(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     found = entry(path.name, precision="fp16")
     assert (found.name, found.version, found.task) == ("café v1.2", "1", "tensors")
-    assert (found.recipe.path, found.recipe.precision) == (str(path), "fp16")
+    assert (found.load_spec.path, found.load_spec.precision) == (str(path), "fp16")
     assert found.triton is None
 
 
@@ -35,7 +35,7 @@ def test_a_file_is_named_by_its_stem(tmp_path, monkeypatch):
 def test_a_folder_serves_its_obvious_file(tmp_path, files, chosen):
     folder = write(tmp_path / "net", dict.fromkeys(files, scale(2)))
     found = entry(f"{folder}/")
-    assert (found.name, found.recipe.path) == ("net", str(folder / chosen))
+    assert (found.name, found.load_spec.path) == ("net", str(folder / chosen))
 
 
 def test_the_current_folder_has_its_own_name(tmp_path, monkeypatch):
@@ -54,7 +54,7 @@ def test_an_equals_sign_renames_unless_it_is_part_of_the_path(tmp_path, monkeypa
 def test_a_renamed_triton_model_keeps_its_config(tmp_path):
     folder = triton_model(tmp_path / "net", 'name: "net" max_batch_size: 3')
     found = entry(f"other={folder}")
-    assert (found.name, found.recipe.declared.max_rows) == ("other", 3)
+    assert (found.name, found.load_spec.declared.max_rows) == ("other", 3)
 
 
 @pytest.mark.parametrize(
@@ -131,7 +131,7 @@ def test_a_model_that_cannot_be_read_is_not_taken_for_removed(tmp_path):
 
 def test_a_missing_weights_file_is_named(tmp_path):
     path = save_with_external_weights(tmp_path / "net.onnx")
-    assert entry(path).recipe.path == str(path)
+    assert entry(path).load_spec.path == str(path)
     (tmp_path / "weights.bin").unlink()
     with pytest.raises(UserError, match=r"keeps its weights in 'weights\.bin', and that file is"):
         entry(path)

@@ -84,7 +84,7 @@ def test_only_what_the_task_needs_is_fetched_and_never_python(hub):
     found = entry("hf://team/net")
     assert fetched(found) == set(needed)
     assert (found.name, found.task) == ("net", "embeddings")
-    assert found.recipe.reductions[0].kind == "first_token"
+    assert found.load_spec.reductions[0].kind == "first_token"
     # Another program may fetch the rest into the same cache.
     write(Path(found.folder), {"pipeline.py": "", "model.yaml": "task: pipeline"})
     assert entry("hf://team/net") == found

@@ -109,11 +109,11 @@ async def test_weights_that_change_between_two_workers_loads_are_loaded_afresh(
     folder, load, workers = scaled(tmp_path / "net", 3), Worker.load, set()
     factors = [5]
 
-    async def meddling(worker, load_id, entry, findings, *rest):
+    async def meddling(worker, load_id, entry, traits, *rest):
         workers.add(worker)
-        if findings and factors:
+        if traits and factors:
             replace_weights(folder, factors.pop())
-        await load(worker, load_id, entry, findings, *rest)
+        await load(worker, load_id, entry, traits, *rest)
 
     async def answers(inference):
         with open_call(inference) as call:
@@ -121,12 +121,12 @@ async def test_weights_that_change_between_two_workers_loads_are_loaded_afresh(
 
     monkeypatch.setattr(Worker, "load", meddling)
     async with local_inference([str(folder)], Settings(device="cpu", workers=2)) as inference:
-        assert (inference.find("net").load, await answers(inference)) == (2, [5])
+        assert (inference.find("net").load_id, await answers(inference)) == (2, [5])
         # And while a restarted worker loads them, after they were found unchanged.
         factors.append(7)
         workers.pop().child.kill()
         async with asyncio.timeout(60):
-            while inference.find("net").load == 2:
+            while inference.find("net").load_id == 2:
                 assert await answers(inference) in ([5], [7])
         assert await answers(inference) == [7]
 

@@ -19,8 +19,8 @@ from app.models.manifest import (
 )
 from tests.graphs import scale
 from tests.models.layouts import entries, entry, triton_model, write
-from workers.recipe import Declared, Recipe, Reduction
-from workers.tensors import DTYPES
+from workers.ipc.load_spec import Declared, LoadSpec, Reduction
+from workers.ipc.tensors import DTYPES
 
 DOCS = Path(__file__).parents[2] / "docs"
 # Every later release must read this as it is read here.
@@ -52,7 +52,7 @@ def folder_with(tmp_path, text):
 def test_every_key_reaches_the_entry(tmp_path):
     folder = folder_with(tmp_path, FORMAT_1)
     found = entry(folder)
-    assert found.recipe == Recipe(
+    assert found.load_spec == LoadSpec(
         name="café",
         path=str(folder / "second.onnx"),
         declared=Declared(
@@ -134,7 +134,7 @@ def test_a_mistake_names_the_file_and_the_cause(tmp_path, text, message):
 
 def test_accents_in_a_file_name_match_however_they_are_composed(tmp_path):
     files = {"cafe\u0301.onnx": scale(1), "model.yaml": "file: caf\xe9.onnx"}
-    assert Path(entry(write(tmp_path, files)).recipe.path).samefile(tmp_path / "cafe\u0301.onnx")
+    assert Path(entry(write(tmp_path, files)).load_spec.path).samefile(tmp_path / "cafe\u0301.onnx")
 
 
 def test_a_yml_file_is_not_silently_ignored(tmp_path):
@@ -144,15 +144,18 @@ def test_a_yml_file_is_not_silently_ignored(tmp_path):
 
 def test_a_file_takes_the_manifest_only_if_it_is_meant(tmp_path):
     folder = folder_with(tmp_path, FORMAT_1)
-    assert entry(folder / "second.onnx").recipe.declared.max_rows == 7
-    assert entry(folder / "first.onnx").recipe.declared == Declared()
+    assert entry(folder / "second.onnx").load_spec.declared.max_rows == 7
+    assert entry(folder / "first.onnx").load_spec.declared == Declared()
 
 
 def test_it_has_the_last_word_in_a_triton_folder(tmp_path):
     folder = triton_model(tmp_path / "net", "max_batch_size: 8 dynamic_batching {}")
     write(folder, {"model.yaml": "independent_rows: false\ntf32: false"})
-    recipe = entry(tmp_path).recipe
-    assert (recipe.declared, recipe.tf32) == (Declared(independent_rows=False, max_rows=8), False)
+    load_spec = entry(tmp_path).load_spec
+    assert (load_spec.declared, load_spec.tf32) == (
+        Declared(independent_rows=False, max_rows=8),
+        False,
+    )
     write(folder, {"model.yaml": "name: other"})
     with pytest.raises(UserError, match="in a repository the folder names the model"):
         entry(tmp_path)
@@ -168,14 +171,14 @@ def test_a_pipeline_follows_its_own_models(tmp_path):
     """
     files = {"pipeline.py": "", "nested/other.onnx": scale(3)}
     *owned, pipeline = entries(write(folder_with(tmp_path, manifest), files))
-    assert [(e.name, e.owner, e.recipe.declared.max_rows, e.devices) for e in owned] == [
+    assert [(e.name, e.owner, e.load_spec.declared.max_rows, e.devices) for e in owned] == [
         ("net/first", "net", None, ()),
         ("net/second", "net", 2, ("cpu",)),
         ("net/third", "net", None, ()),
     ]
-    assert (pipeline.name, pipeline.task, pipeline.recipe) == ("net", "pipeline", None)
+    assert (pipeline.name, pipeline.task, pipeline.load_spec) == ("net", "pipeline", None)
     assert pipeline.inputs == (Port(name="volume", datatype="FP32", shape=(-1, 3)),)
-    assert entry(tmp_path / "net/second.onnx").recipe.declared.max_rows == 2
+    assert entry(tmp_path / "net/second.onnx").load_spec.declared.max_rows == 2
 
 
 @pytest.mark.parametrize(

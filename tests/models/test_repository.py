@@ -30,7 +30,7 @@ def test_the_policy_selects_versions_by_number(tmp_path, policy, served, left):
     catalogue = Catalogue([str(tmp_path)], "fp32")
     assert catalogue.unselected_versions("net") == left
     found = catalogue.read("net")
-    assert [(e.version, e.recipe.path) for e in found] == [
+    assert [(e.version, e.load_spec.path) for e in found] == [
         (version, str(folder / version / "model.onnx")) for version in served
     ]
     warnings = " ".join(warning for e in found for warning in e.warnings)
@@ -44,7 +44,7 @@ def test_the_policy_selects_versions_by_number(tmp_path, policy, served, left):
 )
 def test_the_model_file_may_be_named_or_be_a_directory(tmp_path, config, file):
     write(tmp_path / "net", {file: scale(1), "config.pbtxt": config})
-    assert entry(tmp_path).recipe.path == str(tmp_path / "net" / file)
+    assert entry(tmp_path).load_spec.path == str(tmp_path / "net" / file)
 
 
 @pytest.mark.parametrize(
@@ -75,7 +75,7 @@ def test_a_wrong_layout_is_explained(tmp_path, files, message):
     ],
 )
 def test_the_batching_block_is_the_operators_word(tmp_path, config, independent, max_rows):
-    declared = configured(tmp_path, config).recipe.declared
+    declared = configured(tmp_path, config).load_spec.declared
     assert (declared.independent_rows, declared.max_rows) == (independent, max_rows)
 
 
@@ -120,8 +120,8 @@ def test_onnx_runtime_settings(tmp_path, level, name):
         parameters {{ key: "intra_op_thread_count" value: {{ string_value: "2" }} }}
         parameters {{ key: "enable_mem_arena" value: {{ string_value: "False" }} }}"""
     found = configured(tmp_path, config)
-    assert (found.recipe.graph_level, found.warnings) == (name, ())
-    assert found.recipe.parameters == {"intra_op_thread_count": "2", "enable_mem_arena": "0"}
+    assert (found.load_spec.graph_level, found.warnings) == (name, ())
+    assert found.load_spec.parameters == {"intra_op_thread_count": "2", "enable_mem_arena": "0"}
 
 
 IGNORED = {
@@ -151,7 +151,7 @@ def test_an_ignored_field_is_warned_about(tmp_path, field):
     found = configured(tmp_path, IGNORED[field])
     (warning,) = found.warnings
     assert field in warning
-    assert found.recipe.parameters == {}
+    assert found.load_spec.parameters == {}
 
 
 def test_defaults_that_are_spelt_out_cause_no_complaint(tmp_path):
@@ -234,7 +234,7 @@ def test_an_override_replaces_the_file(tmp_path):
     catalogue = Catalogue([str(tmp_path)], "fp32")
     override = {"max_batch_size": 3, "version_policy": {"specific": {"versions": ["1"]}}}
     (found,) = catalogue.read("net", json.dumps(override))
-    assert (found.version, found.recipe.declared.max_rows, found.warnings) == ("1", 3, ())
+    assert (found.version, found.load_spec.declared.max_rows, found.warnings) == ("1", 3, ())
     assert catalogue.unselected_versions("net") == ["2"]
 
 

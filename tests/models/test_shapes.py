@@ -10,7 +10,7 @@ from tests.graphs import scale
 from tests.models.layouts import entry, write
 from tests.workers.models import loaded
 from workers.faults import LoadError
-from workers.recipe import Declared
+from workers.ipc.load_spec import Declared
 
 FREE = scale(2, ("batch", "channels", "height", "width"))
 
@@ -33,8 +33,8 @@ def test_an_images_size_comes_from_its_preprocessor(tmp_path, settings, shape):
 
 def test_model_yaml_states_shapes_and_binding(tmp_path):
     text = "shapes: {x: [[3, 8, 8], [1, 4, 6]]}\nbinding: false\n"
-    recipe = entry(write(tmp_path / "m", {"model.onnx": FREE, "model.yaml": text})).recipe
-    assert (recipe.declared.shapes, recipe.binding) == ({"x": ((3, 8, 8), (1, 4, 6))}, False)
+    load_spec = entry(write(tmp_path / "m", {"model.onnx": FREE, "model.yaml": text})).load_spec
+    assert (load_spec.declared.shapes, load_spec.binding) == ({"x": ((3, 8, 8), (1, 4, 6))}, False)
 
 
 @pytest.mark.parametrize("shapes", ["{x: [3, 8, 8]}", "{x: [[0]]}", "{x: [[1]], y: [[1], [2]]}"])

@@ -8,19 +8,19 @@ from app.errors import UserError
 from app.models.signature import describe
 from tests.graphs import scale
 from tests.models.layouts import SCALE_TENSORS, encoder, entries, entry, triton_model, write
-from workers.findings import Findings, TensorSpec
+from workers.ipc.traits import ModelTraits, TensorSpec
 
 
 def graph(x=("batch", 4), y=("batch", 4), extra=(), independent=True, datatype="FP32"):
-    return Findings(
+    return ModelTraits(
         inputs=(TensorSpec("x", "FP32", x), *extra),
         outputs=(TensorSpec("y", datatype, y),),
         independent_rows=independent,
     )
 
 
-def in_repository(tmp_path, config, findings):
-    return describe(entry(triton_model(tmp_path / "net", config)), findings)
+def in_repository(tmp_path, config, traits):
+    return describe(entry(triton_model(tmp_path / "net", config)), traits)
 
 
 def tensors(x, y="dims: 4", limit=8):
@@ -46,7 +46,9 @@ def test_an_ordinary_model_keeps_its_shapes(tmp_path, declared, shape):
 def test_a_tasks_own_output_is_hidden(tmp_path):
     files = {"model.onnx": encoder(), "tokenizer.json": {}, "model.yaml": "task: embeddings"}
     outputs = [TensorSpec(n, "FP32", None) for n in ("last_hidden_state", "ortserve:embedding")]
-    signature = describe(entry(write(tmp_path, files)), Findings(inputs=(), outputs=tuple(outputs)))
+    signature = describe(
+        entry(write(tmp_path, files)), ModelTraits(inputs=(), outputs=tuple(outputs))
+    )
     assert list(signature.outputs) == ["last_hidden_state"]
     assert "ortserve:embedding" not in json.dumps(signature.config)
 
@@ -57,7 +59,7 @@ def test_a_pipeline_shows_the_tensors_that_it_declares(tmp_path):
         outputs: [{name: count, datatype: INT64, shape: []}]
     """
     (found,) = entries(write(tmp_path, {"pipeline.py": "", "model.yaml": manifest}))
-    signature = describe(found, Findings(inputs=(), outputs=()))
+    signature = describe(found, ModelTraits(inputs=(), outputs=()))
     assert (signature.inputs["text"].shape, signature.outputs["count"].shape) == ((-1,), ())
     assert signature.config["input"][0]["data_type"] == "TYPE_STRING"
 
@@ -126,18 +128,18 @@ def test_the_reply_echoes_the_file_with_numbers_as_numbers(tmp_path):
 
 def test_only_listed_outputs_and_weights_are_shown(tmp_path):
     weights = (TensorSpec("w", "FP32", (4,), optional=True),)
-    findings = graph(extra=weights)
-    findings = Findings(inputs=findings.inputs, outputs=(*findings.outputs, *weights))
-    signature = in_repository(tmp_path, tensors("dims: 4"), findings)
+    traits = graph(extra=weights)
+    traits = ModelTraits(inputs=traits.inputs, outputs=(*traits.outputs, *weights))
+    signature = in_repository(tmp_path, tensors("dims: 4"), traits)
     assert (list(signature.inputs), list(signature.outputs)) == (["x"], ["y"])
     config = tensors("dims: [-1, 4]", "dims: [-1, 4]", 0)
     config += 'input { name: "w" data_type: TYPE_FP32 dims: 4 optional: true }'
-    assert in_repository(tmp_path, config, findings).inputs["w"].optional
+    assert in_repository(tmp_path, config, traits).inputs["w"].optional
     assert list(in_repository(tmp_path, "", graph(extra=weights)).inputs) == ["x"]
 
 
 @pytest.mark.parametrize(
-    ("config", "findings", "message"),
+    ("config", "traits", "message"),
     [
         (tensors("dims: 5"), graph(), "'x' has the shape [-1, 5], with the batch dimension"),
         (tensors("dims: [-1, 4]"), graph(), "but [-1, 4] in the graph"),
@@ -157,9 +159,9 @@ def test_only_listed_outputs_and_weights_are_shown(tmp_path):
         ("max_batch_size: 4", graph(x=(2, 4)), "so max_batch_size must be 0"),
     ],
 )
-def test_a_config_that_contradicts_the_graph_is_refused(tmp_path, config, findings, message):
+def test_a_config_that_contradicts_the_graph_is_refused(tmp_path, config, traits, message):
     with pytest.raises(UserError, match="^net version 1: config.pbtxt: .*" + re.escape(message)):
-        in_repository(tmp_path, config, findings)
+        in_repository(tmp_path, config, traits)
 
 
 def labels(tmp_path, text, classes=4, triton=False):

@@ -3,7 +3,7 @@ import pytest
 from app.errors import UserError
 from tests.graphs import scale
 from tests.models.layouts import encoder, entry, write
-from workers.recipe import Reduction
+from workers.ipc.load_spec import Reduction
 
 BERT = {"architectures": ["BertModel"], "max_position_embeddings": 512}
 MODEL, TRANSFORMER = "config_sentence_transformers.json", "sentence_bert_config.json"
@@ -36,7 +36,7 @@ def test_a_bare_encoder_gives_normalised_masked_means(tmp_path, argument):
         "max_length": 512,
         "lowercase": False,
     }
-    assert found.recipe.reductions == (
+    assert found.load_spec.reductions == (
         Reduction(
             name="ortserve:embedding",
             source="last_hidden_state",
@@ -73,7 +73,7 @@ def test_a_bare_encoder_gives_normalised_masked_means(tmp_path, argument):
 )
 def test_pooling_follows_the_sentence_transformers_files(tmp_path, files, kind, normalize):
     found = entry(text_model(tmp_path, files))
-    (reduction,) = found.recipe.reductions
+    (reduction,) = found.load_spec.reductions
     assert (reduction.kind, reduction.normalize) == (kind, normalize)
     assert found.task_options["normalize"] == normalize
 
@@ -144,7 +144,7 @@ def test_the_length_limit(tmp_path, files, length):
 )
 def test_vectors_that_would_differ_from_the_original_are_never_served(tmp_path, files, reason):
     found = entry(text_model(tmp_path, files))
-    assert (found.task, found.recipe.reductions) == ("tensors", ())
+    assert (found.task, found.load_spec.reductions) == ("tensors", ())
     assert found.warnings[0].startswith("/v1/embeddings is not served")
     with pytest.raises(UserError, match=reason):
         entry(write(tmp_path, {"model.yaml": "task: embeddings"}))
@@ -153,7 +153,7 @@ def test_vectors_that_would_differ_from_the_original_are_never_served(tmp_path, 
 def test_an_export_that_includes_its_dense_module_is_served_as_it_is(tmp_path):
     whole = {"onnx/model.onnx": encoder(["token_embeddings", "sentence_embedding"])}
     found = entry(text_model(tmp_path, pooled("Dense", "Normalize") | whole))
-    assert (found.task, found.recipe.reductions) == ("embeddings", ())
+    assert (found.task, found.load_spec.reductions) == ("embeddings", ())
     assert found.task_options["output"] == "sentence_embedding"
 
 
@@ -178,7 +178,7 @@ def test_the_architecture_tells_the_task(tmp_path, architecture, labels, task):
 def test_an_export_that_pools_is_believed_where_no_file_gives_the_pooling(tmp_path):
     whole = {"onnx/model.onnx": encoder(["token_embeddings", "sentence_embedding"])}
     found = entry(text_model(tmp_path, whole))
-    assert (found.task_options["output"], found.recipe.reductions) == ("sentence_embedding", ())
+    assert (found.task_options["output"], found.load_spec.reductions) == ("sentence_embedding", ())
 
 
 def test_a_chat_template_that_may_or_may_not_apply_needs_a_stated_task(tmp_path):
@@ -213,7 +213,7 @@ def test_a_truncate_dim_that_is_no_count_stops_the_load(tmp_path, width):
 
 def test_a_task_can_be_switched_off(tmp_path):
     found = entry(text_model(tmp_path, {"model.yaml": "task: tensors"}))
-    assert (found.task, found.recipe.reductions) == ("tensors", ())
+    assert (found.task, found.load_spec.reductions) == ("tensors", ())
 
 
 @pytest.mark.parametrize("graphs", ["", "onnx/"])
@@ -221,9 +221,12 @@ def test_whisper_needs_both_graphs(tmp_path, graphs):
     first, second = f"{graphs}encoder_model.onnx", f"{graphs}decoder_model_merged.onnx"
     write(tmp_path, {"config.json": {"model_type": "whisper"}, first: scale(1), second: scale(2)})
     found = entry(tmp_path)
-    assert (found.task, found.recipe.runner) == ("transcription", "whisper")
-    assert found.recipe.path == str(tmp_path / first)
-    assert found.recipe.companions == {"decoder": str(tmp_path / second), "folder": str(tmp_path)}
+    assert (found.task, found.load_spec.runner) == ("transcription", "whisper")
+    assert found.load_spec.path == str(tmp_path / first)
+    assert found.load_spec.companions == {
+        "decoder": str(tmp_path / second),
+        "folder": str(tmp_path),
+    }
     assert entry(tmp_path / first).task == "tensors"
     (tmp_path / second).unlink()
     with pytest.raises(UserError, match=r"needs Whisper's .*decoder_model_merged\.onnx"):

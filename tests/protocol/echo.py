@@ -10,7 +10,7 @@ from app.protocol.exchange import Request
 from app.protocol.infer import infer
 from app.protocol.rows import predict
 from app.tasks.shared.task import Task
-from workers.tensors import DTYPES
+from workers.ipc.tensors import DTYPES
 
 
 def port(name="x", datatype="FP32", shape=(-1, -1), **fields):
@@ -30,7 +30,7 @@ class Echo:
         self.signature = Signature(
             inputs=ports, outputs={p.name: p for p in outputs}, batched=batched, max_rows=max_rows
         )
-        self.findings = SimpleNamespace(shared_inputs=shared)
+        self.traits = SimpleNamespace(shared_inputs=shared)
         self.all_outputs = tuple(self.signature.outputs)
         self.forms = Forms()
         self.feeds = []

@@ -9,7 +9,7 @@ from unittest import mock
 
 def make_models():
     from tests.protocol.echo import Echo, port
-    from workers.tensors import DTYPES
+    from workers.ipc.tensors import DTYPES
 
     scores = port(shape=(-1, 2), classes=("a%", 7))
     return [

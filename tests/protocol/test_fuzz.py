@@ -13,7 +13,7 @@ from app.errors import RequestError
 from app.protocol.nesting import has_more_entries
 from tests.protocol.echo import Echo, body_of, port
 from tests.protocol.fuzzing import exercise, make_models, tiny_slices
-from workers.tensors import DTYPES
+from workers.ipc.tensors import DTYPES
 
 seeded = settings(
     max_examples=150,

@@ -10,7 +10,7 @@ from app.errors import Invalid
 from app.protocol.infer import infer
 from app.protocol.rows import predict
 from tests.protocol.echo import Echo, body_of, port
-from workers.tensors import DTYPES
+from workers.ipc.tensors import DTYPES
 
 # Padding takes a text past the reader for short arrays, and then past one slice.
 LENGTHS = pytest.mark.parametrize("filler", [0, 500, 80_000], ids=["short", "medium", "long"])

@@ -2,7 +2,7 @@
 
 from math import inf
 
-from app.scheduling.core import Policy, Request, Scheduler
+from app.scheduling.core import Job, Policy, Scheduler
 
 
 def resnet(rows, length=1):
@@ -46,17 +46,17 @@ class Rig:
         for worker in self.workers:
             self.scheduler.place(model, worker, known, depth, buckets)
 
-    def request(self, timeout=inf, rows=1, length=1, key=0, model=0):
-        return Request(model, key, rows, length, self.now + timeout, None)
+    def job(self, timeout=inf, rows=1, length=1, key=0, model=0):
+        return Job(model, key, rows, length, self.now + timeout, None)
 
-    def offer(self, **request):
-        return self.scheduler.admit([self.request(**request)], self.now, may_refuse=True)
+    def offer(self, **job):
+        return self.scheduler.admit([self.job(**job)], self.now, may_refuse=True)
 
-    def queue(self, count=1, **request):
-        requests = [self.request(**request) for _ in range(count)]
-        for each in requests:
+    def queue(self, count=1, **job):
+        jobs = [self.job(**job) for _ in range(count)]
+        for each in jobs:
             assert self.scheduler.admit([each], self.now, may_refuse=False) is None
-        return requests
+        return jobs
 
     def schedule(self):
         batches, expired = self.scheduler.schedule(self.now)

@@ -3,9 +3,9 @@ import pytest
 from tests.scheduling.rig import Rig, cpu_text, resnet, tiny
 
 
-def slow_down(rig, slowness, **request):
+def slow_down(rig, slowness, **job):
     for _ in range(10):
-        rig.queue(**request)
+        rig.queue(**job)
         rig.drain(slowness=slowness)
 
 
@@ -48,7 +48,7 @@ def test_another_models_backlog_refuses_nothing():
 
 def test_the_parts_of_a_request_are_refused_together():
     rig = Rig()
-    parts = [rig.request(rows=100, timeout=0.02) for _ in range(10)]
+    parts = [rig.job(rows=100, timeout=0.02) for _ in range(10)]
     assert rig.scheduler.admit(parts, rig.now, may_refuse=True).wait > 0.06
     assert rig.scheduler.pending(0) == 0
 
@@ -105,7 +105,7 @@ def test_a_slow_spell_does_not_lock_an_idle_server(may_refuse):
     slow_down(rig, 1000)
     served = []
     for _ in range(20):
-        rig.scheduler.admit([rig.request(timeout=0.01)], rig.now, may_refuse)
+        rig.scheduler.admit([rig.job(timeout=0.01)], rig.now, may_refuse)
         served.append(len(rig.drain()))
         rig.now += 0.1
     assert served[:10] == [0] * 10
@@ -155,8 +155,8 @@ def test_load_is_the_work_offered_over_capacity_and_decays(load, unseen):
         rig.offer(rows=10, timeout=0.2)
         rig.scheduler.offer_unseen(0, unseen, rig.now)
         rig.now += interval
-    assert rig.scheduler.load(rig.now) == pytest.approx(load, rel=0.05)
-    assert rig.scheduler.load(rig.now + 5) == 0
+    assert rig.scheduler.offered_load(rig.now) == pytest.approx(load, rel=0.05)
+    assert rig.scheduler.offered_load(rig.now + 5) == 0
 
 
 def test_a_tight_deadline_raises_the_price_of_a_request():
@@ -164,5 +164,5 @@ def test_a_tight_deadline_raises_the_price_of_a_request():
     for timeout in (1, 0.004):
         rig = Rig()
         rig.offer(timeout=timeout)
-        loads.append(rig.scheduler.load(rig.now))
+        loads.append(rig.scheduler.offered_load(rig.now))
     assert loads[1] / loads[0] == pytest.approx(resnet(16) / 16 / (6e-5 / 0.95), rel=0.02)

@@ -6,14 +6,14 @@ from tests.scheduling.rig import Rig, cpu_text, gpu_text, resnet, tiny
 
 
 def sizes(batches):
-    return [len(batch.requests) for batch in batches]
+    return [len(batch.jobs) for batch in batches]
 
 
 def test_a_lone_request_on_an_idle_server_waits_for_nothing():
     rig = Rig()
-    requests = rig.queue(timeout=1)
+    jobs = rig.queue(timeout=1)
     [batch] = rig.schedule()
-    assert batch.requests == requests
+    assert batch.jobs == jobs
     assert batch.predicted == pytest.approx(resnet(1))
     assert rig.scheduler.wake_at() is None
 
@@ -26,13 +26,13 @@ def test_what_arrives_while_the_worker_is_busy_forms_the_next_batch():
     assert rig.schedule() == []
     rig.finish(first)
     [second] = rig.schedule()
-    assert (second.requests, second.rows) == (later, 10)
+    assert (second.jobs, second.rows) == (later, 10)
 
 
 def test_only_equal_keys_share_a_batch():
     rig = Rig()
     a, b, c = rig.queue(key=1), rig.queue(key=2), rig.queue(key=1)
-    assert [batch.requests for batch in rig.drain()] == [a + c, b]
+    assert [batch.jobs for batch in rig.drain()] == [a + c, b]
 
 
 def test_an_unmergeable_model_runs_each_request_alone():
@@ -45,7 +45,7 @@ def test_an_unmergeable_model_runs_each_request_alone():
 def test_requests_run_in_deadline_order():
     rig = Rig(max_rows=1)
     late, early, middle = (rig.queue(timeout=seconds) for seconds in (3, 1, 2))
-    assert [batch.requests for batch in rig.drain()] == [early, middle, late]
+    assert [batch.jobs for batch in rig.drain()] == [early, middle, late]
 
 
 def test_limits_count_rows_and_padded_memory_and_one_request_always_fits():
@@ -87,7 +87,7 @@ def test_the_lane_that_has_waited_longest_goes_next():
     rig = Rig(max_rows=1)
     rig.queue(3, key=1, timeout=1)
     rig.queue(2, key=2, timeout=9)
-    assert [batch.requests[0].key for batch in rig.drain()] == [1, 2, 1, 2, 1]
+    assert [batch.jobs[0].key for batch in rig.drain()] == [1, 2, 1, 2, 1]
 
 
 def test_models_take_turns():
@@ -102,14 +102,14 @@ def test_a_request_that_would_be_late_alone_expires_without_running():
     rig = Rig()
     doomed, fine = rig.queue(timeout=0.005), rig.queue(timeout=1)
     rig.now += 0.0045
-    assert [batch.requests for batch in rig.drain()] == [fine]
+    assert [batch.jobs for batch in rig.drain()] == [fine]
     assert rig.expired == doomed
 
 
 def test_a_batch_is_not_shrunk_to_save_its_most_urgent_request():
     rig = Rig()
     urgent, others = rig.queue(timeout=0.002), rig.queue(100, timeout=1)
-    assert [batch.requests for batch in rig.drain()] == [others]
+    assert [batch.jobs for batch in rig.drain()] == [others]
     assert rig.expired == urgent
 
 
@@ -126,7 +126,7 @@ def test_bulk_work_neither_refuses_nor_starves_a_request_with_a_deadline():
 
 def test_the_parts_of_a_split_request_spread_over_idle_workers():
     rig = Rig(workers=4)
-    rig.scheduler.admit([rig.request(rows=16) for _ in range(8)], rig.now, may_refuse=True)
+    rig.scheduler.admit([rig.job(rows=16) for _ in range(8)], rig.now, may_refuse=True)
     assert [(b.worker, b.rows) for b in rig.schedule()] == [(w, 32) for w in range(4)]
 
 
@@ -194,9 +194,9 @@ def test_many_close_lengths_hold_other_work_up_for_few_turns(other, timeout, tur
     rig.add_model(1, tiny)
     for length in range(33, 65):
         rig.queue(4, length=length, timeout=timeout)
-    [request] = rig.queue(timeout=300, **other)
+    [job] = rig.queue(timeout=300, **other)
     # Their lanes are eight, in the classes of 48 and 64.
-    assert any(request in batch.requests for batch in rig.drain()[: turns + 1])
+    assert any(job in batch.jobs for batch in rig.drain()[: turns + 1])
 
 
 STEPS = [(rows, 1) for rows in (1, 2, 4, 8, 16, 32, 64, 128)]
@@ -258,8 +258,8 @@ def test_a_delay_ends_when_the_batch_is_full():
 
 def test_a_delay_ends_in_time_for_the_deadline():
     rig = Rig(delay=5)
-    [request] = rig.queue(timeout=0.1)
+    [job] = rig.queue(timeout=0.1)
     assert rig.schedule() == []
     rig.now = rig.scheduler.wake_at()
     assert sizes(rig.drain()) == [1]
-    assert rig.now < request.deadline
+    assert rig.now < job.deadline

@@ -17,7 +17,7 @@ def test_only_a_queued_request_can_be_cancelled():
     assert rig.scheduler.cancel(second)
     assert not rig.scheduler.cancel(second)
     [batch] = rig.schedule()
-    assert batch.requests == [first, third]
+    assert batch.jobs == [first, third]
     assert not rig.scheduler.cancel(first)
     assert (rig.scheduler.queue_depth(0), rig.scheduler.pending(0)) == (0, 2)
 
@@ -59,13 +59,13 @@ def test_a_removed_model_gives_back_its_queue_and_its_running_batch_still_finish
     rig = Rig()
     rig.queue()
     [running] = rig.schedule()
-    queued, retried = rig.queue(2), [rig.request()]
+    queued, retried = rig.queue(2), [rig.job()]
     rig.scheduler.retry([retried])
     assert rig.scheduler.remove_model(0) == retried + queued
     rig.finish(running)
-    rig.scheduler.retry([running.requests])
+    rig.scheduler.retry([running.jobs])
     assert rig.schedule() == []
-    assert rig.expired == running.requests
+    assert rig.expired == running.jobs
 
 
 def test_retries_run_as_given_and_ahead_of_the_lanes():
@@ -76,30 +76,30 @@ def test_retries_run_as_given_and_ahead_of_the_lanes():
     rig.scheduler.retry([[a]])
     rig.scheduler.retry([[b]], last=True)
     rig.scheduler.retry([[c], [d]])
-    assert [batch.requests for batch in rig.drain()] == [[c], [d], [a], [b], fresh]
+    assert [batch.jobs for batch in rig.drain()] == [[c], [d], [a], [b], fresh]
 
 
 def test_a_retry_has_its_worker_to_itself():
     rig = Rig(depth=2, max_rows=1)
     rig.queue()
     [running] = rig.schedule()
-    suspect = [rig.request()]
+    suspect = [rig.job()]
     rig.scheduler.retry([suspect])
     rig.queue(5)
     assert rig.schedule() == []
     rig.finish(running)
-    assert [batch.requests for batch in rig.schedule()] == [suspect]
+    assert [batch.jobs for batch in rig.schedule()] == [suspect]
     rig.queue()
     assert rig.schedule() == []
 
 
 def test_a_retry_can_be_cancelled_and_can_expire():
     rig = Rig()
-    cancelled, late, fine = rig.request(), rig.request(timeout=0.1), rig.request()
+    cancelled, late, fine = rig.job(), rig.job(timeout=0.1), rig.job()
     rig.scheduler.retry([[cancelled, late, fine]])
     assert rig.scheduler.cancel(cancelled)
     rig.now += 1
-    assert [batch.requests for batch in rig.drain()] == [[fine]]
+    assert [batch.jobs for batch in rig.drain()] == [[fine]]
     assert rig.expired == [late]
 
 
@@ -107,7 +107,7 @@ def test_a_retry_that_no_worker_can_run_holds_up_no_other_model():
     rig = Rig()
     rig.workers = []
     rig.add_model(1, resnet)
-    rig.scheduler.retry([[rig.request(model=1)]])
+    rig.scheduler.retry([[rig.job(model=1)]])
     rig.queue()
     assert [batch.model for batch in rig.drain()] == [0]
 

@@ -41,9 +41,7 @@ class Server(RuleBasedStateMachine):
         may_refuse=st.booleans(),
     )
     def arrive(self, model, key, shapes, timeout, may_refuse):
-        parts = [
-            self.rig.request(timeout, r, 1 if model == 1 else n, key, model) for r, n in shapes
-        ]
+        parts = [self.rig.job(timeout, r, 1 if model == 1 else n, key, model) for r, n in shapes]
         self.seen += parts
         if self.scheduler.admit(parts, self.rig.now, may_refuse) is None:
             self.queued.update(parts)
@@ -54,20 +52,18 @@ class Server(RuleBasedStateMachine):
     def schedule(self, seconds):
         self.rig.now += seconds
         batches, expired = self.scheduler.schedule(self.rig.now)
-        for request in expired:
-            assert request.deadline < inf
-            self.queued.remove(request)
+        for job in expired:
+            assert job.deadline < inf
+            self.queued.remove(job)
         for batch in batches:
-            requests = batch.requests
-            for request in requests:
-                assert request.deadline >= self.rig.now
-                self.queued.remove(request)
-            assert len({(request.model, request.key) for request in requests}) == 1
-            assert batch.rows == sum(request.rows for request in requests)
-            assert batch.length == max(request.length for request in requests)
-            assert len(requests) == 1 or (
-                batch.model != 1 and batch.rows * batch.length <= MAX_UNITS
-            )
+            jobs = batch.jobs
+            for job in jobs:
+                assert job.deadline >= self.rig.now
+                self.queued.remove(job)
+            assert len({(job.model, job.key) for job in jobs}) == 1
+            assert batch.rows == sum(job.rows for job in jobs)
+            assert batch.length == max(job.length for job in jobs)
+            assert len(jobs) == 1 or (batch.model != 1 and batch.rows * batch.length <= MAX_UNITS)
             assert batch.worker not in self.paused
             self.flights[batch.worker].append(batch)
             assert len(self.flights[batch.worker]) <= (2 if batch.model == 0 else 1)
@@ -81,21 +77,21 @@ class Server(RuleBasedStateMachine):
         assert self.scheduler.finish(batch.id, seconds, self.rig.now) is batch
         if seconds is None:
             self.scheduler.shrink(batch)
-            self.scheduler.retry([batch.requests[::2], batch.requests[1::2]], last)
-            self.queued.update(batch.requests)
+            self.scheduler.retry([batch.jobs[::2], batch.jobs[1::2]], last)
+            self.queued.update(batch.jobs)
 
     @rule(back=st.integers(1, 12))
     def cancel(self, back):
-        for request in self.seen[-back:][:2]:
-            assert self.scheduler.cancel(request) == (request in self.queued)
-            self.queued.discard(request)
+        for job in self.seen[-back:][:2]:
+            assert self.scheduler.cancel(job) == (job in self.queued)
+            self.queued.discard(job)
 
     @rule(worker=workers)
     def lose_worker(self, worker):
         lost, self.flights[worker] = self.flights[worker], []
         assert self.scheduler.remove_worker(worker) == lost
-        self.scheduler.retry([batch.requests for batch in lost])
-        self.queued.update(request for batch in lost for request in batch.requests)
+        self.scheduler.retry([batch.jobs for batch in lost])
+        self.queued.update(job for batch in lost for job in batch.jobs)
         self.scheduler.add_worker(worker)
         for model, cost in self.rig.costs.items():
             self.scheduler.place(model, worker, timings(cost, (16, 128)), 2 if model == 0 else 1)
@@ -114,8 +110,8 @@ class Server(RuleBasedStateMachine):
     def counts_agree(self):
         batches = self.flights[0] + self.flights[1]
         for model in range(3):
-            queued = sum(request.model == model for request in self.queued)
-            running = sum(len(batch.requests) for batch in batches if batch.model == model)
+            queued = sum(job.model == model for job in self.queued)
+            running = sum(len(batch.jobs) for batch in batches if batch.model == model)
             assert self.scheduler.queue_depth(model) == queued
             assert self.scheduler.pending(model) == queued + running
 
@@ -158,7 +154,7 @@ def test_no_lane_starves_while_the_others_are_flooded(lanes, timeout):
     for _ in range(len(lanes) ** 2):
         flood()
         [batch] = rig.schedule()
-        if quiet in batch.requests:
+        if quiet in batch.jobs:
             return
         rig.finish(batch)
     raise AssertionError("the quiet lane was never served")

@@ -38,7 +38,7 @@ async def test_bad_requests_get_400_and_all_others_equal_plain_onnx_runtime():
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     (entry,) = Catalogue([MINILM]).read(NAME)
-    plain = onnxruntime.InferenceSession(entry.recipe.path, options, ["CPUExecutionProvider"])
+    plain = onnxruntime.InferenceSession(entry.load_spec.path, options, ["CPUExecutionProvider"])
     for number, (each, response) in enumerate(zip(feeds, responses, strict=True)):
         if number % 10 == 9:
             came = 600 if number % 20 == 9 else VOCABULARY

@@ -2,13 +2,13 @@ import math
 
 import pytest
 
-from app.scheduling.core import Batch, Request
+from app.scheduling.core import Batch, Job
 from app.supervision.watchdog import Watchdog, patience
 from tests.scheduling.rig import Rig
 
 
 def batch(predicted=0.01, deadline=30.0, timed=True):
-    return Batch(0, 1, [Request(1, 0, 1, 1, deadline, None)], 1, 1, predicted, timed)
+    return Batch(0, 1, [Job(1, 0, 1, 1, deadline, None)], 1, 1, predicted, timed)
 
 
 @pytest.mark.parametrize(

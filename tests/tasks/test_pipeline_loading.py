@@ -19,7 +19,7 @@ from app.tasks import prepare
 from app.tasks.pipeline.importing import import_pipeline
 from app.tasks.pipeline.types import Types
 from app.tasks.pipeline.values import from_base64, to_array, to_json
-from workers.findings import Findings
+from workers.ipc.traits import ModelTraits
 
 
 class Holder:
@@ -34,10 +34,10 @@ def write(folder, files):
 
 
 def load(folder, inputs=()):
-    entry = ModelEntry(name="p", task="pipeline", folder=str(folder), recipe=None)
+    entry = ModelEntry(name="p", task="pipeline", folder=str(folder), load_spec=None)
     signature = Signature(inputs={n: Port(name=n, datatype="FP32", shape=(1,)) for n in inputs})
-    findings = Findings(inputs=(), outputs=())
-    return prepare(ServedModel(load=1, entry=entry, findings=findings, signature=signature))
+    traits = ModelTraits(inputs=(), outputs=())
+    return prepare(ServedModel(load_id=1, entry=entry, traits=traits, signature=signature))
 
 
 @pytest.mark.parametrize(

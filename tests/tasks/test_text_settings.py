@@ -15,7 +15,7 @@ from tests.models.layouts import encoder, entry, write
 from tests.models.test_text_tasks import BERT, MODEL, TRANSFORMER, pooled
 from tests.serving import ortserve, serving
 from tests.tasks import saved_settings
-from workers.findings import Findings, TensorSpec
+from workers.ipc.traits import ModelTraits, TensorSpec
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "one", "two", "three", "four", "ask", "tell"]
 TABLE = np.random.default_rng(0).standard_normal((len(WORDS), 8)).astype("f4")
@@ -36,8 +36,8 @@ PROMPTS = {"query": "ask ", "passage": "tell "}
 def text_model_of(folder, inputs):
     found = entry(write(folder, {"model.onnx": encoder(inputs=inputs)}))
     specs = tuple(TensorSpec(name, "INT64", (None, None)) for name in inputs)
-    findings = Findings(inputs=specs, outputs=())
-    return TextModel(ServedModel(load=1, entry=found, findings=findings, signature=Signature()))
+    traits = ModelTraits(inputs=specs, outputs=())
+    return TextModel(ServedModel(load_id=1, entry=found, traits=traits, signature=Signature()))
 
 
 @pytest.mark.parametrize("case", saved_settings.CASES)

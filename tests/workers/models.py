@@ -5,8 +5,8 @@ import onnx.parser
 from huggingface_hub import hf_hub_download
 
 from tests.graphs import save
+from workers.ipc.load_spec import LoadSpec
 from workers.loading import _study, load
-from workers.recipe import Recipe
 from workers.runner import Device, run
 
 CPU = Device("cpu", 1)
@@ -29,14 +29,14 @@ def minilm(file="model.onnx"):
 
 class Loaded:
     def __init__(self, path, **settings):
-        self.recipe = Recipe(name="model", path=str(path), **settings)
-        self.runner, self.findings, self.timings = load(self.recipe, None, CPU)
+        self.load_spec = LoadSpec(name="model", path=str(path), **settings)
+        self.runner, self.traits, self.timings = load(self.load_spec, None, CPU)
 
     def run(self, *feeds):
-        return run(self.runner, feeds, [spec.name for spec in self.findings.outputs])
+        return run(self.runner, feeds, [spec.name for spec in self.traits.outputs])
 
     def finding(self, word):
-        [line] = [line for line in self.findings.report if word in line.question]
+        [line] = [line for line in self.traits.report if word in line.question]
         return line
 
 
@@ -46,9 +46,9 @@ def loaded(folder, model, **settings):
 
 
 def studied(folder, model, device=CPU, **settings):
-    """The file that is served and its findings, without the time that a warm-up takes."""
+    """The file that is served and its traits, without the time that a warm-up takes."""
     path = save(parse(model) if isinstance(model, str) else model, folder / "model.onnx")
-    return _study(Recipe(name="model", path=str(path), **settings), device)[:2]
+    return _study(LoadSpec(name="model", path=str(path), **settings), device)[:2]
 
 
 def floats(*shape, seed=0):

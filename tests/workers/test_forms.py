@@ -7,16 +7,16 @@ from benchmarks.networks import minilm, resnet50
 from tests import graphs
 from workers import forms, trials
 from workers.agreement import relative_error
-from workers.findings import Findings, Padding, TensorSpec
 from workers.gpu import tensorrt
-from workers.recipe import Recipe
+from workers.ipc.load_spec import LoadSpec
+from workers.ipc.traits import ModelTraits, Padding, TensorSpec
 from workers.rewrites import attention_check
 from workers.runner import Device
 from workers.study.samples import make_inputs
 
 CPU, GPU = Device("cpu", 1), Device("cuda", 1)
 NAMES = "input_ids", "attention_mask", "token_type_ids"
-ENCODER = Findings(
+ENCODER = ModelTraits(
     inputs=tuple(TensorSpec(name, "INT64", ("batch", "length")) for name in NAMES),
     outputs=(TensorSpec("last_hidden_state", "FP32", ("batch", "length", 48)),),
     independent_rows=True,
@@ -24,7 +24,7 @@ ENCODER = Findings(
     index_ranges={"input_ids": (-100, 99), "token_type_ids": (0, 1)},
     max_length=512,
 )
-IMAGES = Findings(
+IMAGES = ModelTraits(
     inputs=(TensorSpec("pixel_values", "FP32", ("batch", 3, 32, 32)),),
     outputs=(TensorSpec("logits", "FP32", ("batch", 1000)),),
     independent_rows=True,
@@ -43,8 +43,8 @@ def encoder(tmp_path):
     return str(minilm(tmp_path / "encoder.onnx", layers=1, hidden=48, vocabulary=100))
 
 
-def choose(path, findings=ENCODER, **settings):
-    return trials.choose(path, Recipe(name="m", path=path, **settings), findings, CPU)
+def choose(path, traits=ENCODER, **settings):
+    return trials.choose(path, LoadSpec(name="m", path=path, **settings), traits, CPU)
 
 
 def measure_as(monkeypatch, speedup):
@@ -70,9 +70,9 @@ def test_a_form_that_agrees_is_kept_only_if_it_is_faster(encoder, monkeypatch, s
 )
 def test_a_fused_form_gives_the_plain_answers_for_left_padded_rows(encoder, form, least, most):
     inputs = make_inputs(ENCODER, 3, 20, np.random.default_rng(0), left_padded=True)
-    recipe = Recipe(name="m", path=encoder)
+    load_spec = LoadSpec(name="m", path=encoder)
     plain, fused = (
-        forms.open_form(encoder, recipe, replace(ENCODER, form=name), CPU)
+        forms.open_form(encoder, load_spec, replace(ENCODER, form=name), CPU)
         for name in ("plain", form)
     )
     assert "Attention" in {node.op_type for node in onnx.load(fused._model_path).graph.node}
@@ -111,7 +111,7 @@ def test_fp16_that_overflows_is_refused(tmp_path, monkeypatch):
     measure_as(monkeypatch, 2.0)
     path = str(graphs.save(graphs.scale(1e6), tmp_path / "m.onnx"))
     inputs, outputs = ((TensorSpec(name, "FP32", ("batch", 4)),) for name in "xy")
-    chosen = choose(path, Findings(inputs=inputs, outputs=outputs), precision="fp16")
+    chosen = choose(path, ModelTraits(inputs=inputs, outputs=outputs), precision="fp16")
     assert chosen.form == "plain" and "its answers differ" in chosen.report[-1].reason
 
 
@@ -128,8 +128,8 @@ def test_a_full_disk_costs_the_form_for_this_start_only(encoder, monkeypatch):
 
 
 def test_a_gpu_tries_the_forms_that_suit_the_model(tmp_path, encoder, monkeypatch):
-    def tried(path, findings, **settings):
-        return forms.candidates(path, Recipe(name="m", path=path, **settings), findings, GPU)
+    def tried(path, traits, **settings):
+        return forms.candidates(path, LoadSpec(name="m", path=path, **settings), traits, GPU)
 
     monkeypatch.setattr(tensorrt, "version", lambda: 100000)
     images = str(resnet50(tmp_path / "m.onnx", side=32, width=8))

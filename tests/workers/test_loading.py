@@ -9,8 +9,8 @@ from sklearn.linear_model import LogisticRegression
 from tests.graphs import build, constant, node, save, scale, tensor
 from tests.workers.models import CPU, Loaded, floats, loaded, x_to_y
 from workers.faults import LoadError
+from workers.ipc.load_spec import Reduction
 from workers.loading import load
-from workers.recipe import Reduction
 from workers.runner import run
 
 
@@ -63,9 +63,9 @@ def test_what_cannot_be_served_is_named(tmp_path, text, words):
 def test_an_output_that_is_no_tensor_is_left_out_with_a_warning(tmp_path):
     text = "(float[n] x) => (seq(float[n]) s, float[n] y) { s = SequenceConstruct(x) y = Neg(x) }"
     model = loaded(tmp_path, text)
-    assert [spec.name for spec in model.findings.outputs] == ["y"]
+    assert [spec.name for spec in model.traits.outputs] == ["y"]
     assert model.finding("every output").warning
-    assert model.findings.independent_rows
+    assert model.traits.independent_rows
 
 
 def test_missing_or_short_weights_are_named(tmp_path):
@@ -89,7 +89,7 @@ def test_external_weights_load_through_links_as_in_the_hub_cache(tmp_path, width
         (tmp_path / "snapshot" / name).symlink_to(f"../blobs/{blob}")
     reductions = (Reduction(name="top", source="y", kind="max", keep_source=True),) * reduced
     model = Loaded(tmp_path / "snapshot" / "model.onnx", reductions=reductions)
-    assert model.findings.independent_rows
+    assert model.traits.independent_rows
     x = floats(2, 4)
     np.testing.assert_allclose(model.run({"x": x})[0]["y"], x @ weights, atol=1e-5)
 
@@ -99,10 +99,10 @@ def test_zipmap_becomes_a_tensor_with_its_classes_on_every_worker(tmp_path, labe
     x = floats(30, 4)
     estimator = LogisticRegression().fit(x, labels * 10)
     model = loaded(tmp_path, to_onnx(estimator, x[:1], target_opset=17))
-    _, probabilities = model.findings.outputs
+    _, probabilities = model.traits.outputs
     assert probabilities.classes == tuple(estimator.classes_)
     assert (probabilities.datatype, probabilities.shape) == ("FP32", (None, 3))
-    runner, _, _ = load(model.recipe, model.findings, CPU)
+    runner, _, _ = load(model.load_spec, model.traits, CPU)
     _, answer = run(runner, [{"X": x[:1]}, {"X": x[1:4]}], ["output_label", "output_probability"])
     assert answer["output_label"].tolist() == estimator.predict(x[1:4]).tolist()
     expected = estimator.predict_proba(x[1:4])
@@ -120,7 +120,7 @@ def test_zipmap_becomes_a_tensor_with_its_classes_on_every_worker(tmp_path, labe
 )
 def test_every_kind_of_value_comes_back_alone_and_merged(tmp_path, kind, values):
     model = loaded(tmp_path, f"({kind}[n,2] x) => ({kind}[n,2] y) {{ y = Identity(x) }}")
-    assert model.findings.independent_rows, model.finding("rows independent").reason
+    assert model.traits.independent_rows, model.finding("rows independent").reason
     answers = model.run({"x": values}) + model.run({"x": values[:1]}, {"x": values})[1:]
     for answer in answers:
         assert answer["y"].dtype == values.dtype
@@ -129,7 +129,7 @@ def test_every_kind_of_value_comes_back_alone_and_merged(tmp_path, kind, values)
 
 def test_a_scalar_and_an_unknown_rank_are_told_apart(tmp_path):
     model = loaded(tmp_path, "(float a, float[] b) => (float[] y) { y = Mul(a, b) }")
-    assert [spec.shape for spec in model.findings.inputs] == [(), None]
+    assert [spec.shape for spec in model.traits.inputs] == [(), None]
     for b in (np.array(3, np.float32), floats(2, 1, 3)):
         [answer] = model.run({"a": np.array(2, np.float32), "b": b})
         np.testing.assert_array_equal(answer["y"], 2 * b, strict=True)
@@ -142,8 +142,8 @@ def test_an_optional_input_may_be_left_out(tmp_path):
         "y = If(c) <then_branch = a () => (float[n] p) { e = OptionalGetElement(extra) "
         "p = Add(x, e) }, else_branch = b () => (float[n] q) { q = Identity(x) }> }",
     )
-    assert [spec.optional for spec in model.findings.inputs] == [False, True]
-    assert model.findings.independent_rows, model.finding("rows independent").reason
+    assert [spec.optional for spec in model.traits.inputs] == [False, True]
+    assert model.traits.independent_rows, model.finding("rows independent").reason
     x = np.float32([1, 2])
     assert model.run({"x": x}, {"x": x})[1]["y"].tolist() == [1, 2]
     assert model.run({"x": x, "extra": x}, {"x": x, "extra": -x})[1]["y"].tolist() == [0, 0]

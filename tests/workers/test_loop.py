@@ -7,8 +7,8 @@ import pytest
 
 from tests.workers.test_faults import CUDA_CALL
 from workers.faults import plain_words
-from workers.messages import FromWorker, Load, NotLoaded
-from workers.recipe import Recipe
+from workers.ipc.load_spec import LoadSpec
+from workers.ipc.messages import FromWorker, Load, NotLoaded
 
 # A real loop, in which every load raises the given error. It exits with 0 once its pipe closes.
 WORKER = """
@@ -46,7 +46,7 @@ def test_a_failed_load_is_answered_and_only_a_device_fault_ends_the_worker(
     command = [sys.executable, "-c", WORKER, str(theirs.fileno()), kind, text]
     with subprocess.Popen(command, pass_fds=[theirs.fileno()]) as worker, ours:
         theirs.close()
-        ours.send_bytes(msgspec.msgpack.encode([Load(1, Recipe(name="a", path="a.onnx"), None)]))
+        ours.send_bytes(msgspec.msgpack.encode([Load(1, LoadSpec(name="a", path="a.onnx"), None)]))
         [reply] = msgspec.msgpack.decode(ours.recv_bytes(), type=list[FromWorker])
     assert isinstance(reply, NotLoaded) and words in reply.problem
     assert worker.returncode == status

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from tests.workers.models import DEPENDENT, floats, loaded, x_to_y
-from workers.recipe import Declared
-from workers.runner import Item
+from workers.ipc.load_spec import Declared
+from workers.runner import BatchItem
 
 TWO_WAYS = "(float[n,2] a, float[n,2] b) => (float[n,2] s, float[n,2] d) "
 TWO_WAYS += "{ s = Add(a, b) d = Sub(a, b) }"
@@ -17,7 +17,7 @@ SHOWS_WIDTH = (
 def test_each_item_gets_its_own_rows_of_the_outputs_that_it_wants(tmp_path):
     model = loaded(tmp_path, TWO_WAYS)
     a, b = floats(3, 2), floats(3, 2, seed=1)
-    items = [Item({"a": a[:1], "b": b[:1]}, ["s"]), Item({"b": b[1:], "a": a[1:]}, ["d"])]
+    items = [BatchItem({"a": a[:1], "b": b[:1]}, ["s"]), BatchItem({"b": b[1:], "a": a[1:]}, ["d"])]
     model.runner.start(items)
     assert [list(item.outputs) for item in items] == [["s"], ["d"]]
     np.testing.assert_array_equal(items[0].outputs["s"], (a + b)[:1])

@@ -3,7 +3,7 @@ import pytest
 
 from tests.workers.models import floats, loaded, parse
 from workers.faults import LoadError
-from workers.recipe import Reduction
+from workers.ipc.load_spec import Reduction
 
 X = floats(3, 5, 6)
 # Whole, right-padded, and left-padded with a gap.
@@ -49,7 +49,7 @@ def test_reductions_equal_numpy_in_any_opset(tmp_path, opset):
     for name, (_, expected) in CASES.items():
         np.testing.assert_allclose(answer[name], expected, atol=1e-6, err_msg=name)
     np.testing.assert_array_equal(answer["top_indices"], np.argsort(-X)[..., :2])
-    assert model.findings.independent_rows, model.finding("rows independent").reason
+    assert model.traits.independent_rows, model.finding("rows independent").reason
 
 
 @pytest.mark.parametrize(("kind", "dtype"), [("float16", np.float16), ("int32", np.int32)])
@@ -65,12 +65,12 @@ def test_other_types_reduce_as_numpy_does(tmp_path, kind, dtype):
 @pytest.mark.parametrize(("mask", "pads"), [("mask", True), (None, False)])
 def test_only_a_masked_reduction_over_length_allows_padding(tmp_path, mask, pads):
     model = loaded(tmp_path, source(), reductions=(reduction(kind="last_token", mask=mask),))
-    assert (model.findings.padding is not None) == pads
+    assert (model.traits.padding is not None) == pads
 
 
 def test_the_source_stays_only_on_request(tmp_path):
     model = loaded(tmp_path, source(), reductions=(reduction(kind="max", keep_source=True),))
-    assert [spec.name for spec in model.findings.outputs] == ["y", "r"]
+    assert [spec.name for spec in model.traits.outputs] == ["y", "r"]
 
 
 @pytest.mark.parametrize(

@@ -33,10 +33,10 @@ def count(path, operator):
 
 @pytest.mark.parametrize("name", ENCODERS)
 def test_attention_is_fused_however_it_was_exported(tmp_path, name):
-    path, findings = studied(tmp_path, exported(name))
-    fused = rewrites.fused(path, findings)
+    path, traits = studied(tmp_path, exported(name))
+    fused = rewrites.fused(path, traits)
     assert (count(fused, "Attention"), count(fused, "Softmax")) == (count(path, "Softmax"), 0)
-    feed = make_inputs(findings, 4, 20, np.random.default_rng(0))
+    feed = make_inputs(traits, 4, 20, np.random.default_rng(0))
     mask = feed["attention_mask"]
     mask[1, :6] = mask[2, 3:9] = mask[3] = 0
     assert relative_error(answers(fused, feed), answers(path, feed)) < 1e-3
@@ -72,9 +72,9 @@ def with_window(model, reach):
 
 @pytest.mark.parametrize(("reach", "fused"), [(30, False), (1000, True)])
 def test_a_sliding_window_is_not_taken_for_padding(tmp_path, reach, fused):
-    _, findings = studied(tmp_path, exported("bert-eager-script-4.57"))
+    _, traits = studied(tmp_path, exported("bert-eager-script-4.57"))
     model = with_window(exported("bert-eager-script-4.57"), reach)
-    assert bool(attention_check.confirmed(model, attention.Finder(model.graph), findings)) == fused
+    assert bool(attention_check.confirmed(model, attention.Finder(model.graph), traits)) == fused
 
 
 @pytest.mark.parametrize(
@@ -98,12 +98,12 @@ def test_a_number_from_a_shape_keeps_its_value_on_its_way_to_the_device(body):
 
 def test_weights_that_are_links_as_in_the_hubs_cache_are_rewritten(tmp_path):
     model, blobs, snapshot = exported(ENCODERS[0]), tmp_path / "blobs", tmp_path / "snapshot"
-    plain, findings = studied(tmp_path, model)
+    plain, traits = studied(tmp_path, model)
     save(model, blobs / "model.onnx")
     onnx.save(model, blobs / "model.onnx", save_as_external_data=True, location="weights")
     snapshot.mkdir()
     for file in blobs.iterdir():
         (snapshot / file.name).symlink_to(file)
-    rewritten = rewrites.halved(rewrites.fused(str(snapshot / "model.onnx"), findings))
-    feed = make_inputs(findings, 2, 9, np.random.default_rng(0))
+    rewritten = rewrites.halved(rewrites.fused(str(snapshot / "model.onnx"), traits))
+    feed = make_inputs(traits, 2, 9, np.random.default_rng(0))
     assert 0 < relative_error(answers(rewritten, feed), answers(plain, feed)) < 2e-2

@@ -6,7 +6,7 @@ import pytest
 from tests.graphs import scale
 from tests.workers.models import parse, x_to_y
 from workers.faults import DeviceError, LoadError
-from workers.recipe import Recipe
+from workers.ipc.load_spec import LoadSpec
 from workers.runner import Device
 from workers.sessions import CPU, CUDA, open_session, placement
 from workers.study.outline import Outline
@@ -15,15 +15,15 @@ MODEL = scale(2).SerializeToString()
 
 
 def options(threads, **settings):
-    recipe = Recipe(name="m", path="", **settings)
-    return open_session(MODEL, recipe, Device("cpu", threads)).get_session_options()
+    load_spec = LoadSpec(name="m", path="", **settings)
+    return open_session(MODEL, load_spec, Device("cpu", threads)).get_session_options()
 
 
 def test_a_provider_that_cannot_start_is_an_error_and_never_the_cpu():
     # No machine has this GPU.
     with pytest.raises((DeviceError, LoadError)):
-        recipe, device = Recipe(name="m", path=""), Device("cuda", 1)
-        open_session(MODEL, recipe, device, provider_options={"device_id": "99"})
+        load_spec, device = LoadSpec(name="m", path=""), Device("cuda", 1)
+        open_session(MODEL, load_spec, device, provider_options={"device_id": "99"})
 
 
 @pytest.mark.parametrize(("asked", "given"), [("0", 2), ("1", 1), ("64", 2)])

@@ -14,7 +14,7 @@ from tests import graphs
 from tests.speech import RATE, REFERENCES, samples_of
 from workers import whisper
 from workers.faults import LoadError
-from workers.recipe import Recipe
+from workers.ipc.load_spec import LoadSpec
 from workers.runner import Device, run
 from workers.sessions import open_session
 from workers.whisper.attention import write_lean_encoder
@@ -24,11 +24,11 @@ CPU = Device("cpu", 1)
 ENGLISH, GERMAN = 50259, 50261
 
 
-def recipe_of(repository):
+def load_spec_of(repository):
     for name in ("config.json", "generation_config.json", "tokenizer.json"):
         folder = Path(hf_hub_download(repository, name)).parent
     decoder = hf_hub_download(repository, "onnx/decoder_model_merged.onnx")
-    return Recipe(
+    return LoadSpec(
         name="whisper",
         path=hf_hub_download(repository, "onnx/encoder_model.onnx"),
         runner="whisper",
@@ -41,22 +41,22 @@ def feed(*windows, language=DETECT):
     return {"features": features, "language": np.full(len(windows), language)}
 
 
-def texts(recipe, outputs):
-    tokenizer = Tokenizer.from_file(recipe.companions["folder"] + "/tokenizer.json").compile()
+def texts(load_spec, outputs):
+    tokenizer = Tokenizer.from_file(load_spec.companions["folder"] + "/tokenizer.json").compile()
     return [tokenizer.decode(row).strip() for each in outputs for row in each["tokens"].tolist()]
 
 
 @pytest.fixture(scope="module")
-def recipe():
-    return recipe_of("Xenova/whisper-tiny")
+def load_spec():
+    return load_spec_of("Xenova/whisper-tiny")
 
 
 @pytest.fixture(scope="module")
-def loaded(recipe):
-    return whisper.load(recipe, None, CPU)
+def loaded(load_spec):
+    return whisper.load(load_spec, None, CPU)
 
 
-def test_a_batch_of_eight_gives_each_row_the_references_words(recipe, loaded):
+def test_a_batch_of_eight_gives_each_row_the_references_words(load_spec, loaded):
     names = ["cards-1", "austen-870", "cards-2", "go-forward", "cards-5"]
     noise = np.random.default_rng(0).normal(size=5 * RATE)
     feeds = [
@@ -69,14 +69,14 @@ def test_a_batch_of_eight_gives_each_row_the_references_words(recipe, loaded):
     ]
     outputs = run(loaded[0], feeds, ["tokens", "spoken_language"])
     expected = [REFERENCES["plain"][name] for name in names]
-    assert texts(recipe, outputs) == [*expected, REFERENCES["german"]["austen-880"], "", ""]
+    assert texts(load_spec, outputs) == [*expected, REFERENCES["german"]["austen-880"], "", ""]
     languages = [each["spoken_language"].tolist() for each in outputs[:4]]
     assert languages == [[ENGLISH] * 3, [ENGLISH], [ENGLISH], [GERMAN]]
     assert feeds[0]["language"].tolist() == [DETECT] * 3
 
 
-def test_decoding_stops_where_the_decoder_can_see_no_further(recipe, loaded):
-    vocabulary = read_vocabulary(Path(recipe.companions["folder"]))
+def test_decoding_stops_where_the_decoder_can_see_no_further(load_spec, loaded):
+    vocabulary = read_vocabulary(Path(load_spec.companions["folder"]))
     endless = replace(vocabulary, suppressed=[vocabulary.end])
     runner = type(loaded[0])(loaded[0]._network, endless)
     inputs = feed(samples_of("cards-1")) | {"prompt": np.full(223, 257)}
@@ -85,10 +85,10 @@ def test_decoding_stops_where_the_decoder_can_see_no_further(recipe, loaded):
 
 
 def test_the_scheduler_is_told_of_batches_and_of_long_decodes(loaded):
-    _, findings, (alone, full) = loaded
-    assert findings.measure({"features": (3, 80, 3000), "language": (3,), "prompt": (9,)}) == (3, 1)
-    assert (alone.rows, full.rows, findings.max_units) == (1, 8, 8)
-    assert findings.overrun_seconds > 0
+    _, traits, (alone, full) = loaded
+    assert traits.measure({"features": (3, 80, 3000), "language": (3,), "prompt": (9,)}) == (3, 1)
+    assert (alone.rows, full.rows, traits.max_units) == (1, 8, 8)
+    assert traits.overrun_seconds > 0
 
 
 def test_tensors_that_are_no_language_or_too_long_a_prompt_are_rejected(loaded):
@@ -99,28 +99,30 @@ def test_tensors_that_are_no_language_or_too_long_a_prompt_are_rejected(loaded):
 
 
 def test_an_english_only_model_is_told_no_language():
-    recipe = recipe_of("Xenova/whisper-tiny.en")
-    runner, _, _ = whisper.load(recipe, None, CPU)
+    load_spec = load_spec_of("Xenova/whisper-tiny.en")
+    runner, _, _ = whisper.load(load_spec, None, CPU)
     outputs = run(runner, [feed(samples_of("austen-870"))], ["tokens"])
-    assert texts(recipe, outputs) == [REFERENCES["english-only"]["austen-870"]]
+    assert texts(load_spec, outputs) == [REFERENCES["english-only"]["austen-870"]]
 
 
-def test_the_lean_encoder_agrees_with_the_export(recipe, tmp_path):
-    write_lean_encoder(recipe.path, tmp_path / "lean.onnx")
+def test_the_lean_encoder_agrees_with_the_export(load_spec, tmp_path):
+    write_lean_encoder(load_spec.path, tmp_path / "lean.onnx")
     operators = [node.op_type for node in onnx.load(tmp_path / "lean.onnx").graph.node]
     assert (operators.count("MultiHeadAttention"), operators.count("Softmax")) == (4, 0)
     inputs = {"input_features": feed(samples_of("cards-5"))["features"]}
-    [lean] = open_session(str(tmp_path / "lean.onnx"), recipe, CPU).run(None, inputs)
-    [plain] = open_session(recipe.path, recipe, CPU).run(["last_hidden_state"], inputs)
+    [lean] = open_session(str(tmp_path / "lean.onnx"), load_spec, CPU).run(None, inputs)
+    [plain] = open_session(load_spec.path, load_spec, CPU).run(["last_hidden_state"], inputs)
     np.testing.assert_allclose(lean, plain, atol=1e-3 * np.abs(plain).max())
 
 
-def test_a_wrong_file_is_named(recipe, tmp_path):
+def test_a_wrong_file_is_named(load_spec, tmp_path):
     other = str(graphs.save(graphs.scale(2), tmp_path / "decoder.onnx"))
     with pytest.raises(LoadError, match="must be a merged export"):
-        whisper.load(replace(recipe, companions=recipe.companions | {"decoder": other}), None, CPU)
+        whisper.load(
+            replace(load_spec, companions=load_spec.companions | {"decoder": other}), None, CPU
+        )
 
-    folder = Path(recipe.companions["folder"])
+    folder = Path(load_spec.companions["folder"])
     shutil.copy(folder / "config.json", tmp_path)
     with pytest.raises(LoadError, match=r"needs generation_config\.json"):
         read_vocabulary(tmp_path)
@@ -132,7 +134,7 @@ def test_a_wrong_file_is_named(recipe, tmp_path):
 
 
 @pytest.mark.gpu
-def test_a_gpu_gives_the_references_words(recipe):
-    runner, _, _ = whisper.load(replace(recipe, tf32=False), None, Device("cuda", 1))
+def test_a_gpu_gives_the_references_words(load_spec):
+    runner, _, _ = whisper.load(replace(load_spec, tf32=False), None, Device("cuda", 1))
     outputs = run(runner, [feed(samples_of(name)) for name in REFERENCES["plain"]], ["tokens"])
-    assert texts(recipe, outputs) == list(REFERENCES["plain"].values())
+    assert texts(load_spec, outputs) == list(REFERENCES["plain"].values())

@@ -10,7 +10,6 @@ from time import monotonic
 from typing import Any
 
 from workers.faults import DeviceError, classify, plain_words
-from workers.findings import Timing
 from workers.gpu.buckets import NO_GRAPH, Bucket, BucketTable, run_options
 from workers.gpu.capture import Capturer, TooLarge
 from workers.gpu.card import Card
@@ -18,8 +17,9 @@ from workers.gpu.late_form import LateForm
 from workers.gpu.overlap import DEPTH
 from workers.gpu.shapes import SHORTEST, BatchShape, RowShape, Shapes, step_up
 from workers.gpu.unbound import UnboundRunner
-from workers.logs import log
-from workers.runner import Item, Running
+from workers.ipc.logs import log
+from workers.ipc.traits import Timing
+from workers.runner import BatchItem, Running
 
 # A shape earns its bucket with this many batches.
 RECURRENCES = 3
@@ -58,7 +58,7 @@ class BoundRunner:
         # Each shape costs cuDNN's plans, so there are fewer of them.
         self._coarse = convolves
         options = run_options(NO_GRAPH, wait=True)
-        self._unbound = UnboundRunner(session, shapes.findings, options, convolves)
+        self._unbound = UnboundRunner(session, shapes.traits, options, convolves)
         self._routes: dict[BatchShape, tuple[list[Bucket], _Wanted | None]] = {}
         self._demand: Counter[_Wanted] = Counter()
         self._earned: _Wanted | None = None
@@ -73,7 +73,7 @@ class BoundRunner:
     def timing(self, bucket: Bucket) -> Timing:
         return Timing(bucket.rows, self.shapes.measure(bucket.row), bucket.seconds)
 
-    def start(self, items: Sequence[Item]) -> Running:
+    def start(self, items: Sequence[BatchItem]) -> Running:
         if read := self.shapes.read(items):
             batch, extents = read
             buckets, wanted = self._routes.get(batch) or self._route(batch)
@@ -135,10 +135,10 @@ class BoundRunner:
         return bucket
 
     def most_rows(self, row: RowShape) -> int:
-        findings = self.shapes.findings
-        if not findings.independent_rows:
+        traits = self.shapes.traits
+        if not traits.independent_rows:
             return 1
-        allowed = max(1, findings.max_units // self.shapes.measure(row))
+        allowed = max(1, traits.max_units // self.shapes.measure(row))
         return min(allowed, self._most_rows.get(row, allowed))
 
     def close(self) -> None:

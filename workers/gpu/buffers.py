@@ -12,7 +12,7 @@ import numpy as np
 
 from workers.gpu.pages import Pages
 from workers.gpu.shapes import LENGTH, Template
-from workers.tensors import Array
+from workers.ipc.tensors import Array
 
 # A copy call from Python costs about as much as NumPy takes to move this many bytes.
 SMALL_BYTES = 64 << 10

@@ -18,11 +18,11 @@ from workers.gpu.buffers import Allocation, bytes_for
 from workers.gpu.overlap import DEPTH, Overlap
 from workers.gpu.pages import Pages
 from workers.gpu.shapes import RowShape, Shapes, Template, Unbindable
+from workers.ipc.tensors import Tensors
 from workers.plain import PlainRunner
 from workers.rewrites import mask_lengths
-from workers.runner import Item, run
+from workers.runner import BatchItem, run
 from workers.study.samples import make_values
-from workers.tensors import Tensors
 
 # One set of buffers, of which a model has two.
 MOST_BYTES = 256 << 20
@@ -44,7 +44,7 @@ class Capturer:
         self._shapes = shapes
         self._pages = pages
         self._tolerance = tolerance
-        self._names = [spec.name for spec in shapes.findings.outputs]
+        self._names = [spec.name for spec in shapes.traits.outputs]
         self._allocations: list[Allocation] = []
         self._graph_ids = itertools.count(1)
         self._rng = np.random.default_rng(0)
@@ -89,18 +89,18 @@ class Capturer:
         shapes, inputs = self._shapes, {}
         for spec, tensor in zip(shapes.specs, shapes.inputs(row), strict=True):
             few = tensor.shape(min(rows, _DISTINCT_ROWS), row.length)
-            values = make_values(spec, few, shapes.findings, self._rng)
+            values = make_values(spec, few, shapes.traits, self._rng)
             inputs[spec.name] = np.resize(values, tensor.shape(rows, row.length))
         return inputs
 
     def ordinary_run(self, session: Any, inputs: Tensors) -> Tensors:
-        plain = PlainRunner(session, self._shapes.findings, run_options(NO_GRAPH, wait=True))
+        plain = PlainRunner(session, self._shapes.traits, run_options(NO_GRAPH, wait=True))
         return run(plain, [inputs], self._names)[0]
 
     def run(
         self, bucket: Bucket, inputs: Tensors, wanted: list[str] | None = None, length: int = 0
     ) -> Tensors:
-        item = Item(inputs, self._names if wanted is None else wanted)
+        item = BatchItem(inputs, self._names if wanted is None else wanted)
         self.overlap.start([bucket], [item], [(bucket.rows, length or bucket.row.length)]).finish()
         return item.outputs
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from workers.tensors import Array
+from workers.ipc.tensors import Array
 
 _POISON = 0xFF
 

@@ -14,7 +14,7 @@ from workers.forms import LEAST_SPEEDUP
 from workers.gpu.buckets import Bucket, BucketTable
 from workers.gpu.capture import Capturer
 from workers.gpu.card import Card
-from workers.logs import log
+from workers.ipc.logs import log
 
 # A bucket is worth it once it has run this often.
 USES = 200

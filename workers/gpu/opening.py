@@ -12,14 +12,14 @@ from msgspec.structs import replace
 
 from workers import forms, rewrites
 from workers.faults import DeviceError, LoadError, classify, plain_words
-from workers.findings import Finding, Findings
 from workers.gpu.bound import BoundRunner
 from workers.gpu.capture import Capturer
 from workers.gpu.card import Card
 from workers.gpu.late_form import LateForm
 from workers.gpu.shapes import Shapes, Unbindable
 from workers.gpu.unbound import UnboundRunner
-from workers.recipe import Recipe
+from workers.ipc.load_spec import LoadSpec
+from workers.ipc.traits import Finding, ModelTraits
 from workers.rewrites import graphs, host_values, mask_lengths
 from workers.runner import Device
 from workers.sessions import run_options
@@ -52,18 +52,18 @@ class Opener:
     """One form of one model."""
 
     def __init__(
-        self, path: str, recipe: Recipe, findings: Findings, device: Device, card: Card
+        self, path: str, load_spec: LoadSpec, traits: ModelTraits, device: Device, card: Card
     ) -> None:
-        self._recipe, self._findings, self._device, self._card = recipe, findings, device, card
-        self._file = forms.file_of(path, findings)
+        self._load_spec, self._traits, self._device, self._card = load_spec, traits, device, card
+        self._file = forms.file_of(path, traits)
         self._graph = _read_graph(self._file)
 
     def best(
         self, prepare: Callable[[BoundRunner], object]
     ) -> tuple[BoundRunner | UnboundRunner, Finding]:
         """`prepare` gives a bound runner its first buckets, and raises Unbindable if it cannot."""
-        reasons = ["model.yaml says so"] * (not self._recipe.binding)
-        for with_graphs in (True, False) * self._recipe.binding:
+        reasons = ["model.yaml says so"] * (not self._load_spec.binding)
+        for with_graphs in (True, False) * self._load_spec.binding:
             try:
                 runner = self.bound(prepare, with_graphs)
             except (Unbindable, LoadError) as error:
@@ -77,15 +77,15 @@ class Opener:
         return self.unbound(), Finding(QUESTION, "through run()", reasons[-1])
 
     def unbound(self) -> UnboundRunner:
-        session, options = self._open(self._file, {}), run_options(self._recipe)
-        return UnboundRunner(session, self._findings, options, self._graph.convolves)
+        session, options = self._open(self._file, {}), run_options(self._load_spec)
+        return UnboundRunner(session, self._traits, options, self._graph.convolves)
 
     def bound(self, prepare: Callable[[BoundRunner], object], with_graphs: bool) -> BoundRunner:
         """Raises Unbindable or LoadError."""
-        recipe, shapes = self._recipe, Shapes(self._findings)
+        load_spec, shapes = self._load_spec, Shapes(self._traits)
         self._check_graph(with_graphs)
         file, options = self._file, self._card.api.provider_options(with_graphs)
-        if self._graph.has_host_values and "tensorrt" not in self._findings.form:
+        if self._graph.has_host_values and "tensorrt" not in self._traits.form:
             file = _without_host_copies(file)
         session = self._open(file, options)
         self._check_places(session)
@@ -104,10 +104,10 @@ class Opener:
             # Its graphs belong to the session, and their ids cannot be used again.
             shapes.takes_lengths, session = False, None
             runner = self._prepared(self._open(file, options), shapes, prepare, with_graphs)
-        tries_forms = recipe.forms != "none" and self._device.kind == "cuda"
+        tries_forms = load_spec.forms != "none" and self._device.kind == "cuda"
         if with_graphs and tries_forms and "Conv" in self._graph.operators:
             fused_bias = partial(self._open, file, options | {"fuse_conv_bias": "1"})
-            runner.late_form = LateForm(recipe.name, fused_bias, runner.capturer, self._card)
+            runner.late_form = LateForm(load_spec.name, fused_bias, runner.capturer, self._card)
         return runner
 
     def _prepared(
@@ -117,9 +117,9 @@ class Opener:
         prepare: Callable[[BoundRunner], object],
         with_graphs: bool,
     ) -> BoundRunner:
-        recipe, card = self._recipe, self._card
-        capturer = Capturer(shapes, card.pages, with_graphs, _TOLERANCE[recipe.precision])
-        runner = BoundRunner(recipe.name, session, shapes, capturer, card, self._graph.convolves)
+        load_spec, card = self._load_spec, self._card
+        capturer = Capturer(shapes, card.pages, with_graphs, _TOLERANCE[load_spec.precision])
+        runner = BoundRunner(load_spec.name, session, shapes, capturer, card, self._graph.convolves)
         try:
             prepare(runner)
         except DeviceError:
@@ -133,17 +133,17 @@ class Opener:
         return runner
 
     def _open(self, file: str, options: dict[str, str]) -> Any:
-        return forms.open_file(file, self._recipe, self._findings, self._device, options)
+        return forms.open_file(file, self._load_spec, self._traits, self._device, options)
 
     def _check_graph(self, with_graphs: bool) -> None:
-        findings = self._findings
-        if run_options(self._recipe) is not None:
+        traits = self._traits
+        if run_options(self._load_spec) is not None:
             raise Unbindable("its parameters ask for memory to be given back after each run")
-        if with_graphs and "tensorrt" in findings.form:
+        if with_graphs and "tensorrt" in traits.form:
             raise Unbindable("TensorRT keeps only one graph for a session")
         # Where a graph can be captured, no shape follows the data.
-        for spec in () if with_graphs else findings.outputs:
-            if spec.name not in findings.output_shapes:
+        for spec in () if with_graphs else traits.outputs:
+            if spec.name not in traits.output_shapes:
                 raise Unbindable(
                     f"the shape of output {spec.name!r} does not follow from the inputs'"
                 )
@@ -160,10 +160,10 @@ class Opener:
                 raise Unbindable(f"ONNX Runtime keeps {tensor.name!r} on the CPU")
 
 
-def for_card(findings: Findings, card: Card) -> Findings:
+def for_card(traits: ModelTraits, card: Card) -> ModelTraits:
     """The study allows a batch 4 GiB, which is an eighth of a large card."""
     share = min(1.0, card.api.memory()[1] / (32 << 30))
-    return replace(findings, max_units=max(1, int(findings.max_units * share)))
+    return replace(traits, max_units=max(1, int(traits.max_units * share)))
 
 
 def _without_host_copies(file: str) -> str:

@@ -9,8 +9,8 @@ from typing import TypeAlias
 from workers.gpu.buckets import Bucket
 from workers.gpu.buffers import Share
 from workers.gpu.device_api import DeviceApi
-from workers.runner import Item
-from workers.tensors import Array, Tensors
+from workers.ipc.tensors import Array, Tensors
+from workers.runner import BatchItem
 
 DEPTH = 2
 
@@ -65,7 +65,10 @@ class Overlap:
         self._next = 0
 
     def start(
-        self, buckets: Sequence[Bucket], items: Sequence[Item], extents: Sequence[tuple[int, int]]
+        self,
+        buckets: Sequence[Bucket],
+        items: Sequence[BatchItem],
+        extents: Sequence[tuple[int, int]],
     ) -> BoundBatch:
         """The items' rows fill the buckets in order."""
         answer, requests, first_row = buckets[0].answer, [], 0

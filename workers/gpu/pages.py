@@ -6,9 +6,9 @@ stays locked for the life of the process: its pages must never be handed back to
 
 from collections.abc import Iterator, Sequence
 
-from workers.arena import Arena
 from workers.gpu.device_api import DeviceApi
-from workers.logs import log
+from workers.ipc.arena import Arena
+from workers.ipc.logs import log
 
 PIECE = 16 << 20
 

@@ -11,9 +11,9 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from workers.findings import Findings
-from workers.runner import Item
-from workers.tensors import DTYPES, Array, Shape, Tensors
+from workers.ipc.tensors import DTYPES, Array, Shape, Tensors
+from workers.ipc.traits import ModelTraits
+from workers.runner import BatchItem
 
 ROWS, LENGTH = -1, -2
 SHORTEST = 16
@@ -81,18 +81,18 @@ class Template:
 class Shapes:
     """Reads one model's requests."""
 
-    def __init__(self, findings: Findings) -> None:
+    def __init__(self, traits: ModelTraits) -> None:
         """Raises Unbindable."""
-        self.findings = findings
-        self.specs = [spec for spec in findings.inputs if not spec.optional]
-        self.padding = findings.padding
+        self.traits = traits
+        self.specs = [spec for spec in traits.inputs if not spec.optional]
+        self.padding = traits.padding
         # Whether the session can take lengths for a mask, and does so in its buckets.
         self.takes_lengths = False
         self.template = lru_cache(_REMEMBERED)(Template)
         self._of_arrays = lru_cache(_REMEMBERED)(self._read_arrays)
         self._check()
 
-    def read(self, items: Sequence[Item]) -> tuple[BatchShape, list[tuple[int, int]]] | None:
+    def read(self, items: Sequence[BatchItem]) -> tuple[BatchShape, list[tuple[int, int]]] | None:
         """The batch's shape, and each item's rows and length. None if no bucket could hold it."""
         extents, dimensions, rows, longest = [], None, 0, 0
         for item in items:
@@ -106,7 +106,7 @@ class Shapes:
             rows += extent[0]
             if extent[1] > longest:
                 longest = extent[1]
-        if dimensions is None or (rows > 1 and not self.findings.independent_rows):
+        if dimensions is None or (rows > 1 and not self.traits.independent_rows):
             return None
         extensible = by_length = False
         if padding := self.padding:
@@ -133,10 +133,10 @@ class Shapes:
     def outputs(self, seen: Tensors, row: RowShape, rows: int) -> list[Template]:
         """From the outputs of an ordinary run at that shape. Raises Unbindable."""
         templates = []
-        for spec in self.findings.outputs:
+        for spec in self.traits.outputs:
             dimensions = list(seen[spec.name].shape)
             free = dict.fromkeys(self._length_axes(spec.name), LENGTH)
-            free |= {0: ROWS} if self.findings.independent_rows else {}
+            free |= {0: ROWS} if self.traits.independent_rows else {}
             for axis, kind in free.items():
                 if dimensions[axis : axis + 1] != [rows if kind == ROWS else row.length]:
                     raise Unbindable(f"output {spec.name!r} does not follow the rows and length")
@@ -148,15 +148,15 @@ class Shapes:
 
     def measure(self, row: RowShape) -> int:
         """The length that the scheduler knows such rows by."""
-        return self.findings.measure({t.name: t.shape(1, row.length) for t in self.inputs(row)})[1]
+        return self.traits.measure({t.name: t.shape(1, row.length) for t in self.inputs(row)})[1]
 
     def longest(self) -> int:
-        return self.findings.max_length or LONGEST
+        return self.traits.max_length or LONGEST
 
     def _length_axes(self, output: str) -> tuple[int, ...]:
         return self.padding.output_axes.get(output, ()) if self.padding else ()
 
-    def _suits_lengths(self, item: Item) -> bool:
+    def _suits_lengths(self, item: BatchItem) -> bool:
         """Its kernels give other values at masked positions, so none of those may be asked for."""
         assert self.padding
         mask = item.inputs[self.padding.mask]
@@ -177,7 +177,7 @@ class Shapes:
             shape, dtype, contiguous = given[spec.name]
             if dtype != DTYPES[spec.datatype] or not contiguous or 0 in shape:
                 return None
-            free = {0: ROWS} if self.findings.independent_rows else {}
+            free = {0: ROWS} if self.traits.independent_rows else {}
             if self.padding and spec.name in self.padding.input_axes:
                 free[self.padding.input_axes[spec.name]] = LENGTH
             for axis, kind in free.items():
@@ -187,22 +187,22 @@ class Shapes:
         return tuple(dimensions), (sizes.get(ROWS, 1), sizes.get(LENGTH, 1))
 
     def _check(self) -> None:
-        findings = self.findings
+        traits = self.traits
         if not self.specs:
             raise Unbindable("it has no inputs")
-        if findings.steered:
+        if traits.value_dependent:
             raise Unbindable("its inputs' values set the sizes of its tensors")
-        if findings.sampled:
+        if traits.sampled:
             raise Unbindable("it needs real inputs, so its buckets cannot be checked")
-        for spec in (*self.specs, *findings.outputs):
+        for spec in (*self.specs, *traits.outputs):
             if spec.datatype == "BYTES" or spec.classes is not None:
                 raise Unbindable(f"{spec.name!r} is not a tensor of numbers")
         names = [spec.name for spec in self.specs]
-        if findings.independent_rows and (shared := set(names) & set(findings.shared_inputs)):
+        if traits.independent_rows and (shared := set(names) & set(traits.shared_inputs)):
             raise Unbindable(f"input {min(shared)!r} is a setting that a whole batch shares")
         if self.padding and self.padding.mask not in names:
             raise Unbindable(f"its mask {self.padding.mask!r} is optional")
-        for spec in findings.outputs:
+        for spec in traits.outputs:
             if len(self._length_axes(spec.name)) > 1:
                 raise Unbindable(
                     f"output {spec.name!r} cannot be cut into requests by plain copies"

@@ -15,9 +15,9 @@ import numpy as np
 import onnxruntime
 
 from workers.cache import cached
-from workers.findings import Findings
 from workers.gpu.shapes import Shapes, Unbindable
-from workers.recipe import Recipe
+from workers.ipc.load_spec import LoadSpec
+from workers.ipc.traits import ModelTraits
 from workers.runner import Device
 from workers.sessions import open_session
 from workers.study.samples import free_axes, make_inputs, make_shapes
@@ -42,53 +42,58 @@ def version() -> int | None:
         return None
 
 
-def suits(findings: Findings) -> bool:
+def suits(traits: ModelTraits) -> bool:
     try:
-        specs = Shapes(findings).specs
+        specs = Shapes(traits).specs
     except Unbindable:
         return False
-    varying = [0] * findings.independent_rows
+    varying = [0] * traits.independent_rows
     return all(spec.shape is not None and free_axes(spec) == varying for spec in specs)
 
 
-def profile(findings: Findings) -> dict[str, str]:
+def profile(traits: ModelTraits) -> dict[str, str]:
     """Empty where a name such as `input:0` cannot be written in ONNX Runtime's syntax."""
-    names = [spec.name for spec in findings.inputs if not spec.optional]
-    if not findings.independent_rows or any(":" in name or "," in name for name in names):
+    names = [spec.name for spec in traits.inputs if not spec.optional]
+    if not traits.independent_rows or any(":" in name or "," in name for name in names):
         return {}
-    most, options = _most_rows(findings), {}
+    most, options = _most_rows(traits), {}
     for bound, rows in (("min", 1), ("opt", min(_USUAL_ROWS, most)), ("max", most)):
-        shapes = make_shapes(findings, rows, None)
+        shapes = make_shapes(traits, rows, None)
         listed = (f"{name}:{'x'.join(map(str, shapes[name]))}" for name in names)
         options[f"trt_profile_{bound}_shapes"] = ",".join(listed)
     return options
 
 
-def _most_rows(findings: Findings) -> int:
-    return min(findings.max_units, MOST_ROWS)
+def _most_rows(traits: ModelTraits) -> int:
+    return min(traits.max_units, MOST_ROWS)
 
 
 def open_engine(
-    path: str, recipe: Recipe, findings: Findings, device: Device, stream: str | None, fp16: bool
+    path: str,
+    load_spec: LoadSpec,
+    traits: ModelTraits,
+    device: Device,
+    stream: str | None,
+    fp16: bool,
 ) -> Any:
     from workers.gpu.cuda import device_name
 
-    options = {"trt_fp16_enable": str(fp16), **profile(findings)}
+    options = {"trt_fp16_enable": str(fp16), **profile(traits)}
     # The provider's own cache does not notice a change in any of these.
-    key = options, _most_rows(findings), version(), onnxruntime.__version__, device_name()
+    key = options, _most_rows(traits), version(), onnxruntime.__version__, device_name()
 
     def open_in(folder: Path) -> Any:
         engines = {"trt_engine_cache_enable": "True", "trt_engine_cache_path": str(folder)}
         on_stream = {"user_compute_stream": stream} if stream else {}
         chosen = options | engines | on_stream
-        return open_session(path, recipe, device, provider=PROVIDER, provider_options=chosen)
+        return open_session(path, load_spec, device, provider=PROVIDER, provider_options=chosen)
 
     def build(marker: Path) -> None:
         session = open_in(marker.parent)
-        if findings.independent_rows and not profile(findings):
+        if traits.independent_rows and not profile(traits):
             # With no profile stated, the engine grows to cover the shapes that it has seen.
-            for rows in (_most_rows(findings), 1):
-                session.run(None, make_inputs(findings, rows, None, np.random.default_rng(0)))
+            for rows in (_most_rows(traits), 1):
+                session.run(None, make_inputs(traits, rows, None, np.random.default_rng(0)))
         marker.touch()
 
     return open_in(cached(path, "tensorrt", key, build=build, name="built").parent)

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from workers.findings import Findings
 from workers.gpu.shapes import step_up
+from workers.ipc.traits import ModelTraits
 from workers.plain import PlainRunner
-from workers.runner import Item
+from workers.runner import BatchItem
 
 # ONNX Runtime keeps cuDNN's plans for this many shapes of each convolution.
 _PLANS_KEPT = 8
@@ -33,25 +33,26 @@ class UnboundRunner:
     depth = 1
     buckets: Sequence[tuple[int, int]] = ()
 
-    def __init__(self, session: Any, findings: Findings, options: Any, convolves: bool) -> None:
+    def __init__(self, session: Any, traits: ModelTraits, options: Any, convolves: bool) -> None:
         self.session = session
-        self._findings = findings
-        self._plain = PlainRunner(session, findings, options)
+        self._traits = traits
+        self._plain = PlainRunner(session, traits, options)
         self._convolves = convolves
         self._seen: OrderedDict[object, None] = OrderedDict()
 
-    def start(self, items: Sequence[Item]) -> FinishedBatch:
-        findings, first = self._findings, items[0]
-        batched = [name for name in first.inputs if name not in findings.shared_inputs]
+    def start(self, items: Sequence[BatchItem]) -> FinishedBatch:
+        traits, first = self._traits, items[0]
+        batched = [name for name in first.inputs if name not in traits.shared_inputs]
         # Where a request's inputs differ in their rows, it is alone and runs as it is.
-        regular = (
-            findings.independent_rows and len({first.inputs[n].shape[:1] for n in batched}) == 1
-        )
+        regular = traits.independent_rows and len({first.inputs[n].shape[:1] for n in batched}) == 1
         rows = sum(len(item.inputs[batched[0]]) for item in items) if regular else 0
         if self._convolves and rows and (spare := self._rounded(first, rows) - rows):
             # Every number of rows is a new shape to cuDNN.
             filler = {n: np.resize(a, (spare, *a.shape[1:])) for n, a in first.inputs.items()}
-            items = [*items, Item(first.inputs | {n: filler[n] for n in batched}, first.wanted)]
+            items = [
+                *items,
+                BatchItem(first.inputs | {n: filler[n] for n in batched}, first.wanted),
+            ]
             rows += spare
         self._plain.start(items)
         shapes = max([a.shape[regular:] for a in item.inputs.values()] for item in items)
@@ -61,11 +62,11 @@ class UnboundRunner:
         self._plain.close()
         self.session = None
 
-    def _rounded(self, first: Item, rows: int) -> int:
+    def _rounded(self, first: BatchItem, rows: int) -> int:
         if not all(array.size for array in first.inputs.values()):
             return rows
-        _, length = self._findings.measure({name: a.shape for name, a in first.inputs.items()})
-        return max(rows, min(step_up(rows, coarse=True), self._findings.max_units // length))
+        _, length = self._traits.measure({name: a.shape for name, a in first.inputs.items()})
+        return max(rows, min(step_up(rows, coarse=True), self._traits.max_units // length))
 
     def _is_new(self, shape: object) -> bool:
         new = shape not in self._seen

@@ -7,10 +7,10 @@ from workers.faults import DeviceError, plain_words
 from workers.gpu.bound import BoundRunner
 from workers.gpu.capture import TooLarge
 from workers.gpu.shapes import SHORTEST, RowShape, Shapes, Unbindable
-from workers.logs import log
-from workers.recipe import Recipe
+from workers.ipc.load_spec import LoadSpec
+from workers.ipc.logs import log
+from workers.ipc.tensors import Shape
 from workers.study.samples import make_shapes
-from workers.tensors import Shape
 
 SECONDS = 6.0
 # Larger batches, and the sizes in between, get their buckets from traffic.
@@ -20,17 +20,19 @@ _SLOW_SECONDS = 0.05
 _MOST_BYTES, _SHARE_OF_CARD = 512 << 20, 32
 
 
-def warm_up(runner: BoundRunner, recipe: Recipe) -> None:
+def warm_up(runner: BoundRunner, load_spec: LoadSpec) -> None:
     """Raises Unbindable if no bucket can be made, or one is wrong."""
     shapes = runner.shapes
-    expected = _row_shapes(shapes, expected_shapes(shapes.findings, recipe))
+    expected = _row_shapes(shapes, expected_shapes(shapes.traits, load_spec))
     row_shapes = list(dict.fromkeys(expected + _padded_rows(shapes)))
-    failures = _add_all(runner, row_shapes, promised=len(expected) if recipe.declared.shapes else 0)
-    if recipe.declared.shapes:
+    failures = _add_all(
+        runner, row_shapes, promised=len(expected) if load_spec.declared.shapes else 0
+    )
+    if load_spec.declared.shapes:
         for row in failures.keys() & set(expected):
-            log.warning("%s: one of its `shapes` gets no bucket: %s", recipe.name, failures[row])
+            log.warning("%s: one of its `shapes` gets no bucket: %s", load_spec.name, failures[row])
     if not runner.table:
-        example = _row_shapes(shapes, [make_shapes(shapes.findings, 1, None)])
+        example = _row_shapes(shapes, [make_shapes(shapes.traits, 1, None)])
         failures |= _add_all(runner, example, promised=0)
     if not runner.table:
         raise Unbindable(next(iter(failures.values()), "random inputs cannot run it"))
@@ -66,13 +68,13 @@ def _row_shapes(shapes: Shapes, requests: list[dict[str, Shape]]) -> list[RowSha
 
 
 def _padded_rows(shapes: Shapes) -> list[RowShape]:
-    findings = shapes.findings
-    if not findings.padding:
+    traits = shapes.traits
+    if not traits.padding:
         return []
-    longest = min(shapes.longest(), _MOST_PADDED_UNITS, findings.max_units)
+    longest = min(shapes.longest(), _MOST_PADDED_UNITS, traits.max_units)
     powers = (SHORTEST << shift for shift in range(longest.bit_length()))
     lengths = sorted({longest, *(length for length in powers if length < longest)})
-    return _row_shapes(shapes, [make_shapes(findings, 1, length) for length in lengths])
+    return _row_shapes(shapes, [make_shapes(traits, 1, length) for length in lengths])
 
 
 def _plan(runner: BoundRunner, row_shapes: list[RowShape]) -> list[tuple[RowShape, int]]:

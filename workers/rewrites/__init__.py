@@ -9,17 +9,17 @@ import onnx
 import onnxruntime
 
 from workers.cache import cached
-from workers.findings import Findings
+from workers.ipc.traits import ModelTraits
 from workers.rewrites import attention, attention_check, graphs, host_values, mask_lengths
 
 # Raise it whenever a rewrite changes, so that files made by the old one are left alone.
 REVISION = 2
 
 
-def fused(path: str, findings: Findings) -> str:
-    checked = _checks_every_index(findings)
-    facts = findings.independent_rows, findings.max_length, findings.padding, checked
-    return _rewritten(path, lambda model: _fuse(model, findings), "fused", facts)
+def fused(path: str, traits: ModelTraits) -> str:
+    checked = _checks_every_index(traits)
+    facts = traits.independent_rows, traits.max_length, traits.padding, checked
+    return _rewritten(path, lambda model: _fuse(model, traits), "fused", facts)
 
 
 def halved(path: str) -> str:
@@ -40,30 +40,30 @@ def _rewritten(
     return str(cached(path, "form", key, REVISION, onnxruntime.__version__, build=build))
 
 
-def _fuse(model: onnx.ModelProto, findings: Findings) -> onnx.ModelProto:
+def _fuse(model: onnx.ModelProto, traits: ModelTraits) -> onnx.ModelProto:
     from onnxruntime.transformers.fusion_options import FusionOptions
     from onnxruntime.transformers.optimizer import optimize_by_fusion
 
-    finder, mask = attention.Finder(model.graph), attention_check.mask_of(findings)
-    if blocks := attention_check.confirmed(model, finder, findings):
+    finder, mask = attention.Finder(model.graph), attention_check.mask_of(traits)
+    if blocks := attention_check.confirmed(model, finder, traits):
         attention.replace_blocks(model, finder, blocks, mask)
     options = FusionOptions("bert")
     # The default reduces a mask to its length, which is silently wrong for left-padded rows.
     options.use_raw_attention_mask(True)
     # The fused lookup reads past its tables unless every index is checked at the door.
-    options.enable_embed_layer_norm = _checks_every_index(findings)
+    options.enable_embed_layer_norm = _checks_every_index(traits)
     result = optimize_by_fusion(model, "bert", optimization_options=options)
     result.topological_sort()
     model = result.model
     graphs.import_contrib(model)
-    if findings.padding:
-        mask_lengths.offer_lengths(model, findings.padding.mask)
+    if traits.padding:
+        mask_lengths.offer_lengths(model, traits.padding.mask)
     return model
 
 
-def _checks_every_index(findings: Findings) -> bool:
-    indices = {spec.name for spec in findings.inputs} - {attention_check.mask_of(findings)}
-    return bool(findings.max_length) and indices <= findings.index_ranges.keys()
+def _checks_every_index(traits: ModelTraits) -> bool:
+    indices = {spec.name for spec in traits.inputs} - {attention_check.mask_of(traits)}
+    return bool(traits.max_length) and indices <= traits.index_ranges.keys()
 
 
 def _halve(model: onnx.ModelProto) -> onnx.ModelProto:

@@ -12,8 +12,8 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
+from workers.ipc.tensors import Array
 from workers.rewrites import graphs
-from workers.tensors import Array
 
 # Between a projection and its product, or after a softmax, these may only lay out or scale.
 _LAYOUTS = {"Reshape", "Transpose", "Cast", "Identity", "Dropout"}

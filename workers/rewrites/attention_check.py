@@ -5,14 +5,14 @@ from collections.abc import Iterable
 import numpy as np
 import onnx
 
-from workers.findings import Findings
-from workers.recipe import Recipe
+from workers.ipc.load_spec import LoadSpec
+from workers.ipc.tensors import Array, Tensors
+from workers.ipc.traits import ModelTraits
 from workers.rewrites import graphs
 from workers.rewrites.attention import Block, Finder
 from workers.runner import Device
 from workers.sessions import open_session
 from workers.study.samples import is_mask, make_inputs
-from workers.tensors import Array, Tensors
 
 _SHAPES = ((3, 7), (2, 12))
 _TOLERANCE = 1e-4
@@ -21,25 +21,25 @@ _MASKED = -1e4
 _LOWEST = float(np.finfo(np.float32).min)
 
 
-def mask_of(findings: Findings) -> str | None:
-    masks = [spec.name for spec in findings.inputs if is_mask(spec) and len(spec.shape or ()) == 2]
+def mask_of(traits: ModelTraits) -> str | None:
+    masks = [spec.name for spec in traits.inputs if is_mask(spec) and len(spec.shape or ()) == 2]
     return masks[0] if len(masks) == 1 else None
 
 
-def confirmed(model: onnx.ModelProto, finder: Finder, findings: Findings) -> list[Block]:
-    blocks, mask = list(finder.blocks()), mask_of(findings)
-    if not blocks or not findings.independent_rows:
+def confirmed(model: onnx.ModelProto, finder: Finder, traits: ModelTraits) -> list[Block]:
+    blocks, mask = list(finder.blocks()), mask_of(traits)
+    if not blocks or not traits.independent_rows:
         return []
     rng = np.random.default_rng(0)
-    feeds = [_feed(findings, rows, n if mask else None, mask, rng) for rows, n in _SHAPES]
+    feeds = [_feed(traits, rows, n if mask else None, mask, rng) for rows, n in _SHAPES]
     names = [name for b in blocks for name in (b.source, b.scores, b.result, *b.addends)]
     runs = _evaluate(model, names, feeds)
     blocks = [block for block in blocks if _settle(block, finder, runs, mask)]
     if masks := {block.padding for block in blocks if block.padding}:
         # A sliding window looks like plain padding until a row is longer than the window.
         wide = set()
-        if mask and findings.max_length:
-            feed = _feed(findings, 1, findings.max_length, mask, rng)
+        if mask and traits.max_length:
+            feed = _feed(traits, 1, traits.max_length, mask, rng)
             (run,) = _evaluate(model, masks, [feed])
             wide = {name for name in masks if _masked_value(run[name], run[mask]) is not None}
         blocks = [block for block in blocks if not block.padding or block.padding in wide]
@@ -47,10 +47,10 @@ def confirmed(model: onnx.ModelProto, finder: Finder, findings: Findings) -> lis
 
 
 def _feed(
-    findings: Findings, rows: int, length: int | None, mask: str | None, rng: np.random.Generator
+    traits: ModelTraits, rows: int, length: int | None, mask: str | None, rng: np.random.Generator
 ) -> Tensors:
     """Masks have holes anywhere, and the third row is all masked."""
-    feed = make_inputs(findings, rows, length, rng)
+    feed = make_inputs(traits, rows, length, rng)
     if mask:
         feed[mask][...] = rng.random(feed[mask].shape) < 0.7
         feed[mask][:, 1:3] = 0, 1
@@ -69,7 +69,7 @@ def _evaluate(model: onnx.ModelProto, names: Iterable[str], feeds: list[Tensors]
     part.graph.input.extend(model.graph.input)
     part.graph.initializer.extend(t for t in model.graph.initializer if t.name in needed)
     part.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
-    as_it_is = Recipe(name="", path="", graph_level="none")
+    as_it_is = LoadSpec(name="", path="", graph_level="none")
     session = open_session(part.SerializeToString(), as_it_is, Device("cpu", 1))
     return [feed | dict(zip(names, session.run(names, feed), strict=True)) for feed in feeds]
 

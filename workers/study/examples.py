@@ -6,14 +6,14 @@ from collections.abc import Iterator, Mapping
 
 from msgspec.structs import replace
 
-from workers.findings import Dimension, Findings, TensorSpec
-from workers.recipe import Recipe
+from workers.ipc.load_spec import LoadSpec
+from workers.ipc.tensors import Shape, Tensors
+from workers.ipc.traits import Dimension, ModelTraits, TensorSpec
 from workers.study.outline import Outline
 from workers.study.probe import Overdue, Probe, Rejected, example_of
 from workers.study.proof.claims import Proof, follow_sizes, shapes_at
 from workers.study.proof.values import Mismatch
 from workers.study.samples import SHORT, guess_shape, is_width
-from workers.tensors import Shape, Tensors
 
 # For free dimensions: a short text, then sizes that deep convolutions accept, then the least.
 _SIZES = (SHORT, 64, 224, 3, 2, 1)
@@ -25,22 +25,22 @@ Shapes = dict[str, Shape]
 
 
 def find_example(
-    probe: Probe, outline: Outline, findings: Findings, recipe: Recipe, proof: Proof
+    probe: Probe, outline: Outline, traits: ModelTraits, load_spec: LoadSpec, proof: Proof
 ) -> Tensors:
     """Random inputs that the model runs. Raises Rejected with its first objection."""
     objections: list[Exception] = []
     mismatches: list[Exception] = []
     tried: list[Shapes] = []
-    for shapes in _candidates(outline, findings, recipe, proof):
+    for shapes in _candidates(outline, traits, load_spec, proof):
         if shapes in tried:
             continue
         tried.append(shapes)
         try:
             if outline.convolutions:
                 # A run that fails late still costs a GPU the plans of the convolutions before it.
-                shapes_at(outline, findings, shapes)
-            example = example_of(replace(findings, example_shapes=shapes))
-            probe.alone(findings, example)
+                shapes_at(outline, traits, shapes)
+            example = example_of(replace(traits, example_shapes=shapes))
+            probe.alone(traits, example)
         except Overdue:
             raise
         except Mismatch as mismatch:
@@ -55,42 +55,40 @@ def find_example(
 
 
 def _candidates(
-    outline: Outline, findings: Findings, recipe: Recipe, proof: Proof
+    outline: Outline, traits: ModelTraits, load_spec: LoadSpec, proof: Proof
 ) -> Iterator[Shapes]:
-    required = [spec for spec in findings.inputs if not spec.optional]
+    required = [spec for spec in traits.inputs if not spec.optional]
     # A proof that stopped may not have come to the node that needs a size.
-    needs = (follow_sizes(outline, findings) if proof.objection else proof).needs
-    usual = {spec.name: _guess(spec, findings, needs, SHORT, SHORT) for spec in required}
-    for rows in _stated_rows(required, recipe):
+    needs = (follow_sizes(outline, traits) if proof.objection else proof).needs
+    usual = {spec.name: _guess(spec, traits, needs, SHORT, SHORT) for spec in required}
+    for rows in _stated_rows(required, load_spec):
         yield usual | {s.name: shape for s in required if (shape := _with_row(s, rows.get(s.name)))}
     # A vision transformer runs only at its own size, which is a whole number of patches.
     stride = max(outline.convolutions[0].attribute("strides", [1])) if outline.convolutions else 1
     sides = range(stride, _LARGEST_SIDE + 1, stride) if stride > 1 else ()
     for size in itertools.chain(_SIZES, sides):
         for first in (size, 1):
-            shapes = {spec.name: _guess(spec, findings, needs, first, size) for spec in required}
+            shapes = {spec.name: _guess(spec, traits, needs, first, size) for spec in required}
             # Where values set sizes, 64 small integers already multiply to more than any memory.
             largest = max(map(math.prod, shapes.values()), default=0)
-            if size <= SHORT or not (findings.steered or largest > _MOST_ELEMENTS):
+            if size <= SHORT or not (traits.value_dependent or largest > _MOST_ELEMENTS):
                 yield shapes
 
 
 def _guess(
-    spec: TensorSpec, findings: Findings, needs: Mapping[Dimension, int], first: int, size: int
+    spec: TensorSpec, traits: ModelTraits, needs: Mapping[Dimension, int], first: int, size: int
 ) -> Shape:
     """`first` is for a first dimension whose name suggests that it does not count rows."""
-    shape = guess_shape(
-        spec, first if spec.shape and is_width(spec.shape[0], findings) else 1, size
-    )
+    shape = guess_shape(spec, first if spec.shape and is_width(spec.shape[0], traits) else 1, size)
     return tuple(needs.get((spec.name, axis), n) for axis, n in enumerate(shape))
 
 
-def _stated_rows(required: list[TensorSpec], recipe: Recipe) -> Iterator[Mapping[str, Shape]]:
-    stated = recipe.declared.shapes
+def _stated_rows(required: list[TensorSpec], load_spec: LoadSpec) -> Iterator[Mapping[str, Shape]]:
+    stated = load_spec.declared.shapes
     for rows in zip(*stated.values(), strict=False):
         yield dict(zip(stated, rows, strict=True))
-    if recipe.image_shape:
-        channels, height, width = recipe.image_shape
+    if load_spec.image_shape:
+        channels, height, width = load_spec.image_shape
         for row in (channels, height, width), (height, width, channels):
             if fitting := {spec.name: row for spec in required if _with_row(spec, row)}:
                 yield fitting

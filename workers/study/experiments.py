@@ -9,11 +9,11 @@ import numpy as np
 from msgspec.structs import replace
 from onnx import TensorProto
 
-from workers.findings import Findings, Padding
+from workers.ipc.tensors import Array, Tensors
+from workers.ipc.traits import ModelTraits, Padding
 from workers.plain import pad
 from workers.study.probe import Probe, Rejected, take_rows
 from workers.study.samples import is_mask, make_inputs
-from workers.tensors import Array, Tensors
 
 # A leak must stand out from rounding, which follows the narrowest type that the graph computes in.
 _TOLERANCE = 1e-3
@@ -39,16 +39,16 @@ def tolerance_for(elements: Set[int]) -> float:
 
 
 def compare_rows(
-    probe: Probe, findings: Findings, example: Tensors, tolerance: float
+    probe: Probe, traits: ModelTraits, example: Tensors, tolerance: float
 ) -> str | None:
     """How rows run together differ from the same rows alone, or None where they agree."""
     rng = np.random.default_rng(1)
-    count = min(len(a) for name, a in example.items() if name not in findings.shared_inputs)
-    fresh = [take_rows(findings, example, [row % count]) for row in range(len(_SCALES))]
-    if not findings.sampled and not findings.steered:
-        fresh[1:] = [make_inputs(findings, 1, None, rng) for _ in fresh[1:]]
+    count = min(len(a) for name, a in example.items() if name not in traits.shared_inputs)
+    fresh = [take_rows(traits, example, [row % count]) for row in range(len(_SCALES))]
+    if not traits.sampled and not traits.value_dependent:
+        fresh[1:] = [make_inputs(traits, 1, None, rng) for _ in fresh[1:]]
     start = time.perf_counter()
-    trials = _trials(probe, findings, fresh, example)
+    trials = _trials(probe, traits, fresh, example)
     if not trials:
         return "it accepts no single row"
     batches = [trials * (2 if len(trials) == 1 else 1)]
@@ -56,15 +56,15 @@ def compare_rows(
         batches.append([trials[-1], trials[0]])
         if time.perf_counter() - start < _QUICK_SECONDS * len(fresh):
             batches.append([trials[i] for i in rng.integers(len(trials), size=_LARGE_BATCH)])
-    return next(filter(None, (_compare(probe, findings, b, tolerance) for b in batches)), None)
+    return next(filter(None, (_compare(probe, traits, b, tolerance) for b in batches)), None)
 
 
 def compare_padded(
-    probe: Probe, findings: Findings, padding: Padding, example: Tensors, tolerance: float
+    probe: Probe, traits: ModelTraits, padding: Padding, example: Tensors, tolerance: float
 ) -> tuple[Padding | None, str | None]:
     """The padding with its output axes, where they can be found, and how it changes answers."""
-    findings = replace(findings, padding=padding)
-    trials = _trials(probe, findings, _feeds(probe, findings, padding, example), example)
+    traits = replace(traits, padding=padding)
+    trials = _trials(probe, traits, _feeds(probe, traits, padding, example), example)
     lengths = [padding.length(trial.inputs) for trial in trials]
     if len(set(lengths)) < 2:
         return None, "it accepts too few lengths to try"
@@ -77,25 +77,23 @@ def compare_padded(
         if axes := tuple(axis for axis, size in enumerate(sizes) if size == lengths):
             output_axes[name] = axes
     watching = replace(padding, output_axes=output_axes)
-    findings = replace(findings, padding=watching)
-    harm = _compare(probe, findings, trials, tolerance)
+    traits = replace(traits, padding=watching)
+    harm = _compare(probe, traits, trials, tolerance)
     if not probe.shapes_are_costly:
-        harm = harm or _compare(probe, findings, trials[:2], tolerance)
-        harm = harm or _compare_far(probe, findings, watching, trials[0], tolerance)
-    served = {s.name: output_axes[s.name] for s in findings.outputs if s.name in output_axes}
+        harm = harm or _compare(probe, traits, trials[:2], tolerance)
+        harm = harm or _compare_far(probe, traits, watching, trials[0], tolerance)
+    served = {s.name: output_axes[s.name] for s in traits.outputs if s.name in output_axes}
     return replace(padding, output_axes=served), harm
 
 
-def _feeds(probe: Probe, findings: Findings, padding: Padding, example: Tensors) -> list[Tensors]:
-    lengths = [min(n, findings.max_length or n) for n in _LENGTHS]
+def _feeds(probe: Probe, traits: ModelTraits, padding: Padding, example: Tensors) -> list[Tensors]:
+    lengths = [min(n, traits.max_length or n) for n in _LENGTHS]
     if probe.shapes_are_costly:
         own = padding.length(example)
         lengths = [own // 2 or 2, own, own]
-    rng, row = np.random.default_rng(2), take_rows(findings, example, [0])
+    rng, row = np.random.default_rng(2), take_rows(traits, example, [0])
     feeds = [
-        _resized(row, padding, length)
-        if findings.sampled
-        else make_inputs(findings, 1, length, rng)
+        _resized(row, padding, length) if traits.sampled else make_inputs(traits, 1, length, rng)
         for length in lengths
     ]
     # One request comes with holes in its own mask.
@@ -104,13 +102,13 @@ def _feeds(probe: Probe, findings: Findings, padding: Padding, example: Tensors)
 
 
 def _compare_far(
-    probe: Probe, findings: Findings, padding: Padding, trial: Trial, tolerance: float
+    probe: Probe, traits: ModelTraits, padding: Padding, trial: Trial, tolerance: float
 ) -> str | None:
-    own, far = padding.length(trial.inputs), min(_FAR, findings.max_length or _FAR)
+    own, far = padding.length(trial.inputs), min(_FAR, traits.max_length or _FAR)
     axes = {name: axis for name, axis in padding.input_axes.items() if name in trial.inputs}
     padded = {name: pad([trial.inputs[name]], axis, far, 1) for name, axis in axes.items()}
     try:
-        [answer] = probe.together(findings, [trial.inputs | padded])
+        [answer] = probe.together(traits, [trial.inputs | padded])
     except Rejected:
         # Then no request is that long, and none is padded so far.
         return None
@@ -130,17 +128,17 @@ def _resized(row: Tensors, padding: Padding, length: int) -> Tensors:
     return resized
 
 
-def _trials(probe: Probe, findings: Findings, feeds: list[Tensors], base: Tensors) -> list[Trial]:
+def _trials(probe: Probe, traits: ModelTraits, feeds: list[Tensors], base: Tensors) -> list[Trial]:
     """Each feed at its own magnitude, with its answer. Those that the model rejects are dropped."""
-    shared = {name: base[name] for name in findings.shared_inputs if name in base}
-    fixed = {*findings.index_ranges, *(spec.name for spec in findings.inputs if is_mask(spec))}
+    shared = {name: base[name] for name in traits.shared_inputs if name in base}
+    fixed = {*traits.index_ranges, *(spec.name for spec in traits.inputs if is_mask(spec))}
     trials = []
     for index, feed in enumerate(feeds):
-        scale = 1 if findings.steered else _SCALES[index % len(_SCALES)]
+        scale = 1 if traits.value_dependent else _SCALES[index % len(_SCALES)]
         scaled = {name: a if name in fixed else _scaled(a, scale) for name, a in feed.items()}
         for inputs in (scaled | shared, feed | shared):
             with contextlib.suppress(Rejected):
-                trials.append(Trial(inputs, probe.alone(findings, inputs)))
+                trials.append(Trial(inputs, probe.alone(traits, inputs)))
                 break
     return trials
 
@@ -153,9 +151,11 @@ def _scaled(array: Array, scale: float) -> Array:
         return np.asarray(-abs(wide) if scale < 0 else wide * scale).astype(array.dtype)
 
 
-def _compare(probe: Probe, findings: Findings, trials: list[Trial], tolerance: float) -> str | None:
+def _compare(
+    probe: Probe, traits: ModelTraits, trials: list[Trial], tolerance: float
+) -> str | None:
     try:
-        answers = probe.together(findings, [trial.inputs for trial in trials])
+        answers = probe.together(traits, [trial.inputs for trial in trials])
     except Rejected as objection:
         return f"{len(trials)} requests that run alone fail together ({objection})"
     for name in trials[0].alone:

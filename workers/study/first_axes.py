@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 
 import onnx
 
-from workers.findings import Findings, TensorSpec
+from workers.ipc.tensors import Shape
+from workers.ipc.traits import ModelTraits, TensorSpec
 from workers.study.outline import Node, Outline
-from workers.tensors import Shape
 
 # The shapes that went in and came out.
 Run = tuple[Mapping[str, Shape], Mapping[str, Shape]]
@@ -27,32 +27,30 @@ _SIZING_INPUTS = {
 _SCATTERS = ("Scatter", "ScatterElements", "ScatterND")
 
 
-def whole_outputs(outline: Outline, findings: Findings, runs: Sequence[Run]) -> tuple[str, ...]:
+def whole_outputs(outline: Outline, traits: ModelTraits, runs: Sequence[Run]) -> tuple[str, ...]:
     """Outputs whose first axis is free, and neither always 1 nor always an input's first axis."""
-    free = [s for s in findings.outputs if s.shape is None or _starts_free(s)]
-    if findings.independent_rows or not free:
+    free = [s for s in traits.outputs if s.shape is None or _starts_free(s)]
+    if traits.independent_rows or not free:
         return ()
     # Random inputs may well give one detection each, so runs cannot clear these.
     doubtful = _sized_by_values(outline) & {spec.name for spec in free}
     if doubtful:
         doubtful -= _inferred_to_have_rows(outline.model)
-    return tuple(s.name for s in free if s.name in doubtful or not _had_rows(s, findings, runs))
+    return tuple(s.name for s in free if s.name in doubtful or not _had_rows(s, traits, runs))
 
 
 def _starts_free(spec: TensorSpec) -> bool:
     return bool(spec.shape) and not isinstance((spec.shape or ())[0], int)
 
 
-def _had_rows(output: TensorSpec, findings: Findings, runs: Sequence[Run]) -> bool:
+def _had_rows(output: TensorSpec, traits: ModelTraits, runs: Sequence[Run]) -> bool:
     if not runs:
         # With no evidence, a name is a hint that the axis does not follow a length instead.
-        lengths = [
-            d for s in findings.inputs for d in (s.shape or ())[1:] if not isinstance(d, int)
-        ]
-        firsts = {spec.shape[0] for spec in findings.inputs if spec.shape}
+        lengths = [d for s in traits.inputs for d in (s.shape or ())[1:] if not isinstance(d, int)]
+        firsts = {spec.shape[0] for spec in traits.inputs if spec.shape}
         return not lengths or (output.shape or (None,))[0] in firsts - {None, *lengths}
     sizes = [outputs[output.name][:1] for _, outputs in runs]
-    sources = ([inputs.get(spec.name, ())[:1] for inputs, _ in runs] for spec in findings.inputs)
+    sources = ([inputs.get(spec.name, ())[:1] for inputs, _ in runs] for spec in traits.inputs)
     return set(sizes) == {(1,)} or sizes in sources
 
 

@@ -7,8 +7,9 @@ import onnxruntime as ort
 from msgspec.structs import replace
 
 from workers.faults import LoadError
-from workers.findings import Finding, Findings, Padding, TensorSpec
-from workers.recipe import Recipe
+from workers.ipc.load_spec import LoadSpec
+from workers.ipc.tensors import Tensors
+from workers.ipc.traits import Finding, ModelTraits, Padding, TensorSpec
 from workers.runner import Device
 from workers.study import experiments, layouts, limits, verdicts, watching
 from workers.study.examples import find_example
@@ -17,7 +18,6 @@ from workers.study.outline import Outline
 from workers.study.probe import Probe, Rejected, read_sample, shapes_of
 from workers.study.proof.claims import Proof, follow_sizes
 from workers.study.samples import free_axes
-from workers.tensors import Tensors
 
 ROWS = "Are rows independent?"
 PADDING = "Is padding harmless?"
@@ -46,12 +46,12 @@ def study(
     path: str,
     session: ort.InferenceSession,
     outline: Outline,
-    signature: Findings,
-    recipe: Recipe,
+    signature: ModelTraits,
+    load_spec: LoadSpec,
     device: Device,
-) -> Findings:
+) -> ModelTraits:
     probe = Probe(session, shapes_are_costly=device.kind == "cuda" and bool(outline.convolutions))
-    return _Inquiry(path, probe, outline, signature, recipe, device).answer_all()
+    return _Inquiry(path, probe, outline, signature, load_spec, device).answer_all()
 
 
 class _Inquiry:
@@ -60,21 +60,21 @@ class _Inquiry:
         path: str,
         probe: Probe,
         outline: Outline,
-        signature: Findings,
-        recipe: Recipe,
+        signature: ModelTraits,
+        load_spec: LoadSpec,
         device: Device,
     ) -> None:
         self._path, self._probe, self._outline = path, probe, outline
-        self._recipe, self._declared, self._device = recipe, recipe.declared, device
+        self._load_spec, self._declared, self._device = load_spec, load_spec.declared, device
         self._found = signature
         self._tolerance = experiments.tolerance_for(outline.elements)
         # The proof of all that is done with requests, unless some of that is only declared.
         self._proof: Proof | None = None
 
-    def answer_all(self) -> Findings:
+    def answer_all(self) -> ModelTraits:
         self._learn(
             sampled=self._declared.sample is not None,
-            steered=limits.is_steered(self._outline),
+            value_dependent=limits.is_value_dependent(self._outline),
             index_ranges=limits.index_ranges(self._outline, self._found),
             shared_inputs=tuple(s.name for s in self._found.inputs if not self._may_have_rows(s)),
         )
@@ -108,7 +108,7 @@ class _Inquiry:
 
     def _find_example(self, proof: Proof) -> Tensors:
         if self._declared.sample is None:
-            example = find_example(self._probe, self._outline, self._found, self._recipe, proof)
+            example = find_example(self._probe, self._outline, self._found, self._load_spec, proof)
         else:
             example = read_sample(self._declared.sample, self._found)
             try:
@@ -149,7 +149,7 @@ class _Inquiry:
         if mixing is None:
             scores = watching.scores(self._outline, self._found, proof)
             self._probe = watching.watching(
-                self._probe, self._path, scores, self._recipe, self._device
+                self._probe, self._path, scores, self._load_spec, self._device
             )
             merging = replace(self._found, independent_rows=True)
             mixing = experiments.compare_rows(self._probe, merging, example, self._tolerance)
@@ -174,7 +174,7 @@ class _Inquiry:
             self._say(MEMORY, f"{units:,} rows x length", "from the size of its largest tensor")
         else:
             self._learn(shared_inputs=(), size_rules=())
-        if not (self._found.steered or self._found.padding):
+        if not (self._found.value_dependent or self._found.padding):
             self._vary_sizes(example)
         proof = self._proof or follow_sizes(outline, self._found)
         shapes = limits.output_shapes(outline, self._found, proof, self._probe.seen)

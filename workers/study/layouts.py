@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import TypeVar
 
-from workers.findings import Dimension, Findings, Padding, SizeRule, TensorSpec
+from workers.ipc.traits import Dimension, ModelTraits, Padding, SizeRule, TensorSpec
 from workers.study.samples import free_axes, is_mask, is_width
 
 _MOST_CHOICES = 10
@@ -22,14 +22,14 @@ def _distinct(choices: Iterable[T]) -> list[T]:
     return kept
 
 
-def batched(findings: Findings) -> list[TensorSpec]:
-    return [spec for spec in findings.inputs if spec.name not in findings.shared_inputs]
+def batched(traits: ModelTraits) -> list[TensorSpec]:
+    return [spec for spec in traits.inputs if spec.name not in traits.shared_inputs]
 
 
-def shared_inputs(findings: Findings) -> list[tuple[str, ...]]:
+def shared_inputs(traits: ModelTraits) -> list[tuple[str, ...]]:
     """Not every free first dimension counts rows: x[batch, n] may come with weights[n]."""
-    firsts = {spec.name: (spec.shape or (None,))[0] for spec in batched(findings)}
-    widths = {name for name, first in firsts.items() if is_width(first, findings)}
+    firsts = {spec.name: (spec.shape or (None,))[0] for spec in batched(traits)}
+    widths = {name for name, first in firsts.items() if is_width(first, traits)}
     leading = next((first for name, first in firsts.items() if name not in widths), None)
     choices = [
         widths,
@@ -39,20 +39,20 @@ def shared_inputs(findings: Findings) -> list[tuple[str, ...]]:
         *(firsts.keys() - {name} for name in firsts),
     ]
     return _distinct(
-        (*findings.shared_inputs, *(name for name in firsts if name in choice))
+        (*traits.shared_inputs, *(name for name in firsts if name in choice))
         for choice in choices
         if len(choice) < len(firsts)
     )
 
 
-def size_rules(findings: Findings) -> list[tuple[SizeRule, ...]]:
+def size_rules(traits: ModelTraits) -> list[tuple[SizeRule, ...]]:
     """No rule at all; then sizes that are equal; then a mask as long as the ids and a cache."""
-    specs = {spec.name: spec for spec in findings.inputs if not spec.optional}
+    specs = {spec.name: spec for spec in traits.inputs if not spec.optional}
     free = [
         (name, axis)
         for name, spec in specs.items()
         for axis in free_axes(spec)
-        if axis or name in findings.shared_inputs
+        if axis or name in traits.shared_inputs
     ]
 
     def tied(key: Callable[[TensorSpec, int], Hashable], among: list[Dimension]) -> list[SizeRule]:
@@ -74,9 +74,9 @@ def size_rules(findings: Findings) -> list[tuple[SizeRule, ...]]:
     return _distinct(map(tuple, choices))
 
 
-def paddings(findings: Findings, *, maskless: bool) -> list[Padding]:
+def paddings(traits: ModelTraits, *, maskless: bool) -> list[Padding]:
     """For each mask, the axes that might be lengthened with it."""
-    specs = batched(findings)
+    specs = batched(traits)
     free = {spec.name: [axis for axis in free_axes(spec) if axis > 0] for spec in specs}
     masks = [s for s in specs if is_mask(s) and free[s.name] == [1] and len(s.shape or ()) == 2]
     leaders = masks or [spec for spec in specs if maskless and free[spec.name]][:1]

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from onnx import TensorProto
 
-from workers.findings import Dimension, Findings, TensorSpec
+from workers.ipc.tensors import Shape
+from workers.ipc.traits import Dimension, ModelTraits, TensorSpec
 from workers.runner import Device
 from workers.study.first_axes import Run
 from workers.study.outline import Node, Outline
@@ -15,7 +16,6 @@ from workers.study.proof.claims import Proof, shapes_at
 from workers.study.proof.step import Limit
 from workers.study.proof.values import Mismatch, Value
 from workers.study.samples import free_axes, make_shapes
-from workers.tensors import Shape
 
 _RESHAPES = {"Reshape", "Flatten", "Squeeze", "Unsqueeze"}
 # Inputs whose values set the size of a result, or a number of turns.
@@ -44,7 +44,7 @@ _LIVE_TENSORS = 4
 _USUAL_LENGTH = 512
 
 
-def is_steered(outline: Outline) -> bool:
+def is_value_dependent(outline: Outline) -> bool:
     """Whether an input's values decide how much time or memory a run takes."""
     for node in outline.nodes:
         names = [node.input(index) for index in _STEERING_INPUTS.get(node.operator, ())]
@@ -55,10 +55,10 @@ def is_steered(outline: Outline) -> bool:
     return False
 
 
-def index_ranges(outline: Outline, findings: Findings) -> dict[str, tuple[int, int]]:
+def index_ranges(outline: Outline, traits: ModelTraits) -> dict[str, tuple[int, int]]:
     """The values allowed in each input of which every element indexes a constant table."""
-    tables = _tables(outline, findings)
-    origins = {spec.name: {spec.name} for spec in findings.inputs if "INT" in spec.datatype}
+    tables = _tables(outline, traits)
+    origins = {spec.name: {spec.name} for spec in traits.inputs if "INT" in spec.datatype}
     ranges: dict[str, tuple[int, int]] = {}
     for node in outline.nodes:
         if node.nested:
@@ -74,35 +74,35 @@ def index_ranges(outline: Outline, findings: Findings) -> dict[str, tuple[int, i
     return ranges
 
 
-def position_limit(outline: Outline, findings: Findings, tables: Iterable[Limit]) -> Limit | None:
+def position_limit(outline: Outline, traits: ModelTraits, tables: Iterable[Limit]) -> Limit | None:
     """The shortest table of positions, if a longer row fails, which no run on CUDA would show."""
     limit = min(tables, key=lambda table: (table.length, not table.fails), default=None)
     if limit is None or limit.fails:
         return limit
     try:
-        shapes_at(outline, findings, make_shapes(findings, 1, limit.length + 1))
+        shapes_at(outline, traits, make_shapes(traits, 1, limit.length + 1))
     except Mismatch:
         return limit
     return None
 
 
-def max_units(outline: Outline, findings: Findings, device: Device) -> int:
+def max_units(outline: Outline, traits: ModelTraits, device: Device) -> int:
     """The rows x length whose tensors fit the budget."""
     # Attention grows with the square of the length, so a long row is followed where one runs.
-    _, own = findings.measure(findings.example_shapes)
-    long = min(findings.max_length or _USUAL_LENGTH, 4 * _USUAL_LENGTH)
+    _, own = traits.measure(traits.example_shapes)
+    long = min(traits.max_length or _USUAL_LENGTH, 4 * _USUAL_LENGTH)
     largest = 1.0
     for length in (long, None) if long > own else (None,):
         with contextlib.suppress(Mismatch):
-            given = make_shapes(findings, 1, length)
-            shapes = shapes_at(outline, findings, given)
+            given = make_shapes(traits, 1, length)
+            shapes = shapes_at(outline, traits, given)
             counts = (math.prod(shapes[name]) for name in outline.from_inputs & shapes.keys())
-            largest = max(largest, max(counts, default=0) / findings.measure(given)[1])
+            largest = max(largest, max(counts, default=0) / traits.measure(given)[1])
             break
     fitting = _BATCH_BYTES[device.kind] / (_LIVE_TENSORS * largest * np.float32().itemsize)
     # An image's length is all its pixels, of which the usual cap would allow only a few rows.
-    has_area = not findings.padding and any(len(free_axes(s)) > 2 for s in findings.inputs)
-    return max(1, int(fitting) if has_area else min(int(fitting), findings.max_units))
+    has_area = not traits.padding and any(len(free_axes(s)) > 2 for s in traits.inputs)
+    return max(1, int(fitting) if has_area else min(int(fitting), traits.max_units))
 
 
 def sized_by_values(outline: Outline) -> bool:
@@ -118,19 +118,19 @@ def sized_by_values(outline: Outline) -> bool:
 
 
 def output_shapes(
-    outline: Outline, findings: Findings, proof: Proof, runs: Sequence[Run]
+    outline: Outline, traits: ModelTraits, proof: Proof, runs: Sequence[Run]
 ) -> dict[str, tuple[int | Dimension, ...]]:
     """Each output whose dimensions are fixed or an input's, by the graph and in every run."""
     sources = {size: dimension for dimension, size in reversed(list(proof.dimensions.items()))}
-    first = int(findings.independent_rows)
-    leader = next((s.name for s in findings.inputs if s.name not in findings.shared_inputs), "")
+    first = int(traits.independent_rows)
+    leader = next((s.name for s in traits.inputs if s.name not in traits.shared_inputs), "")
     # With nothing free but the rows, one run shows the shapes that the graph does not.
     settled = (
-        all(spec.shape is not None for spec in findings.inputs)
+        all(spec.shape is not None for spec in traits.inputs)
         and all(
-            axis < first and name not in findings.shared_inputs for name, axis in proof.dimensions
+            axis < first and name not in traits.shared_inputs for name, axis in proof.dimensions
         )
-        and not (findings.steered or sized_by_values(outline))
+        and not (traits.value_dependent or sized_by_values(outline))
     )
 
     def rule(spec: TensorSpec) -> tuple[int | Dimension, ...] | None:
@@ -148,13 +148,13 @@ def output_shapes(
             for inputs, outputs in runs
         )
 
-    rules = {spec.name: rule(spec) for spec in findings.outputs if spec.datatype != "BYTES"}
+    rules = {spec.name: rule(spec) for spec in traits.outputs if spec.datatype != "BYTES"}
     return {name: dims for name, dims in rules.items() if dims is not None and held(name, dims)}
 
 
-def _tables(outline: Outline, findings: Findings) -> dict[str, Shape]:
+def _tables(outline: Outline, traits: ModelTraits) -> dict[str, Shape]:
     """The constants that no request can replace."""
-    inputs = {spec.name for spec in findings.inputs}
+    inputs = {spec.name for spec in traits.inputs}
     tables = {name: shape for name, shape in outline.constants.items() if name not in inputs}
     for node in outline.nodes:
         if node.operator in _KEEP_TABLES and node.inputs[0] in tables:

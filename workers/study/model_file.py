@@ -9,7 +9,7 @@ from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
 from workers.cache import cached
 from workers.faults import LoadError
-from workers.recipe import Recipe
+from workers.ipc.load_spec import LoadSpec
 from workers.reductions import append_reductions, standard_opset
 from workers.study.signature import Classes
 
@@ -36,23 +36,23 @@ def read_model(path: str) -> onnx.ModelProto:
     return model
 
 
-def served_path(recipe: Recipe, has_maps: bool) -> str:
+def served_path(load_spec: LoadSpec, has_maps: bool) -> str:
     """The file to open: the user's own, or a copy with reductions added and maps removed."""
-    if not recipe.reductions and not has_maps:
-        return recipe.path
+    if not load_spec.reductions and not has_maps:
+        return load_spec.path
 
     def build(target: Path) -> None:
-        model = read_model(recipe.path)
+        model = read_model(load_spec.path)
         standard_opset(model)
         _unzip_maps(model.graph)
-        model = append_reductions(model, recipe.reductions)
+        model = append_reductions(model, load_spec.reductions)
         external = list(filter(uses_external_data, _tensors(model)))
         for tensor in external:
-            embed_weights(tensor, Path(recipe.path).parent)
+            embed_weights(tensor, Path(load_spec.path).parent)
         onnx.save(model, target, save_as_external_data=bool(external), location="weights")
 
     try:
-        return str(cached(recipe.path, "served", _REVISION, recipe.reductions, build=build))
+        return str(cached(load_spec.path, "served", _REVISION, load_spec.reductions, build=build))
     except OSError as error:
         raise LoadError(f"its rewritten copy cannot be made: {error}") from error
 

@@ -10,15 +10,15 @@ import numpy as np
 import onnxruntime as ort
 
 from workers.faults import LoadError, classify, raise_if_device_failed
-from workers.findings import Findings, TensorSpec
+from workers.ipc.tensors import DTYPES, Array, Shape, Tensors
+from workers.ipc.traits import ModelTraits, TensorSpec
 from workers.plain import PlainRunner
 from workers.runner import run
 from workers.sessions import FATAL_ONLY
 from workers.study.samples import make_inputs
-from workers.tensors import DTYPES, Array, Shape, Tensors
 
 _PATIENCE_SECONDS = 60.0
-_STEERED_PATIENCE_SECONDS = 2.0
+_VALUE_DEPENDENT_PATIENCE_SECONDS = 2.0
 
 
 class Rejected(Exception):
@@ -30,10 +30,10 @@ class Overdue(Rejected):
 
 
 @contextlib.contextmanager
-def limited(findings: Findings) -> Iterator[ort.RunOptions]:
+def limited(traits: ModelTraits) -> Iterator[ort.RunOptions]:
     """Options for runs that are stopped if they take too long. Failures become Rejected."""
-    may_never_end = findings.steered and not findings.sampled
-    seconds = _STEERED_PATIENCE_SECONDS if may_never_end else _PATIENCE_SECONDS
+    may_never_end = traits.value_dependent and not traits.sampled
+    seconds = _VALUE_DEPENDENT_PATIENCE_SECONDS if may_never_end else _PATIENCE_SECONDS
     options = ort.RunOptions()
     options.log_severity_level = FATAL_ONLY
     timer = threading.Timer(seconds, setattr, (options, "terminate", True))
@@ -66,32 +66,32 @@ class Probe:
         other.watched, other.seen = tuple(watched), self.seen
         return other
 
-    def together(self, findings: Findings, feeds: list[Tensors]) -> list[Tensors]:
-        wanted = [spec.name for spec in (*findings.outputs, *self.watched)]
-        with limited(findings) as options:
-            return run(PlainRunner(self._session, findings, options), feeds, wanted)
+    def together(self, traits: ModelTraits, feeds: list[Tensors]) -> list[Tensors]:
+        wanted = [spec.name for spec in (*traits.outputs, *self.watched)]
+        with limited(traits) as options:
+            return run(PlainRunner(self._session, traits, options), feeds, wanted)
 
-    def alone(self, findings: Findings, feed: Tensors) -> Tensors:
-        [outputs] = self.together(findings, [feed])
+    def alone(self, traits: ModelTraits, feed: Tensors) -> Tensors:
+        [outputs] = self.together(traits, [feed])
         self.seen.append((shapes_of(feed), shapes_of(outputs)))
         return outputs
 
 
-def example_of(findings: Findings) -> Tensors:
+def example_of(traits: ModelTraits) -> Tensors:
     """The very inputs that the study ran, on whichever worker they are made again."""
-    return make_inputs(findings, 1, None, np.random.default_rng(0))
+    return make_inputs(traits, 1, None, np.random.default_rng(0))
 
 
 def shapes_of(tensors: Tensors) -> dict[str, Shape]:
     return {name: array.shape for name, array in tensors.items()}
 
 
-def take_rows(findings: Findings, inputs: Tensors, rows: list[int]) -> Tensors:
+def take_rows(traits: ModelTraits, inputs: Tensors, rows: list[int]) -> Tensors:
     """A request made of those rows of another."""
-    return {n: a if n in findings.shared_inputs else a[rows] for n, a in inputs.items()}
+    return {n: a if n in traits.shared_inputs else a[rows] for n, a in inputs.items()}
 
 
-def read_sample(path: str, findings: Findings) -> Tensors:
+def read_sample(path: str, traits: ModelTraits) -> Tensors:
     """The operator's .npz file, as inputs of the model's own types."""
     name = Path(path).name
     try:
@@ -100,8 +100,8 @@ def read_sample(path: str, findings: Findings) -> Tensors:
     except (OSError, ValueError, zipfile.BadZipFile) as error:
         cause = error.strerror if isinstance(error, OSError) else error
         raise LoadError(f"the sample {name} cannot be read as an .npz file: {cause}") from error
-    specs = {spec.name: spec for spec in findings.inputs}
-    required = {spec.name for spec in findings.inputs if not spec.optional}
+    specs = {spec.name: spec for spec in traits.inputs}
+    required = {spec.name for spec in traits.inputs if not spec.optional}
     if not required <= arrays.keys() <= specs.keys():
         raise LoadError(f"the sample {name} holds {list(arrays)}, and the inputs are {list(specs)}")
     return {key: _as_input(array, specs[key], name) for key, array in arrays.items()}

@@ -1,32 +1,32 @@
-"""Random inputs that a model accepts, made from its findings alone."""
+"""Random inputs that a model accepts, made from its traits alone."""
 
 import math
 
 import numpy as np
 
-from workers.findings import Findings, TensorSpec
-from workers.tensors import DTYPES, Array, Shape, Tensors
+from workers.ipc.tensors import DTYPES, Array, Shape, Tensors
+from workers.ipc.traits import ModelTraits, TensorSpec
 
 _WORDS = ["tea", "green tea", "café", "a", "the quick brown fox", "1", "b", "over the lazy dog"]
 SHORT = 8
 
 
 def make_inputs(
-    findings: Findings,
+    traits: ModelTraits,
     rows: int,
     length: int | None,
     rng: np.random.Generator,
     *,
     left_padded: bool = False,
 ) -> Tensors:
-    """A request of about that size, in the terms of `Findings.measure`.
+    """A request of about that size, in the terms of `ModelTraits.measure`.
 
     A length of None keeps the example's. With `left_padded`, masks start with zeros.
     """
-    specs = {spec.name: spec for spec in findings.inputs}
+    specs = {spec.name: spec for spec in traits.inputs}
     inputs = {
-        name: make_values(specs[name], shape, findings, rng)
-        for name, shape in make_shapes(findings, rows, length).items()
+        name: make_values(specs[name], shape, traits, rng)
+        for name, shape in make_shapes(traits, rows, length).items()
     }
     for name, mask in inputs.items():
         if left_padded and is_mask(specs[name]) and mask.ndim == 2 and mask.shape[1] > 1:
@@ -35,19 +35,19 @@ def make_inputs(
     return inputs
 
 
-def make_shapes(findings: Findings, rows: int, length: int | None) -> dict[str, Shape]:
+def make_shapes(traits: ModelTraits, rows: int, length: int | None) -> dict[str, Shape]:
     shapes = {}
-    for spec in findings.inputs:
-        example = findings.example_shapes.get(spec.name)
+    for spec in traits.inputs:
+        example = traits.example_shapes.get(spec.name)
         if example is None and spec.optional:
             continue
         shape = list(guess_shape(spec, 1, SHORT) if example is None else example)
-        if spec.name not in findings.shared_inputs:
+        if spec.name not in traits.shared_inputs:
             if length is not None:
-                axes = _length_axes(spec, shape, findings)
+                axes = _length_axes(spec, shape, traits)
                 for axis in axes:
                     shape[axis] = max(1, round(math.pow(length, 1 / len(axes))))
-            if findings.independent_rows:
+            if traits.independent_rows:
                 shape[0] = rows
         shapes[spec.name] = tuple(shape)
     return shapes
@@ -67,9 +67,9 @@ def free_axes(spec: TensorSpec) -> list[int]:
     return [axis for axis, dim in enumerate(spec.shape or ()) if not isinstance(dim, int)]
 
 
-def is_width(dim: int | str | None, findings: Findings) -> bool:
+def is_width(dim: int | str | None, traits: ModelTraits) -> bool:
     """Whether this symbol names a later axis of some input, and so does not count rows."""
-    return isinstance(dim, str) and any(dim in (spec.shape or ())[1:] for spec in findings.inputs)
+    return isinstance(dim, str) and any(dim in (spec.shape or ())[1:] for spec in traits.inputs)
 
 
 def is_mask(spec: TensorSpec) -> bool:
@@ -80,20 +80,20 @@ def _is_past(dim: str | None) -> bool:
     return dim is not None and dim.startswith("past") and "+" not in dim
 
 
-def _length_axes(spec: TensorSpec, shape: list[int], findings: Findings) -> list[int]:
-    if padding := findings.padding:
+def _length_axes(spec: TensorSpec, shape: list[int], traits: ModelTraits) -> list[int]:
+    if padding := traits.padding:
         return [padding.input_axes[spec.name]] if spec.name in padding.input_axes else []
     free = range(len(shape)) if spec.shape is None else free_axes(spec)
     later = [axis for axis in free if axis > 0 and shape[axis] > 0]
-    if later or findings.independent_rows:
+    if later or traits.independent_rows:
         return later
     # An unmerged model's rows count as length, but only where no input has any other.
-    has_length = any(axis > 0 for other in findings.inputs for axis in free_axes(other))
+    has_length = any(axis > 0 for other in traits.inputs for axis in free_axes(other))
     return [] if has_length else list(free)
 
 
 def make_values(
-    spec: TensorSpec, shape: Shape, findings: Findings, rng: np.random.Generator
+    spec: TensorSpec, shape: Shape, traits: ModelTraits, rng: np.random.Generator
 ) -> Array:
     dtype = DTYPES[spec.datatype]
     if spec.datatype == "BYTES":
@@ -104,8 +104,8 @@ def make_values(
         return np.asarray(rng.random(shape) < 0.5)
     if dtype.kind not in "iu":
         return np.asarray(rng.standard_normal(shape, np.float32), dtype)
-    if spec.name in findings.index_ranges:
-        low, high = findings.index_ranges[spec.name]
+    if spec.name in traits.index_ranges:
+        low, high = traits.index_ranges[spec.name]
         high = min(high, np.iinfo(dtype).max)
         return np.asarray(rng.integers(max(low, min(0, high)), high, shape, endpoint=True), dtype)
     # An integer may count loop turns, size a tensor or divide: keep it small, and not zero.

@@ -6,8 +6,8 @@ import onnx
 import onnxruntime as ort
 
 from workers.faults import LoadError
-from workers.findings import Finding, Findings, TensorSpec
-from workers.tensors import DTYPES
+from workers.ipc.tensors import DTYPES
+from workers.ipc.traits import Finding, ModelTraits, TensorSpec
 
 _DATATYPES = {
     f"tensor({onnx.TensorProto.DataType.Name(element).lower()})": datatype
@@ -20,8 +20,8 @@ Classes = Mapping[str, tuple[int | str, ...]]
 
 def read_signature(
     session: ort.InferenceSession, graph: onnx.GraphProto, classes: Classes
-) -> Findings:
-    """Findings that hold only the signature. `classes` has the keys of outputs that were maps."""
+) -> ModelTraits:
+    """Traits that hold only the signature. `classes` has the keys of outputs that were maps."""
     # ONNX Runtime reports a scalar and an unknown rank alike; the graph tells them apart.
     ranked = {value.name for value in (*graph.input, *graph.output) if _has_rank(value.type)}
 
@@ -49,7 +49,7 @@ def read_signature(
     if any(s.datatype == "BF16" for s in outputs) and any(s.datatype == "BYTES" for s in inputs):
         raise LoadError("ONNX Runtime cannot take strings and give bfloat16 in one run")
     warning = Finding("Is every output served?", "no", f"{left_out}: no reply can carry that", True)
-    return Findings(
+    return ModelTraits(
         inputs=tuple(inputs), outputs=tuple(outputs), report=(warning,) if left_out else ()
     )
 

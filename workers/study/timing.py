@@ -7,11 +7,11 @@ import numpy as np
 from msgspec.structs import replace
 
 from workers.faults import raise_if_device_failed
-from workers.findings import Findings, Timing
-from workers.runner import Item, Runner
+from workers.ipc.tensors import Shape, Tensors
+from workers.ipc.traits import ModelTraits, Timing
+from workers.runner import BatchItem, Runner
 from workers.study.probe import example_of, read_sample, shapes_of, take_rows
 from workers.study.samples import make_inputs
-from workers.tensors import Shape, Tensors
 
 _BUDGET_SECONDS = 1.2
 _ROWS = (1, 4, 16, 64, 256)
@@ -25,16 +25,16 @@ _MOST_TURNS = 12
 
 def time_batches(
     runner: Runner,
-    findings: Findings,
+    traits: ModelTraits,
     sample: str | None,
     likely: Sequence[dict[str, Shape]] = (),
 ) -> list[Timing]:
     """Smallest first, for as long as the next batch is expected to fit the budget."""
-    rows = reversed(_rows_to_time(findings, sample, likely))
-    rows_by_length = {findings.measure(shapes_of(row))[1]: row for row in rows}
-    counts = _ROWS if findings.independent_rows else (1,)
+    rows = reversed(_rows_to_time(traits, sample, likely))
+    rows_by_length = {traits.measure(shapes_of(row))[1]: row for row in rows}
+    counts = _ROWS if traits.independent_rows else (1,)
     sizes = sorted((n * length, n, length) for n in counts for length in rows_by_length)
-    wanted = [spec.name for spec in findings.outputs]
+    wanted = [spec.name for spec in traits.outputs]
     timings: list[Timing] = []
     end = time.monotonic() + _BUDGET_SECONDS
     expected = 0.0
@@ -46,11 +46,11 @@ def time_batches(
             # Two points are the least that show how cost grows.
             late = len(timings) > 1 and time.monotonic() + expected > end
             enough = last.seconds > max(_ENOUGH_SECONDS, _ENOUGH_RATIO * timings[0].seconds)
-            if late or enough or units > findings.max_units or expected > 4 * _BUDGET_SECONDS:
+            if late or enough or units > traits.max_units or expected > 4 * _BUDGET_SECONDS:
                 break
         try:
             row = rows_by_length[length]
-            feed = take_rows(findings, row, [0] * count) if count > 1 else row
+            feed = take_rows(traits, row, [0] * count) if count > 1 else row
             seconds = _time(runner, feed, wanted, cold=not timings)
             # One interruption would pass for the model's cost, and end the table early.
             if seconds < _BUDGET_SECONDS / 4 and (not timings or seconds > 2 * expected):
@@ -84,26 +84,26 @@ def _time_again(
 
 
 def _rows_to_time(
-    findings: Findings, sample: str | None, likely: Sequence[dict[str, Shape]]
+    traits: ModelTraits, sample: str | None, likely: Sequence[dict[str, Shape]]
 ) -> list[Tensors]:
     """Requests of one row: the one that the study ran, then longer ones that may run too."""
     if sample is not None:
-        inputs = read_sample(sample, findings)
-        return [take_rows(findings, inputs, [0]) if findings.independent_rows else inputs]
-    if not findings.example_shapes and not all(spec.optional for spec in findings.inputs):
+        inputs = read_sample(sample, traits)
+        return [take_rows(traits, inputs, [0]) if traits.independent_rows else inputs]
+    if not traits.example_shapes and not all(spec.optional for spec in traits.inputs):
         return []
     rng = np.random.default_rng(5)
-    if likely and not findings.steered and not findings.padding:
-        return [example_of(replace(findings, example_shapes=shapes)) for shapes in likely]
-    lengths = () if findings.steered else (min(n, findings.max_length or n) for n in _LENGTHS)
-    return [example_of(findings), *(make_inputs(findings, 1, n, rng) for n in lengths)]
+    if likely and not traits.value_dependent and not traits.padding:
+        return [example_of(replace(traits, example_shapes=shapes)) for shapes in likely]
+    lengths = () if traits.value_dependent else (min(n, traits.max_length or n) for n in _LENGTHS)
+    return [example_of(traits), *(make_inputs(traits, 1, n, rng) for n in lengths)]
 
 
 def _time(runner: Runner, feed: Tensors, wanted: list[str], cold: bool) -> float:
     times: list[float] = []
     while len(times) < 3 and sum(times) < _REPEAT_UNDER_SECONDS:
         start = time.perf_counter()
-        if running := runner.start([Item(feed, wanted)]):
+        if running := runner.start([BatchItem(feed, wanted)]):
             running.finish()
         if not cold and not (running and running.cold):
             times.append(time.perf_counter() - start)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from msgspec import structs
 
-from workers.findings import Findings, Padding
+from workers.ipc.traits import ModelTraits, Padding
 from workers.study import layouts, limits
 from workers.study.outline import Outline
 from workers.study.proof.claims import Proof, prove_padding, prove_rows
@@ -25,11 +25,11 @@ class PaddingVerdict:
     limit: Limit | None = None
 
 
-def on_rows(outline: Outline, findings: Findings) -> tuple[Findings, Proof]:
-    """The findings with the shared inputs and size rules that were proved, or the likeliest."""
-    refusals: list[tuple[Findings, Proof]] = []
-    for shared in layouts.shared_inputs(findings) or [findings.shared_inputs]:
-        sharing = structs.replace(findings, shared_inputs=shared)
+def on_rows(outline: Outline, traits: ModelTraits) -> tuple[ModelTraits, Proof]:
+    """The traits with the shared inputs and size rules that were proved, or the likeliest."""
+    refusals: list[tuple[ModelTraits, Proof]] = []
+    for shared in layouts.shared_inputs(traits) or [traits.shared_inputs]:
+        sharing = structs.replace(traits, shared_inputs=shared)
         proofs = []
         for rules in layouts.size_rules(sharing):
             ruled = structs.replace(sharing, size_rules=rules)
@@ -38,49 +38,49 @@ def on_rows(outline: Outline, findings: Findings) -> tuple[Findings, Proof]:
                 return ruled, proofs[-1]
         # With sizes taken as equal, the objection is one that no rule on sizes would meet.
         refusals.append((sharing, proofs[-1]))
-    findings, proof = refusals[0]
-    for spec in findings.inputs:
+    traits, proof = refusals[0]
+    for spec in traits.inputs:
         if spec.shape is None:
             reason = f"the graph does not give the rank of input {spec.name!r}"
-            return findings, replace(proof, objection=reason)
-    return findings, proof
+            return traits, replace(proof, objection=reason)
+    return traits, proof
 
 
-def on_padding(outline: Outline, findings: Findings, *, maskless: bool) -> PaddingVerdict:
+def on_padding(outline: Outline, traits: ModelTraits, *, maskless: bool) -> PaddingVerdict:
     """With `maskless`, a model that has no mask may be padded too."""
     refusals = []
-    for padding in layouts.paddings(findings, maskless=True):
-        verdict = _judged(outline, findings, padding)
+    for padding in layouts.paddings(traits, maskless=True):
+        verdict = _judged(outline, traits, padding)
         if not (padding.masked or maskless):
             return PaddingVerdict(None, _NO_MASK, limit=verdict.limit)
         if verdict.objection is None:
-            return _narrowed(outline, findings, padding, verdict)
+            return _narrowed(outline, traits, padding, verdict)
         refusals.append(verdict)
     return next(iter(refusals), PaddingVerdict(None, _NO_MASK))
 
 
-def _judged(outline: Outline, findings: Findings, padding: Padding) -> PaddingVerdict:
-    proof = prove_padding(outline, findings, padding)
-    trimmed = {spec.name: proof.trimmed_axes(spec.name) for spec in findings.outputs}
+def _judged(outline: Outline, traits: ModelTraits, padding: Padding) -> PaddingVerdict:
+    proof = prove_padding(outline, traits, padding)
+    trimmed = {spec.name: proof.trimmed_axes(spec.name) for spec in traits.outputs}
     padding = structs.replace(padding, output_axes={n: axes for n, axes in trimmed.items() if axes})
-    limit = limits.position_limit(outline, structs.replace(findings, padding=padding), proof.limits)
+    limit = limits.position_limit(outline, structs.replace(traits, padding=padding), proof.limits)
     objection = proof.objection
     if objection is None and proof.limits and limit is None:
         table = min(proof.limits, key=lambda table: table.length)
         objection = f"{table.node} changes what it does past a length of {table.length}"
     # Without padding, a request's length is the product of all its free dimensions.
-    one_axis = all(len(free_axes(spec)) <= 2 for spec in layouts.batched(findings))
+    one_axis = all(len(free_axes(spec)) <= 2 for spec in layouts.batched(traits))
     return PaddingVerdict(padding, objection, proof, limit if one_axis or not objection else None)
 
 
 def _narrowed(
-    outline: Outline, findings: Findings, padding: Padding, verdict: PaddingVerdict
+    outline: Outline, traits: ModelTraits, padding: Padding, verdict: PaddingVerdict
 ) -> PaddingVerdict:
     """Leaves out an input that need not be as long as the mask, as a decoder's ids need not."""
     for name in reversed(list(padding.input_axes)):
         rest = {other: axis for other, axis in padding.input_axes.items() if other != name}
         if name != padding.mask and len(rest) > 1:
             narrower = structs.replace(padding, input_axes=rest)
-            if (tried := _judged(outline, findings, narrower)).objection is None:
+            if (tried := _judged(outline, traits, narrower)).objection is None:
                 padding, verdict = narrower, tried
     return verdict

@@ -6,8 +6,9 @@ from msgspec.structs import replace
 from onnx import TensorProto, helper
 
 from workers.faults import LoadError
-from workers.findings import Findings, TensorSpec
-from workers.recipe import Recipe
+from workers.ipc.load_spec import LoadSpec
+from workers.ipc.tensors import DATATYPES
+from workers.ipc.traits import ModelTraits, TensorSpec
 from workers.runner import Device
 from workers.sessions import open_session
 from workers.study.model_file import embed_all_weights, read_model
@@ -16,7 +17,6 @@ from workers.study.probe import Probe
 from workers.study.proof.claims import Proof
 from workers.study.proof.intervals import FLOATS
 from workers.study.proof.values import Value
-from workers.tensors import DATATYPES
 
 _ROUNDING = {
     *("ArgMax", "ArgMin", "Binarizer", "Ceil", "Floor", "Hardmax", "Round", "Sign", "TopK"),
@@ -27,9 +27,9 @@ _MOST_WATCHED = 8
 _MOST_BYTES = 3 << 29
 
 
-def scores(outline: Outline, findings: Findings, proof: Proof) -> list[TensorSpec]:
+def scores(outline: Outline, traits: ModelTraits, proof: Proof) -> list[TensorSpec]:
     """The last tensors of floats that are rounded, of those that can be cut into requests."""
-    served = {spec.name for spec in (*findings.inputs, *findings.outputs)}
+    served = {spec.name for spec in (*traits.inputs, *traits.outputs)}
     found = {}
     for node in filter(_rounds, outline.graph.nodes):
         for name in outline.from_inputs.intersection(node.inputs) - served:
@@ -42,7 +42,7 @@ def scores(outline: Outline, findings: Findings, proof: Proof) -> list[TensorSpe
 
 
 def watching(
-    probe: Probe, path: str, watched: list[TensorSpec], recipe: Recipe, device: Device
+    probe: Probe, path: str, watched: list[TensorSpec], load_spec: LoadSpec, device: Device
 ) -> Probe:
     """A probe that gives those tensors too; the same one, if the model is too large to copy."""
     if not watched:
@@ -53,7 +53,7 @@ def watching(
     for spec in watched:
         model.graph.output.add(name=spec.name)
     try:
-        session = open_session(model.SerializeToString(), replace(recipe, tf32=False), device)
+        session = open_session(model.SerializeToString(), replace(load_spec, tf32=False), device)
     except LoadError:
         return probe
     return probe.with_session(session, watched)

@@ -11,8 +11,8 @@ import numpy as np
 import onnxruntime as ort
 
 from workers.faults import InputError
-from workers.runner import Item
-from workers.tensors import Array
+from workers.ipc.tensors import Array
+from workers.runner import BatchItem
 from workers.whisper.network import Cache, Network
 from workers.whisper.vocabulary import DETECT, Vocabulary
 
@@ -42,7 +42,7 @@ class WhisperRunner:
         self._vocabulary = vocabulary
         self._languages = np.array(sorted(vocabulary.languages.values()), np.int64)
 
-    def start(self, items: Sequence[Item]) -> None:
+    def start(self, items: Sequence[BatchItem]) -> None:
         features = np.concatenate([item.inputs["features"] for item in items])
         languages = np.concatenate([item.inputs["language"] for item in items])
         prompt = items[0].inputs.get("prompt", np.zeros(0, np.int64))

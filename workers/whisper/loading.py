@@ -12,8 +12,8 @@ from google.protobuf.message import DecodeError
 
 from workers.cache import cached
 from workers.faults import DeviceError, LoadError, classify
-from workers.findings import Finding, Findings, TensorSpec, Timing
-from workers.recipe import Recipe
+from workers.ipc.load_spec import LoadSpec
+from workers.ipc.traits import Finding, ModelTraits, TensorSpec, Timing
 from workers.runner import Device, Runner
 from workers.sessions import open_session, placement
 from workers.whisper.attention import REVISION, write_lean_encoder
@@ -38,43 +38,48 @@ class _Audio(msgspec.Struct):
 
 
 def load_whisper(
-    recipe: Recipe, findings: Findings | None, device: Device
-) -> tuple[Runner, Findings, list[Timing]]:
-    folder = Path(recipe.companions["folder"])
+    load_spec: LoadSpec, traits: ModelTraits | None, device: Device
+) -> tuple[Runner, ModelTraits, list[Timing]]:
+    folder = Path(load_spec.companions["folder"])
     vocabulary = read_vocabulary(folder)
     audio = read_settings(folder / "config.json", _Audio)
     window = (audio.num_mel_bins, 2 * audio.max_source_positions)
-    network = Network(open_session(_encoder_path(recipe), recipe, device), recipe, device)
-    rows = recipe.declared.max_rows or _BATCH_ROWS[device.kind]
+    network = Network(open_session(_encoder_path(load_spec), load_spec, device), load_spec, device)
+    rows = load_spec.declared.max_rows or _BATCH_ROWS[device.kind]
     try:
         timings, step_seconds = _warm_up(network, vocabulary, window, rows)
     except Exception as error:  # ONNX Runtime's errors have no common base.
         fault, text = classify(error)
         kind = DeviceError if fault == "device" else LoadError
         raise kind(f"it does not run as a Whisper model: {text}") from error
-    findings = findings or msgspec.structs.replace(
+    traits = traits or msgspec.structs.replace(
         _signature(vocabulary, window),
         max_units=rows,
         overrun_seconds=_OVERRUN_MARGIN * vocabulary.positions * step_seconds,
-        report=_report(network, vocabulary, recipe, device),
+        report=_report(network, vocabulary, load_spec, device),
     )
-    return WhisperRunner(network, vocabulary), findings, timings
+    return WhisperRunner(network, vocabulary), traits, timings
 
 
-def _encoder_path(recipe: Recipe) -> str:
-    if recipe.graph_level == "none":
-        return recipe.path
+def _encoder_path(load_spec: LoadSpec) -> str:
+    if load_spec.graph_level == "none":
+        return load_spec.path
     try:
         lean = cached(
-            recipe.path, "whisper", REVISION, build=lambda to: write_lean_encoder(recipe.path, to)
+            load_spec.path,
+            "whisper",
+            REVISION,
+            build=lambda to: write_lean_encoder(load_spec.path, to),
         )
     except (OSError, DecodeError, onnx.checker.ValidationError, IndexError) as error:
-        raise LoadError(f"cannot prepare the encoder {Path(recipe.path).name}: {error}") from error
+        raise LoadError(
+            f"cannot prepare the encoder {Path(load_spec.path).name}: {error}"
+        ) from error
     return str(lean)
 
 
-def _signature(vocabulary: Vocabulary, window: tuple[int, int]) -> Findings:
-    return Findings(
+def _signature(vocabulary: Vocabulary, window: tuple[int, int]) -> ModelTraits:
+    return ModelTraits(
         inputs=(
             TensorSpec("features", "FP32", ("rows", *window)),
             TensorSpec("language", "INT64", ("rows",)),
@@ -100,7 +105,7 @@ def _signature(vocabulary: Vocabulary, window: tuple[int, int]) -> Findings:
 
 
 def _report(
-    network: Network, vocabulary: Vocabulary, recipe: Recipe, device: Device
+    network: Network, vocabulary: Vocabulary, load_spec: LoadSpec, device: Device
 ) -> tuple[Finding, ...]:
     count = len(vocabulary.languages)
     report = [
@@ -114,7 +119,7 @@ def _report(
     for part, session in (("encoder", network.encoder), ("decoder", network.decoder)):
         question = f"Where do the {part}'s nodes run?"
         report.append(msgspec.structs.replace(placement(session, device), question=question))
-    if recipe.precision != "fp32":
+    if load_spec.precision != "fp32":
         reason = "Whisper is not converted to another precision"
         report.append(Finding("Does it run in fp16?", "no", reason, warning=True))
     return tuple(report)

@@ -6,10 +6,10 @@ import numpy as np
 import onnxruntime as ort
 
 from workers.faults import LoadError
-from workers.recipe import Recipe
+from workers.ipc.load_spec import LoadSpec
+from workers.ipc.tensors import Array
 from workers.runner import Device
 from workers.sessions import open_session
-from workers.tensors import Array
 
 _PAST, _PRESENT = "past_key_values", "present"
 _HEARD = "encoder_hidden_states"
@@ -25,10 +25,10 @@ class Cache:
 
 
 class Network:
-    def __init__(self, encoder: ort.InferenceSession, recipe: Recipe, device: Device) -> None:
+    def __init__(self, encoder: ort.InferenceSession, load_spec: LoadSpec, device: Device) -> None:
         self.encoder = encoder
-        self.decoder = open_session(recipe.companions["decoder"], recipe, device)
-        self._gather = open_session(_gather_model(), recipe, device)
+        self.decoder = open_session(load_spec.companions["decoder"], load_spec, device)
+        self._gather = open_session(_gather_model(), load_spec, device)
         self.device = device.kind
         inputs = {port.name: port for port in self.decoder.get_inputs()}
         self._pasts = [name for name in inputs if name.startswith(_PAST)]

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from app.bulk.inputs.window import BARE, Column, Limit, Window
-from workers.tensors import Array
+from workers.ipc.tensors import Array
 
 
 class Stored:

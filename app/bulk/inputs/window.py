@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeAlias
 
 import pyarrow as pa
 
-from workers.tensors import Array
+from workers.ipc.tensors import Array
 
 # The column of a file whose rows are bare values.
 BARE = "value"

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from app.bulk.inputs.window import Column
-from workers.tensors import Array
+from workers.ipc.tensors import Array
 
 # The key, or column, that holds a bad row's cause.
 ERROR = "error"

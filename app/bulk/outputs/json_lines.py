@@ -13,7 +13,7 @@ import orjson
 
 from app.bulk.inputs.window import values_of
 from app.bulk.outputs.format import ERROR, Answers, Chunk
-from workers.tensors import Array
+from workers.ipc.tensors import Array
 
 
 class JsonLines:

@@ -13,7 +13,7 @@ from app.bulk.inputs.parquet import batches_of
 from app.bulk.inputs.window import Cells, Column
 from app.bulk.outputs.format import ERROR, Answers, Chunk
 from app.errors import UserError
-from workers.tensors import Array
+from workers.ipc.tensors import Array
 
 _GROUP_BYTES = 16 << 20
 _ADVICE = "Parquet needs one type a column; write .jsonl instead"

@@ -12,7 +12,7 @@ from app.bulk.job import Job
 from app.bulk.numerals import parse_numeral
 from app.bulk.scoring import Part
 from app.errors import Failed
-from workers.tensors import Array
+from workers.ipc.tensors import Array
 
 # Where a result is no object, whose keys would name the outputs.
 _OUTPUT = "prediction"

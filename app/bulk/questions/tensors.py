@@ -16,7 +16,7 @@ from app.errors import UserError
 from app.models.entry import Port
 from app.protocol.ports import fits
 from app.protocol.wording import listed, shown
-from workers.tensors import DTYPES, Array, Shape, Tensors
+from workers.ipc.tensors import DTYPES, Array, Shape, Tensors
 
 
 class Prepared(NamedTuple):

@@ -11,7 +11,7 @@ from app.bulk.job import Job
 from app.bulk.scoring import Part
 from app.errors import UserError
 from app.protocol.wording import listed
-from workers.tensors import Array
+from workers.ipc.tensors import Array
 
 _OUTPUT = "embedding"
 # A file of requests for /v1/embeddings may have these, and each would change its row's vector.

@@ -10,19 +10,19 @@ from app.http.openapi.schemas import Json
 from app.models.entry import ModelEntry, Signature
 from app.protocol.instances import row_shape
 from app.protocol.ports import fits, from_graph
-from workers.findings import Findings
+from workers.ipc.tensors import Array, Tensors
+from workers.ipc.traits import ModelTraits
 from workers.study.samples import make_inputs, make_shapes
-from workers.tensors import Array, Tensors
 
 # A 28 x 28 digit is shown, and a photograph is not.
 _MAX_VALUES = 1024
 
 
 def examples(
-    findings: Findings, signature: Signature, entry: ModelEntry
+    traits: ModelTraits, signature: Signature, entry: ModelEntry
 ) -> tuple[Json | None, Json | None]:
     """A request for the tensor route and one for the row route, where there are such."""
-    tensors = _sample(findings, signature) if entry.recipe else None
+    tensors = _sample(traits, signature) if entry.load_spec else None
     if tensors is None:
         return None, None
     inputs = []
@@ -31,7 +31,7 @@ def examples(
         port = signature.inputs[name]
         described = {"name": name, "datatype": port.datatype, "shape": list(array.shape)}
         inputs.append(described | {"data": _plain(array.ravel())})
-        whole = row_shape(port, signature, findings.shared_inputs) == port.shape
+        whole = row_shape(port, signature, traits.shared_inputs) == port.shape
         whole &= port.shape is not None or not signature.batched
         columns[name] = [_plain(array)] if whole else _plain(array)
     instances: list[Any] = [
@@ -43,13 +43,13 @@ def examples(
     return {"inputs": inputs}, {"instances": instances}
 
 
-def _sample(findings: Findings, signature: Signature) -> Tensors | None:
+def _sample(traits: ModelTraits, signature: Signature) -> Tensors | None:
     """In the shapes that clients see. None unless the study ran the model on such shapes."""
-    if findings.inputs and not findings.example_shapes:
+    if traits.inputs and not traits.example_shapes:
         return None
-    if sum(map(math.prod, make_shapes(findings, 1, None).values())) > _MAX_VALUES:
+    if sum(map(math.prod, make_shapes(traits, 1, None).values())) > _MAX_VALUES:
         return None
-    sample = make_inputs(findings, 1, None, np.random.default_rng(0))
+    sample = make_inputs(traits, 1, None, np.random.default_rng(0))
     tensors = {}
     for name, port in signature.inputs.items():
         if name not in sample:

@@ -2,7 +2,7 @@
 
 from typing import Any, TypeAlias
 
-from workers.tensors import DTYPES
+from workers.ipc.tensors import DTYPES
 
 Json: TypeAlias = dict[str, Any]
 

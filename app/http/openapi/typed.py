@@ -15,8 +15,8 @@ from app.models.entry import ModelEntry, Port, Signature
 from app.protocol.instances import bare_input, row_shape
 from app.protocol.wording import listed
 from app.tasks.shared.task import Task
-from workers.findings import Findings
-from workers.tensors import DTYPES, Shape
+from workers.ipc.tensors import DTYPES, Shape
+from workers.ipc.traits import ModelTraits
 
 
 class Described(Protocol):
@@ -25,7 +25,7 @@ class Described(Protocol):
     @property
     def entry(self) -> ModelEntry: ...
     @property
-    def findings(self) -> Findings: ...
+    def traits(self) -> ModelTraits: ...
     @property
     def signature(self) -> Signature: ...
     @property
@@ -41,7 +41,7 @@ def typed_paths(models: Sequence[Described]) -> tuple[Json, dict[str, Json]]:
     # A path with no version reaches the highest.
     for name, model in {model.entry.name: model for model in ordered}.items():
         identifier = _identifier(name, taken)
-        tensors, rows = examples(model.findings, model.signature, model.entry)
+        tensors, rows = examples(model.traits, model.signature, model.entry)
         reply, body = _name_schemas(model, identifier.title().replace("_", ""), schemas)
         predict = operation(
             f"predict_{identifier}",
@@ -104,12 +104,12 @@ def _no_null_unions(schema: Any) -> Any:
 
 
 def _row_schemas(model: Described) -> tuple[Json, Json]:
-    signature, findings = model.signature, model.findings
+    signature, traits = model.signature, model.traits
     required: Json = {}
     optional: Json = {}
     for name, port in signature.inputs.items():
-        value = _value(port, findings.index_ranges.get(name))
-        shape = row_shape(port, signature, findings.shared_inputs)
+        value = _value(port, traits.index_ranges.get(name))
+        shape = row_shape(port, signature, traits.shared_inputs)
         (optional if port.optional else required)[name] = _nested(value, shape)
     bare = bare_input(signature)
     is_bare = bare is not None and len(signature.inputs) == 1

@@ -22,16 +22,16 @@ def example_for(model: Model, version: str | None) -> Example:
     where = quote(model.name, safe="") + (f"/versions/{version}" if version else "")
     if task.row_schemas:
         body = _text({"instances": [_value_for(task.row_schemas[0])]})
-        source = "row's schema" if model.entry.recipe else "pipeline's annotations"
+        source = "row's schema" if model.entry.load_spec else "pipeline's annotations"
         note = f"The values are made up from the {source}."
         note += " Set FILE to a file that it reads." if _FILE in body else ""
         return Example(f"v1/models/{where}:predict", body, placeholder=_FILE, note=note)
-    _, rows = examples(model.findings, model.signature, model.entry)
+    _, rows = examples(model.traits, model.signature, model.entry)
     if rows:
         return Example(f"v1/models/{where}:predict", _text(rows))
     inputs = [_constant(model, p) for p in model.signature.inputs.values() if not p.optional]
     note = "Python fills each tensor with one value."
-    if not model.findings.example_shapes:
+    if not model.traits.example_shapes:
         note += " No request is known to suit this model, so the shapes are a guess."
     return Example(f"v2/models/{where}/infer", _text({"inputs": inputs}), repeat=True, note=note)
 
@@ -41,11 +41,11 @@ def _text(body: Json) -> str:
 
 
 def _constant(model: Model, port: Port) -> Json:
-    tried = model.findings.example_shapes.get(port.name, (1,))
+    tried = model.traits.example_shapes.get(port.name, (1,))
     declared = tried if port.shape is None else port.shape
     free = tried if len(tried) == len(declared) else (1,) * len(declared)
     shape = [size if fixed == -1 else fixed for size, fixed in zip(free, declared, strict=True)]
-    low, high = model.findings.index_ranges.get(port.name, (1, 1))
+    low, high = model.traits.index_ranges.get(port.name, (1, 1))
     value = {"BOOL": True, "BYTES": "text"}.get(port.datatype, min(max(low, 1), high))
     return {"name": port.name, "datatype": port.datatype, "shape": shape, "data": [value]}
 

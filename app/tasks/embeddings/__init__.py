@@ -22,10 +22,10 @@ from app.protocol.exchange import Reply, Request
 from app.tasks.embeddings.pooling import VectorPlanner
 from app.tasks.shared import text_fields, text_routes
 from app.tasks.shared.task import Bulk, Endpoint, Example, Json, Task, TaskPlan
-from app.tasks.shared.text_model import Groups, TextModel
+from app.tasks.shared.text_model import TextModel, TokenisedTexts
 from app.tasks.shared.text_plan import architecture, text_settings_files
 from app.tasks.shared.text_routes import record
-from workers.tensors import Array
+from workers.ipc.tensors import Array
 
 
 class _Body(text_fields.TextBody, kw_only=True):
@@ -135,7 +135,7 @@ class Embedder(Task):
         self,
         call: Call,
         model: Model,
-        groups: Groups,
+        groups: TokenisedTexts,
         dimensions: int | None = None,
         normalize: bool | None = None,
     ) -> Array:
@@ -175,7 +175,7 @@ def _items(given: msgspec.Raw) -> list[Any]:
     return [items] if isinstance(items, str) else list(items)
 
 
-async def _tokens(text: TextModel, body: _Body) -> Groups:
+async def _tokens(text: TextModel, body: _Body) -> TokenisedTexts:
     items = _items(body.input)
     kinds = set(map(type, items))
     if not kinds:

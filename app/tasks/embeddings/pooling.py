@@ -6,7 +6,7 @@ from app.models.manifest import FILENAME, Pooling
 from app.models.outline import Outline
 from app.models.sentence_files import MODEL_CONFIG, MODULES, POOLED, Unfit
 from app.tasks.shared.text_plan import TextPlanner, architecture
-from workers.recipe import Reduction
+from workers.ipc.load_spec import Reduction
 
 EMBEDDING = "ortserve:embedding"
 

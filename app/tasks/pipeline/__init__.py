@@ -20,7 +20,7 @@ from app.tasks.pipeline.reading import read_pipeline
 from app.tasks.pipeline.types import Types
 from app.tasks.pipeline.values import to_json, to_tensor
 from app.tasks.shared.task import Bulk, FolderTask
-from workers.tensors import Tensors
+from workers.ipc.tensors import Tensors
 
 # Of one request. Enough to fill batches, while what they have decoded still fits in memory.
 ROWS_IN_FLIGHT = 64

@@ -12,8 +12,8 @@ from app.inference.call import Call
 from app.inference.model import Model
 from app.inference.plans import SMALL_BYTES
 from app.tasks.pipeline.values import to_array
-from workers.findings import TensorSpec
-from workers.tensors import DTYPES, Array, Tensors
+from workers.ipc.tensors import DTYPES, Array, Tensors
+from workers.ipc.traits import TensorSpec
 
 Caller: TypeAlias = Callable[..., Awaitable[Any]]
 
@@ -71,7 +71,7 @@ class Models(Mapping[str, Caller]):
         if unnamed:
             raise Misuse(f"models[{name!r}] takes its inputs by name")
         model = self._found[name]
-        if model.entry.recipe is None:
+        if model.entry.load_spec is None:
             if self._depth >= MAX_DEPTH:
                 raise Misuse(f"pipelines call each other more than {MAX_DEPTH} deep")
             pipeline: Any = model.task
@@ -85,7 +85,7 @@ class Models(Mapping[str, Caller]):
 
 def _tensors(name: str, model: Model, values: dict[str, Any]) -> Tensors:
     """Names, types and ranks are written in the code, so a wrong one is not the caller's fault."""
-    specs = {spec.name: spec for spec in model.findings.inputs}
+    specs = {spec.name: spec for spec in model.traits.inputs}
     required = [spec.name for spec in specs.values() if not spec.optional]
     if not set(required) <= values.keys() <= specs.keys():
         given = ", ".join(values) or "nothing"

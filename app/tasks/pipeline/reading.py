@@ -36,7 +36,7 @@ def read_pipeline(
         name=name,
         task="pipeline",
         folder=str(folder),
-        recipe=None,
+        load_spec=None,
         inputs=_ports(manifest.inputs, f"{where}: inputs"),
         outputs=_ports(manifest.outputs, f"{where}: outputs"),
         labels=label_files(folder, manifest),

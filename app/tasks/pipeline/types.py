@@ -25,7 +25,7 @@ from typing_extensions import TypedDict
 
 from app.models.entry import Port
 from app.tasks.pipeline.values import from_base64, to_array, to_tensor
-from workers.tensors import DATATYPES, Tensors
+from workers.ipc.tensors import DATATYPES, Tensors
 
 Schema = dict[str, Any]
 

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
 from app.models.entry import Port
-from workers.tensors import DTYPES, Array
+from workers.ipc.tensors import DTYPES, Array
 
 _URL_SAFE = str.maketrans("-_", "+/", " \t\r\n=")
 

@@ -13,9 +13,9 @@ from app.models.entry import ModelEntry, ServedModel
 from app.models.folder import TASK_FILES, Precision, matching
 from app.models.manifest import Manifest
 from app.protocol.exchange import Handler
-from workers.findings import Finding
-from workers.recipe import Reduction
-from workers.tensors import Tensors
+from workers.ipc.load_spec import Reduction
+from workers.ipc.tensors import Tensors
+from workers.ipc.traits import Finding
 
 Json: TypeAlias = dict[str, Any]
 

@@ -11,7 +11,7 @@ from app.errors import Invalid
 from app.models.entry import ModelEntry
 from app.protocol.documents import Misshapen, read_document
 from app.protocol.wording import listed, quoted
-from workers.logs import log
+from workers.ipc.logs import log
 
 _UNKNOWN = re.compile(r"unknown field `(.*)`$", re.DOTALL)
 _MOST_WARNINGS = 32

@@ -16,8 +16,8 @@ from app.models.entry import ServedModel
 from app.tasks.shared.text_fields import Prompts
 from app.tasks.shared.text_plan import TOKEN_INPUTS
 from app.tasks.shared.tokenizer import open_tokenizer
-from workers.logs import log
-from workers.tensors import DTYPES, Array, Tensors
+from workers.ipc.logs import log
+from workers.ipc.tensors import DTYPES, Array, Tensors
 
 Text: TypeAlias = str | tuple[str, str]
 # The token ids of one row, and which text of a pair each belongs to.
@@ -36,7 +36,7 @@ _INLINE_CHARACTERS = 1000
 _CHARACTERS_PER_TOKEN = 200
 
 
-class Groups(Struct):
+class TokenisedTexts(Struct):
     feeds: list[Tensors]
     # For each row of the feeds, taken in turn, its place in the request.
     order: list[int]
@@ -47,26 +47,26 @@ class TextModel:
     def __init__(self, served: ServedModel) -> None:
         import tokenizers
 
-        entry, findings = served.entry, served.findings
+        entry, traits = served.entry, served.traits
         self._name = entry.name
         self._tokenizer = open_tokenizer(entry)
-        specs = {s.name: s for s in findings.inputs if s.name in TOKEN_INPUTS or not s.optional}
+        specs = {s.name: s for s in traits.inputs if s.name in TOKEN_INPUTS or not s.optional}
         if "input_ids" not in specs or not specs.keys() <= set(TOKEN_INPUTS):
             raise UserError(
                 f"{entry.name} takes {', '.join(specs)}, but a model for {entry.task} takes "
                 f"input_ids, and at most {', '.join(TOKEN_INPUTS[1:])} beside it"
             )
         self._dtypes = {name: DTYPES[spec.datatype] for name, spec in specs.items()}
-        self._fixed_width = text_report.fixed_width(findings)
-        self._merges = findings.independent_rows
-        self._spread = _SPREAD if findings.padding else 1
+        self._fixed_width = text_report.fixed_width(traits)
+        self._merges = traits.independent_rows
+        self._spread = _SPREAD if traits.padding else 1
         changes = entry.task_options.get("tokenizer", {})
         self._cuts_left = bool(changes.get("cut_left"))
         self._splits_special = bool(changes.get("split_special_tokens"))
         self._has_types = "token_type_ids" in specs and not changes.get("no_token_types")
         self._first_position: int = changes.get("first_position", 0)
         self.prompts = Prompts(entry)
-        self.max_length = text_report.max_length(entry, findings)
+        self.max_length = text_report.max_length(entry, traits)
         self._truncations = {
             False: tokenizers.Truncation(self.max_length),
             True: tokenizers.Truncation(self.max_length, direction="left"),
@@ -81,7 +81,7 @@ class TextModel:
         truncate: bool = True,
         left: bool | None = None,
         prompt: str = "",
-    ) -> Groups:
+    ) -> TokenisedTexts:
         """`left` cuts a long text's start and not its end. By default the model's files say."""
         left = self._cuts_left if left is None else left
         if prompt:
@@ -105,12 +105,12 @@ class TextModel:
 
     async def from_ids(
         self, rows: list[list[int]], truncate: bool = True, left: bool | None = None
-    ) -> Groups:
+    ) -> TokenisedTexts:
         left = self._cuts_left if left is None else left
         fitted = ((self._fit(index, ids, truncate, left), None) for index, ids in enumerate(rows))
         return await _off_loop(lambda: self._group(list(fitted)))
 
-    async def run(self, call: Call, model: Model, groups: Groups, output: str) -> Array:
+    async def run(self, call: Call, model: Model, groups: TokenisedTexts, output: str) -> Array:
         """The output as float32, one row for each text, in the request's order."""
         if len(groups.order) == 1:
             answer = await call.infer(model, groups.feeds[0], (output,))
@@ -189,12 +189,12 @@ class TextModel:
                 "shorten it, or leave truncate on"
             )
 
-    def _group(self, rows: list[Row]) -> Groups:
+    def _group(self, rows: list[Row]) -> TokenisedTexts:
         if len(rows) == 1:
-            return Groups([self._feed(rows)], [0], len(rows[0][0]))
+            return TokenisedTexts([self._feed(rows)], [0], len(rows[0][0]))
         order = sorted(range(len(rows)), key=lambda index: len(rows[index][0]))
         feeds = [self._feed(group) for group in self._split([rows[index] for index in order])]
-        return Groups(feeds, order, sum(len(ids) for ids, _ in rows))
+        return TokenisedTexts(feeds, order, sum(len(ids) for ids, _ in rows))
 
     def _split(self, shortest_first: list[Row]) -> Iterator[list[Row]]:
         group: list[Row] = []

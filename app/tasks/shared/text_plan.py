@@ -10,7 +10,7 @@ from app.models.outline import outline
 from app.models.sentence_files import MODEL_CONFIG, MODULES, SentenceFiles, Settings, Unfit
 from app.models.tokenizer_files import TOKENIZER, tokenizer_config, tokenizer_options
 from app.tasks.shared.task import TaskPlan
-from workers.findings import Finding
+from workers.ipc.traits import Finding
 
 TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 _TEMPLATE = "chat_template.jinja"

@@ -22,7 +22,7 @@ from app.tasks.transcription.features import Spectrogram, is_silent
 from app.tasks.transcription.form import SCHEMA, Form, read_form
 from app.tasks.transcription.reading import read_whisper
 from workers.faults import LoadError
-from workers.tensors import Array, Tensors
+from workers.ipc.tensors import Array, Tensors
 from workers.whisper.vocabulary import DETECT, read_settings, read_vocabulary
 
 # ISO 639-1 codes that Whisper spells otherwise.
@@ -83,8 +83,8 @@ class Transcriber(FolderTask):
 
         tokenizers.set_max_threads(1)
         entry = served.entry
-        assert entry.recipe
-        folder = Path(entry.recipe.companions["folder"])
+        assert entry.load_spec
+        folder = Path(entry.load_spec.companions["folder"])
         try:
             tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
             tokenizer.padding = tokenizer.truncation = None

@@ -13,7 +13,7 @@ import numpy as np
 from av.container import InputContainer
 
 from app.errors import Expired, Invalid, TooLarge
-from workers.tensors import Array
+from workers.ipc.tensors import Array
 
 MAX_SECONDS = 30 * 60
 FORMATS = "WAV, MP3, FLAC, Ogg, Opus, M4A, MP4, AAC, WebM, AIFF, CAF, AU, AMR, WMA or MPEG"

@@ -34,7 +34,7 @@ def read_whisper(name: str, folder: Path, manifest: Manifest, precision: Precisi
         )
     check_complete(decoder)
     entry = graph_entry(name, encoder, folder, manifest, precision)
-    assert entry.recipe
+    assert entry.load_spec
     companions = {"decoder": str(decoder), "folder": str(folder)}
-    recipe = replace(entry.recipe, runner="whisper", companions=companions)
-    return replace(entry, recipe=recipe)
+    load_spec = replace(entry.load_spec, runner="whisper", companions=companions)
+    return replace(entry, load_spec=load_spec)

@@ -1,14 +1,14 @@
-"""Small models with their findings, and requests that lie in an arena as a worker's do."""
+"""Small models with their traits, and requests that lie in an arena as a worker's do."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
 from tests.graphs import build, constant, node, save, tensor
-from workers.arena import aligned
-from workers.findings import Findings, Padding, TensorSpec
-from workers.runner import Item
-from workers.tensors import DTYPES
+from workers.ipc.arena import aligned
+from workers.ipc.tensors import DTYPES
+from workers.ipc.traits import ModelTraits, Padding, TensorSpec
+from workers.runner import BatchItem
 
 
 def rows_model(path, width=4):
@@ -18,7 +18,7 @@ def rows_model(path, width=4):
     outputs = ["square", "quotient"]
     values = [tensor(name, "INT32", shape) for name in ("x", *outputs)]
     save(build(nodes, values[:1], values[1:], [constant("large", 10**6, np.int32)]), path)
-    return Findings(
+    return ModelTraits(
         inputs=(TensorSpec("x", "INT32", shape),),
         outputs=tuple(TensorSpec(name, "INT32", shape) for name in outputs),
         independent_rows=True,
@@ -45,7 +45,7 @@ def padded_model(path):
     values = [tensor(name, "FP32", shape) for name, shape in shapes.items()]
     save(build(nodes, values[:2], values[2:], [constant(*a, np.int64) for a in axes.items()]), path)
     specs = tuple(TensorSpec(name, "FP32", shape) for name, shape in shapes.items())
-    return Findings(
+    return ModelTraits(
         inputs=specs[:2],
         outputs=specs[2:],
         independent_rows=True,
@@ -83,7 +83,7 @@ class Slots:
 
 
 @dataclass
-class SlotItem(Item):
+class SlotItem(BatchItem):
     slots: Slots | None = None
 
     def reserve(self, layout):

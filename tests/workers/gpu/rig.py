@@ -9,15 +9,15 @@ import pytest
 from msgspec.structs import replace
 
 from tests.workers.gpu.models import Slots
-from workers.arena import Arena, create_memory
-from workers.findings import Findings, TensorSpec
 from workers.gpu.bound import RECURRENCES
 from workers.gpu.card import Card
 from workers.gpu.opening import Opener
 from workers.gpu.overlap import BoundBatch
 from workers.gpu.pages import Pages
 from workers.gpu.warm_up import warm_up
-from workers.recipe import Recipe
+from workers.ipc.arena import Arena, create_memory
+from workers.ipc.load_spec import LoadSpec
+from workers.ipc.traits import ModelTraits, TensorSpec
 from workers.runner import Device
 
 PIECE = 4096
@@ -38,14 +38,14 @@ class Rig:
         self.path = path
         self.runners = []
 
-    def bind(self, findings, **settings):
-        recipe = Recipe(name="m", path=str(self.path), tf32=False, **settings)
-        opener = Opener(recipe.path, recipe, findings, self.device, self.card)
-        runner, self.finding = opener.best(partial(warm_up, recipe=recipe))
+    def bind(self, traits, **settings):
+        load_spec = LoadSpec(name="m", path=str(self.path), tf32=False, **settings)
+        opener = Opener(load_spec.path, load_spec, traits, self.device, self.card)
+        runner, self.finding = opener.best(partial(warm_up, load_spec=load_spec))
         self.runners.append(runner)
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
-        self.reference = onnxruntime.InferenceSession(recipe.path, options)
+        self.reference = onnxruntime.InferenceSession(load_spec.path, options)
         return runner
 
     def note_launches(self, monkeypatch):
@@ -105,8 +105,8 @@ def recur(runner, make):
     return runner.adapt()
 
 
-def scale_findings(**changes):
+def scale_traits(**changes):
     inputs, outputs = ((TensorSpec(name, "FP32", ("batch", 4)),) for name in "xy")
     shapes = {"y": (("x", 0), 4)}
-    known = Findings(inputs=inputs, outputs=outputs, independent_rows=True, output_shapes=shapes)
+    known = ModelTraits(inputs=inputs, outputs=outputs, independent_rows=True, output_shapes=shapes)
     return replace(known, **{"max_units": 8} | changes)

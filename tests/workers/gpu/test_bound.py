@@ -13,16 +13,16 @@ from tests.workers.gpu.rig import (
     on_host,
     recur,
     run_overlapped,
-    scale_findings,
+    scale_traits,
     sequence,
     some_of,
 )
-from workers.findings import Findings, TensorSpec
 from workers.gpu import buffers
 from workers.gpu.bound import BoundRunner
 from workers.gpu.unbound import UnboundRunner
-from workers.runner import Item, run
-from workers.tensors import DTYPES
+from workers.ipc.tensors import DTYPES
+from workers.ipc.traits import ModelTraits, TensorSpec
+from workers.runner import BatchItem, run
 
 
 @pytest.mark.usefixtures("small_bytes")
@@ -47,7 +47,7 @@ def test_overlapped_batches_of_mixed_lengths_equal_each_request_alone(rig):
 @pytest.mark.usefixtures("small_bytes")
 def test_spare_rows_hold_valid_values_and_nothing_of_an_earlier_batch(rig):
     runner, rng = rig.bind(rows_model(rig.path, width=300)), np.random.default_rng(0)
-    zeros = [Item({"x": np.zeros((40, 300), np.int32)}, ["quotient"])]
+    zeros = [BatchItem({"x": np.zeros((40, 300), np.int32)}, ["quotient"])]
     for count in (5, 7, 9, 13, 17, 33):
         if rig.device.kind == "cpu":
             with pytest.raises(Exception, match=r"(?i)division by zero"):
@@ -62,7 +62,7 @@ def test_spare_rows_hold_valid_values_and_nothing_of_an_earlier_batch(rig):
 @pytest.mark.usefixtures("small_bytes")
 def test_a_third_batch_waits_for_the_buffers_instead_of_overwriting_them(rig):
     runner, rng = rig.bind(padded_model(rig.path)), np.random.default_rng(0)
-    items = [Item(sequence(rng, 2, 9), ["y"]) for _ in range(5)]
+    items = [BatchItem(sequence(rng, 2, 9), ["y"]) for _ in range(5)]
     for running in [runner.start([item]) for item in items]:
         running.finish()
     rig.check(items)
@@ -77,7 +77,7 @@ def test_what_the_buffers_cannot_take_goes_through_run(rig):
         {name: array[::2] for name, array in strided.items()},
         {"x": strided["x"], "mask": strided["mask"][:1]},
     ):
-        item = Item(inputs, ["y"])
+        item = BatchItem(inputs, ["y"])
         assert goes_through_run(runner, [item])
         rig.check([item])
 
@@ -85,14 +85,14 @@ def test_what_the_buffers_cannot_take_goes_through_run(rig):
 @on_host
 def test_a_request_that_padding_could_change_keeps_its_length(rig, monkeypatch):
     runner, rng = rig.bind(padded_model(rig.path)), np.random.default_rng(0)
-    usual, left_padded = (Item(sequence(rng, 1, 9), ["y"]) for _ in range(2))
+    usual, left_padded = (BatchItem(sequence(rng, 1, 9), ["y"]) for _ in range(2))
     left_padded.inputs["mask"][0, 0] = 0
-    recur(runner, lambda: [Item(left_padded.inputs, ["y"])])
+    recur(runner, lambda: [BatchItem(left_padded.inputs, ["y"])])
     launches = rig.note_launches(monkeypatch)
     run_overlapped(runner, [[usual], [left_padded]])
     assert [binding.get_outputs()[0].shape()[1] for _, binding in launches] == [16, 9]
     rig.check([usual, left_padded])
-    batch = [Item(left_padded.inputs, ["y"]), Item(sequence(rng, 1, 12), ["y"])]
+    batch = [BatchItem(left_padded.inputs, ["y"]), BatchItem(sequence(rng, 1, 12), ["y"])]
     assert goes_through_run(runner, batch)
     rig.check(batch)
 
@@ -104,9 +104,9 @@ def test_a_model_of_one_fixed_shape_is_one_bucket(rig, datatype, shape):
     values = [[tensor(name, datatype, shape)] for name in "xy"]
     save(build([node("Identity", ["x"], ["y"])], *values), rig.path)
     inputs, outputs = ((TensorSpec(name, datatype, shape),) for name in "xy")
-    runner = rig.bind(Findings(inputs=inputs, outputs=outputs, output_shapes={"y": shape}))
+    runner = rig.bind(ModelTraits(inputs=inputs, outputs=outputs, output_shapes={"y": shape}))
     assert "in 1 shape bucket," in rig.finding.answer
-    item = Item({"x": np.ones(shape, DTYPES[datatype])}, ["y"])
+    item = BatchItem({"x": np.ones(shape, DTYPES[datatype])}, ["y"])
     run_overlapped(runner, [[item]])
     assert item.outputs["y"].tobytes() == item.inputs["x"].tobytes()
 
@@ -114,17 +114,17 @@ def test_a_model_of_one_fixed_shape_is_one_bucket(rig, datatype, shape):
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
-        ({"steered": True}, "values set the sizes"),
+        ({"value_dependent": True}, "values set the sizes"),
         ({"sampled": True}, "needs real inputs"),
         ({"shared_inputs": ("x",)}, "a whole batch shares"),
     ],
 )
 def test_a_model_that_cannot_be_bound_is_served_by_run_and_says_why(rig, changes, reason):
     save(scale(2), rig.path)
-    runner = rig.bind(scale_findings(**changes))
+    runner = rig.bind(scale_traits(**changes))
     assert isinstance(runner, UnboundRunner)
     assert rig.finding.answer == "through run()" and reason in rig.finding.reason
-    item = Item({"x": np.ones((3, 4), np.float32)}, ["y"])
+    item = BatchItem({"x": np.ones((3, 4), np.float32)}, ["y"])
     runner.start([item])
     rig.check([item])
 
@@ -138,7 +138,7 @@ def test_an_output_of_unforeseen_shape_costs_time_but_not_the_answer(rig):
     ]
     values = [tensor("x", "FP32", ("batch", 4))], [tensor("y", "FP32", ("batch", None))]
     save(build(nodes, *values, [constant("limit", -100)]), rig.path)
-    runner = rig.bind(scale_findings())
+    runner = rig.bind(scale_traits())
     assert isinstance(runner, BoundRunner)
     assert "without CUDA graphs" in rig.finding.answer and "Compress" in rig.finding.reason
     (outputs,) = run(runner, [{"x": np.array([[1, -200, 3, 4]], np.float32)}], ["y"])
@@ -157,7 +157,7 @@ def test_graphs_that_replay_old_data_are_found_out_before_they_serve(rig, monkey
 
     monkeypatch.setattr(rig.api, "launch", replay_stale)
     save(scale(2), rig.path)
-    rig.bind(scale_findings())
+    rig.bind(scale_traits())
     assert "without CUDA graphs" in rig.finding.answer
     assert "differ from run()" in rig.finding.reason
 
@@ -168,7 +168,7 @@ def test_a_graph_id_keeps_one_binding_and_no_batch_waits_for_a_capture(rig, monk
     runner, rng = rig.bind(padded_model(rig.path)), np.random.default_rng(0)
     captured = dict(launches)
     assert min(captured) == 1
-    run_overlapped(runner, [[Item(sequence(rng, 4, n), ["y"])] for n in (3, 17, 30, 40)])
+    run_overlapped(runner, [[BatchItem(sequence(rng, 4, n), ["y"])] for n in (3, 17, 30, 40)])
     assert all(captured[graph] is binding for graph, binding in launches)
 
 
@@ -177,10 +177,11 @@ def test_graphs_survive_a_batch_larger_than_any_that_they_were_captured_with(rig
     weights = [constant("w", np.eye(4) + 1), constant("bias", [1, 2, 3, 4])]
     values = ([tensor(name, "FP32", ("batch", 4))] for name in "xy")
     save(build([node("Gemm", ["x", "w", "bias"], ["y"])], *values, weights), rig.path)
-    runner, rng = rig.bind(scale_findings()), np.random.default_rng(0)
+    runner, rng = rig.bind(scale_traits()), np.random.default_rng(0)
     assert "a CUDA graph each" in rig.finding.answer
     large, *small = (
-        Item({"x": rng.standard_normal((rows, 4), np.float32)}, ["y"]) for rows in (1 << 18, 8, 3)
+        BatchItem({"x": rng.standard_normal((rows, 4), np.float32)}, ["y"])
+        for rows in (1 << 18, 8, 3)
     )
     large.outputs = runner.capturer.ordinary_run(runner.session, large.inputs)
     run_overlapped(runner, [[item] for item in small])
@@ -228,7 +229,7 @@ def test_only_the_pieces_in_use_are_locked_and_a_refusal_is_survived(rig, monkey
 @on_host
 def test_closing_finishes_what_is_in_flight_and_frees_the_device(rig):
     runner = rig.bind(padded_model(rig.path))
-    item = Item(sequence(np.random.default_rng(0), 1, 9), ["y"])
+    item = BatchItem(sequence(np.random.default_rng(0), 1, 9), ["y"])
     running = runner.start([item])
     assert rig.api.allocations
     runner.close()

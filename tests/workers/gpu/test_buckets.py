@@ -13,27 +13,27 @@ from tests.workers.gpu.rig import (
     on_host,
     recur,
     run_overlapped,
-    scale_findings,
+    scale_traits,
     sequence,
     some_of,
 )
 from workers.expected import expected_shapes
 from workers.faults import LoadError
-from workers.findings import Findings, TensorSpec
 from workers.gpu import bound, card, warm_up
 from workers.gpu.shapes import step_up
-from workers.recipe import Declared, Recipe
-from workers.runner import Item
+from workers.ipc.load_spec import Declared, LoadSpec
+from workers.ipc.traits import ModelTraits, TensorSpec
+from workers.runner import BatchItem
 
 
 def segmenter(path):
-    """Any height and width in, and half of each out, which no rule of the findings tells."""
+    """Any height and width in, and half of each out, which no rule of the traits tells."""
     shapes = ("n", 3, "h", "w"), ("n", 2, None, None)
     weights = constant("k", np.random.default_rng(0).standard_normal((2, 3, 3, 3)))
     values = [[tensor(name, "FP32", shape)] for name, shape in zip("xy", shapes, strict=True)]
     save(build([node("Conv", ["x", "k"], ["y"], strides=[2, 2])], *values, [weights]), path)
     inputs, outputs = ((TensorSpec(n, "FP32", s),) for n, s in zip("xy", shapes, strict=True))
-    return Findings(
+    return ModelTraits(
         inputs=inputs,
         outputs=outputs,
         independent_rows=True,
@@ -44,7 +44,7 @@ def segmenter(path):
 
 def image(rows, height, width, seed=0):
     values = np.random.default_rng(seed).standard_normal((rows, 3, height, width), np.float32)
-    return Item({"x": values}, ["y"])
+    return BatchItem({"x": values}, ["y"])
 
 
 def test_steps_add_a_half_or_a_third():
@@ -78,9 +78,9 @@ def test_stated_shapes_have_buckets_before_any_request(rig, settings, sides):
     ],
 )
 def test_a_shape_that_the_model_cannot_have_is_named(tmp_path, shapes, words):
-    recipe = Recipe(name="m", path="", declared=Declared(shapes=shapes))
+    load_spec = LoadSpec(name="m", path="", declared=Declared(shapes=shapes))
     with pytest.raises(LoadError, match=words):
-        expected_shapes(segmenter(tmp_path / "m.onnx"), recipe)
+        expected_shapes(segmenter(tmp_path / "m.onnx"), load_spec)
 
 
 def test_a_shape_that_recurs_earns_a_bucket_and_one_that_does_not_costs_nothing(rig):
@@ -98,8 +98,8 @@ def test_a_shape_that_recurs_earns_a_bucket_and_one_that_does_not_costs_nothing(
 
 def test_a_model_that_is_not_merged_gets_buckets_for_whole_shapes(rig):
     save(scale(2), rig.path)
-    runner = rig.bind(scale_findings(independent_rows=False))
-    make = lambda rows: [Item({"x": np.full((rows, 4), rows, np.float32)}, ["y"])]  # noqa: E731
+    runner = rig.bind(scale_traits(independent_rows=False))
+    make = lambda rows: [BatchItem({"x": np.full((rows, 4), rows, np.float32)}, ["y"])]  # noqa: E731
     recur(runner, lambda: make(5))
     run_overlapped(runner, [items := make(5)])
     rig.check(items)
@@ -123,7 +123,7 @@ def test_a_batch_beyond_the_largest_bucket_runs_in_several(rig):
 
 def test_large_batches_earn_a_bucket_of_their_own(rig, monkeypatch):
     runner = rig.bind(replace(rows_model(rig.path), max_units=1 << 20))
-    make = lambda: [Item({"x": np.arange(1, 2801, dtype="i4").reshape(-1, 4)}, ["square"])]  # noqa: E731
+    make = lambda: [BatchItem({"x": np.arange(1, 2801, dtype="i4").reshape(-1, 4)}, ["square"])]  # noqa: E731
     assert max(runner.buckets) == (256, 1)
     assert [timing.rows for timing in recur(runner, make)] == [768]
     launches = rig.note_launches(monkeypatch)
@@ -135,12 +135,12 @@ def test_large_batches_earn_a_bucket_of_their_own(rig, monkeypatch):
 @pytest.mark.usefixtures("small_bytes")
 @on_host
 def test_a_small_device_gets_smaller_buckets_and_no_error(rig):
-    findings = replace(rows_model(rig.path, width=3000), max_units=1 << 20)
+    traits = replace(rows_model(rig.path, width=3000), max_units=1 << 20)
     rig.api.capacity = 1 << 20
-    runner, rng = rig.bind(findings), np.random.default_rng(0)
+    runner, rng = rig.bind(traits), np.random.default_rng(0)
     assert "a CUDA graph each" in rig.finding.answer
     for _ in range(20):
-        items = [Item({"x": rng.integers(1, 99, (100, 3000), np.int32)}, ["quotient"])]
+        items = [BatchItem({"x": rng.integers(1, 99, (100, 3000), np.int32)}, ["quotient"])]
         run_overlapped(runner, [items])
         rig.check(items)
         if runner.is_due():

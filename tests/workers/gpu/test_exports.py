@@ -13,9 +13,9 @@ from workers import gpu, trials
 from workers.agreement import relative_error
 from workers.gpu import warm_up
 from workers.gpu.bound import RECURRENCES
+from workers.ipc.load_spec import LoadSpec
 from workers.loading import load
-from workers.recipe import Recipe
-from workers.runner import Device, Item
+from workers.runner import BatchItem, Device
 
 FUSED = "sst2", "e5", "vit", "mpnet", "roberta"
 
@@ -47,16 +47,18 @@ def batches_for(path):
 def test_a_bucket_gives_plain_onnx_runtimes_answers(device, tmp_path, name):
     path = write_export(name, tmp_path)
     forms = "all" if name in FUSED else "auto"
-    recipe = Recipe(name=name, path=str(path), forms=forms, tf32=False, image_shape=(3, 32, 32))
-    runner, findings, _ = load(recipe, None, device)
-    assert ("fused" in findings.form) == (name in FUSED), findings.report
+    load_spec = LoadSpec(
+        name=name, path=str(path), forms=forms, tf32=False, image_shape=(3, 32, 32)
+    )
+    runner, traits, _ = load(load_spec, None, device)
+    assert ("fused" in traits.form) == (name in FUSED), traits.report
     plain = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    wanted = [spec.name for spec in findings.outputs]
+    wanted = [spec.name for spec in traits.outputs]
     for feeds in batches_for(path):
         for _ in range(RECURRENCES):
-            runner.start([Item(feed, wanted) for feed in feeds]).finish()
+            runner.start([BatchItem(feed, wanted) for feed in feeds]).finish()
         runner.adapt()
-        items = [Item(feed, wanted) for feed in feeds]
+        items = [BatchItem(feed, wanted) for feed in feeds]
         assert not goes_through_run(runner, items)
         for item in items:
             alone = dict(zip(wanted, plain.run(wanted, item.inputs), strict=True))

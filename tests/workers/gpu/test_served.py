@@ -18,7 +18,7 @@ import pytest
 from benchmarks.networks import minilm, resnet50
 from tests.serving import outputs_of, serving
 from workers.agreement import relative_error
-from workers.tensors import DATATYPES
+from workers.ipc.tensors import DATATYPES
 
 ON_GPU = [
     pytest.param(("cuda", "fp32", False, 1e-3), id="cuda", marks=pytest.mark.gpu),

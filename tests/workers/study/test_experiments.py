@@ -30,9 +30,9 @@ def test_neither_a_huge_value_nor_rounding_hides_harm(
 ):
     monkeypatch.setattr(reducing, "require_fixed", lambda *_: None)
     monkeypatch.setattr(reducing, "_read", lambda value, along: reducing._first(value, along))
-    _, findings = studied(tmp_path, MEAN.format(output, head))
-    [line] = [line for line in findings.report if "padding" in line.question]
-    assert findings.independent_rows and findings.padding is None
+    _, traits = studied(tmp_path, MEAN.format(output, head))
+    [line] = [line for line in traits.report if "padding" in line.question]
+    assert traits.independent_rows and traits.padding is None
     assert differing in line.reason
 
 

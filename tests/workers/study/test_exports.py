@@ -10,8 +10,8 @@ import pytest
 
 from tests.graphs import save
 from tests.workers.models import studied
+from workers.ipc.load_spec import LoadSpec, Reduction
 from workers.plain import PlainRunner
-from workers.recipe import Recipe, Reduction
 from workers.runner import Device, run
 from workers.study.inquiry import study
 from workers.study.outline import Outline
@@ -30,16 +30,16 @@ def exported(name):
     return onnx.load_model_from_string(lzma.decompress(EXPORTS[name].read_bytes()))
 
 
-def assert_batch_equals_alone(path, findings, feeds):
-    session, names = ort.InferenceSession(path), [spec.name for spec in findings.outputs]
-    for feed, answer in zip(feeds, run(PlainRunner(session, findings), feeds, names), strict=True):
+def assert_batch_equals_alone(path, traits, feeds):
+    session, names = ort.InferenceSession(path), [spec.name for spec in traits.outputs]
+    for feed, answer in zip(feeds, run(PlainRunner(session, traits), feeds, names), strict=True):
         for name, alone in zip(names, session.run(names, feed), strict=True):
             np.testing.assert_allclose(answer[name], alone, rtol=1e-3, atol=1e-4, strict=True)
 
 
-def text_requests(findings):
+def text_requests(traits):
     rng = np.random.default_rng(0)
-    feeds = [make_inputs(findings, 2, n, rng, left_padded=n == 9) for n in (1, 4, 9, 30, 6)]
+    feeds = [make_inputs(traits, 2, n, rng, left_padded=n == 9) for n in (1, 4, 9, 30, 6)]
     feeds[1]["attention_mask"][0, 2:] = 0
     return feeds
 
@@ -51,21 +51,21 @@ def test_every_family_has_exports_by_both_exporters():
 
 @pytest.mark.parametrize("name", TEXTS)
 def test_a_text_model_is_merged_and_padded(tmp_path, name):
-    path, findings = studied(tmp_path, exported(name))
-    assert findings.independent_rows and findings.padding, findings.report
-    assert findings.max_length == LONGEST[name.split("-")[0]]
-    assert len(findings.output_shapes) == len(findings.outputs)
-    assert_batch_equals_alone(path, findings, text_requests(findings))
+    path, traits = studied(tmp_path, exported(name))
+    assert traits.independent_rows and traits.padding, traits.report
+    assert traits.max_length == LONGEST[name.split("-")[0]]
+    assert len(traits.output_shapes) == len(traits.outputs)
+    assert_batch_equals_alone(path, traits, text_requests(traits))
 
 
 @pytest.mark.parametrize("name", IMAGES)
 def test_an_image_model_is_merged_though_it_declares_no_size(tmp_path, name):
-    path, findings = studied(tmp_path, exported(name))
-    assert findings.independent_rows, findings.report
-    assert findings.example_shapes["pixel_values"][1] == 3
-    assert list(findings.output_shapes.values()) == [(("pixel_values", 0), 2)]
+    path, traits = studied(tmp_path, exported(name))
+    assert traits.independent_rows, traits.report
+    assert traits.example_shapes["pixel_values"][1] == 3
+    assert list(traits.output_shapes.values()) == [(("pixel_values", 0), 2)]
     rng = np.random.default_rng(0)
-    assert_batch_equals_alone(path, findings, [make_inputs(findings, n, None, rng) for n in (1, 3)])
+    assert_batch_equals_alone(path, traits, [make_inputs(traits, n, None, rng) for n in (1, 3)])
 
 
 @pytest.mark.parametrize("name", ["bert-sdpa-script-4.57", "gpt2-sdpa-dynamo-5.27"])
@@ -76,9 +76,9 @@ def test_every_masked_pooling_keeps_the_padding(tmp_path, name):
         Reduction(name=f"pooled_{kind}", kind=kind, normalize=kind != "argmax", **pooling)
         for kind in ("mean", "max", "argmax", "first_token", "last_token")
     )
-    path, findings = studied(tmp_path, model, reductions=reductions)
-    assert findings.padding, findings.report
-    assert_batch_equals_alone(path, findings, text_requests(findings))
+    path, traits = studied(tmp_path, model, reductions=reductions)
+    assert traits.padding, traits.report
+    assert_batch_equals_alone(path, traits, text_requests(traits))
 
 
 @pytest.mark.parametrize("name", [name for name in IMAGES if "4.57" in name and "eager" in name])
@@ -92,14 +92,14 @@ def test_a_gpu_plans_few_shapes_of_a_convolutional_model(tmp_path, monkeypatch, 
         return exact(runner, inputs, wanted)
 
     monkeypatch.setattr(PlainRunner, "_run", recording)
-    signature, recipe = read_signature(session, model.graph, {}), Recipe(name="m", path=path)
-    findings = study(path, session, Outline(model, tmp_path), signature, recipe, Device("cuda", 1))
-    assert findings.independent_rows
+    signature, load_spec = read_signature(session, model.graph, {}), LoadSpec(name="m", path=path)
+    traits = study(path, session, Outline(model, tmp_path), signature, load_spec, Device("cuda", 1))
+    assert traits.independent_rows
     assert len(shapes) == 2
 
 
 @pytest.mark.parametrize("name", [name for name in IMAGES if name.startswith("resnet")])
 def test_an_image_model_of_any_size_may_take_a_whole_batch(tmp_path, name):
-    _, findings = studied(tmp_path, exported(name))
-    _, length = findings.measure({"pixel_values": (1, 3, 224, 224)})
-    assert findings.max_units // length >= 32
+    _, traits = studied(tmp_path, exported(name))
+    _, length = traits.measure({"pixel_values": (1, 3, 224, 224)})
+    assert traits.max_units // length >= 32

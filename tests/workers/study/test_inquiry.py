@@ -4,9 +4,9 @@ import pytest
 
 from tests.workers.models import CPU, Loaded, floats, loaded, minilm, x_to_y
 from workers.faults import LoadError
-from workers.findings import Padding
+from workers.ipc.load_spec import Declared
+from workers.ipc.traits import Padding
 from workers.loading import load
-from workers.recipe import Declared
 from workers.runner import run
 from workers.study.samples import make_inputs
 
@@ -28,22 +28,20 @@ def encoder():
 
 
 def test_minilm_is_known_whole(encoder):
-    findings = encoder.findings
-    assert findings.independent_rows
+    traits = encoder.traits
+    assert traits.independent_rows
     axes = {"input_ids": 1, "attention_mask": 1, "token_type_ids": 1}
-    assert findings.padding == Padding("attention_mask", axes, {"last_hidden_state": (1,)})
-    assert findings.index_ranges == {"input_ids": (-30522, 30521), "token_type_ids": (-2, 1)}
-    assert findings.max_length == 512
-    assert findings.output_shapes == {
-        "last_hidden_state": (("input_ids", 0), ("input_ids", 1), 384)
-    }
-    assert 8 * 512 <= findings.max_units <= 64 * 512
+    assert traits.padding == Padding("attention_mask", axes, {"last_hidden_state": (1,)})
+    assert traits.index_ranges == {"input_ids": (-30522, 30521), "token_type_ids": (-2, 1)}
+    assert traits.max_length == 512
+    assert traits.output_shapes == {"last_hidden_state": (("input_ids", 0), ("input_ids", 1), 384)}
+    assert 8 * 512 <= traits.max_units <= 64 * 512
     assert len(encoder.timings) >= 2
 
 
 def test_minilm_rows_keep_their_answers_whatever_their_masks(encoder):
     rng = np.random.default_rng(0)
-    feeds = [make_inputs(encoder.findings, 2, n, rng, left_padded=n == 9) for n in (4, 9, 30, 6)]
+    feeds = [make_inputs(encoder.traits, 2, n, rng, left_padded=n == 9) for n in (4, 9, 30, 6)]
     feeds[3]["attention_mask"][1] = 0
     session = ort.InferenceSession(minilm())
     for feed, answer in zip(feeds, encoder.run(*feeds), strict=True):
@@ -53,7 +51,7 @@ def test_minilm_rows_keep_their_answers_whatever_their_masks(encoder):
 
 def test_quantised_minilm_is_not_merged():
     model = Loaded(minilm("model_quantized.onnx"))
-    assert not model.findings.independent_rows
+    assert not model.traits.independent_rows
     assert "DynamicQuantizeLinear" in model.finding("rows independent").reason
 
 
@@ -67,7 +65,7 @@ def test_quantised_minilm_is_not_merged():
 )
 def test_harmless_padding_is_found_with_the_axes_to_trim(tmp_path, text, output_axes):
     model = loaded(tmp_path, text)
-    assert model.findings.padding == Padding("mask", {"x": 1, "mask": 1}, output_axes)
+    assert model.traits.padding == Padding("mask", {"x": 1, "mask": 1}, output_axes)
 
 
 @pytest.mark.parametrize(
@@ -81,9 +79,9 @@ def test_harmless_padding_is_found_with_the_axes_to_trim(tmp_path, text, output_
     ],
 )
 def test_harmful_or_unmasked_padding_is_not_used(tmp_path, text):
-    findings = loaded(tmp_path, text).findings
-    assert findings.independent_rows
-    assert findings.padding is None
+    traits = loaded(tmp_path, text).traits
+    assert traits.independent_rows
+    assert traits.padding is None
 
 
 LENGTH = "total = ReduceSum(kept, one) s = Shape<start=1>(x) length = Cast<to=1>(s)"
@@ -117,8 +115,8 @@ OVER = "big = Constant<value_float=1e6>() y = Greater(pooled, big)"
 )
 def test_padding_that_harms_only_some_requests_is_not_used(tmp_path, text, words):
     model = loaded(tmp_path, text)
-    assert model.findings.independent_rows
-    assert model.findings.padding is None
+    assert model.traits.independent_rows
+    assert model.traits.padding is None
     assert words in model.finding("padding").reason
 
 
@@ -131,16 +129,16 @@ def test_padding_that_harms_only_some_requests_is_not_used(tmp_path, text, words
     ],
 )
 def test_the_length_may_be_dropped_where_zeros_change_nothing(tmp_path, body):
-    assert loaded(tmp_path, masked(body)).findings.padding
+    assert loaded(tmp_path, masked(body)).traits.padding
 
 
 def test_padding_can_be_declared_either_way(tmp_path):
     text = "(float[n,t] x) => (float[n,t] y) { y = Relu(x) }"
     model = loaded(tmp_path, text, declared=Declared(harmless_padding=True))
-    assert model.findings.padding == Padding("x", {"x": 1}, {"y": (1,)}, masked=False)
+    assert model.traits.padding == Padding("x", {"x": 1}, {"y": (1,)}, masked=False)
     text = masked("y = ReduceSum(kept, one)")
     model = loaded(tmp_path, text, declared=Declared(harmless_padding=False))
-    assert model.findings.padding is None
+    assert model.traits.padding is None
     assert model.finding("padding").warning
 
 
@@ -156,7 +154,7 @@ def test_padding_can_be_declared_either_way(tmp_path):
 def test_index_ranges_follow_only_unchanged_values(tmp_path, body, ranges):
     constants = "float[3] table = {1, 2, 3}, float[2] short = {1, 2}, int64 three = {3}"
     text = f"(int64[n] i) => (float[n] y) <{constants}> {{ {body} }}"
-    assert loaded(tmp_path, text).findings.index_ranges == ranges
+    assert loaded(tmp_path, text).traits.index_ranges == ranges
 
 
 @pytest.mark.parametrize(("step", "limit"), [("Add(p, two)", 28), ("Min(p, last)", None)])
@@ -167,7 +165,7 @@ def test_the_position_table_limits_length_unless_positions_are_clamped(tmp_path,
         f"s = Shape(x) t = Gather(s, one) p = Range(zero, t, one) q = {step} "
         "e = Gather(table, q) y = Add(x, e) }"
     )
-    assert loaded(tmp_path, text).findings.max_length == limit
+    assert loaded(tmp_path, text).traits.max_length == limit
 
 
 def test_the_limit_holds_where_a_padding_token_takes_no_position(tmp_path):
@@ -177,24 +175,24 @@ def test_the_limit_holds_where_a_padding_token_takes_no_position(tmp_path):
         "pad = Equal(ids, one) real = Not(pad) counted = Cast<to=7>(real) "
         "p = CumSum(counted, one) e = Gather(table, p) y = Add(w, e) }"
     )
-    assert loaded(tmp_path, text).findings.max_length == 59
+    assert loaded(tmp_path, text).traits.max_length == 59
 
 
 def test_output_shapes_tell_height_from_width(tmp_path):
     text = "(float[n,h,w] x) => (float[n,a,b] y) { y = Transpose<perm=[0,2,1]>(x) }"
-    assert loaded(tmp_path, text).findings.output_shapes == {"y": (("x", 0), ("x", 2), ("x", 1))}
+    assert loaded(tmp_path, text).traits.output_shapes == {"y": (("x", 0), ("x", 2), ("x", 1))}
 
 
 def test_an_output_sized_by_values_has_no_predicted_shape(tmp_path):
     model = loaded(tmp_path, x_to_y("y = NonZero(x)", output="int64[2,m]"))
-    assert model.findings.output_shapes == {}
+    assert model.traits.output_shapes == {}
     assert model.run({"x": np.zeros((2, 4), np.float32)})[0]["y"].shape == (2, 0)
 
 
 def test_a_model_that_random_inputs_cannot_run_is_served_unmerged(tmp_path):
     model = loaded(tmp_path, FUSSY)
     line = model.finding("rows independent")
-    assert (model.findings.independent_rows, model.timings, line.warning) == (False, [], True)
+    assert (model.traits.independent_rows, model.timings, line.warning) == (False, [], True)
     assert all(key in line.reason for key in ("`sample`", "`independent_rows`", "model.yaml"))
     assert model.run({"x": np.ones((1, 13), np.float32)})[0]["y"].sum() == 14
 
@@ -202,9 +200,9 @@ def test_a_model_that_random_inputs_cannot_run_is_served_unmerged(tmp_path):
 def test_a_sample_lets_it_be_studied_and_timed_on_every_worker(tmp_path):
     np.savez(tmp_path / "sample.npz", x=floats(2, 13).astype(np.float64))
     model = loaded(tmp_path, FUSSY, declared=Declared(sample=str(tmp_path / "sample.npz")))
-    assert model.findings.independent_rows
-    runner, findings, timings = load(model.recipe, model.findings, CPU)
-    assert findings == model.findings
+    assert model.traits.independent_rows
+    runner, traits, timings = load(model.load_spec, model.traits, CPU)
+    assert traits == model.traits
     assert timings[0].length == 13
     assert run(runner, [{"x": np.ones((1, 13), np.float32)}], ["y"])[0]["y"].sum() == 14
 
@@ -240,7 +238,7 @@ def test_a_loop_that_random_inputs_never_end_is_stopped(tmp_path):
 def test_an_input_that_sets_a_shape_is_tried_only_small(tmp_path):
     model = loaded(tmp_path, "(int64[k] s) => (float[] y) { y = ConstantOfShape(s) }")
     assert [timing.length for timing in model.timings] == [1]
-    assert model.findings.output_shapes == {}
+    assert model.traits.output_shapes == {}
 
 
 @pytest.mark.parametrize("operator", ["Div", "Mod"])
@@ -262,6 +260,6 @@ def test_a_request_that_holds_infinity_is_not_lengthened(tmp_path):
     # The total reaches the padded positions, where zero times it is NaN.
     body = "t = ReduceSum(kept, one) m = Mul(t, mask) s = ReduceSum(m, one) y = Tanh(s)"
     model = loaded(tmp_path, masked(body))
-    assert model.findings.padding
+    assert model.traits.padding
     feeds = [{"x": np.float32([x]), "mask": np.ones((1, len(x)), "f")} for x in ([np.inf], [0, 0])]
     assert [answer["y"].item() for answer in model.run(*feeds)] == [1, 0]

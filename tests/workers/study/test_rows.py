@@ -14,7 +14,7 @@ from sklearn.svm import SVC
 from xgboost import XGBClassifier, XGBRegressor
 
 from tests.workers.models import DEPENDENT, floats, loaded, parse, x_to_y
-from workers.recipe import Declared
+from workers.ipc.load_spec import Declared
 
 INDEPENDENT = {
     "softmax": x_to_y("y = Softmax<axis=1>(x)"),
@@ -64,16 +64,16 @@ INDEPENDENT = {
 def test_rows_that_depend_on_each_other_are_not_merged(tmp_path, kind):
     text, word = DEPENDENT[kind]
     model = loaded(tmp_path, text)
-    assert not model.findings.independent_rows
+    assert not model.traits.independent_rows
     assert word in model.finding("rows independent").reason
 
 
 @pytest.mark.parametrize("kind", INDEPENDENT)
 def test_independent_rows_merge_and_keep_their_answers(tmp_path, kind):
     model = loaded(tmp_path, INDEPENDENT[kind])
-    assert model.findings.independent_rows, model.finding("rows independent").reason
+    assert model.traits.independent_rows, model.finding("rows independent").reason
     feeds = [{"x": floats(rows, 4, seed=rows)} for rows in (1, 3, 2)]
-    session = ort.InferenceSession(model.recipe.path)
+    session = ort.InferenceSession(model.load_spec.path)
     for feed, answer in zip(feeds, model.run(*feeds), strict=True):
         np.testing.assert_allclose(answer["y"], session.run(None, feed)[0], rtol=1e-5)
 
@@ -95,9 +95,9 @@ def test_scikit_learn_exports_merge(tmp_path, estimator):
     x = floats(30, 4)
     estimator.fit(x, np.arange(30) % 3)
     model = loaded(tmp_path, to_onnx(estimator, x[:1], target_opset=17))
-    assert model.findings.independent_rows, model.finding("rows independent").reason
+    assert model.traits.independent_rows, model.finding("rows independent").reason
     _, answer = model.run({"X": x[:2]}, {"X": x[2:7]})
-    first = answer[model.findings.outputs[0].name]
+    first = answer[model.traits.outputs[0].name]
     np.testing.assert_allclose(first.ravel(), estimator.predict(x[2:7]), atol=1e-4)
 
 
@@ -107,16 +107,16 @@ def test_xgboost_exports_merge(tmp_path, kind):
     estimator = kind(n_estimators=3, n_jobs=1).fit(x, np.arange(30) % 3)
     types = [("X", FloatTensorType([None, 4]))]
     model = loaded(tmp_path, convert_xgboost(estimator, initial_types=types))
-    assert model.findings.independent_rows, model.finding("rows independent").reason
+    assert model.traits.independent_rows, model.finding("rows independent").reason
     _, answer = model.run({"X": x[:2]}, {"X": x[2:7]})
-    first = answer[model.findings.outputs[0].name]
+    first = answer[model.traits.outputs[0].name]
     np.testing.assert_allclose(first.ravel(), estimator.predict(x[2:7]), atol=1e-4)
 
 
 def test_a_squeeze_of_every_axis_is_not_merged(tmp_path):
     # With no axes given, Squeeze also drops the batch axis, but only of a lone row.
     model = loaded(tmp_path, "(float[n,4,1] x) => (float[] y) { y = Squeeze(x) }")
-    assert not model.findings.independent_rows
+    assert not model.traits.independent_rows
 
 
 def test_an_axis_that_the_request_chooses_may_be_the_batch_axis(tmp_path):
@@ -140,8 +140,8 @@ def test_inputs_with_no_batch_axis_are_shared(tmp_path):
         "(float[n,k] x, float gain, float[k] weights, float[1] bias) => (float[n,k] y) "
         "<float[1] bias = {5}> { g = Mul(x, gain) w = Mul(g, weights) y = Add(w, bias) }",
     )
-    assert model.findings.independent_rows
-    assert set(model.findings.shared_inputs) == {"gain", "weights", "bias"}
+    assert model.traits.independent_rows
+    assert set(model.traits.shared_inputs) == {"gain", "weights", "bias"}
     shared = {"gain": np.array(2, np.float32), "weights": np.float32([1, 3])}
     _, second = model.run(*({"x": np.float32([[n, n]])} | shared for n in (1, 2)))
     assert second["y"].tolist() == [[9, 17]]
@@ -156,20 +156,20 @@ def test_inputs_with_no_batch_axis_are_shared(tmp_path):
     ],
 )
 def test_an_input_that_may_pair_up_with_the_rows_is_not_taken_as_shared(tmp_path, text):
-    assert not loaded(tmp_path, text).findings.independent_rows
+    assert not loaded(tmp_path, text).traits.independent_rows
 
 
 def test_a_second_set_of_rows_that_every_row_is_compared_with_is_shared(tmp_path):
     text = "(float[n,4] x, float[m,4] keys) => (float[n,m] y) { y = Gemm<transB=1>(x, keys) }"
-    findings = loaded(tmp_path, text).findings
-    assert (findings.independent_rows, findings.shared_inputs) == (True, ("keys",))
+    traits = loaded(tmp_path, text).traits
+    assert (traits.independent_rows, traits.shared_inputs) == (True, ("keys",))
 
 
 @pytest.mark.parametrize(("kind", "declared"), [("softmax", True), (None, False)])
 def test_a_declaration_wins_with_a_warning(tmp_path, kind, declared):
     text = DEPENDENT[kind][0] if kind else INDEPENDENT["softmax"]
     model = loaded(tmp_path, text, declared=Declared(independent_rows=declared))
-    assert model.findings.independent_rows == declared
+    assert model.traits.independent_rows == declared
     assert model.finding("rows independent").warning
 
 
@@ -181,4 +181,4 @@ def test_a_cautious_declaration_is_told_how_to_allow_merging(tmp_path):
 
 def test_a_declaration_that_agrees_gives_no_warning(tmp_path):
     model = loaded(tmp_path, INDEPENDENT["softmax"], declared=Declared(independent_rows=True))
-    assert not any(line.warning for line in model.findings.report)
+    assert not any(line.warning for line in model.traits.report)

@@ -3,11 +3,11 @@ import itertools
 import pytest
 
 from app.scheduling.curve import Curve
-from workers.findings import Findings, TensorSpec
+from workers.ipc.traits import ModelTraits, TensorSpec
 from workers.study import timing
 
 SPEC = TensorSpec("x", "FP32", ("batch", 4))
-FINDINGS = Findings(
+TRAITS = ModelTraits(
     inputs=(SPEC,), outputs=(SPEC,), independent_rows=True, example_shapes={"x": (1, 4)}
 )
 
@@ -32,5 +32,5 @@ class Clockwork:
 def test_no_one_interruption_changes_the_launch_cost(monkeypatch, interrupted):
     runner = Clockwork(interrupted)
     monkeypatch.setattr(timing, "time", runner)
-    timings = timing.time_batches(runner, FINDINGS, None)
+    timings = timing.time_batches(runner, TRAITS, None)
     assert Curve((t.rows, t.length, t.seconds) for t in timings).launch == pytest.approx(0.008)

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import helper
 
-from workers.findings import Dimension, Findings, Padding, TensorSpec
+from workers.ipc.tensors import DTYPES, Shape
+from workers.ipc.traits import Dimension, ModelTraits, Padding, TensorSpec
 from workers.study.outline import Outline
 from workers.study.proof import intervals, sizes
 from workers.study.proof.forward import follow
@@ -14,7 +15,6 @@ from workers.study.proof.intervals import ANY, FINITE, FLAG, ONE, ZERO, Interval
 from workers.study.proof.sizes import LENGTH, ROWS, Size
 from workers.study.proof.step import Entry, Limit, Pass
 from workers.study.proof.values import Axis, Unproved, Value, axes_of, holding, require
-from workers.tensors import DTYPES, Shape
 
 # What these give is of a size that no request can choose.
 _RESCALING = {
@@ -43,36 +43,38 @@ class Proof:
             return None
 
 
-def prove_rows(outline: Outline, findings: Findings) -> Proof:
+def prove_rows(outline: Outline, traits: ModelTraits) -> Proof:
     """Whether requests may be merged and split, given the shared inputs and the size rules."""
-    return _prove(Pass(outline), findings, _dimensions(findings, ROWS), None)
+    return _prove(Pass(outline), traits, _dimensions(traits, ROWS), None)
 
 
-def prove_padding(outline: Outline, findings: Findings, padding: Padding) -> Proof:
+def prove_padding(outline: Outline, traits: ModelTraits, padding: Padding) -> Proof:
     """Whether requests that `padding.suits` may also be lengthened."""
-    dimensions = _dimensions(findings, ROWS, padding, LENGTH)
-    proof = _prove(Pass(outline), findings, dimensions, padding)
+    dimensions = _dimensions(traits, ROWS, padding, LENGTH)
+    proof = _prove(Pass(outline), traits, dimensions, padding)
     if proof.objection is None:
         return proof
     # No bound on a model's weights shows that -10000 outweighs a score. An estimate may.
-    estimate = Pass(outline, unbounded=_unbounded(outline, findings, padding))
-    estimated = _prove(estimate, findings, dimensions, padding)
+    estimate = Pass(outline, unbounded=_unbounded(outline, traits, padding))
+    estimated = _prove(estimate, traits, dimensions, padding)
     if estimated.objection is not None:
         return estimated
-    return _prove(Pass(outline, outweighed=estimate.outweighed), findings, dimensions, padding)
+    return _prove(Pass(outline, outweighed=estimate.outweighed), traits, dimensions, padding)
 
 
-def follow_sizes(outline: Outline, findings: Findings) -> Proof:
+def follow_sizes(outline: Outline, traits: ModelTraits) -> Proof:
     """The shape of every tensor of one request. It proves nothing of batches."""
-    rows = sizes.named("size", "rows") if findings.independent_rows else None
-    dimensions = _dimensions(findings, rows, findings.padding, sizes.named("size", "length"))
-    return _prove(Pass(outline), findings, dimensions, None)
+    rows = sizes.named("size", "rows") if traits.independent_rows else None
+    dimensions = _dimensions(traits, rows, traits.padding, sizes.named("size", "length"))
+    return _prove(Pass(outline), traits, dimensions, None)
 
 
-def shapes_at(outline: Outline, findings: Findings, given: Mapping[str, Shape]) -> dict[str, Shape]:
+def shapes_at(
+    outline: Outline, traits: ModelTraits, given: Mapping[str, Shape]
+) -> dict[str, Shape]:
     """The shapes that follow from these of the inputs. Raises Mismatch where a node must fail."""
-    inputs: dict[str, Entry] = {spec.name: _input(spec, {}, ANY) for spec in findings.inputs}
-    for spec in findings.inputs:
+    inputs: dict[str, Entry] = {spec.name: _input(spec, {}, ANY) for spec in traits.inputs}
+    for spec in traits.inputs:
         if spec.name in given:
             inputs[spec.name] = holding(_element(spec), axes_of(given[spec.name]), ANY)
     tensors = follow(Pass(outline), inputs, strict=True)
@@ -81,20 +83,20 @@ def shapes_at(outline: Outline, findings: Findings, given: Mapping[str, Shape]) 
 
 
 def _dimensions(
-    findings: Findings, rows: Size | None, padding: Padding | None = None, length: Size = 0
+    traits: ModelTraits, rows: Size | None, padding: Padding | None = None, length: Size = 0
 ) -> dict[Dimension, Size]:
     """A symbol for each, whatever the exporter named it."""
     found: dict[Dimension, Size] = {}
-    for spec in findings.inputs:
+    for spec in traits.inputs:
         for axis, dim in enumerate(spec.shape or ()):
             if isinstance(dim, int):
                 continue
             found[spec.name, axis] = sizes.named("size", f"{spec.name}[{axis}]")
-            if axis == 0 and rows is not None and spec.name not in findings.shared_inputs:
+            if axis == 0 and rows is not None and spec.name not in traits.shared_inputs:
                 found[spec.name, axis] = rows
     padded = set(padding.input_axes.items()) if padding else set()
     found |= dict.fromkeys(padded, length)
-    for dimension, terms in findings.size_rules:
+    for dimension, terms in traits.size_rules:
         # A rule is checked before padding, so it says nothing of a dimension that is padded.
         if padded.isdisjoint([dimension, *terms]):
             found[dimension] = sum((found[term] for term in terms), 0)
@@ -123,13 +125,13 @@ def _padded(value: Value, is_mask: bool, is_text: bool) -> Value:
 
 
 def _prove(
-    shared: Pass, findings: Findings, dimensions: dict[Dimension, Size], padding: Padding | None
+    shared: Pass, traits: ModelTraits, dimensions: dict[Dimension, Size], padding: Padding | None
 ) -> Proof:
     inputs: dict[str, Entry] = {}
-    for spec in findings.inputs:
+    for spec in traits.inputs:
         part = FINITE if padding else ANY
-        if spec.name in findings.index_ranges:
-            part = intervals.Interval(*findings.index_ranges[spec.name])
+        if spec.name in traits.index_ranges:
+            part = intervals.Interval(*traits.index_ranges[spec.name])
         value = _input(spec, dimensions, part)
         if value is not None and padding and spec.name in padding.input_axes:
             is_mask = padding.masked and spec.name == padding.mask
@@ -137,7 +139,7 @@ def _prove(
         inputs[spec.name] = value
     tensors = follow(shared, inputs)
     objections = [*map(str, shared.failures)]
-    for spec in findings.outputs:
+    for spec in traits.outputs:
         entry = tensors.get(spec.name)
         try:
             _trimmed_axes(entry)
@@ -164,9 +166,9 @@ def _trimmed_axes(entry: Entry) -> tuple[int, ...]:
     return trimmed
 
 
-def _unbounded(outline: Outline, findings: Findings, padding: Padding) -> set[str]:
+def _unbounded(outline: Outline, traits: ModelTraits, padding: Padding) -> set[str]:
     """The tensors that a request can make as large as it likes."""
-    found = {spec.name for spec in findings.inputs} - {padding.mask}
+    found = {spec.name for spec in traits.inputs} - {padding.mask}
     for node in outline.nodes:
         read = node.inputs[:1] if node.operator.startswith("Gather") else node.reads
         if node.nested or (node.operator not in _RESCALING and not found.isdisjoint(read)):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from workers.ipc.tensors import Array
 from workers.study.proof import intervals, sizes
 from workers.study.proof.intervals import Interval
 from workers.study.proof.sizes import Size
@@ -19,7 +20,6 @@ from workers.study.proof.values import (
     each,
     region_shape,
 )
-from workers.tensors import Array
 
 _POLYNOMIAL: dict[str, Callable[..., Size]] = {
     "Add": operator.add,

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 from onnx import TensorProto
 
+from workers.ipc.tensors import Array
 from workers.study.proof import intervals, sizes
 from workers.study.proof.intervals import ANY, ONE, ZERO, Interval
 from workers.study.proof.slicing import regrouped, with_axis
@@ -30,7 +31,6 @@ from workers.study.proof.values import (
     require,
     require_fixed,
 )
-from workers.tensors import Array
 
 _UNMASKED = "works along the length without the mask"
 # Further below the largest score than this, a position's weight is zero even in float64.

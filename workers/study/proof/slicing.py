@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from workers.ipc.tensors import Array
 from workers.study.proof import intervals, sizes
 from workers.study.proof.intervals import INDICES
 from workers.study.proof.shaping import laid_out
@@ -30,7 +31,6 @@ from workers.study.proof.values import (
     require_fixed,
     require_same,
 )
-from workers.tensors import Array
 
 
 def with_axis(axes: Axes, at: int, *new: Axis) -> Axes:

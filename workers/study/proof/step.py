@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from workers.ipc.tensors import Array
 from workers.study.outline import Body, Node, Outline
 from workers.study.proof import intervals, sizes
 from workers.study.proof.intervals import Interval
@@ -22,7 +23,6 @@ from workers.study.proof.values import (
     holding,
     require,
 )
-from workers.tensors import Array
 
 # What a product with learned weights is taken to stay within, in a pass that estimates.
 _USUAL = Interval(-1000, 1000)

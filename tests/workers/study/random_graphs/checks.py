@@ -15,7 +15,7 @@ from app.models.entry import ModelEntry, ServedModel
 from tests.workers.models import CPU
 from tests.workers.study.random_graphs.graphs import random_model, random_requests
 from workers import loading
-from workers.recipe import Recipe
+from workers.ipc.load_spec import LoadSpec
 from workers.runner import run
 from workers.study import experiments, limits
 from workers.study.probe import take_rows
@@ -67,28 +67,28 @@ class Case:
                     "compare_padded": lambda _, __, padding, *___: (padding, None),
                 }
                 patches.enter_context(mock.patch.multiple(experiments, **agreeing))
-            recipe = Recipe(name="m", path=self.path)
-            runner, findings, _ = loading.load(recipe, None, CPU)
-        entry = ModelEntry(name="m", folder="", recipe=recipe)
-        served = ServedModel(load=1, entry=entry, findings=findings, signature=None)
+            load_spec = LoadSpec(name="m", path=self.path)
+            runner, traits, _ = loading.load(load_spec, None, CPU)
+        entry = ModelEntry(name="m", folder="", load_spec=load_spec)
+        served = ServedModel(load_id=1, entry=entry, traits=traits, signature=None)
         with contextlib.closing(runner):
             fault = next(filter(None, self._faults(runner, served)), None)
-        return Outcome(findings.independent_rows, findings.padding is not None, fault)
+        return Outcome(traits.independent_rows, traits.padding is not None, fault)
 
     def _faults(self, runner, served):
-        findings, lanes = served.findings, {}
+        traits, lanes = served.traits, {}
         for index, request in enumerate(self.requests):
             try:
                 plan = make_plan(served, request, tuple(self.wanted), halvings=1)
-                key = key_for(plan, findings, request)
+                key = key_for(plan, traits, request)
             except Invalid:
                 yield self._judge(index, None, "at the door")
                 continue
             yield self._compare(runner, [index], "alone")
             if plan.divisible:
                 lanes.setdefault(key, []).append(index)
-                yield self._compare_split(runner, findings, index, plan)
-                yield self._compare_shape(findings, index)
+                yield self._compare_split(runner, traits, index, plan)
+                yield self._compare_shape(traits, index)
         for lane in lanes.values():
             good = [index for index in lane if self.expected[index] is not None]
             bad = [index for index in lane if index not in good]
@@ -108,17 +108,17 @@ class Case:
         )
         return next(filter(None, faults), None)
 
-    def _compare_split(self, runner, findings, index, plan):
+    def _compare_split(self, runner, traits, index, plan):
         rows = (range(cut.start, cut.start + cut.rows) for cut in plan.cuts)
-        parts = [take_rows(findings, self.requests[index], list(part)) for part in rows]
+        parts = [take_rows(traits, self.requests[index], list(part)) for part in rows]
         answers = [_attempt(run, runner, [part], self.wanted) for part in parts]
         if None in answers:
             return self._judge(index, None, "split")
         joined = _attempt(np.concatenate, [answer[self.wanted[0]] for [answer] in answers])
         return self._judge(index, joined, "split")
 
-    def _compare_shape(self, findings, index):
-        rule, request = findings.output_shapes.get(self.wanted[0]), self.requests[index]
+    def _compare_shape(self, traits, index):
+        rule, request = traits.output_shapes.get(self.wanted[0]), self.requests[index]
         if rule is None or self.expected[index] is None:
             return None
         shape = tuple(n if isinstance(n, int) else request[n[0]].shape[n[1]] for n in rule)

@@ -34,7 +34,7 @@ class Reduction(Struct, frozen=True, kw_only=True):
     internal: bool = False
 
 
-class Recipe(Struct, frozen=True, kw_only=True):
+class LoadSpec(Struct, frozen=True, kw_only=True):
     name: str
     path: str
     runner: Literal["graph", "whisper"] = "graph"

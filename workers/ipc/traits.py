@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from msgspec import Struct
 
-from workers.tensors import Shape, Tensors
+from workers.ipc.tensors import Shape, Tensors
 
 # An input, and one of its axes.
 Dimension: TypeAlias = tuple[str, int]
@@ -81,14 +81,14 @@ class Finding(Struct, frozen=True):
 
 
 class Timing(Struct, frozen=True, array_like=True):
-    """What one batch cost, in the terms of `Findings.measure`."""
+    """What one batch cost, in the terms of `ModelTraits.measure`."""
 
     rows: int
     length: int
     seconds: float
 
 
-class Findings(Struct, frozen=True, kw_only=True):
+class ModelTraits(Struct, frozen=True, kw_only=True):
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     # Requests may be merged and split along axis 0 of every output and every unshared input.
@@ -118,7 +118,7 @@ class Findings(Struct, frozen=True, kw_only=True):
     # That request is the operator's sample: random values of its shapes may be rejected.
     sampled: bool = False
     # Input values set sizes or loop counts, so other random values might never finish.
-    steered: bool = False
+    value_dependent: bool = False
     # Which faster form of the model was chosen, so that no other worker repeats the trial.
     form: str = "plain"
     report: tuple[Finding, ...] = ()

@@ -15,28 +15,28 @@ from app.metrics.ledger import Ledger, Moment, Queue
 from app.scheduling.core import Scheduler
 from app.settings import Settings
 from app.supervision.ingress import Ingress
-from app.supervision.library import Library
-from workers import messages
-from workers.logs import log
+from app.supervision.loaded_models import LoadedModels
+from workers.ipc import messages
+from workers.ipc.logs import log
 
 # A scrape waits this long for an ingress that is busy, and then goes by its last tally.
 FLUSH_SECONDS = 0.5
 _DIRECTORIES = re.compile(r"(?<![\w:/.])/(?:[^\s/'\"]+/)+")
 
 
-class Questions:
+class ControlHandler:
     def __init__(
         self,
         settings: Settings,
         ledger: Ledger,
         core: Scheduler,
-        library: Library,
+        loaded_models: LoadedModels,
         ingresses: Sequence[Ingress],
     ) -> None:
         self._settings = settings
         self._ledger = ledger
         self._core = core
-        self._library = library
+        self._loaded_models = loaded_models
         self._ingresses = ingresses
         self._flush_ids = count(1)
         self._flushes: dict[tuple[int, int], asyncio.Future[None]] = {}
@@ -44,51 +44,59 @@ class Questions:
     def take_tally(self, ingress: Ingress, tally: messages.Tally) -> None:
         self._ledger.record_tally(ingress.index, tally)
         for ended in tally.ended:
-            for model in self._library.served.get(ended.model, ()) if ended.unseen else ():
+            for model in self._loaded_models.served.get(ended.model, ()) if ended.unseen else ():
                 if model.entry.version == ended.version:
-                    self._core.offer_unseen(model.load, ended.unseen, monotonic())
+                    self._core.offer_unseen(model.load_id, ended.unseen, monotonic())
         if flushed := self._flushes.pop((tally.flush, ingress.index), None):
             flushed.set_result(None)
 
-    async def answer(self, ingress: Ingress, ask: messages.Ask) -> None:
+    async def answer(self, ingress: Ingress, request: messages.ControlRequest) -> None:
         client = ingress.client
         try:
-            told = messages.Told(ask.id, 200, await self._body(ask.question, *ask.arguments))
+            reply = messages.ControlReply(
+                request.id, 200, await self._body(request.action, *request.arguments)
+            )
         except (UserError, NotFound) as error:
             code = 404 if isinstance(error, NotFound) else 400
-            told = messages.Told(
-                ask.id, code, self.without_paths(str(error)).encode(errors="replace")
+            reply = messages.ControlReply(
+                request.id, code, self.without_paths(str(error)).encode(errors="replace")
             )
         except Exception:
-            log.exception("answering a request for %s failed", ask.question)
-            told = messages.Told(ask.id, 500, b"internal error; the server's log has the cause")
+            log.exception("answering a request for %s failed", request.action)
+            reply = messages.ControlReply(
+                request.id, 500, b"internal error; the server's log has the cause"
+            )
         if client:
-            client.pipe.send(told)
+            client.pipe.send(reply)
 
     async def moment(self) -> Moment:
         """The counts, with every request that has been answered so far."""
         await self._flush()
-        now, models = monotonic(), self._library.models()
+        now, models = monotonic(), self._loaded_models.models()
         queues = {
-            model.load: Queue(
-                self._core.queue_depth(model.load), self._core.predicted_wait(model.load, now)
+            model.load_id: Queue(
+                self._core.queue_depth(model.load_id), self._core.predicted_wait(model.load_id, now)
             )
             for model in models
         }
-        return Moment(self._ledger, self._settings, models, queues, self._core.load(now), now)
+        return Moment(
+            self._ledger, self._settings, models, queues, self._core.offered_load(now), now
+        )
 
     async def metrics(self) -> exposition.Scrape:
         return await exposition.scrape(await self.moment())
 
     def without_paths(self, text: str) -> str:
         """An operator's message, made fit for a client."""
-        for root in self._library.catalogue.roots():
+        for root in self._loaded_models.catalogue.roots():
             text = text.replace(f"{root}/", "").replace(root, ".")
         host = re.escape(socket.gethostname())
         return re.sub(rf"(?<=hostname=){host}", "...", _DIRECTORIES.sub("", text))
 
-    async def _body(self, question: messages.Question, name: str = "", detail: str = "") -> bytes:
-        match question:
+    async def _body(
+        self, action: messages.ControlAction, name: str = "", detail: str = ""
+    ) -> bytes:
+        match action:
             case "metrics":
                 return await asyncio.to_thread((await self.metrics()).text)
             case "status":
@@ -97,15 +105,15 @@ class Questions:
             case "statistics":
                 return msgspec.json.encode(statistics.describe(await self.moment(), name, detail))
             case "index":
-                rows = await asyncio.to_thread(self._library.index)
+                rows = await asyncio.to_thread(self._loaded_models.index)
                 for row in rows:
                     if "reason" in row:
                         row["reason"] = self.without_paths(row["reason"])
                 return msgspec.json.encode(rows)
             case "load":
-                await self._library.load(name, detail or None)
+                await self._loaded_models.load(name, detail or None)
             case "unload":
-                await self._library.unload(name)
+                await self._loaded_models.unload(name)
         return b""
 
     async def _flush(self) -> None:

@@ -24,9 +24,9 @@ from app.models.text_report import task_report
 from app.supervision.dispatcher import Dispatcher
 from app.supervision.waiting import all_or_none
 from app.supervision.worker import Worker, WorkerLost
-from workers.findings import Findings
-from workers.logs import log
-from workers.messages import Loaded
+from workers.ipc.logs import log
+from workers.ipc.messages import Loaded
+from workers.ipc.traits import ModelTraits
 
 WATCH_SECONDS = 1.0
 # How long a load waits for a worker that is being replaced.
@@ -37,7 +37,7 @@ TRIES_PER_FILE = 2
 TRIES_PER_LOAD = 3
 
 
-class Library:
+class LoadedModels:
     def __init__(
         self,
         catalogue: Catalogue,
@@ -140,24 +140,24 @@ class Library:
     async def restore(self, worker: Worker) -> None:
         """Give a new process everything that its predecessor held."""
         tried: set[int] = set()
-        while missing := [load for load in self._resident if load not in tried]:
-            tried.add(load := missing[0])
-            served = self._resident[load]
+        while missing := [load_id for load_id in self._resident if load_id not in tried]:
+            tried.add(load_id := missing[0])
+            served = self._resident[load_id]
             if not worker.suits(served.entry) or await _restore_unchanged(worker, served):
                 continue
             # Loading the new files under the old id would let two workers disagree.
             name = served.entry.owner or served.entry.name
             stamps = tuple(stamp(Path(path)) for path in served.entry.files.worker)
-            if not any(load in other.loads for other in self._workers):
+            if not any(load_id in other.loads for other in self._workers):
                 if () in stamps:
                     raise UserError(f"the file of {name} is gone")
-                self._dispatcher.remove_model(load)
-            self._reload_changed(load, name, stamps)
+                self._dispatcher.remove_model(load_id)
+            self._reload_changed(load_id, name, stamps)
 
-    def _reload_changed(self, load: int, name: str, stamps: Hashable) -> None:
-        tried, times = self._tried.get(load, (stamps, 0))
+    def _reload_changed(self, load_id: int, name: str, stamps: Hashable) -> None:
+        tried, times = self._tried.get(load_id, (stamps, 0))
         times = times + 1 if tried == stamps else 1
-        self._tried[load] = (stamps, times)
+        self._tried[load_id] = (stamps, times)
         if times > TRIES_PER_FILE:
             log.error("the changed file of %s is not tried again until it is replaced", name)
             return
@@ -171,7 +171,7 @@ class Library:
         return [
             model.entry.name
             for model in self.models()
-            if model.entry.recipe and not self._dispatcher.has_model(model.load)
+            if model.entry.load_spec and not self._dispatcher.has_model(model.load_id)
         ]
 
     async def watch(self) -> None:
@@ -225,7 +225,7 @@ class Library:
                 self.served = before
                 await self._switch_back(served)
                 raise
-        self._free(set(self._resident) - {model.load for model in self.models()})
+        self._free(set(self._resident) - {model.load_id for model in self.models()})
 
     async def _switch_back(self, failed: dict[str, list[ServedModel]]) -> None:
         try:
@@ -235,15 +235,15 @@ class Library:
             self.served = {n: old for n, old in self.served.items() if failed.get(n) is old}
             with contextlib.suppress(UserError):
                 await self._publish(self.models())
-            self._free(set(self._resident) - {model.load for model in self.models()})
+            self._free(set(self._resident) - {model.load_id for model in self.models()})
 
     def _free(self, loads: set[int]) -> None:
-        for load in loads:
-            del self._resident[load]
-            self._tried.pop(load, None)
-            self._dispatcher.remove_model(load)
+        for load_id in loads:
+            del self._resident[load_id]
+            self._tried.pop(load_id, None)
+            self._dispatcher.remove_model(load_id)
             for worker in self._workers:
-                worker.unload(load)
+                worker.unload(load_id)
 
     def _read(self, name: str, config: str | None) -> list[ModelEntry]:
         for _ in range(TRIES_PER_LOAD - 1):
@@ -265,61 +265,61 @@ class Library:
             stale = [path for e in entries for path in changed(e.files.worker | e.files.ingress)]
             if not stale:
                 return models
-            self._free({model.load for model in models} & self._resident.keys())
+            self._free({model.load_id for model in models} & self._resident.keys())
             if tries < TRIES_PER_LOAD:
                 log.warning("%s; loading it again", FilesChanged(name, stale[0].name))
                 entries = await asyncio.to_thread(self._read, name, config)
         raise FilesChanged(name, stale[0].name)
 
     async def _bring_up(self, entry: ModelEntry, together: bool) -> ServedModel:
-        load = next(self._load_ids)
+        load_id = next(self._load_ids)
         for warning in entry.warnings:
             log.warning("%s: %s", entry.name, warning)
-        if not entry.recipe:
-            empty = Findings(inputs=(), outputs=())
+        if not entry.load_spec:
+            empty = ModelTraits(inputs=(), outputs=())
             self._ledger.model(entry.name, entry.version)
             return ServedModel(
-                load=load, entry=entry, findings=empty, signature=describe(entry, empty)
+                load_id=load_id, entry=entry, traits=empty, signature=describe(entry, empty)
             )
         hosts = [worker for worker in self._workers if worker.suits(entry)]
         if not hosts:
             raise UserError(
                 f"{entry.name} asks for {', '.join(entry.devices)}, and no worker has it"
             )
-        student = await _one_running(hosts[load % len(hosts) :] + hosts)
+        student = await _one_running(hosts[load_id % len(hosts) :] + hosts)
 
         def register(loaded: Loaded) -> None:
             try:
-                signature = describe(entry, loaded.findings)
+                signature = describe(entry, loaded.traits)
             except UserError:
-                student.unload(load)
+                student.unload(load_id)
                 raise
-            settings = task_report(entry, loaded.findings)
+            settings = task_report(entry, loaded.traits)
             served = ServedModel(
-                load=load,
+                load_id=load_id,
                 entry=entry,
-                findings=replace(loaded.findings, report=(*settings, *loaded.findings.report)),
+                traits=replace(loaded.traits, report=(*settings, *loaded.traits.report)),
                 signature=signature,
                 timings=tuple(loaded.timings),
                 workers=len(hosts),
             )
-            self._resident[load] = served
+            self._resident[load_id] = served
             self._dispatcher.add_model(served)
 
-        await student.load(load, entry, None, register)
-        served = self._resident[load]
+        await student.load(load_id, entry, None, register)
+        served = self._resident[load_id]
         if together:
             await all_or_none([asyncio.ensure_future(host.restore(served)) for host in hosts])
         else:
             for host in hosts:
                 with contextlib.suppress(WorkerLost):  # Its successor loads what is resident.
                     await host.restore(served)
-        for finding in served.findings.report:
+        for finding in served.traits.report:
             if finding.warning:
                 log.warning(
-                    "%s: %s %s: %s", entry.name, finding.question, finding.answer, finding.reason
+                    "%s: %s %s: %s", entry.name, finding.action, finding.answer, finding.reason
                 )
-        for line in task_report(entry, served.findings):
+        for line in task_report(entry, served.traits):
             log.info("%s: %s %s (%s)", entry.name, line.question, line.answer, line.reason)
         log.info("%s version %s is loaded", entry.name, entry.version)
         return served
@@ -344,10 +344,10 @@ async def _restore_unchanged(worker: Worker, served: ServedModel) -> bool:
     if changed(entry.files.worker):
         return False
     try:
-        await worker.load(served.load, entry, served.findings, check)
+        await worker.load(served.load_id, entry, served.traits, check)
     except UserError as error:
         if isinstance(error, WorkerLost) or not changed(entry.files.worker):
             raise
-        worker.unload(served.load)
+        worker.unload(served.load_id)
         return False
     return True

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import msgspec
 
-from workers.logs import LogStyle, configure_logging
+from workers.ipc.logs import LogStyle, configure_logging
 
 # In the environment, where other users cannot read an API key as they could in the arguments.
 VARIABLE = "_ORTSERVE_BOOT"
@@ -30,7 +30,7 @@ class WorkerBoot(Boot, kw_only=True):
     threads: int
     # For each ingress: its arena, and the socket on which it takes one-off mappings.
     arenas: list[int]
-    chutes: list[int]
+    fd_sockets: list[int]
 
 
 B = TypeVar("B", bound=Boot)

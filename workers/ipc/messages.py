@@ -1,7 +1,7 @@
 """Every message that crosses a process boundary.
 
     ingress ── Submit, Cancel, Tally, Ask, Switched ──► scheduler ── Load, Unload, Run ──► worker
-            ◄─ Answers, Rejection, Publish, Told, ... ─           ◄─ Loaded, Ran, ... ────
+            ◄─ Answers, Rejection, Publish, ControlReply, ... ─           ◄─ Loaded, Ran, ... ────
 
 Messages describe tensors and never carry them, small outputs of unforeseen size aside. The
 scheduler passes descriptors and results on without decoding them. Times are seconds on the
@@ -13,9 +13,9 @@ from typing import Literal, TypeAlias
 
 from msgspec import Raw, Struct
 
-from workers.findings import Findings, Timing
-from workers.recipe import Recipe
-from workers.tensors import Shape
+from workers.ipc.load_spec import LoadSpec
+from workers.ipc.tensors import Shape
+from workers.ipc.traits import ModelTraits, Timing
 
 
 class Record(Struct, array_like=True, gc=False):
@@ -44,9 +44,9 @@ class Descriptor(Record):
     inputs: list[Placed]
     wanted: tuple[str, ...]
     # The part of the slot that is kept for outputs.
-    room_offset: int
-    room_size: int
-    # A group's requests have equal shares of the rows and of the room, and ids from `id` upwards.
+    output_offset: int
+    output_size: int
+    # A group's requests have equal shares of the rows and of that space, and ids from `id` up.
     members: int = 1
 
 
@@ -54,7 +54,7 @@ class Result(Record):
     """One job's outputs. Offsets count from the start of the place that holds them."""
 
     outputs: list[Placed]
-    place: Literal["room", "message", "mapping", "too_large"]
+    place: Literal["slot", "message", "mapping", "too_large"]
     data: bytes = b""
 
 
@@ -79,7 +79,7 @@ class JobSummary(Record):
 class Submit(Message):
     """One group, or the parts of one request, which are admitted or refused together."""
 
-    load: int
+    load_id: int
     # False once some of a request's work is done, which a refusal would waste.
     may_refuse: bool
     jobs: list[JobSummary]
@@ -113,12 +113,12 @@ class Tally(Message):
     flush: int = 0
 
 
-Question: TypeAlias = Literal["metrics", "status", "statistics", "index", "load", "unload"]
+ControlAction: TypeAlias = Literal["metrics", "status", "statistics", "index", "load", "unload"]
 
 
-class Ask(Message):
+class ControlRequest(Message):
     id: int
-    question: Question
+    action: ControlAction
     arguments: list[str]
 
 
@@ -128,7 +128,7 @@ class Switched(Message):
     error: str | None = None
 
 
-FromIngress: TypeAlias = Submit | Cancel | Tally | Ask | Switched
+FromIngress: TypeAlias = Submit | Cancel | Tally | ControlRequest | Switched
 
 
 # From the scheduler to an ingress. Every id gets exactly one answer or rejection.
@@ -167,7 +167,7 @@ class Readiness(Message):
     refuse: bool
 
 
-class Told(Message):
+class ControlReply(Message):
     id: int
     status: int
     body: bytes
@@ -181,26 +181,26 @@ class Drain(Message):
     pass
 
 
-ToIngress: TypeAlias = Answers | Rejection | Publish | Readiness | Told | Flush | Drain
+ToIngress: TypeAlias = Answers | Rejection | Publish | Readiness | ControlReply | Flush | Drain
 
 
 # Between the scheduler and a worker. A batch's reply carries its id.
 
 
 class Load(Message):
-    load: int
-    recipe: Recipe
+    load_id: int
+    load_spec: LoadSpec
     # None asks this worker to study the model.
-    findings: Findings | None
+    traits: ModelTraits | None
 
 
 class Unload(Message):
-    load: int
+    load_id: int
 
 
 class Run(Message):
     batch_id: int
-    load: int
+    load_id: int
     # For each job: its Descriptor, the first of that one's members to run, and how many.
     jobs: list[tuple[Raw, int, int]]
 
@@ -214,7 +214,7 @@ class Started(Message):
 
 
 class Loaded(Message):
-    findings: Findings
+    traits: ModelTraits
     timings: list[Timing]
     depth: int
     buckets: Sequence[tuple[int, int]]
@@ -238,7 +238,7 @@ class Ran(Message):
 class BucketsAdded(Message):
     """Sent unasked, between batches."""
 
-    load: int
+    load_id: int
     timings: list[Timing]
 
 

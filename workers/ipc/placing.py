@@ -1,11 +1,11 @@
-"""How tensors follow each other in a slot: ingresses size rooms by it, and workers fill them."""
+"""How tensors follow each other in a slot: ingresses size slots by it, and workers fill them."""
 
 import math
 from collections.abc import Iterable
 
-from workers.arena import aligned
-from workers.messages import Placed
-from workers.tensors import DTYPES, Shape
+from workers.ipc.arena import aligned
+from workers.ipc.messages import Placed
+from workers.ipc.tensors import DTYPES, Shape
 
 
 def in_a_row(tensors: Iterable[tuple[str, str, Shape, int]]) -> tuple[list[Placed], int]:
