@@ -9,8 +9,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from workers import forms, gpu, trials
+from workers import gpu, trials
 from workers.expected import expected_shapes
+from workers.gpu import forms
 from workers.gpu.bound import BoundRunner
 from workers.gpu.opening import Opener, for_card
 from workers.gpu.unbound import UnboundRunner

@@ -21,9 +21,9 @@ from workers.agreement import relative_error
 from workers.cache import cached
 from workers.expected import expected_shapes
 from workers.faults import classify, plain_words, raise_if_device_failed
-from workers.forms import LEAST_SPEEDUP, candidates, open_form
 from workers.gpu import tensorrt
 from workers.gpu.bound import BoundRunner
+from workers.gpu.forms import LEAST_SPEEDUP, candidates, open_form
 from workers.gpu.opening import Opener
 from workers.gpu.shapes import Unbindable
 from workers.ipc.load_spec import LoadSpec

@@ -33,24 +33,24 @@ class Scrape(Collector):
         return generate_latest(self)
 
 
-async def scrape(moment: Moment) -> Scrape:
+def scrape(moment: Moment) -> Scrape:
     families = [*_requests(moment), *_queues(moment), *_workers(moment)]
     on_gpus = any(worker.device != "cpu" for worker in moment.ledger.workers)
-    # NVML can take milliseconds.
-    usage = await asyncio.to_thread(gpus.usage) if on_gpus else []
+    usage = gpus.usage() if on_gpus else []
     families += _gpus(usage)
     if moment.settings.triton_metrics:
         families += triton.families(moment, usage)
     return Scrape(families)
 
 
-def serve_metrics(host: str, port: int, take: Callable[[], Coroutine[Any, Any, Scrape]]) -> None:
+def serve_metrics(host: str, port: int, take: Callable[[], Coroutine[Any, Any, Moment]]) -> None:
     """Serve scrapes from a thread, on a port of their own and with no key."""
     loop = asyncio.get_running_loop()
 
     class Live(Collector):
         def collect(self) -> Sequence[Metric]:
-            return asyncio.run_coroutine_threadsafe(take(), loop).result(timeout=10).collect()
+            moment = asyncio.run_coroutine_threadsafe(take(), loop).result(timeout=10)
+            return scrape(moment).collect()
 
     registry = CollectorRegistry()
     registry.register(Live())

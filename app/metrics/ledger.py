@@ -1,9 +1,11 @@
 """Every count, kept in one process so that each is exact."""
 
+import pickle
 from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from time import process_time, time
+from typing import cast
 
 from app.metrics.histogram import PADDING, PREDICTION, ROWS, SECONDS, Histogram
 from app.models.entry import ServedModel
@@ -61,7 +63,8 @@ class ModelLedger:
     def record_batch(self, batch: Batch, seconds: float, padded: bool) -> None:
         rows, padding = batch.rows, 0.0
         if padded and rows * batch.length:
-            padding = 1 - sum(r.rows * r.length for r in batch.jobs) / (rows * batch.length)
+            used = sum(job.rows * job.length * job.filled for job in batch.jobs)
+            padding = 1 - used / (rows * batch.length)
             self.padding_seconds += padding * seconds
         self.padding.observe(padding)
         self.batch_rows.observe(rows)
@@ -132,6 +135,10 @@ class Ledger:
             for stage in STAGES:
                 activity.stage_seconds[stage] += ended.seconds[stage][1]
 
+    def copy(self) -> "Ledger":
+        """For another thread to read. `deepcopy` would do the same in Python, and slowly."""
+        return cast(Ledger, pickle.loads(pickle.dumps(self)))
+
     def sample(self, now: float) -> None:
         if now - self.recent[-1].started >= 1:
             self.recent.append(Activity(now, totals=self.totals()))
@@ -156,7 +163,7 @@ class Queue:
 
 @dataclass(frozen=True)
 class Moment:
-    """The counts, beside what only holds now."""
+    """A copy of the counts, beside what only holds now. It is rendered off the scheduler's loop."""
 
     ledger: Ledger
     settings: Settings

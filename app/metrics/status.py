@@ -1,6 +1,5 @@
 """The body of /status: the last few seconds, each worker and model, and the bottleneck."""
 
-import asyncio
 from collections import Counter
 from collections.abc import Callable
 from functools import lru_cache
@@ -18,7 +17,7 @@ from workers.ipc.traits import Finding
 _LEAST_TIMED = 0.8
 
 
-async def describe(moment: Moment, without_paths: Callable[[str], str]) -> dict[str, Any]:
+def describe(moment: Moment, without_paths: Callable[[str], str]) -> dict[str, Any]:
     ledger, totals = moment.ledger, moment.ledger.totals()
     window = [a for a in ledger.recent if a.totals] or [Activity(moment.now, totals=totals)]
     before = window[0].totals or totals
@@ -47,7 +46,7 @@ async def describe(moment: Moment, without_paths: Callable[[str], str]) -> dict[
         scheduler_cpu=share(totals.scheduler_seconds, before.scheduler_seconds),
         queueing=stages["queue"] > stages["run"] / 2,
         on_gpus=bool(devices),
-        gpu_busy=await _gpu_busy(devices, before, totals, span) if devices else None,
+        gpu_busy=_gpu_busy(devices, before, totals, span) if devices else None,
     )
     rows = totals.batch_rows
     batches = [now - then for now, then in zip(rows.counts, before.batch_rows.counts, strict=True)]
@@ -84,9 +83,9 @@ async def describe(moment: Moment, without_paths: Callable[[str], str]) -> dict[
     }
 
 
-async def _gpu_busy(devices: set[str], before: Totals, now: Totals, span: float) -> float | None:
+def _gpu_busy(devices: set[str], before: Totals, now: Totals, span: float) -> float | None:
     """By NVML; else, as on a MIG slice, by the times of the CUDA graphs that were replayed."""
-    usage = await asyncio.to_thread(gpus.usage)
+    usage = gpus.usage()
     shares = [gpu.utilization for gpu in usage if f"cuda:{gpu.index}" in devices]
     if shares and None not in shares:
         return sum(filter(None, shares)) / len(shares)
@@ -112,7 +111,7 @@ def _model(moment: Moment, model: ServedModel, clean: Callable[[str], str]) -> d
     }
 
 
-# An open page asks every second, and this runs in the scheduler's loop.
+# An open page asks every second.
 @lru_cache(maxsize=1024)
 def _findings(report: tuple[Finding, ...], clean: Callable[[str], str]) -> list[Finding]:
     return [Finding(f.question, f.answer, clean(f.reason), f.warning) for f in report]

@@ -2,11 +2,14 @@
 
 import functools
 import os
+import subprocess
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from google.protobuf.message import DecodeError
 
 from app.errors import UserError
@@ -14,6 +17,9 @@ from app.models.files import Stamp, inside, stamp
 
 _LFS_POINTER = b"version https://git-lfs"
 _LOCATION = "location"
+# Protobuf holds the interpreter while it parses, so no thread spares the scheduler's loop. From
+# this size, a file is parsed by a process of its own.
+LARGE_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -67,12 +73,32 @@ def _weight_files(model: Path, version: Stamp) -> tuple[str, ...]:
 
 @functools.lru_cache(maxsize=256)
 def _outline(model: Path, version: Stamp) -> Outline:
+    found = (
+        _parse(model.read_bytes()) if model.stat().st_size < LARGE_BYTES else _parse_apart(model)
+    )
+    if found is None:
+        raise UserError(f"{model} is not an ONNX model, or is damaged or incomplete")
+    return found
+
+
+def _parse_apart(model: Path) -> Outline | None:
+    with model.open("rb") as file:
+        command = [sys.executable, "-P", "-m", __name__]
+        done = subprocess.run(command, stdin=file, capture_output=True, start_new_session=True)
+    if done.returncode:
+        cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise UserError(f"{model} cannot be read: {cause or f'exit status {done.returncode}'}")
+    found: Outline | None = msgspec.json.decode(done.stdout, type=Outline | None)
+    return found
+
+
+def _parse(content: bytes) -> Outline | None:
     import onnx
 
     try:
-        proto = onnx.load(model, format="protobuf", load_external_data=False)
+        proto = onnx.load_from_string(content)
     except DecodeError:
-        raise UserError(f"{model} is not an ONNX model, or is damaged or incomplete") from None
+        return None
     graph = proto.graph
     constants = {tensor.name for tensor in graph.initializer}
     types = {output.name: output.type.tensor_type for output in graph.output}
@@ -103,3 +129,7 @@ def _in_nodes(graph_or_function: Any) -> Iterator[Any]:
                 yield attribute.t
             elif attribute.HasField("g"):
                 yield from _tensors(attribute.g)
+
+
+if __name__ == "__main__":
+    sys.stdout.buffer.write(msgspec.json.encode(_parse(sys.stdin.buffer.read())))

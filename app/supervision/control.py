@@ -80,11 +80,8 @@ class ControlHandler:
             for model in models
         }
         return Moment(
-            self._ledger, self._settings, models, queues, self._core.offered_load(now), now
+            self._ledger.copy(), self._settings, models, queues, self._core.offered_load(now), now
         )
-
-    async def metrics(self) -> exposition.Scrape:
-        return await exposition.scrape(await self.moment())
 
     def without_paths(self, text: str) -> str:
         """An operator's message, made fit for a client."""
@@ -97,13 +94,9 @@ class ControlHandler:
         self, action: messages.ControlAction, name: str = "", detail: str = ""
     ) -> bytes:
         match action:
-            case "metrics":
-                return await asyncio.to_thread((await self.metrics()).text)
-            case "status":
+            case "metrics" | "status" | "statistics":
                 moment = await self.moment()
-                return msgspec.json.encode(await status.describe(moment, self.without_paths))
-            case "statistics":
-                return msgspec.json.encode(statistics.describe(await self.moment(), name, detail))
+                return await asyncio.to_thread(self._render, action, moment, name, detail)
             case "index":
                 rows = await asyncio.to_thread(self._loaded_models.index)
                 for row in rows:
@@ -115,6 +108,13 @@ class ControlHandler:
             case "unload":
                 await self._loaded_models.unload(name)
         return b""
+
+    def _render(self, action: str, moment: Moment, name: str, version: str) -> bytes:
+        if action == "metrics":
+            return exposition.scrape(moment).text()
+        if action == "status":
+            return msgspec.json.encode(status.describe(moment, self.without_paths))
+        return msgspec.json.encode(statistics.describe(moment, name, version))
 
     async def _flush(self) -> None:
         id, loop = next(self._flush_ids), asyncio.get_running_loop()

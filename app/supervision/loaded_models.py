@@ -74,7 +74,7 @@ class LoadedModels:
     async def load_all(self) -> None:
         """The first load. Workers study different models, and warm up side by side."""
         names = self.catalogue.names()
-        self._fingerprints = {name: self.catalogue.fingerprint(name) for name in names}
+        self._fingerprints = await asyncio.to_thread(self._scan)
         # Every mistake in the files is found before the first model is studied.
         read = await asyncio.to_thread(lambda: [self._read(name, None) for name in names])
         tasks = [
@@ -92,7 +92,7 @@ class LoadedModels:
 
     async def _load(self, name: str, config: str | None) -> None:
         async with self.changing:
-            fingerprint = self.catalogue.fingerprint(name)
+            fingerprint = await asyncio.to_thread(self.catalogue.fingerprint, name)
             # As in Triton, an overriding config lasts until the files change.
             if config is None and fingerprint == self._fingerprints.get(name):
                 config = self._configs.get(name)
@@ -317,7 +317,7 @@ class LoadedModels:
         for finding in served.traits.report:
             if finding.warning:
                 log.warning(
-                    "%s: %s %s: %s", entry.name, finding.action, finding.answer, finding.reason
+                    "%s: %s %s: %s", entry.name, finding.question, finding.answer, finding.reason
                 )
         for line in task_report(entry, served.traits):
             log.info("%s: %s %s (%s)", entry.name, line.question, line.answer, line.reason)

@@ -25,11 +25,14 @@ from workers.ipc.logs import configure_logging, log
 
 # `timeout` and a closing terminal send one wish to stop as two signals, this close together.
 ECHO_SECONDS = 0.25
+# How long a thread that renders metrics or reads models may keep the interpreter from the loop.
+SWITCH_SECONDS = 2e-4
 
 
 def serve(models: Sequence[str], settings: Settings) -> None:
     configure_logging(settings.logs, "scheduler")
     raise_descriptor_limit()
+    sys.setswitchinterval(SWITCH_SECONDS)
     # Nothing needs draining yet, so a signal during a download just ends the process.
     for number in _signals():
         signal.signal(number, lambda *_: os._exit(0))
@@ -62,7 +65,7 @@ async def _run(
         loop.add_signal_handler(number, on_signal, number)
     if settings.metrics_port is not None:
         try:
-            serve_metrics(settings.host, settings.metrics_port, service.control.metrics)
+            serve_metrics(settings.host, settings.metrics_port, service.control.moment)
         except OSError as error:
             raise cannot_listen(
                 settings.host, settings.metrics_port, error, "--metrics-port"

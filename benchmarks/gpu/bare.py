@@ -11,8 +11,9 @@ import time
 import numpy as np
 from msgspec.structs import replace
 
-from workers import forms, gpu
+from workers import gpu
 from workers.faults import LoadError, plain_words
+from workers.gpu import forms
 from workers.gpu.buckets import run_options
 from workers.loading import load
 from workers.rewrites import mask_lengths, without_host_copies

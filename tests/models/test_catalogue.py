@@ -4,10 +4,12 @@ import subprocess
 import sys
 
 import msgspec
+import onnx
 import pytest
 
 from app.catalogue import Catalogue
 from app.errors import NotFound, UserError
+from app.models import outline
 from app.models.entry import ModelEntry
 from tests.graphs import save, scale
 from tests.models.layouts import entries, entry, save_with_external_weights, triton_model, write
@@ -193,3 +195,15 @@ def test_a_local_model_needs_no_heavy_library(tmp_path):
     )
     command = [sys.executable, "-c", program, triton_model(tmp_path / "net")]
     assert subprocess.check_output(command, text=True).strip() == ""
+
+
+def test_a_large_file_is_parsed_by_another_process(tmp_path, monkeypatch):
+    path = save_with_external_weights(tmp_path / "net.onnx")
+    expected = outline.outline(shutil.copyfile(path, tmp_path / "small.onnx"))
+    monkeypatch.setattr(outline, "LARGE_BYTES", 0)
+    monkeypatch.delattr(onnx, "load_from_string")
+    assert outline.outline(path) == expected
+    assert expected.weights == ("weights.bin",)
+    path.write_bytes(b"not a model")
+    with pytest.raises(UserError, match="not an ONNX model"):
+        outline.outline(path)

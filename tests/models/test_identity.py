@@ -16,7 +16,7 @@ from app.catalogue.identity import digests, is_stale_for_ingress
 from app.errors import UserError
 from app.inference.call import open_call
 from app.settings import Settings
-from app.supervision import library
+from app.supervision import loaded_models
 from app.supervision.local import local_inference
 from app.supervision.worker import Worker
 from tests.bulk.files import WEIGHTS, InProcess, features, predict, read_array, write_features
@@ -133,7 +133,9 @@ async def test_weights_that_change_between_two_workers_loads_are_loaded_afresh(
 
 async def test_an_ingress_serves_no_code_that_changed_during_the_load(tmp_path, monkeypatch):
     folder = write(tmp_path / "code", PIPELINE)
-    monkeypatch.setattr(library, "describe", _after(library.describe, folder / "early.py"))
+    monkeypatch.setattr(
+        loaded_models, "describe", _after(loaded_models.describe, folder / "early.py")
+    )
     with pytest.raises(UserError, match=r"early\.py changed while the model was being loaded"):
         async with local_inference([str(folder)], Settings(device="cpu", workers=1)):
             pass
@@ -198,7 +200,7 @@ def test_each_file_counts_for_the_digest_and_for_its_reader(tmp_path, files, nam
     before = digests(found).whole
     write(tmp_path, {name: {"pooling_mode": "max"}})
     assert digests(found).whole != before
-    assert bool(library.changed(found.files.worker)) == (reader == "worker")
+    assert bool(loaded_models.changed(found.files.worker)) == (reader == "worker")
     assert is_stale_for_ingress(found) == (reader == "ingress" or name.startswith("generation"))
 
 

@@ -108,7 +108,7 @@ def test_a_shapes_first_run_changes_no_later_batch():
         rig.queue(4, timeout=10)
         (batch,) = rig.schedule()
         rig.now += first_run
-        rig.scheduler.finish(batch.worker, None, rig.now)
+        rig.scheduler.finish(batch.id, None, rig.now)
         refusals = [rig.offer(timeout=0.2) for _ in range(64)]
         return refusals, [batch.rows for batch in rig.drain()]
 

@@ -5,9 +5,9 @@ from msgspec.structs import replace
 
 from benchmarks.networks import minilm, resnet50
 from tests import graphs
-from workers import forms, trials
+from workers import trials
 from workers.agreement import relative_error
-from workers.gpu import tensorrt
+from workers.gpu import forms, tensorrt
 from workers.ipc.load_spec import LoadSpec
 from workers.ipc.traits import ModelTraits, Padding, TensorSpec
 from workers.rewrites import attention_check

@@ -10,10 +10,10 @@ from collections.abc import Callable
 from typing import Any
 
 from workers.faults import DeviceError, classify, plain_words
-from workers.forms import LEAST_SPEEDUP
 from workers.gpu.buckets import Bucket, BucketTable
 from workers.gpu.capture import Capturer
 from workers.gpu.card import Card
+from workers.gpu.forms import LEAST_SPEEDUP
 from workers.ipc.logs import log
 
 # A bucket is worth it once it has run this often.

@@ -10,8 +10,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from workers import forms, rewrites
+from workers import rewrites
 from workers.faults import DeviceError, LoadError, classify, plain_words
+from workers.gpu import forms
 from workers.gpu.bound import BoundRunner
 from workers.gpu.capture import Capturer
 from workers.gpu.card import Card
