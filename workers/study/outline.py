@@ -1,7 +1,7 @@
 """A model's graph as plain Python, with its functions inlined and without its large weights."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -117,7 +117,10 @@ class Outline:
     @cached_property
     def from_inputs(self) -> set[str]:
         """The tensors that the inputs' values reach, and not just their shapes."""
-        found = set(self.graph.inputs) - self.constants.keys()
+        return self.reached_from(set(self.graph.inputs) - self.constants.keys())
+
+    def reached_from(self, names: Iterable[str]) -> set[str]:
+        found = set(names)
         _spread(self.graph, found)
         return found
 

@@ -17,6 +17,7 @@ from workers.study.probe import Probe
 from workers.study.proof.claims import Proof
 from workers.study.proof.intervals import FLOATS
 from workers.study.proof.values import Value
+from workers.study.samples import is_mask
 
 _ROUNDING = {
     *("ArgMax", "ArgMin", "Binarizer", "Ceil", "Floor", "Hardmax", "Round", "Sign", "TopK"),
@@ -30,9 +31,12 @@ _MOST_BYTES = 3 << 29
 def scores(outline: Outline, traits: ModelTraits, proof: Proof) -> list[TensorSpec]:
     """The last tensors of floats that are rounded, of those that can be cut into requests."""
     served = {spec.name for spec in (*traits.inputs, *traits.outputs)}
+    # Exports turn the mask into floats and back, which is not worth a second copy of the model.
+    data = [spec.name for spec in traits.inputs if not is_mask(spec)]
+    computed = outline.reached_from(data) if data else outline.from_inputs
     found = {}
     for node in filter(_rounds, outline.graph.nodes):
-        for name in outline.from_inputs.intersection(node.inputs) - served:
+        for name in computed.intersection(node.inputs) - served:
             value = proof.tensors.get(name)
             floats = isinstance(value, Value) and value.element in FLOATS - {TensorProto.BFLOAT16}
             if isinstance(value, Value) and floats and proof.trimmed_axes(name) is not None:

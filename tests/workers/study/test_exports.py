@@ -13,6 +13,7 @@ from tests.workers.models import studied
 from workers.ipc.load_spec import LoadSpec, Reduction
 from workers.plain import PlainRunner
 from workers.runner import Device, run
+from workers.study import watching
 from workers.study.inquiry import study
 from workers.study.outline import Outline
 from workers.study.samples import make_inputs
@@ -56,6 +57,11 @@ def test_a_text_model_is_merged_and_padded(tmp_path, name):
     assert traits.max_length == LONGEST[name.split("-")[0]]
     assert len(traits.output_shapes) == len(traits.outputs)
     assert_batch_equals_alone(path, traits, text_requests(traits))
+
+
+def test_a_mask_that_is_cast_to_flags_costs_no_second_session(tmp_path, monkeypatch):
+    monkeypatch.setattr(watching, "open_session", lambda *_: pytest.fail("it was opened again"))
+    assert studied(tmp_path, exported("bert-sdpa-script-4.57"))[1].padding
 
 
 @pytest.mark.parametrize("name", IMAGES)
