@@ -6,7 +6,10 @@ from tests.workers.study.random_graphs.builder import BOOL, FLOAT, FLOAT_MIN, IN
 
 LOW = (-np.inf, FLOAT_MIN, -1e9, -1e4)
 _UNARY = """Abs Asinh Atan Ceil Celu Cos Elu Erf Exp Floor HardSigmoid HardSwish LeakyRelu Log Mish
-    Neg Reciprocal Relu Selu Sigmoid Sign Sin Softplus Softsign Sqrt Tanh ThresholdedRelu"""
+    Neg Reciprocal Relu Selu Sigmoid Sign Sin Softplus Softsign Sqrt Tanh ThresholdedRelu
+    Acos Acosh Asin Atanh Cosh Dropout Identity Round Shrink Sinh ai.onnx.ml.Binarizer
+    com.microsoft.FastGelu com.microsoft.Gelu com.microsoft.QuickGelu"""
+_BINARY = "Add Clip Div Greater LessOrEqual Max Min Mul Pow PRelu Sub Sum"
 _NEUTRAL = {
     **dict.fromkeys(("Sum", "L1", "L2", "SumSquare", "LogSum", "Mean"), (0.0,)),
     **dict.fromkeys(("Max", "LogSumExp"), LOW),
@@ -22,7 +25,7 @@ def unary(g, x):
 def binary(g, x):
     other = g.pick(g.mask(), g.op("Tanh", x), x, 0.0, 1.0, 2.0, -0.5)
     operands = g.pick((x, other), (other, x))
-    name = g.pick("Add", "Sub", "Mul", "Div", "Max", "Min", "Greater", "LessOrEqual", "Pow", "Clip")
+    name = g.pick(*_BINARY.split())
     if name in ("Pow", "Clip"):
         return g.op(name, x, g.pick(2.0, 3.0, 0.5, -1.0))
     return g.cast(g.op(name, *operands))

@@ -52,9 +52,9 @@ def attention(g, x):
 def fused(g, x):
     """As ONNX Runtime's optimiser writes a transformer."""
     mask = g.cast("mask", TensorProto.INT32)
-    if g.chance(0.3):
+    if embeds := g.chance(0.4):
         tables = [g.weights(rows, WIDTH) for rows in (12, 20)]
-        given = g.pick(mask, mask, g.cast(g.op("Less", "ids", 5), TensorProto.INT32))
+        given = g.pick(mask, g.cast(g.op("Less", "ids", 5), TensorProto.INT32))
         inputs = [g.cast("ids", TensorProto.INT32), "", *tables, "", *g.weights(2, WIDTH), given]
         x, count = g.op("com.microsoft.EmbedLayerNormalization", *inputs, outputs=2)
     else:
@@ -70,15 +70,18 @@ def fused(g, x):
                 epsilon=0.01,
             )
     hidden = g.pick([mask], [mask], [count], [], [g.op("Sub", np.int32(1), mask)])
+    if embeds and g.chance(0.5):
+        hidden = [count]
     match g.pick("packed", "packed", "heads", "rotary"):
         case "packed":
             weights = g.weights(WIDTH, 3 * WIDTH), g.weights(3 * WIDTH)
             return g.op("com.microsoft.Attention", x, *weights, *hidden, num_heads=2)
         case "heads":
             return g.op("com.microsoft.MultiHeadAttention", x, x, x, "", *hidden, num_heads=2)
-    places = g.pick([0], g.op("Abs", "ids"), g.op("Expand", g.count(x, 1), g.op("Shape", "mask")))
+    one_row = g.along(g.count(x, 1), 1, 2)
+    places = g.pick([0], g.op("Abs", "ids"), one_row, g.op("Expand", one_row, g.op("Shape", "ids")))
     angles = g.weights(2, 20, 1)
     return g.op("com.microsoft.RotaryEmbedding", x, places, *angles, num_heads=2)
 
 
-LAYERS = [attention, attention, attention, fused]
+LAYERS = [attention, attention, attention, fused, fused]

@@ -30,6 +30,8 @@ class Outcome:
     padded: bool
     # How an answer was wrong, if one was.
     fault: str | None
+    # A difference was put down to the request's own NaN.
+    undefined: bool
 
 
 class Case:
@@ -40,8 +42,7 @@ class Case:
         model = random_model(seed)
         onnx.save(model, self.path)
         session = _attempt(_session, self.path)
-        # Set once a difference was put down to the request's own NaN.
-        self.undefined = False
+        self._undefined = False
         self.wanted = [model.graph.output[0].name]
         self.requests = random_requests(seed, [value.name for value in model.graph.input])
         results = (session and _attempt(session.run, None, feed) for feed in self.requests)
@@ -73,7 +74,7 @@ class Case:
         served = ServedModel(load_id=1, entry=entry, traits=traits, signature=None)
         with contextlib.closing(runner):
             fault = next(filter(None, self._faults(runner, served)), None)
-        return Outcome(traits.independent_rows, traits.padding is not None, fault)
+        return Outcome(traits.independent_rows, bool(traits.padding), fault, self._undefined)
 
     def _faults(self, runner, served):
         traits, lanes = served.traits, {}
@@ -146,7 +147,7 @@ class Case:
         names = list({node.input[0] for node in ordering})
         model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, names))
         operands = names and _session(model.SerializeToString()).run(names, self.requests[index])
-        self.undefined |= (found := any(np.isnan(operand).any() for operand in operands))
+        self._undefined |= (found := any(np.isnan(operand).any() for operand in operands))
         return found
 
 

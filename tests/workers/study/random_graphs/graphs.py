@@ -5,10 +5,12 @@ import itertools
 import numpy as np
 from onnx import helper
 
-from tests.workers.study.random_graphs import arithmetic, attention, movement
+from tests.workers.study.random_graphs import arithmetic, attention, movement, near_misses, tables
 from tests.workers.study.random_graphs.builder import BOOL, FLOAT, INT, WIDTH, Builder
 
-_LAYERS = arithmetic.LAYERS + movement.LAYERS + attention.LAYERS
+_LAYERS = (
+    arithmetic.LAYERS + movement.LAYERS + attention.LAYERS + tables.LAYERS + near_misses.LAYERS
+)
 _ORDERS = list(itertools.permutations(range(3)))
 # Exporters name dimensions well, badly or not at all.
 _NAMES = [("rows", "length"), ("rows", "length"), (None, None), ("n", "n")]
