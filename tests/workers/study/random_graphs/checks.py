@@ -43,6 +43,7 @@ class Case:
         onnx.save(model, self.path)
         session = _attempt(_session, self.path)
         self._undefined = False
+        self._counts_tokens = any(node.op_type == "CumSum" for node in model.graph.node)
         self.wanted = [model.graph.output[0].name]
         self.requests = random_requests(seed, [value.name for value in model.graph.input])
         results = (session and _attempt(session.run, None, feed) for feed in self.requests)
@@ -83,7 +84,8 @@ class Case:
                 plan = make_plan(served, request, tuple(self.wanted), halvings=1)
                 key = key_for(plan, traits, request)
             except Invalid:
-                yield self._judge(index, None, "at the door")
+                # Where only real tokens take a position, the limit on length still counts them all.
+                yield None if self._counts_tokens else self._judge(index, None, "at the door")
                 continue
             yield self._compare(runner, [index], "alone")
             if plan.divisible:

@@ -26,6 +26,9 @@ def whole_row(g, x):
             return g.last(g.op("Gather", x, places, axis=1))
         case "volume":
             gram = g.op("Einsum", *[g.op("Tanh", x)] * 2, equation="bik,bjk->bij")
+            # A singular matrix's determinant would be all rounding.
+            diagonal = g.cast(g.op("Equal", *(g.along(g.count(x, 1), axis) for axis in (1, 2))))
+            gram = g.op("Add", gram, g.op("Mul", diagonal, 0.5))
             return g.combined(x, g.op("Unsqueeze", g.op("Det", gram), [1, 2]))
         case "counted":
             words = {"pool_int64s": [0, 1, 2], "ngram_indexes": [0, 1, 2], "ngram_counts": [0]}
