@@ -37,7 +37,8 @@ ENV PATH=/opt/ortserve/bin:$PATH \
 # A number, so that Kubernetes can tell that it is not root.
 USER 10001:10001
 EXPOSE 8000
-HEALTHCHECK --start-period=10m CMD ["python", "-c", "import http.client as h, os; c = h.HTTPConnection('127.0.0.1', int(os.environ.get('ORTSERVE_PORT') or 8000)); c.request('GET', '/v2/health/ready'); raise SystemExit(c.getresponse().status != 200)"]
+# With TLS, set ORTSERVE_METRICS_PORT: health is served there in plain HTTP.
+HEALTHCHECK --start-period=10m CMD ["python", "-c", "import http.client as h, os; c = h.HTTPConnection('127.0.0.1', int(os.environ.get('ORTSERVE_METRICS_PORT') or os.environ.get('ORTSERVE_PORT') or 8000)); c.request('GET', '/v2/health/ready'); raise SystemExit(c.getresponse().status != 200)"]
 # No shell stands between: SIGTERM reaches the server, which drains.
 ENTRYPOINT ["ortserve"]
 CMD ["--help"]

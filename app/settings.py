@@ -10,6 +10,14 @@ MIB = 1 << 20
 GIB = 1 << 30
 
 
+class Tls(Struct, frozen=True):
+    """Paths of PEM files."""
+
+    cert: str
+    key: str
+    client_ca: str | None = None
+
+
 class Settings(Struct, frozen=True, kw_only=True):
     host: str = "127.0.0.1"
     port: int = 8000
@@ -22,7 +30,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     # In bytes. None is 1 GiB for each ingress, and 2 GiB at the least.
     memory: int | None = None
     max_body: int = 256 * MIB
-    api_key: str | None = None
+    api_keys: tuple[str, ...] = ()
+    tls: Tls | None = None
     allow_model_control: bool = False
     watch: bool = False
     metrics_port: int | None = None

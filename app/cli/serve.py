@@ -8,7 +8,7 @@ from typer import BadParameter, Option
 
 from app.cli.options import Models, Precision
 from app.errors import UserError
-from app.settings import MIB, Settings, size_text
+from app.settings import MIB, Settings, Tls, size_text
 from workers.ipc.logs import LogStyle
 
 _DEFAULT = Settings()
@@ -43,6 +43,35 @@ def _size(text: str | int) -> int:
     if not 0 < size < 1 << 46 or "," in spelt:
         raise BadParameter(f"expected a size such as 512MiB or 2GB, got {text!r}")
     return size
+
+
+def _keys(given: list[str] | None) -> tuple[str, ...]:
+    # A key read from a file often ends in a newline.
+    keys = [key.strip() for key in given or ()]
+    if not all(keys):
+        raise UserError("--api-key is empty. Give a key, or leave the flag out.")
+    if not keys and (lines := os.environ.get("ORTSERVE_API_KEY")) is not None:
+        keys = [line.strip() for line in lines.split("\n") if line.strip()]
+        if not keys:
+            raise UserError("ORTSERVE_API_KEY is empty. Give a key, or unset the variable.")
+    if not all(map(str.isprintable, keys)):
+        raise UserError("--api-key must be printable text on one line, as a header carries it.")
+    return tuple(keys)
+
+
+def _tls(cert: str | None, key: str | None, client_ca: str | None) -> Tls | None:
+    for name, value in (("cert", cert), ("key", key), ("client-ca", client_ca)):
+        variable = f"ORTSERVE_TLS_{name.upper().replace('-', '_')}"
+        # The parser takes an empty variable for an absent one, which would leave the server open.
+        if value == "" or (value is None and variable in os.environ):
+            raise UserError(f"--tls-{name} or {variable} is empty. Give a file, or leave it out.")
+    if not (cert or key or client_ca):
+        return None
+    if not (cert and key):
+        raise UserError("TLS needs both --tls-cert and --tls-key.")
+    return Tls(
+        os.path.abspath(cert), os.path.abspath(key), client_ca and os.path.abspath(client_ca)
+    )
 
 
 _SIZE: dict[str, Any] = {"parser": _size, "metavar": "SIZE"}
@@ -82,7 +111,24 @@ def serve(
         _flag("max-body", "Before and after decompression.", show_default="256MiB", **_SIZE),
     ] = _DEFAULT.max_body,
     api_key: Annotated[
-        str | None, _flag("api-key", "The bearer token of every route but health.", metavar="KEY")
+        list[str] | None,
+        # Not a `_flag`: the parser would split the variable at spaces, which a key may hold.
+        Option(
+            "--api-key",
+            help="A bearer token for every route but health. Repeat it for several, "
+            "or give one a line in ORTSERVE_API_KEY.",
+            metavar="KEY",
+        ),
+    ] = None,
+    tls_cert: Annotated[
+        str | None, _flag("tls-cert", "Serve TLS alone, with this PEM chain.", metavar="FILE")
+    ] = None,
+    tls_key: Annotated[
+        str | None, _flag("tls-key", "Its private key. Both may be renewed.", metavar="FILE")
+    ] = None,
+    tls_client_ca: Annotated[
+        str | None,
+        _flag("tls-client-ca", "Clients need a certificate from one of these.", metavar="FILE"),
     ] = None,
     allow_model_control: Annotated[
         bool, _flag("allow-model-control", "Let clients load and unload the repository's models.")
@@ -98,13 +144,6 @@ def serve(
     """Serve models over HTTP."""
     from app.supervision import server
 
-    if api_key is not None and not api_key.strip():
-        raise UserError("--api-key is empty. Give a key, or leave the flag out.")
-    # The parser takes an empty variable for an absent one, which would leave the server open.
-    if api_key is None and "ORTSERVE_API_KEY" in os.environ:
-        raise UserError("ORTSERVE_API_KEY is empty. Give a key, or unset the variable.")
-    if api_key and not api_key.strip().isprintable():
-        raise UserError("--api-key must be printable text on one line, as a header carries it.")
     if memory is not None and memory < MIB:
         raise UserError(f"--memory must be at least 1MiB, not {size_text(memory)}.")
     if deadline_ms != deadline_ms:
@@ -119,8 +158,8 @@ def serve(
         deadline=deadline_ms / 1e3,
         memory=memory,
         max_body=max_body,
-        # A key read from a file often ends in a newline.
-        api_key=api_key and api_key.strip(),
+        api_keys=_keys(api_key),
+        tls=_tls(tls_cert, tls_key, tls_client_ca),
         allow_model_control=allow_model_control,
         watch=watch,
         metrics_port=metrics_port,

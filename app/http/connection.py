@@ -301,7 +301,8 @@ class Connection(asyncio.BufferedProtocol):
             return
         # The client may still be sending. Closing now would reset it before it read the reply.
         self._transport.resume_reading()
-        self._transport.write_eof()
+        if self._transport.can_write_eof():  # TLS cannot, and `check` closes it later.
+            self._transport.write_eof()
 
     def pause_writing(self) -> None:
         self._mark = self._unsent = self._transport.get_write_buffer_size()

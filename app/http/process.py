@@ -15,6 +15,7 @@ from typing import Any, NoReturn, cast
 import uvicorn
 import uvloop
 
+from app.certificates import Certificates
 from app.http.boot import IngressBoot
 from app.http.connection import Connection
 from app.http.control import create_app
@@ -42,7 +43,7 @@ async def _serve(boot: IngressBoot) -> None:
     control = create_app(
         inference,
         allow_model_control=settings.allow_model_control,
-        secured=settings.api_key is not None,
+        secured=bool(settings.api_keys),
     )
     front = Front(settings, inference, control)
     connections: set[Connection] = set()
@@ -54,6 +55,10 @@ async def _serve(boot: IngressBoot) -> None:
         log_config=None,
         backlog=4096,
     )
+    config.load()
+    certificates = Certificates(settings.tls) if settings.tls else None
+    if certificates:
+        config.ssl = certificates.listening_context
     await inference.connect(PipeEnd(boot.pipe))
     gc.freeze()
     # Each request makes a few dozen short-lived objects and no cycles.
@@ -74,6 +79,7 @@ async def _serve(boot: IngressBoot) -> None:
             inference.pipe.closed.wait(),
             _drain(front, connections),
             _sweep(connections),
+            *([certificates.follow(announce=boot.index == 0)] if certificates else []),
         )
     ]
     done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

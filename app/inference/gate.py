@@ -14,8 +14,8 @@ NOTICE_SECONDS = 0.5
 
 class Gate:
     def __init__(self, settings: Settings) -> None:
-        self._key = None if settings.api_key is None else settings.api_key.encode()
-        self.secured = self._key is not None
+        self._keys = [key.encode() for key in settings.api_keys]
+        self.secured = bool(self._keys)
         # For a request that states no deadline.
         self.timeout = settings.deadline
         # While the server drains: first clients are asked to go elsewhere, then new requests
@@ -24,7 +24,8 @@ class Gate:
         self.closed = False
 
     def accepts(self, key: bytes) -> bool:
-        return self._key is None or hmac.compare_digest(key, self._key)
+        # A sum, so that the time does not tell which key matched.
+        return not self.secured or sum(hmac.compare_digest(key, own) for own in self._keys) > 0
 
     def check_open(self) -> None:
         if self.closed:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Coroutine, Iterator, Sequence
 from itertools import accumulate
 from typing import Any
 
-from prometheus_client import CollectorRegistry, generate_latest, start_http_server
+from prometheus_client import CollectorRegistry, generate_latest, make_wsgi_app, start_http_server
 from prometheus_client.core import (
     CounterMetricFamily,
     GaugeMetricFamily,
@@ -44,17 +44,31 @@ def scrape(moment: Moment) -> Scrape:
 
 
 def serve_metrics(host: str, port: int, take: Callable[[], Coroutine[Any, Any, Moment]]) -> None:
-    """Serve scrapes from a thread, on a port of their own and with no key."""
+    """Serve scrapes from a thread, on a port of their own and with no key.
+
+    Health is there too, for probes that have no client certificate.
+    """
     loop = asyncio.get_running_loop()
 
     class Live(Collector):
         def collect(self) -> Sequence[Metric]:
-            moment = asyncio.run_coroutine_threadsafe(take(), loop).result(timeout=10)
-            return scrape(moment).collect()
+            return scrape(moment()).collect()
+
+    def moment() -> Moment:
+        return asyncio.run_coroutine_threadsafe(take(), loop).result(timeout=10)
+
+    def answer(request: dict[str, Any], start: Any) -> Any:
+        if not request["PATH_INFO"].startswith("/v2/health/"):
+            return metrics(request, start)
+        waiting = request["PATH_INFO"].endswith("/ready") and moment().ledger.problem
+        start("503 Service Unavailable" if waiting else "200 OK", [])
+        return [b""]
 
     registry = CollectorRegistry()
     registry.register(Live())
-    start_http_server(port, host, registry)
+    metrics = make_wsgi_app(registry)
+    server, _ = start_http_server(port, host, registry)
+    server.set_app(answer)
 
 
 def _requests(moment: Moment) -> Iterator[Metric]:

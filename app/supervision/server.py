@@ -12,6 +12,7 @@ from socket import socket
 import uvloop
 
 from app.catalogue import Catalogue
+from app.certificates import Certificates
 from app.errors import UserError
 from app.machine.limits import raise_descriptor_limit
 from app.machine.placement import ProcessPlan, plan
@@ -36,6 +37,8 @@ def serve(models: Sequence[str], settings: Settings) -> None:
     # Nothing needs draining yet, so a signal during a download just ends the process.
     for number in _signals():
         signal.signal(number, lambda *_: os._exit(0))
+    if settings.tls:
+        Certificates(settings.tls)  # A mistake in them is reported before anything starts.
     placement = plan(settings.device, settings.workers, settings.http_workers)
     listeners = listen(settings.host, settings.port, placement.ingresses)
     may_fill = settings.allow_model_control or settings.watch
@@ -88,7 +91,8 @@ def _log_ready(service: Service, settings: Settings, placement: ProcessPlan, por
     host = f"[{settings.host}]" if ":" in settings.host else settings.host
     names = list(service.loaded_models.served)
     log.info(
-        "ready at http://%s:%d, serving %s on %s",
+        "ready at %s://%s:%d, serving %s on %s",
+        "https" if settings.tls else "http",
         host,
         port,
         ", ".join(names) if 0 < len(names) <= 5 else f"{len(names)} models",
