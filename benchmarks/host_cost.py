@@ -64,6 +64,7 @@ def tiny_cases():
         Case("tiny, a fresh id", INFER, {"id": FRESH, **body}),
         Case("tiny, :predict", "/v1/models/model:predict", {"instances": row.tolist()}),
         Case("tiny, alone", INFER, body, connections=1),
+        Case("tiny, alone, a fresh id", INFER, {"id": FRESH, **body}, connections=1),
     ]
 
 
@@ -137,9 +138,11 @@ def start_all(stack, arguments):
         with code_from(checkout):
             server = stack.enter_context(contenders.start(contender, tiny, cores))
         yield contender.name, server.process.pid, server.url.removesuffix(INFER), own, server.turn
-    if arguments.gpu:
-        server = stack.enter_context(serving(f"model={MINILM}", "--device", "cuda"))
-        yield ours.name, server.process.pid, server.url, minilm_cases(), contextlib.nullcontext
+    for checkout in dict.fromkeys(["", arguments.beside or ""]) if arguments.gpu else ():
+        with code_from(checkout):
+            server = stack.enter_context(serving(f"model={MINILM}", "--device", "cuda"))
+        name = checkout or ours.name
+        yield name, server.process.pid, server.url, minilm_cases(), contextlib.nullcontext
 
 
 def main():

@@ -29,8 +29,8 @@ from workers.ipc.messages import (
 from workers.results import SlotItem
 from workers.runner import Adaptive, Device, Runner, Running
 
-# While the device computes, how often the pipe is checked for a batch to start beside it.
-OVERLAP_POLL_SECONDS = 50e-6
+# While the device computes, how often at most it is asked whether it has finished.
+POLL_SECONDS = 50e-6
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(list[ToWorker]).decode
@@ -80,7 +80,11 @@ class Loop:
                     loading.return_freed_memory()
 
     def _has_mail(self) -> bool:
-        return bool(select.select([self._pipe], [], [], OVERLAP_POLL_SECONDS)[0])
+        """Waits for half of what the oldest batch should still take: each waking costs CPU."""
+        oldest = self._running[0]
+        end = max(oldest.at, self._last_finish) + (oldest.running.device_seconds or 0.0)
+        seconds = max(POLL_SECONDS, (end - monotonic()) / 2)
+        return bool(select.select([self._pipe], [], [], seconds)[0])
 
     def _load(self, message: Load) -> None:
         try:

@@ -50,7 +50,7 @@ class Running(Protocol):
 
     # It was its shape's first run, whose time says nothing of the next one's.
     cold: bool
-    # Once it is finished: how long the device computed, where that can be told.
+    # How long the device computes, where that can be told.
     device_seconds: float | None
 
     def done(self) -> bool: ...

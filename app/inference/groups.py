@@ -54,7 +54,7 @@ class Groups:
         self._pipe = pipe
         self._loop = asyncio.get_running_loop()
         self._most_bytes = min(MOST_BYTES, slots.arena.size // 64)
-        self._forming: dict[Hashable, _Group] = {}
+        self._forming: dict[int | None, _Group] = {}
 
     def join(self, model: Model, plan: Plan, inputs: Tensors, member: Submission) -> None:
         group = self._forming.get(plan.likeness)

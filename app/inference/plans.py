@@ -1,7 +1,6 @@
 """What follows from a request's shapes alone: its lane, its parts and its output space."""
 
 import math
-from collections.abc import Hashable
 from dataclasses import dataclass
 from hashlib import blake2b
 
@@ -45,7 +44,7 @@ class Plan:
     # Its rows may be cut anywhere.
     divisible: bool
     # Equal for small requests that may be stacked into one job; None for any other.
-    likeness: Hashable | None = None
+    likeness: int | None = None
     # Of a slot, where it has a likeness.
     size: int = 0
 
@@ -83,7 +82,8 @@ def make_plan(
     stackable = len(by_row) == len(inputs) and "BYTES" not in datatypes.values()
     likeness = None
     if stackable and len(cuts) == 1 and size < SMALL_BYTES:
-        likeness = (served.load_id, key, rows, _like_lengths(served, rows, length), wanted)
+        alike = served.load_id, key, rows, _like_lengths(served, rows, length), wanted
+        likeness = digest(repr(alike).encode())
     return Plan(
         key,
         rows,

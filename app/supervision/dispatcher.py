@@ -13,7 +13,7 @@ from typing import Any
 from app.metrics.ledger import Ledger, ModelLedger, WorkerLedger
 from app.models.entry import ServedModel
 from app.scheduling.core import Batch, Job, Policy, Scheduler
-from app.supervision.tickets import Client, Ticket, forget, make_job, singly
+from app.supervision.tickets import Client, Ticket, forget, make_job, rejoined, singly
 from app.supervision.watchdog import Watchdog
 from workers.ipc.logs import log
 from workers.ipc.messages import (
@@ -113,10 +113,9 @@ class Dispatcher:
         batches, expired = self.core.schedule(now)
         for batch in batches:
             jobs = []
-            for job in batch.jobs:
-                ticket: Ticket = job.payload
+            for ticket in rejoined(batch.jobs):
                 summary = ticket.summary
-                jobs.append((summary.descriptor, ticket.ids.start - summary.id, job.members))
+                jobs.append((summary.descriptor, ticket.ids.start - summary.id, len(ticket.ids)))
             self.worker_pipes[batch.worker].send_now(Run(batch.id, batch.model, jobs))
         if expired:
             self._expire(expired, now)
@@ -136,17 +135,17 @@ class Dispatcher:
         now = monotonic()
         batch = self.core.batch(ran.batch_id)
         by_client: dict[Client, Answers] = {}
-        for job, result in zip(batch.jobs, ran.results, strict=True):
-            ticket: Ticket = job.payload
+        tickets = rejoined(batch.jobs)
+        for ticket, result in zip(tickets, ran.results, strict=True):
             answers = by_client.get(ticket.client)
             if answers is None:
                 answers = by_client[ticket.client] = Answers([], ran.seconds)
-            answers.results.append((ticket.ids.start, job.members, result))
+            answers.results.append((ticket.ids.start, len(ticket.ids), result))
         for client, answers in by_client.items():
             client.pipe.send_now(answers)
         # Only now, so that no answer waits for the bookkeeping.
-        for job in batch.jobs:
-            forget(job.payload)
+        for ticket in tickets:
+            forget(ticket)
         self.core.finish(batch.id, None if ran.cold else ran.seconds, now, ran.finished_at)
         account.record_batch(ran.seconds, ran.device_seconds)
         if known := self._models.get(batch.model):

@@ -1,5 +1,6 @@
 """Whose each job is, and how a group is cut back into its requests."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from msgspec import Struct
@@ -50,6 +51,19 @@ def singly(job: Job) -> list[Job]:
         return [job]
     ticket: Ticket = job.payload
     return [make_job(ticket.client, job.model, ticket.summary, range(i, i + 1)) for i in ticket.ids]
+
+
+def rejoined(jobs: Iterable[Job]) -> list[Ticket]:
+    """Their tickets, with the pieces of a group that follow each other in a batch as one again."""
+    tickets: list[Ticket] = []
+    for job in jobs:
+        ticket: Ticket = job.payload
+        last = tickets[-1] if tickets else None
+        if last and last.summary is ticket.summary and last.ids.stop == ticket.ids.start:
+            tickets[-1] = Ticket(last.client, last.summary, range(last.ids.start, ticket.ids.stop))
+        else:
+            tickets.append(ticket)
+    return tickets
 
 
 def forget(ticket: Ticket) -> None:

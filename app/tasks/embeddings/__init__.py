@@ -1,6 +1,6 @@
 """POST /v1/embeddings, as OpenAI's clients call it."""
 
-import base64
+import binascii
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -57,6 +57,8 @@ _TEXTS = msgspec.json.Decoder(str | list[str])
 _TEXTS_OR_IDS = msgspec.json.Decoder(str | list[str | int | list[int]])
 # Decoded, token ids take up to twenty times the bytes of their JSON.
 _MAX_ID_BYTES = 16_000_000
+_ITEM = b'{"object":"embedding","index":%d,"embedding":%b}'
+_REPLY = b'{"object":"list","data":[%b],"model":%b,"usage":{"prompt_tokens":%d,"total_tokens":%d}}'
 _EXAMPLE = {"input": ["A first text", "and a second"]}
 
 
@@ -70,17 +72,13 @@ async def embeddings(request: Request) -> Reply:
     vectors = await embedder.vectors(call, model, groups, body.dimensions, body.normalize)
     data = []
     for index in range(len(vectors)):
-        vector = vectors[index]
         if body.encoding_format == "base64":
-            vector = base64.b64encode(vector.tobytes()).decode()
-        data.append({"object": "embedding", "index": index, "embedding": vector})
-    reply = {
-        "object": "list",
-        "data": data,
-        "model": model.name,
-        "usage": {"prompt_tokens": groups.tokens, "total_tokens": groups.tokens},
-    }
-    return Reply([orjson.dumps(reply, option=orjson.OPT_SERIALIZE_NUMPY)])
+            vector = b'"%b"' % binascii.b2a_base64(vectors[index], newline=False)
+        else:
+            vector = orjson.dumps(vectors[index], option=orjson.OPT_SERIALIZE_NUMPY)
+        data.append(_ITEM % (index, vector))
+    name = orjson.dumps(model.name)
+    return Reply([_REPLY % (b",".join(data), name, groups.tokens, groups.tokens)])
 
 
 class Embedder(Task):

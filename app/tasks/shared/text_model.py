@@ -27,6 +27,7 @@ Result = TypeVar("Result")
 # A group's longest row is at most this much longer than its shortest. The scheduler may still
 # merge groups where its cost model says that the padding pays.
 _SPREAD = 1.1
+_VIEWED_TOKENS = 512
 # One thread for each ingress, so that tokenising never takes the workers' cores.
 _THREAD = ThreadPoolExecutor(1, "tokenise")
 # Requests take turns on it, so that a large one holds up no other and can be cancelled.
@@ -74,6 +75,7 @@ class TextModel:
         self._vocabulary = self._tokenizer.get_vocab_size()
         self._opening, self._closing = self._special_tokens()
         self._warned_of_ids = False
+        self._whole_row: Tensors | None = None
 
     async def from_texts(
         self,
@@ -120,7 +122,8 @@ class TextModel:
             joined = np.concatenate([answer[output] for answer in answers])
             ordered = np.empty(joined.shape, np.float32)
             ordered[groups.order] = joined
-        if not np.isfinite(ordered).all():
+        # `all` takes longer to start than this takes for a whole vector.
+        if 0 in np.isfinite(ordered).tobytes():
             raise Failed(f"model {model.name!r} answered with numbers that are not finite")
         return ordered
 
@@ -191,7 +194,7 @@ class TextModel:
 
     def _group(self, rows: list[Row]) -> TokenisedTexts:
         if len(rows) == 1:
-            return TokenisedTexts([self._feed(rows)], [0], len(rows[0][0]))
+            return TokenisedTexts([self._feed_one(rows[0])], [0], len(rows[0][0]))
         order = sorted(range(len(rows)), key=lambda index: len(rows[index][0]))
         feeds = [self._feed(group) for group in self._split([rows[index] for index in order])]
         return TokenisedTexts(feeds, order, sum(len(ids) for ids, _ in rows))
@@ -204,6 +207,19 @@ class TextModel:
                 group = []
             group.append(row)
         yield group
+
+    def _feed_one(self, row: Row) -> Tensors:
+        """All but its ids are views of one long row, which are cheaper than new arrays."""
+        ids, types = row
+        if self._fixed_width or len(ids) > _VIEWED_TOKENS or (types and any(types)):
+            return self._feed([row])
+        if self._whole_row is None:
+            self._whole_row = self._feed([([0] * _VIEWED_TOKENS, None)])
+        feed = self._whole_row.copy()
+        for name in self._dtypes:
+            feed[name] = feed[name][:, : len(ids)]
+        feed["input_ids"] = np.array([ids], self._dtypes["input_ids"])
+        return feed
 
     def _feed(self, group: list[Row]) -> Tensors:
         shape = (len(group), self._fixed_width or len(group[-1][0]))
