@@ -1,6 +1,6 @@
 """A call's time: how it runs, how its deadline or a hang-up ends it, and how it is counted.
 
-An asyncio task and its futures cost a fifth of a small request. So a handler is stepped by hand
+An asyncio task and its futures cost much beside a small request. So a handler is stepped by hand
 for as long as it awaits nothing but models, and is handed to a task at any other `await`.
 """
 

@@ -50,6 +50,17 @@ DIVIDING = build(
 SPARSE = build(
     [node("NonZero", ["x"], ["y"])], [tensor("x", "FP32", ["n"])], [tensor("y", "INT64", [1, None])]
 )
+MASKED = build(
+    [
+        node("Cast", ["attention_mask"], ["weights"], to=1),
+        node("Gather", ["table", "input_ids"], ["values"]),
+        node("Mul", ["values", "weights"], ["tokens"]),
+        node("ReduceSum", ["tokens", "along"], ["total"]),
+    ],
+    [tensor(name, "INT64", ["n", "length"]) for name in ("input_ids", "attention_mask")],
+    [tensor("tokens", "FP32", ["n", "length"]), tensor("total", "FP32", ["n", 1])],
+    [constant("table", np.arange(1, 101)), constant("along", [1], "i8")],
+)
 LOOKUP = build(
     [node("Gather", ["table", "ids"], ["100%"]), node("Neg", ["x"], ["y"])],
     [tensor("ids", "INT64", ["n", 2]), tensor("x", "FP32", ["n", 2])],
@@ -75,7 +86,7 @@ def server(tmp_path_factory):
     root = tmp_path_factory.mktemp("groups")
     models = save(MIXED, root / "mixed.onnx"), save(SHRINKING, root / "shrinking.onnx")
     others = save(LOOKUP, root / "lookup.onnx"), save(DIVIDING, root / "dividing.onnx")
-    others += (save(SPARSE, root / "sparse.onnx"),)
+    others += save(SPARSE, root / "sparse.onnx"), save(MASKED, root / "masked.onnx")
     with serving(*models, *others, traps.write_trap(root), "--http-workers", 1) as server:
         yield server
 
@@ -181,6 +192,26 @@ def test_binary_requests_get_the_same_reply_in_a_group_as_alone(server):
     assert assert_same_both_ways(server, path, bodies, headers) == [200] * 3 + [400] * 3
     longer = [body + b"\0" for body in bodies]
     assert assert_same_both_ways(server, path, longer, headers) == [400] * 6
+
+
+@pytest.mark.parametrize("first_of_one_mask", [1, 0])
+def test_members_of_unlike_lengths_get_their_own_answers(server, first_of_one_mask):
+    """A row that starts masked must not be padded, so then each member runs by itself."""
+    ids = [np.arange(n, 2 * n)[None] for n in (19, 17, 24, 20, 17)]
+    masks = [np.ones_like(row) for row in ids]
+    masks[1][0, 0] = first_of_one_mask
+    pairs = list(zip(ids, masks, strict=True))
+    bodies = [infer_body(input_ids=row, attention_mask=mask) for row, mask in pairs]
+    before = metric(server, "ortserve_padding_ratio_sum", model="masked")
+    with in_one_turn(server, "/v2/models/masked/infer", bodies) as clients:
+        replies = [json.loads(reply_of(client)[1])["outputs"] for client in clients]
+    for (row, mask), (tokens, total) in zip(pairs, replies, strict=True):
+        expected = ((row + 1) * mask)[0].tolist()
+        assert (tokens["shape"], tokens["data"]) == ([1, len(expected)], expected)
+        assert total["data"] == [sum(expected)]
+    if first_of_one_mask:
+        padding = metric(server, "ortserve_padding_ratio_sum", model="masked") - before
+        assert padding == pytest.approx(1 - 97 / 120)
 
 
 def test_a_group_takes_one_slot_and_counts_as_its_requests(server):

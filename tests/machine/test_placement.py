@@ -173,3 +173,8 @@ def test_the_log_says_why_a_machine_with_gpus_serves_on_its_cpu(monkeypatch, cap
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7")
     assert seen(workers=1) == [("cpu", "")]
     assert "CUDA_VISIBLE_DEVICES='7' names none of this machine's 4 GPUs" in caplog.text
+
+
+@pytest.mark.parametrize(("count", "ingresses"), [(2, 1), (8, 5), (16, 13), (64, 16)])
+def test_ingresses_take_the_cores_that_a_gpus_worker_and_the_scheduler_leave(count, ingresses):
+    assert plan("cuda:0", None, None, cores(count)).ingresses == ingresses
