@@ -3,7 +3,8 @@
 UserError                the operator's mistake: printed as one message, with no traceback
 RequestError             ends one request, with a status and an outcome for the metrics
     Invalid 400, Unauthorized 401, Forbidden 403, NotFound 404, TimedOut 408, TooLarge 413,
-    Unsupported 415, Refused 429, HeadTooLarge 431, Failed 500, Unavailable 503, Expired 504
+    Unsupported 415, Refused 429, HeadTooLarge 431, Failed 500, Unimplemented 501,
+    Unavailable 503, Expired 504
 """
 
 from typing import ClassVar
@@ -69,6 +70,25 @@ class Failed(RequestError):
 class Unavailable(RequestError):
     status = 503
     outcome = "refused"
+
+
+class Unimplemented(RequestError):
+    status = 501
+
+
+# These three exist because a Python model may name them, and gRPC has a code for each.
+
+
+class AlreadyExists(Invalid):
+    pass
+
+
+class Cancelled(Invalid):
+    pass
+
+
+class Unknown(Failed):
+    pass
 
 
 class Expired(RequestError):

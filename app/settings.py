@@ -21,6 +21,7 @@ class Tls(Struct, frozen=True):
 class Settings(Struct, frozen=True, kw_only=True):
     host: str = "127.0.0.1"
     port: int = 8000
+    grpc_port: int | None = None
     device: str = "auto"
     workers: int | None = None
     http_workers: int | None = None
@@ -37,6 +38,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     metrics_port: int | None = None
     triton_metrics: bool = False
     logs: LogStyle = LogStyle()
+
+    def address(self, port: int) -> str:
+        return f"[{self.host}]:{port}" if ":" in self.host else f"{self.host}:{port}"
 
     def arena_size(self, ingresses: int) -> int:
         return (self.memory or max(2, ingresses) * GIB) // ingresses

@@ -14,19 +14,22 @@ def is_right(body, headers, expected, tolerance=1e-3):
     else:
         # Some peers cannot set the header, so the end of the JSON is found by reading it.
         offset = json.JSONDecoder().raw_decode(body.decode("latin-1"))[1]
-    outputs = json.loads(body[:offset])["outputs"]
+    outputs, arrays = json.loads(body[:offset])["outputs"], {}
     for output in outputs:
-        dtype, right = DTYPES[output["datatype"]], expected[output["name"]]
+        dtype = DTYPES[output["datatype"]]
         if "data" in output:
             values = np.array(output["data"], dtype)
         else:
             size = output["parameters"]["binary_data_size"]
-            values, offset = (
-                np.frombuffer(body, dtype, size // dtype.itemsize, offset),
-                offset + size,
-            )
-        if tuple(output["shape"]) != right.shape:
-            return False
-        if not np.allclose(values, right.ravel(), rtol=tolerance, atol=tolerance):
-            return False
-    return len(outputs) == len(expected)
+            values = np.frombuffer(body, dtype, size // dtype.itemsize, offset)
+            offset += size
+        arrays[output["name"]] = values.reshape(output["shape"])
+    return len(outputs) == len(expected) and are_right(arrays, expected, tolerance)
+
+
+def are_right(arrays, expected, tolerance=1e-3):
+    return arrays.keys() == expected.keys() and all(
+        array.shape == expected[name].shape
+        and np.allclose(array, expected[name], rtol=tolerance, atol=tolerance)
+        for name, array in arrays.items()
+    )

@@ -2,8 +2,8 @@
 
 python -m benchmarks.chaos [--seconds 600] [--seed 1] [--without-minilm]
 
-Clients also send bad requests and hang up. It fails on any wrong answer, hang or failed good
-request, and if memory, descriptors or free slots have drifted.
+A third of the clients use gRPC. They also send bad requests and hang up. It fails on any wrong
+answer, hang or failed good request, and if memory, descriptors or free slots have drifted.
 """
 
 import argparse
@@ -16,18 +16,20 @@ import tempfile
 import time
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import aiohttp
+import grpc
 import numpy as np
 import onnxruntime as ort
 import psutil
 from huggingface_hub import hf_hub_download
 
 from app.bench.inputs import encode
-from benchmarks.answers import is_right
+from benchmarks.answers import are_right, is_right
 from benchmarks.hardware import describe
-from tests import traps
+from tests import rpc, traps
 from tests.graphs import build, constant, node, save, tensor
 from tests.serving import MINILM, serving, wait_until
 
@@ -43,6 +45,8 @@ class Case:
     headers: dict[str, str]
     # None for a request that must get a 400.
     expected: dict[str, np.ndarray] | None
+    # Its ModelInferRequest.
+    message: object
 
 
 @dataclass
@@ -106,7 +110,8 @@ def make_cases(paths, seed):
             bad = number % 10 == 0
             inputs = make_inputs(model, rng, bad)
             expected = None if bad else dict(zip(names, session.run(names, inputs), strict=True))
-            cases.append(Case(model, *encode(inputs, binary=number % 3 > 0), expected))
+            message = rpc.request(model, number % 3 == 0, **inputs)
+            cases.append(Case(model, *encode(inputs, binary=number % 3 > 0), expected, message))
     return cases
 
 
@@ -128,9 +133,24 @@ async def ask(session, url, case, report):
         report.faults.append(f"{case.model}: a wrong answer")
 
 
-async def client(session, url, cases, rng, until, report):
+async def ask_by_grpc(stub, case, report):
+    try:
+        outputs = rpc.arrays(await stub.ModelInfer(case.message, timeout=HANG_SECONDS))
+    except grpc.RpcError as error:
+        if case.expected is None and error.code() == grpc.StatusCode.INVALID_ARGUMENT:
+            report.counts["bad requests refused"] += 1
+        else:
+            report.faults.append(f"{case.model} by gRPC: {error.code()} {error.details()}")
+        return
+    if case.expected is not None and are_right(outputs, case.expected):
+        report.counts["right answers by gRPC"] += 1
+    else:
+        report.faults.append(f"{case.model} by gRPC: a wrong answer")
+
+
+async def client(send, cases, rng, until, report):
     while time.monotonic() < until:
-        asking = asyncio.ensure_future(ask(session, url, rng.choice(cases), report))
+        asking = asyncio.ensure_future(send(rng.choice(cases), report))
         if rng.random() < 0.05:
             await asyncio.sleep(rng.random() * 0.01)
             report.counts["hang-ups"] += asking.cancel()
@@ -161,10 +181,14 @@ def all_well(server):
 
 async def run_round(server, cases, rng, seconds, report):
     until = time.monotonic() + seconds
-    async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(HANG_SECONDS)) as session:
+    async with (
+        aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(HANG_SECONDS)) as session,
+        grpc.aio.insecure_channel(server.grpc_address, rpc.OWN_CONNECTION) as channel,
+    ):
+        ways = [partial(ask, session, server.url)] * 2 + [partial(ask_by_grpc, rpc.stub(channel))]
         clients = [
-            client(session, server.url, cases, random.Random(rng.random()), until, report)
-            for _ in range(CLIENTS)
+            client(ways[number % 3], cases, random.Random(rng.random()), until, report)
+            for number in range(CLIENTS)
         ]
         await asyncio.gather(strike(server, rng, until, report), *clients)
 
@@ -192,7 +216,7 @@ def run(seconds, seed, minilm):
             paths["minilm"] = hf_hub_download(MINILM.removeprefix("hf://"), "onnx/model.onnx")
             arguments.append(f"minilm={MINILM}")
         cases = make_cases(paths, seed)
-        with serving(*arguments, "--workers", 2, "--http-workers", 2) as server:
+        with serving(*arguments, "--workers", 2, "--http-workers", 2, grpc=True) as server:
             for _ in range(rounds):
                 asyncio.run(run_round(server, cases, rng, seconds / rounds, report))
                 report.levels.append(level(server))

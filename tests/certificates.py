@@ -3,9 +3,11 @@
 import contextlib
 import ssl
 
+import grpc
 import httpx
 import trustme
 
+from tests.rpc import OWN_CONNECTION
 from tests.serving import free_port, serving, wait_until
 
 
@@ -27,13 +29,20 @@ class Authority:
         self.client.configure_cert(context)
         return context
 
+    def channel(self, address, certificate=True):
+        own = self.client.private_key_pem.bytes(), self.client.cert_chain_pems[0].bytes()
+        credentials = grpc.ssl_channel_credentials(
+            self.ca.read_bytes(), *own if certificate else ()
+        )
+        return grpc.secure_channel(address, credentials, OWN_CONNECTION)
+
 
 @contextlib.contextmanager
 def secure_serving(authority, *arguments):
     port = free_port()
     files = "--tls-cert", authority.cert, "--tls-key", authority.key
     flags = *files, "--tls-client-ca", authority.ca, "--metrics-port", port
-    with serving(*arguments, *flags, wait=False) as server:
+    with serving(*arguments, *flags, wait=False, grpc=True) as server:
 
         def is_ready():
             assert server.process.poll() is None, server.log()

@@ -93,16 +93,19 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(*arguments, env=None, prefix=(), port=None, wait=True):
+def serving(*arguments, env=None, prefix=(), port=None, wait=True, grpc=False):
     """`ortserve serve ARGUMENTS` on a free port, with one worker unless the arguments say."""
     port = port or free_port()
     command = [*prefix, ORTSERVE, "serve", *map(str, arguments), "--port", str(port)]
+    grpc_port = free_port() if grpc else None
+    command += ["--grpc-port", str(grpc_port)] if grpc else []
     environment = {**os.environ, "ORTSERVE_WORKERS": "1", "ORTSERVE_DEVICE": "cpu", **(env or {})}
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen(
             command, stdout=log, stderr=log, env=environment, start_new_session=True
         )
         server = Server(process, port, Path(log.name))
+        server.grpc_address = f"127.0.0.1:{grpc_port}"
         try:
             if wait:
                 wait_until(server.is_ready, 150)

@@ -83,6 +83,9 @@ def serve(
     models: Models,
     host: Annotated[str, _flag("host", "0.0.0.0 lets other machines in.")] = _DEFAULT.host,
     port: Annotated[int, _flag("port", "The port of every route.", **_PORT)] = _DEFAULT.port,
+    grpc_port: Annotated[
+        int | None, _flag("grpc-port", "Also serve Triton's gRPC service here.", **_PORT)
+    ] = None,
     device: Annotated[
         str, _flag("device", "auto, cpu, cuda, or a list such as cuda:0,2.")
     ] = "auto",
@@ -141,7 +144,7 @@ def serve(
     log_level: Annotated[LogLevel, _flag("log-level", "debug logs every request.")] = LogLevel.info,
     log_format: Annotated[LogFormat, _flag("log-format", "One line an event.")] = LogFormat.text,
 ) -> None:
-    """Serve models over HTTP."""
+    """Serve models over HTTP, and over gRPC if asked."""
     from app.supervision import server
 
     if memory is not None and memory < MIB:
@@ -151,6 +154,7 @@ def serve(
     settings = Settings(
         host=host,
         port=port,
+        grpc_port=grpc_port,
         device=device,
         workers=workers,
         http_workers=http_workers,

@@ -19,10 +19,10 @@ from app.http import coding
 from app.http.asgi import call_asgi
 from app.http.replies import error_reply
 from app.http.requests import Head, HttpRequest
-from app.http.tracing import start_tracing
 from app.inference.call import Call
 from app.inference.client import Inference
 from app.inference.gate import Gate
+from app.inference.tracing import Tracing, start_tracing
 from app.protocol.exchange import Handler, Reply, Request
 from app.settings import MIB, Settings, size_text
 from workers.ipc.arena import ALIGNMENT
@@ -49,12 +49,12 @@ class Front:
         self._control = control
         self.ids = map((os.urandom(6).hex().encode() + b"-%d").__mod__, count(1))
         self._log_all = log.isEnabledFor(logging.DEBUG)
-        self._tracing = start_tracing(announce=inference.index == 0)
+        self.tracing = start_tracing(announce=inference.index == 0)
 
     def close(self) -> None:
         self.inference.send_tally()
-        if self._tracing is not None:
-            self._tracing.close()
+        if self.tracing is not None:
+            self.tracing.close()
 
     def request_id(self, given: bytes | None) -> bytes:
         return given if given and _REQUEST_ID.fullmatch(given) else next(self.ids)
@@ -147,8 +147,8 @@ class Front:
         reply: Reply | None,
         error: BaseException | None,
     ) -> None:
-        if self._tracing and call:
-            self._tracing.record(call, http, error)
+        if self.tracing and call:
+            _trace(self.tracing, call, http, error)
         if error:
             reply = _failure(http, error)
         elif self._log_all and reply:
@@ -191,6 +191,20 @@ def _failure(http: HttpRequest, error: BaseException) -> Reply | None:
         return error_reply(error, http.head.route)
     log.error("a request failed", exc_info=error, extra={"request_id": http.id.decode()})
     return error_reply(Failed("internal error; the server's log has the cause"), http.head.route)
+
+
+def _trace(tracing: Tracing, call: Call, http: HttpRequest, error: BaseException | None) -> None:
+    route = http.head.route
+    facts: dict[str, str | int] = {
+        "http.request.method": "POST",
+        "http.route": route.template,
+        "url.path": route.path[:200].decode("latin-1"),
+        "ortserve.request_id": http.id.decode(),
+    }
+    if not isinstance(error, asyncio.CancelledError):
+        failure = error.status if isinstance(error, RequestError) else 500
+        facts["http.response.status_code"] = failure if error else 200
+    tracing.record(call, f"POST {route.template}", facts, http.head.headers, error)
 
 
 def _log(http: HttpRequest, level: int, status: int, detail: str) -> None:

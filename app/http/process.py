@@ -10,10 +10,11 @@ from collections.abc import Iterator
 from functools import partial
 from multiprocessing.connection import Connection as PipeEnd
 from time import monotonic
-from typing import Any, NoReturn, cast
+from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 import uvicorn
 import uvloop
+from starlette.types import ASGIApp
 
 from app.certificates import Certificates
 from app.http.boot import IngressBoot
@@ -23,6 +24,9 @@ from app.http.front import Front
 from app.inference.client import Inference
 from app.tasks import prepare
 from workers.ipc.arena import Arena
+
+if TYPE_CHECKING:
+    from app.grpc.server import GrpcServer
 
 
 class _Server(uvicorn.Server):
@@ -60,6 +64,7 @@ async def _serve(boot: IngressBoot) -> None:
     if certificates:
         config.ssl = certificates.listening_context
     await inference.connect(PipeEnd(boot.pipe))
+    grpc = _grpc_server(front, control) if settings.grpc_port else None
     gc.freeze()
     # Each request makes a few dozen short-lived objects and no cycles.
     gc.set_threshold(20_000)
@@ -70,14 +75,17 @@ async def _serve(boot: IngressBoot) -> None:
         if boot.replacement:
             # Until then clients wait in the socket's backlog, instead of getting 503.
             await inference.serving.wait()
-        await _Server(config).serve([listener])
+        servers = [_Server(config).serve([listener])]
+        if grpc and settings.grpc_port:
+            servers.insert(0, grpc.serve(settings.address(settings.grpc_port), certificates))
+        await asyncio.gather(*servers)
 
     tasks = [
         asyncio.create_task(work)
         for work in (
             accept(),
             inference.pipe.closed.wait(),
-            _drain(front, connections),
+            _drain(front, connections, grpc),
             _sweep(connections),
             *([certificates.follow(announce=boot.index == 0)] if certificates else []),
         )
@@ -89,9 +97,19 @@ async def _serve(boot: IngressBoot) -> None:
     _leave()
 
 
-async def _drain(front: Front, connections: set[Connection]) -> None:
+def _grpc_server(front: Front, control: ASGIApp) -> "GrpcServer":
+    """Imported only when asked for, as gRPC starts threads."""
+    from app.grpc.front import Front as GrpcFront
+    from app.grpc.server import GrpcServer
+
+    own = GrpcFront(front.inference, front.gate, front.tracing)
+    return GrpcServer(front.settings, own, control)
+
+
+async def _drain(front: Front, connections: set[Connection], grpc: "GrpcServer | None") -> None:
     await front.inference.draining.wait()
-    await front.gate.drain(lambda: any(connection.is_busy() for connection in connections))
+    draining = front.gate.drain(lambda: any(each.is_busy() for each in connections))
+    await asyncio.gather(draining, *([grpc.drain()] if grpc else []))
 
 
 async def _sweep(connections: set[Connection]) -> None:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from itertools import islice
 from time import monotonic
+from typing import TypeAlias
 
 from app.errors import Expired, Failed, Invalid, Refused, RequestError, TooLarge, Unavailable
 from app.inference.client import Inference
@@ -34,7 +35,15 @@ _ERRORS: dict[str, type[RequestError]] = {
 }
 
 
+Parameters: TypeAlias = dict[str, str | int | float | bool]
+
+
 class Call(Lifetime):
+    # The protocol's own, for a task that hands them to the user's code.
+    id: str = ""
+    parameters: Parameters | None = None
+    reply_parameters: Parameters | None = None
+
     def model(self, name: str, version: str | None = None) -> Model:
         model = self.inference.find(name, version)
         if self.label is None:

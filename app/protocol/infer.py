@@ -13,7 +13,7 @@ from app.models.entry import Port, Signature
 from app.protocol.binary import read_numbers, read_raw, read_strings
 from app.protocol.classification import classify
 from app.protocol.documents import Lifted, Misshapen, read_document, resolve
-from app.protocol.envelope import ENVELOPE, Envelope, Input, Output
+from app.protocol.envelope import ENVELOPE, Input, Output
 from app.protocol.exchange import BINARY, Reply, Request
 from app.protocol.ports import check_complete, count_values, from_graph, to_graph, unknown_input
 from app.protocol.reading import MISFITS, SHORT_BYTES, Packer, packer, read_long_values
@@ -28,7 +28,7 @@ from workers.ipc.tensors import DATATYPES, Array, Shape, Tensors
 
 _HEADER_LENGTH = b"inference-header-content-length"
 _NO_BYTES = memoryview(b"")
-_NO_SHARED_MEMORY = "names a shared memory region, which this server does not support"
+NO_SHARED_MEMORY = "names a shared memory region, which this server does not support"
 
 # For each output to return: whether in binary, and how many classes (0 for the tensor itself).
 Wanted: TypeAlias = dict[str, tuple[bool, int]]
@@ -59,17 +59,25 @@ async def infer(request: Request) -> Reply:
         if envelope.parameters and envelope.parameters.timeout:
             call.set_timeout(envelope.parameters.timeout / 1e6)
         call.refuse_if_hopeless(model)
-        request_id, wanted = envelope.id, _wanted(envelope, signature)
+        binary = bool(envelope.parameters and envelope.parameters.binary_data_output)
+        request_id, wanted = envelope.id, wanted_outputs(envelope.outputs, binary, signature)
         inputs = await _read_inputs(envelope.inputs, lifted, tail, model)
-    rows = _count_rows(inputs, model, signature.max_rows) if signature.max_rows else 0
-    for name, array in inputs.items():
-        if (port := signature.inputs[name]).graph_shape is not None:
-            inputs[name] = to_graph(array, port)
+    rows = prepare_inputs(inputs, model)
     outputs = await model.task.infer(call, model, inputs, tuple(wanted))
     if rows:
         # Triton's statistics count these rows, also where the scheduler sees one indivisible job.
         call.rows = rows
     return await _reply(model, request_id, outputs, wanted)
+
+
+def prepare_inputs(inputs: Tensors, model: Model) -> int:
+    """Gives them the graph's shapes. Returns their rows, or 0 with no max_batch_size."""
+    signature = model.signature
+    rows = _count_rows(inputs, model, signature.max_rows) if signature.max_rows else 0
+    for name, array in inputs.items():
+        if (port := signature.inputs[name]).graph_shape is not None:
+            inputs[name] = to_graph(array, port)
+    return rows
 
 
 def _advised(error: Invalid, model: Model, unframed: bytes | memoryview) -> Invalid:
@@ -97,12 +105,11 @@ def _split(body: bytes | memoryview, length: bytes) -> tuple[memoryview, memoryv
     return view[:size], view[size:]
 
 
-def _wanted(envelope: Envelope, signature: Signature) -> Wanted:
-    binary = bool(envelope.parameters and envelope.parameters.binary_data_output)
-    if not envelope.outputs:
+def wanted_outputs(outputs: list[Output] | None, binary: bool, signature: Signature) -> Wanted:
+    if not outputs:
         return dict.fromkeys(signature.outputs, (binary, 0))
     wanted: Wanted = {}
-    for output in envelope.outputs:
+    for output in outputs:
         if (port := signature.outputs.get(output.name)) is None:
             raise Invalid(
                 f"unknown output {quoted(output.name)}; the model gives {listed(signature.outputs)}"
@@ -115,7 +122,7 @@ def _form(output: Output, port: Port, binary: bool) -> tuple[bool, int]:
     if (asked := output.parameters) is None:
         return binary, 0
     if asked.shared_memory_region is not None:
-        raise Invalid(f"output {quoted(port.name)} {_NO_SHARED_MEMORY}")
+        raise Invalid(f"output {quoted(port.name)} {NO_SHARED_MEMORY}")
     if asked.classification and port.datatype in ("BYTES", "BOOL"):
         raise Invalid(f"output {quoted(port.name)} is {port.datatype}, and has no scores to rank")
     return binary if asked.binary_data is None else asked.binary_data, asked.classification or 0
@@ -129,7 +136,7 @@ async def _read_inputs(
         name, data = tensor.name, tensor.data
         form = model.forms.get((name, tensor.datatype, tensor.shape))
         if form is None or name in inputs:
-            form = _check_form(tensor, model, inputs)
+            form = check_form(tensor, model, inputs)
         port, count, short = form
         if short and len(data) <= SHORT_BYTES and not (lifted or tensor.parameters):
             shape, dtype, pack, decode = short
@@ -158,7 +165,7 @@ async def _read_inputs(
     return inputs
 
 
-def _check_form(tensor: Input, model: Model, earlier: Tensors) -> tuple[Port, int, Packer | None]:
+def check_form(tensor: Input, model: Model, earlier: Tensors) -> tuple[Port, int, Packer | None]:
     """What follows from an input's name, datatype and shape: its port, and its count of values."""
     port = model.signature.inputs.get(tensor.name)
     if port is None or tensor.datatype != port.datatype or tensor.name in earlier:
@@ -182,7 +189,7 @@ def _binary_size(tensor: Input, available: int) -> int | None:
     size = None
     if tensor.parameters:
         if tensor.parameters.shared_memory_region is not None:
-            raise Invalid(f"input {quoted(tensor.name)} {_NO_SHARED_MEMORY}")
+            raise Invalid(f"input {quoted(tensor.name)} {NO_SHARED_MEMORY}")
         size = tensor.parameters.binary_data_size
     has_data = len(tensor.data) > 4 or bytes(tensor.data) not in (b"", b"null")
     if has_data == (size is not None):
@@ -223,11 +230,9 @@ async def _reply(model: Model, request_id: str | None, outputs: Tensors, wanted:
     text: list[bytes | memoryview] = [start, _about_model(model.name, model.version)]
     blobs: list[bytes | memoryview] = []
     for name, (binary, top) in wanted.items():
-        array, port = outputs[name], signature.outputs[name]
-        if port.graph_shape is not None:
-            array = from_graph(array, port)
-        if top:
-            array = await _classes(array, port, top, signature.batched)
+        array = outputs[name]
+        if top or signature.outputs[name].graph_shape is not None:
+            array = await shown_output(array, name, top, signature)
         about = _about_output(name, array.dtype, array.shape)
         if binary:
             blobs.append(await write_binary(array))
@@ -243,7 +248,12 @@ async def _reply(model: Model, request_id: str | None, outputs: Tensors, wanted:
     return Reply([head, *blobs], BINARY, b"inference-header-content-length: %d\r\n" % len(head))
 
 
-async def _classes(array: Array, port: Port, top: int, batched: bool) -> Array:
+async def shown_output(array: Array, name: str, top: int, signature: Signature) -> Array:
+    """In the shape that clients see, or as its `top` classes."""
+    port, batched = signature.outputs[name], signature.batched
+    array = from_graph(array, port)
+    if not top:
+        return array
     if array.size <= SLICE_VALUES // 4:
         return classify(array, port, top, batched)
     return await asyncio.to_thread(classify, array, port, top, batched)

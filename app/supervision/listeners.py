@@ -24,6 +24,22 @@ def listen(host: str, port: int, count: int) -> list[socket.socket]:
         raise cannot_listen(host, port, error, "--port") from None
 
 
+def reserve(host: str, port: int, flag: str) -> socket.socket:
+    """A port that is bound but not listened on, for gRPC, which opens its own sockets."""
+    try:
+        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        with _open(address, family, shared=False) as alone:
+            address = alone.getsockname()
+        held = socket.socket(family)
+        held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        if port:  # Connections of an earlier server may linger on it.
+            held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        held.bind(address)
+        return held
+    except (OSError, UnicodeError) as error:
+        raise cannot_listen(host, port, error, flag) from None
+
+
 def cannot_listen(host: str, port: int, error: Exception, flag: str) -> UserError:
     if getattr(error, "errno", None) == errno.EADDRINUSE:
         return UserError(f"Port {port} on {host} is already in use. Choose another with {flag}.")

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from socket import socket
 
 import uvloop
+from msgspec.structs import replace
 
 from app.catalogue import Catalogue
 from app.certificates import Certificates
@@ -18,7 +19,7 @@ from app.machine.limits import raise_descriptor_limit
 from app.machine.placement import ProcessPlan, plan
 from app.metrics.exposition import serve_metrics
 from app.settings import Settings
-from app.supervision.listeners import cannot_listen, listen
+from app.supervision.listeners import cannot_listen, listen, reserve
 from app.supervision.service import Service
 from app.supervision.waiting import first_of
 from workers.ipc.boot import STOP_SIGNALS
@@ -41,6 +42,11 @@ def serve(models: Sequence[str], settings: Settings) -> None:
         Certificates(settings.tls)  # A mistake in them is reported before anything starts.
     placement = plan(settings.device, settings.workers, settings.http_workers)
     listeners = listen(settings.host, settings.port, placement.ingresses)
+    if settings.grpc_port is not None:
+        if settings.grpc_port and settings.grpc_port == settings.metrics_port:
+            raise UserError("--grpc-port and --metrics-port must differ.")
+        reserved = reserve(settings.host, settings.grpc_port, "--grpc-port")
+        settings = replace(settings, grpc_port=reserved.getsockname()[1])
     may_fill = settings.allow_model_control or settings.watch
     catalogue = Catalogue(models, settings.precision, allow_empty=may_fill)
     if sys.platform == "linux":
@@ -88,13 +94,13 @@ async def _run(
 
 
 def _log_ready(service: Service, settings: Settings, placement: ProcessPlan, port: int) -> None:
-    host = f"[{settings.host}]" if ":" in settings.host else settings.host
+    grpc = f" and gRPC at {settings.address(settings.grpc_port)}" if settings.grpc_port else ""
     names = list(service.loaded_models.served)
     log.info(
-        "ready at %s://%s:%d, serving %s on %s",
+        "ready at %s://%s%s, serving %s on %s",
         "https" if settings.tls else "http",
-        host,
-        port,
+        settings.address(port),
+        grpc,
         ", ".join(names) if 0 < len(names) <= 5 else f"{len(names)} models",
         ", ".join(seat.device for seat in placement.workers),
     )

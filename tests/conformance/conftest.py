@@ -10,7 +10,7 @@ from tests.serving import serving
 def repository_server(tmp_path_factory):
     root = tmp_path_factory.mktemp("repository")
     write_repository(root)
-    with serving(root, "--allow-model-control") as server:
+    with serving(root, "--allow-model-control", grpc=True) as server:
         yield server
 
 

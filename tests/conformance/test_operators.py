@@ -1,4 +1,4 @@
-"""ONNX's own operator cases give over HTTP what they give on plain ONNX Runtime.
+"""ONNX's own operator cases give over HTTP and gRPC what they give on plain ONNX Runtime.
 
 A seeded sample runs by default, and every case with ONNX_CASES=all.
 """
@@ -10,12 +10,14 @@ import pkgutil
 import random
 import warnings
 
+import grpc
 import numpy as np
 import onnx
 import onnxruntime as ort
 import pytest
 from onnx.backend.test.case import node as node_cases
 
+from tests import rpc
 from tests.conformance.wire import Answer, binary_input, infer, json_input
 from tests.graphs import save
 from tests.serving import serving
@@ -98,6 +100,13 @@ def check_served(http, case, inputs, expected):
         assert_matches(case, Answer(response).arrays, expected)
 
 
+def check_over_grpc(stub, case, inputs, expected):
+    has_fields = all(DATATYPES[array.dtype] in rpc.CONTENTS for array in inputs.values())
+    for typed in {False, has_fields}:
+        reply = stub.ModelInfer(rpc.request(case.name, typed, **inputs), timeout=60)
+        assert_matches(case, rpc.arrays(reply), expected)
+
+
 @pytest.mark.timeout(1800 if EVERY_CASE else 180)
 def test_operator_cases_pass_wherever_plain_onnx_runtime_passes(tmp_path):
     counts = collections.Counter()
@@ -115,12 +124,13 @@ def test_operator_cases_pass_wherever_plain_onnx_runtime_passes(tmp_path):
     for start in range(0, len(eligible), MODELS_PER_SERVER):
         group = eligible[start : start + MODELS_PER_SERVER]
         files = [save(case.model, tmp_path / f"{case.name}.onnx") for case, *_ in group]
-        with serving(*files) as server:
+        with serving(*files, grpc=True) as server, rpc.channel(server) as channel:
             for case, inputs, expected in group:
                 try:
                     check_served(server.http, case, inputs, expected)
+                    check_over_grpc(rpc.stub(channel), case, inputs, expected)
                     counts["pass"] += 1
-                except AssertionError as error:
+                except (AssertionError, grpc.RpcError) as error:
                     failures[case.name] = str(error)[:300]
     print(dict(counts))
     assert failures == {}

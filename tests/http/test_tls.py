@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import trustme
 
+from tests import rpc
 from tests.certificates import Authority, secure_serving
 from tests.conformance.wire import Answer, binary_input, infer
 from tests.graphs import save, scale
@@ -39,10 +40,28 @@ def client(server, context, key=KEYS[0]):
     return httpx.Client(base_url=url, verify=context, headers=headers, timeout=60, trust_env=False)
 
 
+def grpc_code(server, authority, key=KEYS[0], certificate=True):
+    with authority.channel(server.grpc_address, certificate) as channel:
+        metadata = [("authorization", f"Bearer {key}")]
+        return rpc.status_of(channel, "ServerMetadata", b"", metadata=metadata)[0]
+
+
 def test_each_key_opens_and_no_other(server, authority):
     for key, status in (*((key, 200) for key in KEYS), ("first", 401), ("".join(KEYS), 401)):
         with client(server, authority.client_context(), key) as http:
             assert http.get("/v2").status_code == status
+        code = grpc_code(server, authority, key)
+        assert code == ("OK" if status == 200 else "UNAUTHENTICATED")
+
+
+def test_on_grpc_only_health_needs_no_key(server, authority):
+    with authority.channel(server.grpc_address) as channel:
+        for method in ("ModelInfer", "ModelStreamInfer", "ModelConfig", "RepositoryIndex"):
+            assert rpc.status_of(channel, method, b"")[0] == "UNAUTHENTICATED"
+        reflection = "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo"
+        assert rpc.status_of(channel, reflection, b"")[0] == "UNAUTHENTICATED"
+        for method in ("ServerLive", "ServerReady", "/grpc.health.v1.Health/Check"):
+            assert rpc.status_of(channel, method, b"")[0] == "OK"
 
 
 def test_a_64_mb_body_is_right(server, authority):
@@ -51,6 +70,10 @@ def test_a_64_mb_body_is_right(server, authority):
     with client(server, authority.client_context()) as http:
         reply = infer(http, "same", [tensor], x.tobytes(), parameters={"binary_data_output": True})
     assert np.array_equal(Answer(reply).arrays["y"], x)
+    with authority.channel(server.grpc_address) as channel:
+        metadata = [("authorization", "Bearer second")]
+        reply = rpc.stub(channel).ModelInfer(rpc.request("same", x=x), metadata=metadata)
+    assert np.array_equal(rpc.arrays(reply)["y"], x)
 
 
 def test_a_body_over_the_limit_is_refused_before_it_is_sent(server, authority):
@@ -73,6 +96,7 @@ def test_clients_without_a_certificate_of_the_authority_are_refused(server, auth
             http.get("/v2/health/live")
     with pytest.raises(httpx.TransportError):
         server.http.get("/v2/health/live")
+    assert grpc_code(server, authority, certificate=False) == "UNAVAILABLE"
 
 
 def test_renewal_needs_no_restart_and_a_broken_pair_is_not_used(server, authority):
@@ -92,6 +116,7 @@ def test_renewal_needs_no_restart_and_a_broken_pair_is_not_used(server, authorit
         authority.replace()
         wait_until(lambda: opens(authority.client_context()))
         assert connected.get("/v2").status_code == 200
+    assert grpc_code(server, authority) == "OK"
     old.load_verify_locations(authority.ca)
     assert not opens(old), "the earlier authority's clients must be out"
     assert server.children("app.http") == ingresses

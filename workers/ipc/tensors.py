@@ -35,7 +35,7 @@ _LENGTH = struct.Struct("<I")
 
 def pack_strings(strings: Array) -> bytes:
     """Each element as a four-byte little-endian length, then its UTF-8."""
-    encoded = [text.encode() for text in strings.ravel()]
+    encoded = [text if type(text) is bytes else text.encode() for text in strings.ravel()]
     return b"".join(_LENGTH.pack(len(item)) + item for item in encoded)
 
 

@@ -1,13 +1,13 @@
 """What the rest of the server asks of a task. docs/design.md shows how to add one."""
 
-from collections.abc import Awaitable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Literal, TypeAlias
+from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 from msgspec import Struct
 
-from app.inference.call import Call
+from app.inference.call import Call, Parameters
 from app.inference.model import Model
 from app.models.entry import ModelEntry, ServedModel
 from app.models.folder import TASK_FILES, Precision, matching
@@ -71,6 +71,14 @@ class Example(Struct, frozen=True):
     note: str = ""
 
 
+class Response(NamedTuple):
+    """One of a decoupled model's responses. It may lack any of the outputs."""
+
+    outputs: Tensors
+    parameters: Parameters
+    final: bool
+
+
 class Task:
     """The class is a kind of model, and an instance serves one load in one ingress.
 
@@ -91,6 +99,10 @@ class Task:
 
     # The JSON Schemas of one row in and one row out, where `predict_rows` takes rows of its own.
     row_schemas: tuple[Json, Json] | None = None
+    # Whether a request has any number of responses, which only `stream` can give.
+    decoupled: bool = False
+    # Whether it uses `call.id` and `call.parameters`, which cost HTTP a second parse.
+    reads_parameters: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         cls.name = cls.__module__.rpartition(".")[2].replace("_", "-")
@@ -127,6 +139,12 @@ class Task:
     ) -> Awaitable[Tensors]:
         """The Open Inference Protocol, on any transport."""
         return call.infer(model, inputs, wanted)
+
+    def stream(
+        self, call: Call, model: Model, inputs: Tensors, wanted: tuple[str, ...]
+    ) -> AsyncGenerator[Response, None]:
+        """Takes the place of `infer` where the model is decoupled."""
+        raise NotImplementedError
 
     async def predict_rows(self, call: Call, model: Model, rows: list[Any]) -> list[Any]:
         """A result for each row, both as plain JSON values. Nothing has checked the rows yet."""

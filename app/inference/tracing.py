@@ -6,12 +6,11 @@ OpenTelemetry's SDK is imported only when the standard variables ask for traces.
 import asyncio
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from importlib.metadata import version
 from time import monotonic, time_ns
 
 from app.errors import Failed, RequestError
-from app.http.requests import HttpRequest
 from app.inference.call import Call
 from workers.ipc.logs import log
 
@@ -87,8 +86,16 @@ class Tracing:
         if flush.is_alive():
             log.warning("the last spans are lost: the collector took over %g s", FLUSH_SECONDS)
 
-    def record(self, call: Call, http: HttpRequest, error: BaseException | None) -> None:
-        ended, ended_ns, trace, headers = monotonic(), time_ns(), self._trace, http.head.headers
+    def record(
+        self,
+        call: Call,
+        name: str,
+        facts: Mapping[str, str | int],
+        headers: Mapping[bytes, bytes],
+        error: BaseException | None,
+    ) -> None:
+        """`facts` are the transport's own attributes."""
+        ended, ended_ns, trace = monotonic(), time_ns(), self._trace
 
         def clock(moment: float) -> int:
             return ended_ns - round((ended - moment) * 1e9)
@@ -96,17 +103,16 @@ class Tracing:
         carrier = {
             name: headers[key].decode("latin-1") for name, key in self._fields if key in headers
         }
-        template = http.head.route.template
         span = self._tracer.start_span(
-            f"POST {template}",
+            name,
             self._propagator.extract(carrier),
             trace.SpanKind.SERVER,
-            {"http.request.method": "POST", "http.route": template},
+            facts,
             start_time=clock(call.started),
         )
         if not span.is_recording():
             return
-        attributes = _request_attributes(call, http) | _ending_attributes(error)
+        attributes = _request_attributes(call) | _ending_attributes(error)
         span.set_attributes(attributes)
         if "error.type" in attributes:
             span.set_status(trace.StatusCode.ERROR, str(attributes["ortserve.error"]))
@@ -116,10 +122,8 @@ class Tracing:
         span.end(ended_ns)
 
 
-def _request_attributes(call: Call, http: HttpRequest) -> dict[str, str | int | float]:
+def _request_attributes(call: Call) -> dict[str, str | int | float]:
     attributes: dict[str, str | int | float] = {
-        "url.path": http.head.route.path[:200].decode("latin-1"),
-        "ortserve.request_id": http.id.decode(),
         "ortserve.rows": call.rows,
         "ortserve.deadline_seconds": round(call.deadline - call.started, 6),
     }
@@ -131,7 +135,7 @@ def _request_attributes(call: Call, http: HttpRequest) -> dict[str, str | int | 
 
 def _ending_attributes(error: BaseException | None) -> dict[str, str | int | float]:
     if error is None:
-        return {"ortserve.outcome": "ok", "http.response.status_code": 200}
+        return {"ortserve.outcome": "ok"}
     if isinstance(error, asyncio.CancelledError):
         return {"ortserve.outcome": "cancelled"}
     known = error if isinstance(error, RequestError) else Failed("internal error; see the log")
@@ -139,7 +143,6 @@ def _ending_attributes(error: BaseException | None) -> dict[str, str | int | flo
         "ortserve.outcome": known.outcome,
         # A lone surrogate from a client would make the whole batch of spans unsendable.
         "ortserve.error": str(known)[:1000].encode(errors="backslashreplace").decode(),
-        "http.response.status_code": known.status,
     }
     # By OpenTelemetry's conventions, a 4xx is not the server's error.
     if known.status >= 500:

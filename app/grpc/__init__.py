@@ -1,0 +1,1 @@
+"""The gRPC transport: Triton's `inference.GRPCInferenceService`, with health and reflection."""
