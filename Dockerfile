@@ -1,5 +1,6 @@
 # docker build --target cpu  --tag ortserve:0.1.0      .
 # docker build --target cuda --tag ortserve:0.1.0-cuda .
+# docker build --target export --tag ortserve:0.1.0-export .   (the CPU image, which also exports)
 #
 # Any image with Python 3.11 or later and glibc will do as the base. CUDA comes from wheels, and the
 # driver from the container runtime.
@@ -11,13 +12,19 @@ RUN python3 -m venv /opt/uv \
  && /opt/uv/bin/pip install --no-cache-dir uv==0.13.15 \
  && python3 -m venv --without-pip /opt/ortserve
 WORKDIR /src
-COPY pyproject.toml requirements.lock ./
+COPY pyproject.toml requirements.lock requirements-export.lock ./
 
 FROM installer AS cpu-libraries
 RUN /opt/uv/bin/uv pip install --requirements pyproject.toml --extra tracing
 
 FROM installer AS cuda-libraries
 RUN /opt/uv/bin/uv pip install --requirements pyproject.toml --extra tracing --extra cuda
+
+FROM installer AS export-libraries
+# PyTorch only traces the model, so its build without CUDA will do.
+ARG UV_TORCH_BACKEND=cpu
+ENV UV_CONSTRAINT=/src/requirements-export.lock
+RUN /opt/uv/bin/uv pip install --requirements pyproject.toml --extra tracing --extra export
 
 # Apart from the libraries, so that a change to the code rebuilds and uploads one small layer.
 FROM installer AS program
@@ -47,6 +54,11 @@ FROM runtime AS cuda
 # A container that was given no GPU stops and says so, rather than serve from the CPU.
 ENV ORTSERVE_DEVICE=cuda NVIDIA_DRIVER_CAPABILITIES=compute,utility
 COPY --from=cuda-libraries /opt/ortserve /opt/ortserve
+COPY --from=program /program /opt/ortserve
+
+FROM runtime AS export
+ENV ORTSERVE_DEVICE=cpu
+COPY --from=export-libraries /opt/ortserve /opt/ortserve
 COPY --from=program /program /opt/ortserve
 
 FROM runtime AS cpu

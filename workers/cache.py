@@ -105,7 +105,7 @@ def _digest_and_weights(path: Path, stamp: tuple[int, ...]) -> tuple[str, tuple[
     content = path.read_bytes()
     digest = hashlib.sha256(content).hexdigest()
     # External weights are named under this key. Without it, there is no need to parse the model.
-    if b"\x0a\x08location" not in content:
+    if b"\x0a\x08location" not in content or content[4:8] == b"ORTM":
         return digest, ()
     import onnx
     from onnx.external_data_helper import _get_all_tensors

@@ -39,6 +39,8 @@ def _image(traits: ModelTraits, load_spec: LoadSpec) -> list[dict[str, Shape]]:
         return []
     ((name, own),) = traits.example_shapes.items()
     spec = next(spec for spec in traits.inputs if spec.name == name)
+    if load_spec.pixels and load_spec.image_shape and {1, 2} <= {*free_axes(spec)}:
+        return [{name: (own[0], *load_spec.image_shape[1:], 3)}]
     if len(own) != 4 or not {2, 3} <= {*free_axes(spec)}:
         return []
     if load_spec.image_shape and load_spec.image_shape[0] == own[1]:

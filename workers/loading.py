@@ -20,6 +20,7 @@ from workers.ipc.load_spec import LoadSpec
 from workers.ipc.logs import log
 from workers.ipc.traits import Finding, ModelTraits, Timing
 from workers.plain import PlainRunner
+from workers.portable import portable_path
 from workers.runner import Device, Runner
 from workers.sessions import open_session, placement, run_options
 from workers.study.inquiry import study
@@ -43,6 +44,7 @@ def load(
             from workers import whisper
 
             return whisper.load(load_spec, traits, device)
+        load_spec = replace(load_spec, path=portable_path(load_spec.path))
         runner, traits = _open(load_spec, traits, device)
         try:
             return runner, traits, _timings(runner, traits, load_spec)

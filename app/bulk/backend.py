@@ -47,6 +47,10 @@ class Description:
         task = all_tasks().get(self.task)
         return task.bulk if task else Bulk()
 
+    @property
+    def takes_parameters(self) -> bool:
+        return self.task in all_tasks() and all_tasks()[self.task].takes_parameters
+
 
 class Backend(Protocol):
     description: Description
@@ -55,4 +59,4 @@ class Backend(Protocol):
 
     async def embed(self, texts: list[str], prompt_name: str | None) -> Array: ...
 
-    async def rows(self, rows: list[dict[str, Any]]) -> list[Any]: ...
+    async def rows(self, rows: list[dict[str, Any]], parameters: dict[str, Any]) -> list[Any]: ...

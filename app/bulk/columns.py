@@ -88,6 +88,9 @@ class Columns:
             f" are numeric ({listed(numeric)})"
         )
 
+    def holds_numbers(self, column: str) -> bool:
+        return bool(self._source.rows) and _kind(self._sample()[column]) in ("number", "array")
+
     def _free(self) -> list[str]:
         names = (name for name in self._source.names if name not in self.kept.values())
         return [name for name in names if not _BOOKKEEPING.fullmatch(fold(name))]

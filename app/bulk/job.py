@@ -47,6 +47,7 @@ _DECISIVE = (
     "columns",
     "outputs",
     "prompt_name",
+    "parameters",
     "empty_as_nan",
     "delimiter",
     "decimal",
@@ -74,6 +75,8 @@ class Job:
     # The outputs to write; empty means all.
     outputs: tuple[str, ...] = ()
     prompt_name: str | None = None
+    # A JSON object, for a task that takes parameters.
+    parameters: str | None = None
     empty_as_nan: bool = False
     record_errors: bool = False
     overwrite: bool = False

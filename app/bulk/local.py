@@ -49,9 +49,10 @@ class Local:
             vectors: Array = await self._model.task.embed(call, self._model, texts, prompt_name)
         return vectors
 
-    async def rows(self, rows: list[dict[str, Any]]) -> list[Any]:
+    async def rows(self, rows: list[dict[str, Any]], parameters: dict[str, Any]) -> list[Any]:
+        task = self._model.task.with_parameters(parameters) if parameters else self._model.task
         with self._call() as call:
-            return list(await self._model.task.predict_rows(call, self._model, rows))
+            return list(await task.predict_rows(call, self._model, rows))
 
     @contextlib.contextmanager
     def _call(self) -> Iterator[Call]:

@@ -106,9 +106,10 @@ class Remote:
         )
         return np.concatenate(parts)
 
-    async def rows(self, rows: list[dict[str, Any]]) -> list[Any]:
+    async def rows(self, rows: list[dict[str, Any]], parameters: dict[str, Any]) -> list[Any]:
         path = f"/v1/models/{quote(self._name, safe='')}:predict"
-        [response] = await self._all([self._post_json(path, {"instances": rows})])
+        body = {"instances": rows} | ({"parameters": parameters} if parameters else {})
+        [response] = await self._all([self._post_json(path, body)])
         with _understanding():
             return list(response.json()["predictions"])
 

@@ -13,6 +13,7 @@ from app.bulk.backend import Backend
 from app.bulk.columns import Columns
 from app.bulk.flow import Flow, check_names
 from app.bulk.inputs import check_input, open_source, reading
+from app.bulk.inputs.images import ImageFolder
 from app.bulk.inputs.window import Source, Window
 from app.bulk.job import Job
 from app.bulk.outputs import format_of
@@ -189,9 +190,13 @@ class Run:
 
     def _input_digest(self) -> str:
         with reading(self._job):
-            return stored.digest(self._job.input)
+            path = self._job.input
+            return ImageFolder(path).digest() if path.is_dir() else stored.digest(path)
 
     def _input_stamp(self) -> tuple[int, ...]:
+        # A folder's images are checked one by one, and the output may lie beside them.
+        if self._job.input.is_dir():
+            return ()
         with reading(self._job):
             status = self._job.input.stat()
         return status.st_ino, status.st_size, status.st_mtime_ns

@@ -15,12 +15,13 @@ from msgspec.structs import replace
 from app.catalogue import reading, repository
 from app.catalogue.identity import stamp_files
 from app.errors import NotFound, UserError
-from app.models import folder, hub, triton_config
+from app.models import exports, folder, hub, triton_config
 from app.models.entry import Files, ModelEntry
 from app.models.files import stamp, visible
 from app.models.folder import Precision
 from app.models.manifest import FILENAME, Manifest, read_manifest
 from app.models.stamps import FilesChanged
+from app.models.tokenizer_files import TOKENIZER
 
 
 @dataclass(frozen=True)
@@ -124,8 +125,8 @@ class Catalogue:
         name, target = _split(argument)
         if target.startswith(hub.SCHEME):
             address = hub.Address.parse(target)
-            snapshot, model = hub.download(address)
-            source = _Source(target, snapshot, "hub", model)
+            got = hub.download(address)
+            source = _Source(target, got.folder, "directory" if got.exported else "hub", got.model)
             self._name(name or address.repository.partition("/")[2], source)
             return
         # Links stay as they are: weights and tokenizers lie beside the link, not its target.
@@ -139,6 +140,9 @@ class Catalogue:
         elif _is_one_model(path):
             stated = name or read_manifest(path).name or path.name
             self._name(stated, _Source(target, path, "directory"))
+        elif exports.has_weights(path):
+            advice = exports.advice(target, path.name)
+            raise UserError(f"{target} holds PyTorch weights, and no ONNX file. {advice}")
         elif not allow_empty and not any(map(_holds_model, _children(path))):
             raise UserError(
                 f"{target} holds no model: no .onnx file, no {folder.PIPELINE}, "
@@ -181,7 +185,9 @@ class Catalogue:
             task = reading.folder_task(path, Manifest())
             assert task
             return task.read(name, path, Manifest(), precision)
-        return [reading.read_model(name, source.model, path, Manifest(), precision, path)]
+        nearest = (each for each in (path, source.model.parent) if (each / TOKENIZER).is_file())
+        beside = next(nearest, path)
+        return [reading.read_model(name, source.model, path, Manifest(), precision, beside)]
 
 
 def _read_alike(entry: ModelEntry, before: Files) -> bool:
@@ -265,5 +271,5 @@ def _holds_model(path: Path) -> bool:
     return (
         any((path / mark).exists() for mark in marks)
         or bool(repository.versions_on_disk(path))
-        or bool(visible(path, "*.onnx") or visible(path, "*/*.onnx"))
+        or bool(folder.onnx_files(path) or visible(path, "*/*.onnx"))
     )

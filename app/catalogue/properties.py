@@ -51,7 +51,8 @@ def loaded_digests(served: ServedModel) -> Digests:
 
 def revision(served: ServedModel) -> int:
     """Above 0 where the first release gave other answers from the same files."""
-    options = served.entry.task_options
+    # Only these took text in that release. The other tasks' tensors are as they were.
+    options = served.entry.task_options if served.entry.task in ("embeddings", "rerank") else {}
     pooled_anew = options.get("output") == POOLED and not any(
         Path(path).name == MODULES for path in served.entry.files.every
     )

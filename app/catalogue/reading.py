@@ -57,11 +57,13 @@ def read_model(
     task, plan = _plan(beside, model, manifest)
     _refuse_unused_keys(folder, manifest, task)
     assert entry.load_spec
+    reductions = entry.load_spec.reductions + plan.reductions
     return replace(
         entry,
         task=task.name,
         folder=str(beside),
-        load_spec=replace(entry.load_spec, reductions=entry.load_spec.reductions + plan.reductions),
+        load_spec=replace(entry.load_spec, reductions=reductions, pixels=plan.pixels),
+        task_stated=manifest.task is not None,
         task_options=plan.options,
         task_report=tuple(plan.report),
         warnings=plan.warnings,
@@ -74,10 +76,12 @@ def _plan(folder: Path, model: Path, manifest: Manifest) -> tuple[type[Task], Ta
     task = next((task for task in of_graphs if _applies(task, folder, manifest)), PlainTensors)
     try:
         return task, task.plan(folder, model, manifest)
-    except Unfit as reason:
+    except (Unfit, UserError) as reason:
+        if isinstance(reason, UserError) and (manifest.task or not task.optional):
+            raise
         if manifest.task:
             raise UserError(f"{model} cannot serve the task {task.name}: {reason}") from None
-        lost = task.endpoints[0].path if task.endpoints else task.name
+        lost = task.endpoints[0].path if task.endpoints and not task.optional else task.name
         warning = f"{lost} is not served, only its tensors: {reason}"
         return PlainTensors, TaskPlan(warnings=(warning,))
 

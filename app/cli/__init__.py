@@ -8,6 +8,7 @@ import typer
 from app.cli.bench import bench
 from app.cli.doctor import doctor
 from app.cli.examine import inspect, openapi
+from app.cli.export import export
 from app.cli.predict import merge, predict
 from app.cli.serve import serve
 from app.errors import RequestError, UserError
@@ -19,7 +20,7 @@ cli = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (serve, inspect, predict, merge, bench, doctor, openapi):
+for command in (serve, export, inspect, predict, merge, bench, doctor, openapi):
     cli.command()(command)
 
 

@@ -34,7 +34,7 @@ class Check(NamedTuple):
 
 
 def doctor() -> None:
-    """Check drivers, libraries, wheels, cores and limits. Exits with 1 if there is a problem."""
+    """Check drivers, libraries, packages, cores and limits. Exits with 1 if there is a problem."""
     healthy = True
     for group in (_software, _cores, _limits, _gpus):
         for state, subject, text in group():
@@ -44,6 +44,8 @@ def doctor() -> None:
 
 
 def _software() -> Iterator[Check]:
+    from app.machine.packages import conflicts
+    from app.models import exports
     from workers import cache
     from workers.gpu import readiness
 
@@ -56,6 +58,13 @@ def _software() -> Iterator[Check]:
         yield Check("problem", "ONNX Runtime", problem)
     else:
         yield Check("ok" if wheels else "problem", "ONNX Runtime", wheels or "is not installed")
+    if not (unmet := conflicts()):
+        yield Check("ok", "Packages", "no conflict of versions")
+    yield from (Check("problem", "Packages", text) for text in unmet)
+    if exports.is_installed():
+        yield Check("ok", "Export", "models with PyTorch weights can be exported")
+    else:
+        yield Check("note", "Export", f"only ONNX models load; for others: {exports.INSTALL}")
     yield Check("ok", "Cache", str(cache.folder()))
 
 

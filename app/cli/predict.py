@@ -25,7 +25,10 @@ def predict(
     model: Annotated[
         str, Argument(help="An .onnx file, a model folder or hf://...; with --url, a model's name.")
     ],
-    input: Annotated[Path, Option(help="A .npy, .npz, .jsonl, .csv, .tsv or .parquet file.")],
+    input: Annotated[
+        Path,
+        Option(help="A .npy, .npz, .jsonl, .csv, .tsv or .parquet file, or a folder of images."),
+    ],
     output: Annotated[Path, Option(help="A .jsonl, .parquet or .npy file.")],
     keep: Annotated[
         list[str] | None, Option(help="Columns to copy to the output, comma-separated.")
@@ -39,6 +42,9 @@ def predict(
     ] = None,
     prompt_name: Annotated[
         str | None, Option(help="Embeddings: which of the model's prompts goes before each text.")
+    ] = None,
+    parameters: Annotated[
+        str | None, Option(metavar="JSON", help="A task's parameters, such as '{\"top_k\": 3}'.")
     ] = None,
     empty_as_nan: Annotated[
         bool, Option("--empty-as-nan", help="Give the model NaN for a missing number.")
@@ -74,6 +80,7 @@ def predict(
     ] = "utf-8",
 ) -> None:
     """Run a model over every row of a file, in order. Run it again to resume after a kill."""
+    from app.bulk.inputs.images import PATH
     from app.bulk.run import run
 
     job = Job(
@@ -87,10 +94,11 @@ def predict(
         api_key=api_key,
         concurrency=concurrency,
         shard=None if shard is None else Shard.parse(shard),
-        keep=_names(keep),
+        keep=_names(keep) or ((PATH,) if input.is_dir() else ()),
         columns=_names(columns),
         outputs=_names(outputs),
         prompt_name=prompt_name,
+        parameters=parameters,
         empty_as_nan=empty_as_nan,
         record_errors=on_error is OnError.record,
         overwrite=overwrite,

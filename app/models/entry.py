@@ -56,6 +56,8 @@ class ModelEntry(Struct, frozen=True, kw_only=True):
     name: str
     version: str = "1"
     task: str = "tensors"
+    # By model.yaml, rather than recognised from the files.
+    task_stated: bool = False
     # Where the files beside the model are: tokenizer, pipeline.py and the like.
     folder: str
     # None for a pipeline, which no worker loads.

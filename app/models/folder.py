@@ -40,7 +40,11 @@ TASK_FILES = (
 
 
 def onnx_files(folder: Path) -> list[Path]:
-    return [p for p in visible(folder, "*.onnx") + visible(folder, "onnx/*.onnx") if not p.is_dir()]
+    """ONNX Runtime's converter leaves .ort files beside their originals, which then count."""
+    for patterns in (("*.onnx", "onnx/*.onnx"), ("*.ort",)):
+        if found := [p for each in patterns for p in visible(folder, each) if not p.is_dir()]:
+            return found
+    return []
 
 
 def matching(folder: Path, patterns: Iterable[str]) -> list[Path]:

@@ -1,20 +1,37 @@
 """Fetches hf://owner/name[@revision][/path.onnx]: the graph, its weights and what its task reads.
 
-Neither Python nor a model.yaml is ever taken from the Hub.
+Neither Python, a pickle nor a model.yaml is ever taken from the Hub.
 """
 
+import contextlib
 import logging
 import re
+import time
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any, TypeVar
+from urllib.parse import unquote
 
 from app.errors import UserError
+from app.models import exports
 from app.models.files import inside
 from app.models.folder import DECODER, ENCODER, TASK_FILES, is_whisper
 from app.models.outline import weight_files
 
+T = TypeVar("T")
+
 SCHEME = "hf://"
-_ADDRESS = re.compile(r"hf://([\w.-]+/[\w.-]+)(?:@([^/]+))?(?:/(.+\.onnx))?/?")
+# A revision may have slashes only where its form tells its end from the path's start.
+_ADDRESS = re.compile(
+    r"hf://([\w.-]+/[\w.-]+)(?:@(refs/(?:pr|convert|heads|tags)/[^/]+|[^/]+))?"
+    r"(?:/(.+\.(?:onnx|ort)))?/?"
+)
+_BUSY = (429, 502, 503, 504)
+# Seconds to wait before each further attempt, unless the Hub names a time.
+_PAUSES = (1, 2, 4, 8, 16)
+_PATIENCE = 120
 
 log = logging.getLogger("ortserve")
 
@@ -29,30 +46,55 @@ class Address:
     def parse(cls, text: str) -> "Address":
         if not (match := _ADDRESS.fullmatch(text)):
             raise UserError(f"{text} is not of the form hf://owner/name[@revision][/path.onnx]")
-        return cls(match[1], match[2], match[3])
+        return cls(match[1], match[2] and unquote(match[2]), match[3])
 
     def __str__(self) -> str:
         return f"{SCHEME}{self.repository}" + (f"@{self.revision}" if self.revision else "")
 
 
-def download(address: Address) -> tuple[Path, Path | None]:
-    """The snapshot's folder, and the model in it. That is None for Whisper, which has two."""
+@dataclass(frozen=True)
+class Download:
+    # The snapshot; or else an export, which is a model folder like any other.
+    folder: Path
+    # The graph in a snapshot. None for Whisper, which has two.
+    model: Path | None = None
+    exported: bool = False
+
+
+class _NoGraph(Exception):
+    """The repository has weights that can be exported, and no ONNX file."""
+
+
+def download(address: Address) -> Download:
+    with explained(address):
+        # Some repositories keep a tokenizer.json only beside the graph.
+        folder = snapshot(address, [*TASK_FILES, *(f"onnx/{name}" for name in TASK_FILES)])
+        export = exports.place(address.repository, folder.name)
+        if not address.file and export.is_dir():
+            return Download(export, exported=True)
+        with contextlib.suppress(_NoGraph):
+            if not address.file and is_whisper(folder):
+                for stem in (ENCODER, DECODER):
+                    _fetch_model(address, folder, [f"onnx/{stem}.onnx", f"{stem}.onnx"])
+                return Download(folder)
+            choices = [address.file] if address.file else ["onnx/model.onnx", "model.onnx"]
+            return Download(folder, _fetch_model(address, folder, choices))
+    exports.make(export, str(address), f"{SCHEME}{address.repository}@{folder.name}")
+    return Download(export, exported=True)
+
+
+@contextlib.contextmanager
+def explained(address: Address) -> Iterator[None]:
     try:
-        folder = _describe(address)
-        if not address.file and is_whisper(folder):
-            for stem in (ENCODER, DECODER):
-                _fetch_model(address, folder, [f"onnx/{stem}.onnx", f"{stem}.onnx"])
-            return folder, None
-        choices = [address.file] if address.file else ["onnx/model.onnx", "model.onnx"]
-        return folder, _fetch_model(address, folder, choices)
+        yield
     except UserError:
         raise
     except Exception as error:  # The Hub's client lets its HTTP library's errors through.
         raise UserError(f"{address} cannot be downloaded: {_reason(error)}") from None
 
 
-def _describe(address: Address) -> Path:
-    """Fetch the small files. Without a network, the cached snapshot stands."""
+def snapshot(address: Address, patterns: Iterable[str], *, progress: bool = False) -> Path:
+    """The folder, named for its commit, of the files that match. Offline, the cached one."""
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import tqdm
 
@@ -60,54 +102,93 @@ def _describe(address: Address) -> Path:
         def __init__(self, *arguments: object, **options: object) -> None:
             super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]
 
-    folder = snapshot_download(
-        address.repository,
-        revision=address.revision,
-        # A repository with none of the others still needs a snapshot to be found offline.
-        allow_patterns=[*TASK_FILES, ".gitattributes"],
-        tqdm_class=Silent,
-    )
-    return Path(folder)
+    def fetch() -> Any:
+        return snapshot_download(
+            address.repository,
+            revision=address.revision,
+            # A repository with none of the others still needs a snapshot to be found offline.
+            allow_patterns=[*patterns, ".gitattributes"],
+            tqdm_class=None if progress else Silent,
+        )
+
+    return Path(_retrying(fetch))
+
+
+def list_files(address: Address, folder: Path) -> list[str]:
+    """Of the snapshot's commit. Where the Hub gives no answer, cached weights stand for them."""
+    from huggingface_hub import HfApi
+
+    try:
+        return _retrying(partial(HfApi().list_repo_files, address.repository, revision=folder.name))
+    except Exception:
+        if not exports.has_weights(folder):
+            raise
+        return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+
+
+def fetch_file(address: Address, folder: Path, name: str) -> Path:
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+
+    if not (path := inside(folder, name, str(address))).is_file():
+        log.info("downloading %s/%s", address, name)
+        try:
+            # The folder's name is the commit, so every file comes from the same one.
+            _retrying(partial(hf_hub_download, address.repository, name, revision=folder.name))
+        except Exception as error:
+            if isinstance(error, EntryNotFoundError) and type(error) is not LocalEntryNotFoundError:
+                problem = f"lacks the file {name!r}, which its model needs"
+            else:
+                problem = f"needs the file {name!r}, which cannot be downloaded: {_reason(error)}"
+            raise UserError(f"{address} {problem}") from None
+    return path
 
 
 def _fetch_model(address: Address, folder: Path, choices: list[str]) -> Path:
     cached = [name for name in choices if inside(folder, name, str(address)).is_file()]
     name = cached[0] if cached else _choose(address, folder, choices)
-    model = _fetch(address, folder, name)
+    model = fetch_file(address, folder, name)
     for weights in weight_files(model):
         path = inside(model.parent, weights, f"{address}/{name}: the location of its weights")
-        _fetch(address, folder, path.relative_to(folder).as_posix())
+        fetch_file(address, folder, path.relative_to(folder).as_posix())
     return model
 
 
 def _choose(address: Address, folder: Path, choices: list[str]) -> str:
-    from huggingface_hub import HfApi
-
-    files = HfApi().list_repo_files(address.repository, revision=folder.name)
-    graphs = [name for name in files if name.endswith(".onnx")]
+    files = list_files(address, folder)
+    graphs = [name for name in files if name.endswith((".onnx", ".ort"))]
     for name in choices:
         if name in graphs:
             return name
     if not graphs:
-        raise UserError(f"{address} holds no ONNX file; use an ONNX export of the model")
+        if not address.file and not set(files).isdisjoint(exports.WEIGHTS):
+            raise _NoGraph
+        raise UserError(f"{address} holds no ONNX file, and no {exports.WEIGHTS[0]} to export")
     listed = ", ".join(graphs[:12]) + (", ..." if len(graphs) > 12 else "")
     raise UserError(f"{address} has no {choices[0]}; add one of these to the address: {listed}")
 
 
-def _fetch(address: Address, folder: Path, name: str) -> Path:
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
-
-    if not (folder / name).is_file():
-        log.info("downloading %s/%s", address, name)
+def _retrying(request: Callable[[], T]) -> T:
+    """The client retries only some of its requests, and which ones depends on its release."""
+    deadline = time.monotonic() + _PATIENCE
+    for usual in _PAUSES:
         try:
-            # The folder's name is the commit, so every file comes from the same one.
-            hf_hub_download(address.repository, name, revision=folder.name)
-        except LocalEntryNotFoundError:
-            raise
-        except EntryNotFoundError:
-            raise UserError(f"{address} lacks the file {name!r}, which its model needs") from None
-    return folder / name
+            return request()
+        except Exception as error:
+            if (response := _response(error)) is None or response.status_code not in _BUSY:
+                raise
+            asked = response.headers.get("retry-after", "")
+            pause = int(asked) if asked.isdecimal() else usual
+            if time.monotonic() + pause > deadline:
+                raise
+            log.warning("the Hub answered %d; trying again in %d s", response.status_code, pause)
+            time.sleep(pause)
+    return request()
+
+
+def _response(error: BaseException) -> Any:
+    responses = (getattr(cause, "response", None) for cause in (error, error.__cause__))
+    return next((response for response in responses if response is not None), None)
 
 
 def _reason(error: BaseException) -> str:
@@ -115,12 +196,14 @@ def _reason(error: BaseException) -> str:
 
     if isinstance(error, RevisionNotFoundError):
         return "there is no such revision"
-    for cause in (error, error.__cause__):
-        if isinstance(cause, OfflineModeIsEnabled):
-            return "it is not in the cache, and HF_HUB_OFFLINE is set"
-        status = getattr(getattr(cause, "response", None), "status_code", None)
-        if status in (401, 403, 404):
-            return f"it does not exist, or needs an HF_TOKEN with access (status {status})"
+    if any(isinstance(cause, OfflineModeIsEnabled) for cause in (error, error.__cause__)):
+        return "it is not in the cache, and HF_HUB_OFFLINE is set"
+    status = getattr(_response(error), "status_code", None)
+    if status in (401, 403, 404):
+        return f"it does not exist, or needs an HF_TOKEN with access (status {status})"
+    if status in _BUSY:
+        advice = "; an HF_TOKEN raises its rate limit" if status == 429 else ""
+        return f"it is not in the cache, and the Hub keeps answering with status {status}{advice}"
     cause = error.__cause__ or error
     detail = str(cause).strip().partition("\n")[0] or type(cause).__name__
     if isinstance(cause, OSError) and cause.strerror:

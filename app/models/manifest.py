@@ -143,9 +143,11 @@ class Manifest(ModelSection):
     normalize: bool | None = None
     """Embeddings: whether vectors are scaled to length 1."""
     max_length: Count | None = None
-    """Embeddings and reranking: the most tokens of one text or pair."""
+    """Tasks that take text: the most tokens of one text or pair."""
     prompts: dict[str, str] = {}
     """Embeddings and reranking: by name, what a request may have put before its texts."""
+    pixel_bytes: bool = False
+    """Tasks that take images: normalise in the graph, whose input becomes the bytes `pixels`."""
     inputs: list[TensorSection] = []
     """A pipeline's input tensors."""
     outputs: list[TensorSection] = []

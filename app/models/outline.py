@@ -60,6 +60,8 @@ def _refuse_placeholder(path: Path) -> None:
 
 @functools.lru_cache(maxsize=4096)
 def _weight_files(model: Path, version: Stamp) -> tuple[str, ...]:
+    if model.suffix == ".ort":
+        return ()
     # Most models have none, and a search for the key spares them a parse.
     key = _LOCATION.encode()
     with model.open("rb") as file:
@@ -73,12 +75,23 @@ def _weight_files(model: Path, version: Stamp) -> tuple[str, ...]:
 
 @functools.lru_cache(maxsize=256)
 def _outline(model: Path, version: Stamp) -> Outline:
+    if model.suffix == ".ort":
+        model = _as_onnx(model)
     found = (
         _parse(model.read_bytes()) if model.stat().st_size < LARGE_BYTES else _parse_apart(model)
     )
     if found is None:
         raise UserError(f"{model} is not an ONNX model, or is damaged or incomplete")
     return found
+
+
+def _as_onnx(model: Path) -> Path:
+    """The copy that a worker will serve. Making it takes a session, so not in this process."""
+    command = [sys.executable, "-P", "-m", "workers.portable", str(model)]
+    done = subprocess.run(command, capture_output=True, start_new_session=True)
+    if done.returncode:
+        raise UserError(done.stderr.decode(errors="replace").strip().rpartition("\n")[2])
+    return Path(os.fsdecode(done.stdout))
 
 
 def _parse_apart(model: Path) -> Outline | None:

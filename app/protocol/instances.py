@@ -150,6 +150,9 @@ def _fitted(shape: Shape, port: Port, pattern: Shape | None, whole: bool) -> Sha
         )
     if pattern is not None and (whole or not shape) and fits((1, *shape), pattern):
         return (1, *shape)
+    # Both at once, as for a text that goes to scikit-learn's [rows, 1].
+    if whole and not shape and pattern in ((-1, 1), (1, 1)):
+        return (1, 1)
     expected = f"at most {MAX_RANK} dimensions" if pattern is None else f"shape {shown(pattern)}"
     raise Invalid(f"input {quoted(port.name)} expects {expected} in each row, got {shown(shape)}")
 

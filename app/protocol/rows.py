@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -12,6 +13,7 @@ from app.inference.model import Model
 from app.protocol.documents import Misshapen, explain, read_document
 from app.protocol.exchange import Reply, Request
 from app.protocol.instances import Feed, check_count, read_instances
+from app.protocol.multipart import is_multipart, read_row
 from app.protocol.nesting import ALL_BUT_STRUCTURE, BLANK_BRACKETS
 from app.protocol.predictions import write_predictions
 from app.protocol.reading import MISFITS, SHORT_BYTES, SLICE_BYTES, packer, read_plain
@@ -22,7 +24,14 @@ class Body(msgspec.Struct, gc=False):
     instances: msgspec.Raw
 
 
+class _BodyWithParameters(Body, gc=False):
+    parameters: msgspec.Raw = msgspec.Raw(b"null")
+
+
 _BODY = msgspec.json.Decoder(Body)
+_ROWS_BODY = msgspec.json.Decoder(_BodyWithParameters)
+_PARAMETERS = msgspec.json.Decoder(dict[str, Any] | None)
+_MAX_PARAMETER_BYTES = 1 << 16
 _FORM = 'this route takes {"instances": [ROW, ...]}'
 # A first row that is a string, or else an object, with its first key.
 _FIRST_ROW = re.compile(rb'\[\s*(?:"|\{\s*("(?:[^"\\]|\\.)*"))')
@@ -76,8 +85,15 @@ def _keep_form(model: Model, structure: bytes, feeds: list[Feed]) -> None:
 
 async def _predict_with_task(request: Request, model: Model) -> Reply | None:
     """None where the rows are tensors."""
+    task = model.task
+    if is_multipart(content_type := request.headers.get(b"content-type", b"")):
+        schema = task.row_schemas[0]
+        row, others = await asyncio.to_thread(read_row, content_type, request.body, schema)
+        if task.takes_parameters:
+            return await _answer(request, model, task.with_parameters(others), [row])
+        return await _answer(request, model, task, [row | others])
     try:
-        body, _ = await read_document(request.body, _BODY, lift=False)
+        body, _ = await read_document(request.body, _ROWS_BODY, lift=False)
     except Misshapen as error:
         raise Invalid(f"{error}; {_FORM}") from None
     if model.entry.load_spec and _are_tensors(body.instances, model):
@@ -92,9 +108,24 @@ async def _predict_with_task(request: Request, model: Model) -> Reply | None:
         raise Invalid(f"instances: {explain(error, body.instances)}") from None
     if not isinstance(rows, list):
         raise Invalid("instances must be an array, with one entry for each row")
+    if task.takes_parameters:
+        task = task.with_parameters(read_parameters(body.parameters))
+    return await _answer(request, model, task, rows)
+
+
+def read_parameters(text: msgspec.Raw) -> dict[str, Any]:
+    if len(text) > _MAX_PARAMETER_BYTES:
+        raise Invalid(f"the parameters may take at most {_MAX_PARAMETER_BYTES} bytes")
+    try:
+        return _PARAMETERS.decode(text) or {}
+    except (ValueError, RecursionError) as error:
+        raise Invalid(f"parameters: {explain(error, text)}") from None
+
+
+async def _answer(request: Request, model: Model, task: Any, rows: list[Any]) -> Reply:
     # The standard library's encoder, because it alone writes NaN and integers of any size.
     pieces = []
-    for prediction in await model.task.predict_rows(request.call, model, rows):
+    for prediction in await task.predict_rows(request.call, model, rows):
         pieces.append(json.dumps(prediction, separators=(",", ":")).encode())
         if len(pieces[-1]) > SLICE_BYTES // 8:
             await asyncio.sleep(0)

@@ -3,10 +3,12 @@
 from functools import cache
 from importlib import import_module
 
+from app.errors import UserError
 from app.models.entry import ServedModel
 from app.models.manifest import TASK_NAMES
 from app.models.stamps import check_unchanged
 from app.tasks.shared.task import Endpoint, Task
+from workers.ipc.logs import log
 
 
 @cache
@@ -39,6 +41,13 @@ def all_endpoints() -> tuple[Endpoint, ...]:
 
 def prepare(served: ServedModel) -> Task:
     """Made once in each ingress. It blocks, and raises UserError."""
-    task = all_tasks()[served.entry.task](served)
-    check_unchanged(served.entry.name, served.entry.files.ingress)
+    entry, kind = served.entry, all_tasks()[served.entry.task]
+    try:
+        task = kind(served)
+    except UserError as error:
+        if entry.task_stated or not kind.optional:
+            raise
+        log.warning("%s: %s is not served, only its tensors: %s", entry.name, kind.name, error)
+        task = all_tasks()["tensors"](served)
+    check_unchanged(entry.name, entry.files.ingress)
     return task

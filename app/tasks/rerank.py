@@ -1,4 +1,4 @@
-"""POST /v1/rerank: a cross-encoder scores each document against a query."""
+"""A cross-encoder scores each document against a query, for Cohere's clients and TEI's."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -18,16 +18,17 @@ from app.models.manifest import Manifest
 from app.models.sentence_files import Settings
 from app.models.tokenizer_files import TOKENIZER
 from app.protocol.exchange import Reply, Request
-from app.tasks.shared import text_fields, text_routes
-from app.tasks.shared.task import Endpoint, Example, Json, Task, TaskPlan
-from app.tasks.shared.text_model import TextModel, TokenisedTexts
+from app.tasks.shared import scores, text_fields, text_routes
+from app.tasks.shared.hub_task import HUB_ENDPOINT, list_of
+from app.tasks.shared.sequences import TEI_PREDICT, SequenceTask, tei_predict_path
+from app.tasks.shared.task import Endpoint, Example, Json, TaskPlan
 from app.tasks.shared.text_plan import TextPlanner, architecture, text_settings_files
 from app.tasks.shared.text_routes import record
 from workers.ipc.tensors import Array
 
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "Identity": lambda logits: logits,
-    "Sigmoid": lambda logits: np.exp(-np.logaddexp(0, -logits)),
+    "Sigmoid": scores.sigmoid,
     "Tanh": np.tanh,
 }
 
@@ -40,9 +41,16 @@ class _Body(text_fields.TextBody, kw_only=True):
     query: str
     documents: list[str | _Document]
     top_n: Annotated[int, msgspec.Meta(ge=1)] | None = None
-    return_documents: bool = False
+    return_documents: bool | None = False
     raw_scores: bool | None = None
     max_tokens_per_doc: int | None = None
+
+
+class _TeiBody(text_fields.TextBody, kw_only=True):
+    query: str
+    texts: list[str]
+    raw_scores: bool | None = None
+    return_text: bool | None = None
 
 
 _FOREIGN: text_fields.Foreign = {
@@ -56,6 +64,7 @@ _FOREIGN: text_fields.Foreign = {
     "max_chunks_per_doc": ((1,), ""),
 }
 _READER = text_fields.BodyReader(_Body, "/v1/rerank", _FOREIGN)
+_TEI_READER = text_fields.BodyReader(_TeiBody, "/rerank", {**_FOREIGN, "top_n": ((), "/v1/rerank")})
 _EXAMPLE = {"query": "Who eats hay?", "documents": ["Cats purr.", "Cows graze."]}
 
 
@@ -78,6 +87,10 @@ class _ScorePlanner(TextPlanner):
                     raise settings.refusal(key)
                 break
         self._options["activation"] = activation
+        names = self._config.section("id2label").values.values()
+        self._options["labels"] = [str(name) for name in names] if len(names) == 1 else []
+        regresses = self._config.get("problem_type") == "regression"
+        self._options["function"] = "none" if regresses else "sigmoid"
         self._say(text_report.ACTIVATION, activation, source)
 
 
@@ -93,28 +106,42 @@ async def rerank(request: Request) -> Reply:
             f"max_tokens_per_doc below the model's length of {reranker.text.max_length} is not "
             "supported; leave it out"
         )
-    prompt = reranker.text.prompts.choose(body.prompt, body.prompt_name)
-    # The query is tokenised again with each document.
-    characters = (len(prompt) + len(body.query)) * len(texts) + sum(map(len, texts))
-    text_routes.check_size("documents", len(texts), characters)
+    logits, tokens = await reranker.logits(call, model, body, texts)
+    found = logits if body.raw_scores else reranker.activation(logits)
     results: list[dict[str, Any]] = []
-    tokens = 0
-    if texts:
-        pairs = [(body.query, text) for text in texts]
-        groups = await reranker.text.from_texts(pairs, body.truncate, body.cuts_left(), prompt)
-        scores = await reranker.scores(call, model, groups, raw=bool(body.raw_scores))
-        tokens = groups.tokens
-        for index in np.argsort(-scores, kind="stable")[: body.top_n].tolist():
-            document = {"document": {"text": texts[index]}} if body.return_documents else {}
-            results.append({"index": index, "relevance_score": float(scores[index]), **document})
+    for index in np.argsort(-found, kind="stable")[: body.top_n].tolist():
+        document = {"document": {"text": texts[index]}} if body.return_documents else {}
+        results.append({"index": index, "relevance_score": float(found[index]), **document})
     reply = {"model": model.name, "results": results, "usage": {"total_tokens": tokens}}
     return Reply([orjson.dumps(reply)])
 
 
-class Reranker(Task):
-    endpoints = (Endpoint("/v1/rerank", rerank),)
+async def tei_rerank(request: Request) -> Reply:
+    """That server's scores are a sigmoid's, whatever activation the model's files name."""
+    call = request.call
+    body = await _TEI_READER.read(request.body)
+    model = text_routes.choose_model(call, Reranker.name, body.model)
+    call.refuse_if_hopeless(model)
+    logits, _ = await cast(Reranker, model.task).logits(call, model, body, body.texts)
+    found = logits if body.raw_scores else scores.sigmoid(logits)
+    results = [
+        {"index": index, "score": float(found[index])}
+        | ({"text": body.texts[index]} if body.return_text else {})
+        for index in np.argsort(-logits, kind="stable").tolist()
+    ]
+    return Reply([orjson.dumps(results)])
+
+
+class Reranker(SequenceTask):
+    endpoints = (
+        Endpoint("/v1/rerank", rerank),
+        Endpoint("/v2/rerank", rerank),
+        Endpoint("/rerank", tei_rerank),
+        HUB_ENDPOINT,
+        TEI_PREDICT,
+    )
+    optional = False
     keys = ("max_length", "prompts")
-    ingress_files = (TOKENIZER,)
 
     @classmethod
     def recognises(cls, folder: Path, manifest: Manifest) -> bool:
@@ -135,7 +162,7 @@ class Reranker(Task):
 
     @classmethod
     def openapi_paths(cls, names: Sequence[str]) -> Json:
-        return _openapi_paths(names)
+        return _openapi_paths(names) | super().openapi_paths(names) | tei_predict_path()
 
     def example(self, model: Model) -> Example:
         return Example(
@@ -143,22 +170,29 @@ class Reranker(Task):
         )
 
     def __init__(self, served: ServedModel) -> None:
-        self.text = TextModel(served)
-        outputs = [spec.name for spec in served.traits.outputs]
-        self._output = "logits" if "logits" in outputs else outputs[0]
-        self._activation = _ACTIVATIONS[served.entry.task_options["activation"]]
+        super().__init__(served)
+        self.activation = _ACTIVATIONS[served.entry.task_options["activation"]]
 
-    async def scores(
-        self, call: Call, model: Model, groups: TokenisedTexts, raw: bool = False
-    ) -> Array:
-        logits = await self.text.run(call, model, groups, self._output)
+    async def logits(
+        self, call: Call, model: Model, body: _Body | _TeiBody, texts: list[str]
+    ) -> tuple[Array, int]:
+        """One for each text, and how many tokens were read."""
+        prompt = self.text.prompts.choose(body.prompt, body.prompt_name)
+        # The query is tokenised again with each document.
+        characters = (len(prompt) + len(body.query)) * len(texts) + sum(map(len, texts))
+        field = "documents" if isinstance(body, _Body) else "texts"
+        text_routes.check_size(field, len(texts), characters)
+        if not texts:
+            return np.empty(0), 0
+        pairs = [(body.query, text) for text in texts]
+        groups = await self.text.from_texts(pairs, body.truncate, body.cuts_left(), prompt)
+        logits = await self.text.run(call, model, groups, self.output)
         if logits.size != len(logits):
             raise Failed(
                 f"model {model.name!r} gives {logits[0].size} numbers for each pair, "
                 "and reranking needs one"
             )
-        scores = logits.ravel().astype(np.float64)
-        return scores if raw else self._activation(scores)
+        return logits.ravel().astype(np.float64), groups.tokens
 
 
 def _openapi_paths(names: Sequence[str]) -> Json:
@@ -185,4 +219,15 @@ def _openapi_paths(names: Sequence[str]) -> Json:
         }
     )
     summary = "Documents by relevance to a query, best first"
-    return {"/v1/rerank": text_routes.path_item("rerank", summary, request, reply, error=string)}
+    tei = record(
+        {"query": string, "texts": documents},
+        raw_scores={"type": "boolean", "default": False, "description": "Give the logits"},
+        return_text={"type": "boolean", "default": False},
+        **text_fields.schema(),
+    )
+    ranks = list_of(record({"index": {"type": "integer"}, "score": scores.NUMBER}, text=string))
+    return {
+        "/v1/rerank": text_routes.path_item("rerank", summary, request, reply, string),
+        "/v2/rerank": text_routes.path_item("rerank_v2", summary, request, reply, string),
+        "/rerank": text_routes.path_item("tei_rerank", summary, tei, ranks, string),
+    }

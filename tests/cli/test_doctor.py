@@ -34,3 +34,19 @@ def test_a_gpu_that_cuda_cannot_use_is_a_problem():
 def test_a_broken_driver_is_a_problem():
     status, lines = doctor(PYTHONPATH=FAKE_NVML, FAKE_NVML="mismatch")
     assert status == 1 and "version mismatch" in lines["GPU"]
+
+
+def test_a_conflict_of_versions_is_a_problem(tmp_path):
+    packages = {
+        "tokenizers-0.9.0": "",
+        "neighbour-1.0": "Requires-Dist: numpy<2\nRequires-Dist: absent",
+    }
+    for package, needs in packages.items():
+        (folder := tmp_path / f"{package}.dist-info").mkdir()
+        (folder / "METADATA").write_text(
+            "Name: {}\nVersion: {}\n".format(*package.split("-")) + needs
+        )
+    result = ortserve("doctor", env=environment(PYTHONPATH=str(tmp_path), CUDA_VISIBLE_DEVICES=""))
+    first, second = (line for line in result.stdout.splitlines() if line.startswith("problem"))
+    assert result.returncode == 1 and "neighbour needs numpy<2, and 2." in first
+    assert "ortserve needs tokenizers" in second and "0.9.0 is installed: pip install" in second

@@ -1,71 +1,26 @@
 """Against a stand-in for the Hub on loopback, through the real client."""
 
-import hashlib
-import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
 
 import pytest
 from huggingface_hub import constants
 
 from app.errors import UserError
+from app.models import exports
 from tests.graphs import scale
 from tests.models.layouts import encoder, entry, save_with_external_weights, write
-
-COMMIT = "c0" * 20
-
-
-class Hub(BaseHTTPRequestHandler):
-    def do_GET(self):
-        path = unquote(urlsplit(self.path).path)
-        folder = self.server.folder
-        files = {str(p.relative_to(folder)): p for p in folder.rglob("*") if p.is_file()}
-        name = path.partition(f"/resolve/{COMMIT}/")[2]
-        if "/team/net" not in path:
-            self.answer(404, b"", "RepoNotFound")
-        elif "/revision/" in path and not path.endswith(("/main", "/v2")):
-            self.answer(404, b"", "RevisionNotFound")
-        elif "/tree/" in path:
-            tree = [{"type": "file", "path": n, "size": 1, "oid": "0" * 40} for n in files]
-            self.answer(200, json.dumps(tree).encode())
-        elif path.startswith("/api/"):
-            self.answer(200, json.dumps({"id": "team/net", "sha": COMMIT}).encode())
-        elif name in files:
-            self.answer(200, files[name].read_bytes())
-        else:
-            self.answer(404, b"", "EntryNotFound")
-
-    do_HEAD = do_GET
-
-    def answer(self, status, body, error=""):
-        self.send_response(status)
-        self.send_header("Content-Length", len(body))
-        self.send_header("ETag", hashlib.sha1(body).hexdigest())
-        self.send_header("X-Repo-Commit", COMMIT)
-        self.send_header("X-Error-Code", error)
-        self.end_headers()
-        self.wfile.write(body if self.command == "GET" else b"")
-
-    def log_message(self, *arguments):
-        pass
+from tests.models.stand_in_hub import Hub, running_hub
 
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    server.folder = write(tmp_path / "hub", {".gitattributes": "*.onnx filter=lfs"})
-    url = f"http://127.0.0.1:{server.server_port}"
-    template = url + "/{repo_id}/resolve/{revision}/{filename}"
-    monkeypatch.setattr(constants, "ENDPOINT", url)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    yield server
-    server.shutdown()
-    server.server_close()
+    with running_hub(write(tmp_path / "hub", {".gitattributes": "*.onnx filter=lfs"})) as server:
+        template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        yield server
 
 
 def fetched(found):
@@ -122,7 +77,7 @@ def test_whisper_takes_its_two_graphs(hub):
     [
         ("hf://team/other", [], "does not exist, or needs an HF_TOKEN"),
         ("hf://team/net@v9", [], "no such revision"),
-        ("hf://team/net", ["model.safetensors"], "holds no ONNX file"),
+        ("hf://team/net", ["pytorch_model.bin"], "holds no ONNX file, and no model.safetensors"),
         ("hf://team/net", ["a.onnx", "b.onnx"], "add one of these to the address: .*a.onnx"),
         ("hf://team/net/c.onnx", ["a.onnx"], "has no c.onnx"),
         ("hf://team/net/../../c.onnx", [], "inside the model's folder"),
@@ -140,3 +95,49 @@ def test_weights_that_the_hub_lacks_are_named(hub):
     (hub.folder / "weights.bin").unlink()
     with pytest.raises(UserError, match=r"lacks the file 'weights\.bin'"):
         entry("hf://team/net")
+
+
+def test_a_file_that_the_cache_lacks_offline_is_named(hub, monkeypatch):
+    save_with_external_weights(hub.folder / "model.onnx")
+    Path(entry("hf://team/net").folder, "weights.bin").unlink()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(UserError, match=r"needs the file 'weights\.bin'.*HF_HUB_OFFLINE"):
+        entry("hf://team/net")
+
+
+@pytest.mark.parametrize("rest", ["refs/pr/1", "refs%2Fpr%2F1", "refs/pr/1/onnx/model.onnx"])
+def test_a_revision_may_have_slashes(hub, rest):
+    write(hub.folder, {"onnx/model.onnx": scale(1)})
+    assert fetched(entry(f"hf://team/net@{rest}")) == {"onnx/model.onnx"}
+    with pytest.raises(UserError, match="no such revision"):
+        entry(f"hf://team/net@{rest.replace('1', '2')}")
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_busy_hub_is_asked_again(hub, status):
+    write(hub.folder, {"model.onnx": scale(1)})
+    hub.refusals += [
+        (part, status) for part in ("/revision/", "/revision/", "/tree/", "model.onnx")
+    ]
+    assert fetched(entry("hf://team/net")) == {"model.onnx"}
+    assert not hub.refusals
+    hub.refusals += [("/revision/", status)] * 50
+    with pytest.raises(UserError, match=f"keeps answering with status {status}"):
+        entry("hf://team/net@v2")
+
+
+def test_a_tokenizer_that_lies_only_beside_the_graph_is_found(hub):
+    config = {"architectures": ["BertForSequenceClassification"], "id2label": {0: "no", 1: "yes"}}
+    beside = {"onnx/config.json": config, "onnx/tokenizer.json": {"version": "1.0"}}
+    write(hub.folder, {"onnx/model.onnx": encoder(["logits"]), "config.json": config, **beside})
+    assert entry("hf://team/net").task == "text-classification"
+
+
+def test_without_the_extra_the_error_gives_the_commands(hub, monkeypatch):
+    monkeypatch.setattr(exports, "is_installed", lambda: False)
+    write(hub.folder, {"model.safetensors": "weights"})
+    command = r"pip install '.\[export\]'.*ortserve export {} {} && ortserve serve"
+    with pytest.raises(UserError, match=command.format("hf://team/net@v2", "net-onnx")):
+        entry("hf://team/net@v2")
+    with pytest.raises(UserError, match=command.format(hub.folder, "hub-onnx")):
+        entry(hub.folder)

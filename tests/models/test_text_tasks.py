@@ -161,18 +161,21 @@ def test_an_export_that_includes_its_dense_module_is_served_as_it_is(tmp_path):
     ("architecture", "labels", "task"),
     [
         ("BertForSequenceClassification", 1, "rerank"),
-        ("BertForSequenceClassification", 2, "tensors"),
+        ("BertForSequenceClassification", 2, "text-classification"),
         ("BertForMaskedLM", 1, "tensors"),
         ("GPT2LMHeadModel", 1, "tensors"),
     ],
 )
 def test_the_architecture_tells_the_task(tmp_path, architecture, labels, task):
     config = {"architectures": [architecture], "id2label": dict.fromkeys(range(labels), "L")}
-    found = entry(text_model(tmp_path, {"config.json": config}))
+    files = {"config.json": config, "onnx/model.onnx": encoder(["logits"])}
+    found = entry(text_model(tmp_path, files))
     assert (found.task, found.warnings) == (task, ())
-    assert found.task_options == (
-        {"max_length": 512, "lowercase": False, "activation": "Sigmoid"} if task == "rerank" else {}
-    )
+    text = {"max_length": 512, "lowercase": False, "labels": ["L"] * labels}
+    assert found.task_options == {
+        "rerank": text | {"activation": "Sigmoid", "function": "sigmoid"},
+        "text-classification": text | {"function": "softmax"},
+    }.get(task, {})
 
 
 def test_an_export_that_pools_is_believed_where_no_file_gives_the_pooling(tmp_path):

@@ -15,10 +15,11 @@ from pydantic import BaseModel, Field
 
 from app.errors import UserError
 from app.models.entry import ModelEntry, Port, ServedModel, Signature
+from app.protocol.multipart import from_base64
 from app.tasks import prepare
 from app.tasks.pipeline.importing import import_pipeline
 from app.tasks.pipeline.types import Types
-from app.tasks.pipeline.values import from_base64, to_array, to_json
+from app.tasks.pipeline.values import to_array, to_json
 from workers.ipc.traits import ModelTraits
 
 

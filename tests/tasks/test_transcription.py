@@ -47,9 +47,8 @@ def transcribe(server):
 def transcriber():
     for name in ("config", "generation_config", "preprocessor_config", "tokenizer"):
         folder = Path(hf_hub_download(WHISPER.removeprefix("hf://"), f"{name}.json")).parent
-    return transcription.Transcriber(
-        Mock(entry=Mock(load_spec=Mock(companions={"folder": folder})))
-    )
+    entry = Mock(folder=folder, task_options={}, load_spec=Mock(companions={"folder": folder}))
+    return transcription.Transcriber(Mock(entry=entry))
 
 
 def batches_and_rows(server):

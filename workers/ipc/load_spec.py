@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+PIXELS = "pixels"
+
 
 class Declared(Struct, frozen=True, kw_only=True):
     """Facts that the operator states. Each overrides a finding; None leaves it to the study."""
@@ -34,6 +36,17 @@ class Reduction(Struct, frozen=True, kw_only=True):
     internal: bool = False
 
 
+class PixelInput(Struct, frozen=True, kw_only=True):
+    """An input of floats that the graph is to make from the bytes of RGB images, named PIXELS."""
+
+    source: str
+    # For each channel: a value is its byte times the scale, plus the shift.
+    scale: tuple[float, ...]
+    shift: tuple[float, ...]
+    # Height and width, where all images have the same.
+    size: tuple[int, int] | None = None
+
+
 class LoadSpec(Struct, frozen=True, kw_only=True):
     name: str
     path: str
@@ -42,6 +55,7 @@ class LoadSpec(Struct, frozen=True, kw_only=True):
     companions: dict[str, str] = {}
     declared: Declared = Declared()
     reductions: tuple[Reduction, ...] = ()
+    pixels: PixelInput | None = None
     precision: Literal["fp32", "fp16"] = "fp32"
     tf32: bool = True
     # Which faster forms to try: "auto" is all of them on a GPU, and none on a CPU.

@@ -17,7 +17,7 @@ from workers.study.samples import SHORT, guess_shape, is_width
 
 # For free dimensions: a short text, then sizes that deep convolutions accept, then the least.
 _SIZES = (SHORT, 64, 224, 3, 2, 1)
-_LARGEST_SIDE = 1024
+_SMALL_SIDE, _LARGEST_SIDE = 224, 1024
 _MOST_ELEMENTS = 1 << 22
 _MOST_RUNS, _MOST_COSTLY_RUNS = 12, 2
 
@@ -89,7 +89,9 @@ def _stated_rows(required: list[TensorSpec], load_spec: LoadSpec) -> Iterator[Ma
         yield dict(zip(stated, rows, strict=True))
     if load_spec.image_shape:
         channels, height, width = load_spec.image_shape
-        for row in (channels, height, width), (height, width, channels):
+        # The experiments cost a dozen runs, and learn as much from a small image.
+        sides = [(_SMALL_SIDE,) * 2] * (height * width > 4 * _SMALL_SIDE**2) + [(height, width)]
+        for row in (row for each in sides for row in ((channels, *each), (*each, channels))):
             if fitting := {spec.name: row for spec in required if _with_row(spec, row)}:
                 yield fitting
 

@@ -10,6 +10,7 @@ from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 from workers.cache import cached
 from workers.faults import LoadError
 from workers.ipc.load_spec import LoadSpec
+from workers.pixels import prepend_pixels
 from workers.reductions import append_reductions, standard_opset
 from workers.study.signature import Classes
 
@@ -37,14 +38,16 @@ def read_model(path: str) -> onnx.ModelProto:
 
 
 def served_path(load_spec: LoadSpec, has_maps: bool) -> str:
-    """The file to open: the user's own, or a copy with reductions added and maps removed."""
-    if not load_spec.reductions and not has_maps:
+    """The file to open: the user's own, or a copy with the load spec's additions and no maps."""
+    if not (load_spec.reductions or load_spec.pixels or has_maps):
         return load_spec.path
 
     def build(target: Path) -> None:
         model = read_model(load_spec.path)
         standard_opset(model)
         _unzip_maps(model.graph)
+        if load_spec.pixels:
+            prepend_pixels(model.graph, load_spec.pixels)
         model = append_reductions(model, load_spec.reductions)
         external = list(filter(uses_external_data, _tensors(model)))
         for tensor in external:
@@ -52,7 +55,8 @@ def served_path(load_spec: LoadSpec, has_maps: bool) -> str:
         onnx.save(model, target, save_as_external_data=bool(external), location="weights")
 
     try:
-        return str(cached(load_spec.path, "served", _REVISION, load_spec.reductions, build=build))
+        key = _REVISION, load_spec.reductions, *filter(None, [load_spec.pixels])
+        return str(cached(load_spec.path, "served", *key, build=build))
     except OSError as error:
         raise LoadError(f"its rewritten copy cannot be made: {error}") from error
 

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from app.bulk.inputs.arrays import NpyFile, NpzFile
 from app.bulk.inputs.csv_file import CsvFile
+from app.bulk.inputs.images import ImageFolder
 from app.bulk.inputs.json_lines import JsonLinesFile
 from app.bulk.inputs.parquet import ParquetFile
 from app.bulk.inputs.window import Source
@@ -22,6 +23,8 @@ _SUFFIXES = (".npy", ".npz", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
 def check_input(path: Path) -> None:
     if not path.exists():
         raise UserError(f"the input {path} does not exist")
+    if path.is_dir():
+        return
     if not path.is_file():
         raise UserError(f"the input {path} must be a regular file, so that a run can resume")
     if path.suffix.lower() not in _SUFFIXES:
@@ -31,6 +34,8 @@ def check_input(path: Path) -> None:
 def open_source(job: Job, expected: Collection[str] = ()) -> Source:
     """`expected` are column names that help to tell a CSV file's header from a title."""
     with reading(job):
+        if job.input.is_dir():
+            return ImageFolder(job.input)
         match job.input.suffix.lower():
             case ".npy":
                 return NpyFile(job.input)

@@ -36,8 +36,12 @@ class Window:
     faults: dict[int, str] = field(default_factory=dict)
     # Where each row starts in a text file, from 1.
     lines: Sequence[int] = ()
+    # Or else each row's own file.
+    files: Sequence[str] = ()
 
     def locate(self, place: int) -> str:
+        if self.files:
+            return repr(self.files[place])
         line = f" (line {self.lines[place]})" if self.lines else ""
         return f"row {self.first + place}{line}"
 

@@ -2,6 +2,7 @@
 
 from app.bulk.backend import Backend, Description
 from app.bulk.columns import TEXT_NAMES, Columns
+from app.bulk.inputs.images import IMAGE
 from app.bulk.job import Job
 from app.bulk.questions.rows import RowQuestion
 from app.bulk.questions.tensors import TensorQuestion
@@ -12,7 +13,7 @@ from app.errors import UserError
 
 def expected_names(model: Description, job: Job) -> list[str]:
     """Names that the file's columns may well have."""
-    texts = TEXT_NAMES if model.bulk.columns == "texts" else ()
+    texts = TEXT_NAMES if model.bulk.columns == "texts" or model.bulk.holds == "text" else ()
     parameters = model.parameters.get("properties", ())
     return [*job.keep, *job.columns, *model.inputs, *parameters, *texts]
 
@@ -23,6 +24,10 @@ def question_for(backend: Backend, columns: Columns, job: Job) -> Question:
         raise UserError(f"{model.name!r} takes {model.bulk.takes}, which predict does not read")
     has_tensors = not columns.chosen and any(map(columns.find, model.inputs))
     form = "tensors" if has_tensors and model.bulk.or_tensors else model.bulk.columns
+    if form == "rows" and model.bulk.or_tensors and not _has_rows(model, columns):
+        form = "tensors"
+    if job.parameters is not None and not (form == "rows" and model.takes_parameters):
+        raise UserError("--parameters applies only to text or images, for a task that has some")
     if form == "texts":
         return TextQuestion(backend, columns, job)
     if job.prompt_name is not None:
@@ -30,3 +35,11 @@ def question_for(backend: Backend, columns: Columns, job: Job) -> Question:
     if form == "rows":
         return RowQuestion(backend, columns, job)
     return TensorQuestion(backend, columns, job)
+
+
+def _has_rows(model: Description, columns: Columns) -> bool:
+    """An image model also takes arrays of pixels, from any column."""
+    if model.bulk.holds != "image":
+        return bool(model.parameters)
+    named = columns.chosen or list(filter(None, [columns.find(IMAGE)]))
+    return bool(model.parameters) and len(named) == 1 and not columns.holds_numbers(named[0])

@@ -3,15 +3,18 @@
 import json
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from app.bulk.backend import Backend
-from app.bulk.columns import Columns
+from app.bulk.columns import TEXT_NAMES, Columns
 from app.bulk.inputs.window import BARE, Cells, Window, values_of
 from app.bulk.job import Job
 from app.bulk.numerals import parse_numeral
 from app.bulk.scoring import Part
-from app.errors import Failed
+from app.errors import Failed, Invalid, UserError
+from app.protocol.rows import read_parameters
+from app.tasks import all_tasks
 from workers.ipc.tensors import Array
 
 # Where a result is no object, whose keys would name the outputs.
@@ -21,10 +24,13 @@ _OUTPUT = "prediction"
 class RowQuestion:
     def __init__(self, backend: Backend, columns: Columns, job: Job) -> None:
         self._backend, self._wanted = backend, job.outputs
+        self._parameters = _read_parameters(job.parameters, backend.description.task)
         schema = backend.description.parameters
         self._schemas: dict[str, Any] = schema.get("properties", {})
         self._required = required = schema.get("required", [])
         lone = columns.chosen or [column for column in [columns.find(BARE)] if column]
+        if backend.description.bulk.holds == "text":
+            lone = [columns.for_text(TEXT_NAMES)]
         if len(required) == len(lone) == 1 and (columns.chosen or not columns.find(required[0])):
             found = {name: column for name in self._schemas if (column := columns.find(name))}
             found[required[0]] = lone[0]
@@ -49,7 +55,7 @@ class RowQuestion:
         return rows
 
     async def ask(self, prepared: list[dict[str, Any]], places: Array) -> list[Part]:
-        results = await self._backend.rows([prepared[place] for place in places.tolist()])
+        results = await self._backend.rows([prepared[n] for n in places.tolist()], self._parameters)
         rows = [result if isinstance(result, dict) else {_OUTPUT: result} for result in results]
         if absent := [name for name in self._wanted for row in rows if name not in row]:
             raise Failed(f"the result has no {absent[0]!r}, which --outputs names")
@@ -58,6 +64,18 @@ class RowQuestion:
             Part(places[index : index + 1], {name: [row[name]] for name in self._wanted or row})
             for index, row in enumerate(rows)
         ]
+
+
+def _read_parameters(text: str | None, task: str) -> dict[str, Any]:
+    """Checked before the run, or else every row would be blamed for them."""
+    if text is None:
+        return {}
+    try:
+        parameters = read_parameters(msgspec.Raw(text.encode(errors="replace")))
+        all_tasks()[task].check_parameters(parameters)
+    except Invalid as error:
+        raise UserError(f"--parameters: {error}") from None
+    return parameters
 
 
 def _from_cell(text: str, schema: dict[str, Any], decimal: str | None) -> Any:

@@ -4,7 +4,7 @@ import binascii
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, cast
+from typing import Annotated, Any, ClassVar, Literal, cast
 
 import msgspec
 import numpy as np
@@ -21,7 +21,8 @@ from app.protocol.documents import explain
 from app.protocol.exchange import Reply, Request
 from app.tasks.embeddings.pooling import VectorPlanner
 from app.tasks.shared import text_fields, text_routes
-from app.tasks.shared.task import Bulk, Endpoint, Example, Json, Task, TaskPlan
+from app.tasks.shared.hub_task import HUB_ENDPOINT, STRING, HubTask, NoParameters, list_of
+from app.tasks.shared.task import Bulk, Endpoint, Example, Json, TaskPlan
 from app.tasks.shared.text_model import TextModel, TokenisedTexts
 from app.tasks.shared.text_plan import architecture, text_settings_files
 from app.tasks.shared.text_routes import record
@@ -59,6 +60,7 @@ _TEXTS_OR_IDS = msgspec.json.Decoder(str | list[str | int | list[int]])
 _MAX_ID_BYTES = 16_000_000
 _ITEM = b'{"object":"embedding","index":%d,"embedding":%b}'
 _REPLY = b'{"object":"list","data":[%b],"model":%b,"usage":{"prompt_tokens":%d,"total_tokens":%d}}'
+_VECTOR = list_of({"type": "number", "format": "float"})
 _EXAMPLE = {"input": ["A first text", "and a second"]}
 
 
@@ -81,8 +83,46 @@ async def embeddings(request: Request) -> Reply:
     return Reply([_REPLY % (b",".join(data), name, groups.tokens, groups.tokens)])
 
 
-class Embedder(Task):
-    endpoints = (Endpoint("/v1/embeddings", embeddings, openai=True),)
+class _TeiBody(text_fields.TextBody, kw_only=True):
+    inputs: msgspec.Raw
+    dimensions: Annotated[int, msgspec.Meta(ge=1)] | None = None
+    normalize: bool | None = True
+
+
+_TEI_READER = text_fields.BodyReader(
+    _TeiBody, "/embed", {**_FOREIGN, "input_type": ((), "prompt_name")}
+)
+
+
+async def tei_embed(request: Request) -> Reply:
+    call = request.call
+    given = await _TEI_READER.read(request.body)
+    model = text_routes.choose_model(call, Embedder.name, given.model)
+    call.refuse_if_hopeless(model)
+    fields = {name: getattr(given, name) for name in text_fields.TextBody.__struct_fields__}
+    groups = await _tokens(model.task.text, _Body(input=given.inputs, **fields))
+    vectors = await model.task.vectors(call, model, groups, given.dimensions, given.normalize)
+    return Reply([orjson.dumps(vectors, option=orjson.OPT_SERIALIZE_NUMPY)])
+
+
+class Parameters(NoParameters, kw_only=True):
+    normalize: bool | None = None
+    prompt_name: str | None = None
+    truncate: bool | None = True
+    truncation_direction: Literal["left", "right", "Left", "Right"] | None = None
+    dimensions: Annotated[int, msgspec.Meta(ge=1)] | None = None
+    encoding_format: Literal["float"] | None = None
+
+
+class Embedder(HubTask):
+    endpoints = (
+        Endpoint("/v1/embeddings", embeddings, openai=True),
+        Endpoint("/embed", tei_embed),
+        HUB_ENDPOINT,
+    )
+    optional = False
+    parameters: Parameters = Parameters()
+    hub_schemas: ClassVar[tuple[Json, Json]] = (STRING | {"examples": ["A text"]}, _VECTOR)
     bulk = Bulk("texts")
     keys = ("pooling", "normalize", "max_length", "prompts")
     ingress_files = (TOKENIZER,)
@@ -109,7 +149,7 @@ class Embedder(Task):
 
     @classmethod
     def openapi_paths(cls, names: Sequence[str]) -> Json:
-        return _openapi_paths(names)
+        return _openapi_paths(names) | super().openapi_paths(names)
 
     def example(self, model: Model) -> Example:
         return Example(
@@ -121,6 +161,29 @@ class Embedder(Task):
         self._output: str = served.entry.task_options["output"]
         self._normalize: bool = served.entry.task_options["normalize"]
         self._width: int | None = served.entry.task_options.get("truncate_dim")
+
+    async def reply(self, call: Call, model: Model, inputs: Any) -> Any:
+        """The client's `feature_extraction`, or for an object its `sentence_similarity`."""
+        asked, texts = self.parameters, inputs if isinstance(inputs, list) else [inputs]
+        compares = isinstance(inputs, dict) and inputs.keys() == {"source_sentence", "sentences"}
+        if compares and isinstance(inputs["sentences"], list):
+            texts = [inputs["source_sentence"], *inputs["sentences"]]
+        if not texts or not all(isinstance(text, str) for text in texts):
+            raise Invalid(
+                'inputs must be a string, a list of them, or {"source_sentence", "sentences"}'
+            )
+        prompt = self.text.prompts.choose(name=asked.prompt_name)
+        text_routes.check_size(
+            "inputs", len(texts), sum(map(len, texts)) + len(prompt) * len(texts)
+        )
+        left = asked.truncation_direction.lower() == "left" if asked.truncation_direction else None
+        groups = await self.text.from_texts(texts, asked.truncate is not False, left, prompt)
+        vectors = await self.vectors(
+            call, model, groups, asked.dimensions, compares or asked.normalize
+        )
+        if compares:
+            return vectors[1:] @ vectors[0]
+        return vectors if isinstance(inputs, list) else vectors[0]
 
     async def embed(
         self, call: Call, model: Model, texts: list[str], prompt_name: str | None = None
@@ -221,4 +284,13 @@ def _openapi_paths(names: Sequence[str]) -> Json:
     )
     error = record({"message": {"type": "string"}, "type": {"type": "string"}})
     summary = "One vector for each text"
-    return {"/v1/embeddings": text_routes.path_item("embeddings", summary, request, reply, error)}
+    tei = record(
+        {"inputs": list_of(STRING) | {"examples": [["A first text", "and a second"]]}},
+        normalize={"type": "boolean", "default": True},
+        dimensions={"type": "integer", "minimum": 1},
+        **text_fields.schema(),
+    )
+    return {
+        "/v1/embeddings": text_routes.path_item("embeddings", summary, request, reply, error),
+        "/embed": text_routes.path_item("tei_embed", summary, tei, list_of(_VECTOR), STRING),
+    }

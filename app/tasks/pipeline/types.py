@@ -24,7 +24,8 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaMode
 from typing_extensions import TypedDict
 
 from app.models.entry import Port
-from app.tasks.pipeline.values import from_base64, to_array, to_tensor
+from app.protocol.multipart import from_base64
+from app.tasks.pipeline.values import to_array, to_tensor
 from workers.ipc.tensors import DATATYPES, Tensors
 
 Schema = dict[str, Any]

@@ -12,14 +12,6 @@ from pydantic_core import to_jsonable_python
 from app.models.entry import Port
 from workers.ipc.tensors import DTYPES, Array
 
-_URL_SAFE = str.maketrans("-_", "+/", " \t\r\n=")
-
-
-def from_base64(text: str) -> bytes:
-    """Either alphabet, wrapped or not, padded or not. Raises ValueError."""
-    bare = text.translate(_URL_SAFE)
-    return base64.b64decode(bare + "=" * (-len(bare) % 4), validate=True)
-
 
 def to_json(value: Any) -> Any:
     """Plain lists, dicts and scalars. Raises for a value that has no JSON form."""

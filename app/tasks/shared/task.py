@@ -3,7 +3,7 @@
 from collections.abc import AsyncGenerator, Awaitable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
+from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeAlias
 
 from msgspec import Struct
 
@@ -13,7 +13,7 @@ from app.models.entry import ModelEntry, ServedModel
 from app.models.folder import TASK_FILES, Precision, matching
 from app.models.manifest import Manifest
 from app.protocol.exchange import Handler
-from workers.ipc.load_spec import Reduction
+from workers.ipc.load_spec import PixelInput, Reduction
 from workers.ipc.tensors import Tensors
 from workers.ipc.traits import Finding
 
@@ -38,6 +38,7 @@ class TaskPlan:
     options: dict[str, Any] = field(default_factory=dict)
     # Outputs to add to the graph.
     reductions: tuple[Reduction, ...] = ()
+    pixels: PixelInput | None = None
     warnings: tuple[str, ...] = ()
     # Each setting that decides the answers, and where it comes from.
     report: list[Finding] = field(default_factory=list)
@@ -54,6 +55,8 @@ class Bulk(Struct, frozen=True):
     takes: str = ""
     # Whether a file whose columns are named for the graph's inputs is taken as tensors.
     or_tensors: bool = True
+    # What the first property of a row is, where a column of another name may hold it.
+    holds: Literal["text", "image"] | None = None
 
 
 class Example(Struct, frozen=True):
@@ -97,6 +100,12 @@ class Task:
     ingress_files: ClassVar[tuple[str, ...]] = ()
     worker_files: ClassVar[tuple[str, ...]] = ()
 
+    # Whether `parameters` in a request, and predict's --parameters, reach `with_parameters`.
+    takes_parameters: ClassVar[bool] = False
+    # Once recognised, it must not stop a model that has tensors to serve: any UserError from
+    # `plan` or `__init__` is then a warning. For a task whose models were once served without it.
+    optional: ClassVar[bool] = False
+
     # The JSON Schemas of one row in and one row out, where `predict_rows` takes rows of its own.
     row_schemas: tuple[Json, Json] | None = None
     # Whether a request has any number of responses, which only `stream` can give.
@@ -127,6 +136,11 @@ class Task:
         """The path items of its endpoints, given the one or more models that have this task."""
         return {}
 
+    @classmethod
+    def check_parameters(cls, parameters: Json) -> Any:
+        """What `with_parameters` would apply. Raises Invalid."""
+        raise NotImplementedError
+
     def __init__(self, served: ServedModel) -> None:
         """Runs off the event loop, so it may block. Raises UserError."""
 
@@ -144,6 +158,10 @@ class Task:
         self, call: Call, model: Model, inputs: Tensors, wanted: tuple[str, ...]
     ) -> AsyncGenerator[Response, None]:
         """Takes the place of `infer` where the model is decoupled."""
+        raise NotImplementedError
+
+    def with_parameters(self, parameters: Json) -> Self:
+        """A copy that answers with these. Raises Invalid."""
         raise NotImplementedError
 
     async def predict_rows(self, call: Call, model: Model, rows: list[Any]) -> list[Any]:

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from msgspec import Struct
@@ -13,15 +13,17 @@ from app.inference.call import Call
 from app.inference.model import Model
 from app.models import text_report
 from app.models.entry import ServedModel
+from app.tasks.shared.scores import check_finite
 from app.tasks.shared.text_fields import Prompts
-from app.tasks.shared.text_plan import TOKEN_INPUTS
+from app.tasks.shared.text_plan import CACHE_SWITCH, TOKEN_INPUTS, is_cache_input
 from app.tasks.shared.tokenizer import open_tokenizer
+from app.text.alignment import Located, Unaligned
+from app.text.tokenizer import Text
+from app.text.windows import Row, Template
 from workers.ipc.logs import log
 from workers.ipc.tensors import DTYPES, Array, Tensors
+from workers.ipc.traits import TensorSpec
 
-Text: TypeAlias = str | tuple[str, str]
-# The token ids of one row, and which text of a pair each belongs to.
-Row: TypeAlias = tuple[list[int], list[int] | None]
 Result = TypeVar("Result")
 
 # A group's longest row is at most this much longer than its shortest. The scheduler may still
@@ -34,7 +36,7 @@ _THREAD = ThreadPoolExecutor(1, "tokenise")
 _TURN_CHARACTERS = 100_000
 # This much is tokenised in about the time that handing it to the thread would take.
 _INLINE_CHARACTERS = 1000
-_CHARACTERS_PER_TOKEN = 200
+CHARACTERS_PER_TOKEN = 200
 
 
 class TokenisedTexts(Struct):
@@ -46,12 +48,14 @@ class TokenisedTexts(Struct):
 
 class TextModel:
     def __init__(self, served: ServedModel) -> None:
-        import tokenizers
-
         entry, traits = served.entry, served.traits
         self._name = entry.name
-        self._tokenizer = open_tokenizer(entry)
+        self.tokenizer = open_tokenizer(entry)
         specs = {s.name: s for s in traits.inputs if s.name in TOKEN_INPUTS or not s.optional}
+        caches = [specs.pop(name) for name in list(specs) if is_cache_input(name)]
+        self._caches = [
+            (spec.name, DTYPES[spec.datatype], _empty(spec, entry.name)) for spec in caches
+        ]
         if "input_ids" not in specs or not specs.keys() <= set(TOKEN_INPUTS):
             raise UserError(
                 f"{entry.name} takes {', '.join(specs)}, but a model for {entry.task} takes "
@@ -68,12 +72,9 @@ class TextModel:
         self._first_position: int = changes.get("first_position", 0)
         self.prompts = Prompts(entry)
         self.max_length = text_report.max_length(entry, traits)
-        self._truncations = {
-            False: tokenizers.Truncation(self.max_length),
-            True: tokenizers.Truncation(self.max_length, direction="left"),
-        }
-        self._vocabulary = self._tokenizer.get_vocab_size()
-        self._opening, self._closing = self._special_tokens()
+        self._vocabulary = self.tokenizer.vocabulary_size
+        self.template = Template(self.tokenizer, pair=False)
+        self._opening, self._closing = self.template.opening, self.template.closing
         self._warned_of_ids = False
         self._whole_row: Tensors | None = None
 
@@ -90,7 +91,7 @@ class TextModel:
             texts = [prompt + t if isinstance(t, str) else (prompt + t[0], t[1]) for t in texts]
         # No real text needs this many characters to fill the model, and tokenising one long text
         # would hold up every other request's turn.
-        limit = self.max_length * _CHARACTERS_PER_TOKEN
+        limit = self.max_length * CHARACTERS_PER_TOKEN
         if len(texts) <= 16 and sum(map(_characters, texts)) <= min(limit, _INLINE_CHARACTERS):
             return self._group(self._tokenise(texts, 0, truncate, left))
         if truncate:
@@ -122,26 +123,43 @@ class TextModel:
             joined = np.concatenate([answer[output] for answer in answers])
             ordered = np.empty(joined.shape, np.float32)
             ordered[groups.order] = joined
-        # `all` takes longer to start than this takes for a whole vector.
-        if 0 in np.isfinite(ordered).tobytes():
-            raise Failed(f"model {model.name!r} answered with numbers that are not finite")
+        check_finite(ordered, model)
         return ordered
 
-    def _special_tokens(self) -> tuple[list[int], list[int]]:
-        """What the tokenizer puts before and after a text, such as [CLS] and [SEP]."""
-        bare = self._tokenizer.encode("a", add_special_tokens=False).ids
-        whole: list[int] = self._tokenizer.encode("a").ids
-        for start in range(len(whole) if bare else 0):
-            if whole[start : start + len(bare)] == bare:
-                return whole[:start], whole[start + len(bare) :]
-        return [], []
+    async def run_tokens(
+        self, call: Call, model: Model, rows: list[Row], outputs: tuple[str, ...]
+    ) -> list[list[Array]]:
+        """For each row, each of these outputs as float32, with an entry for each token."""
+        if not self._has_types:
+            rows = [(ids, None) for ids, _ in rows]
+        groups = await in_turn(sum(len(ids) for ids, _ in rows), self._group, rows)
+        results: list[list[Array]] = [[] for _ in rows]
+        answers = await call.infer_all(model, groups.feeds, outputs)
+        for name in outputs:
+            values = (row for answer in answers for row in answer[name])
+            for index, row in zip(groups.order, values, strict=True):
+                results[index].append(row[: len(rows[index][0])].astype(np.float32))
+                check_finite(results[index][-1], model)
+        return results
+
+    def locate(self, text: str) -> Located:
+        try:
+            return self.tokenizer.locate(text, split_special=self._splits_special)
+        except TypeError:
+            raise Invalid("a text is not valid Unicode") from None
+        except Unaligned as error:
+            raise Failed(
+                f"the tokens of {self._name!r} cannot be traced back to this text: {error}. "
+                "The server can with the older library: pip install 'tokenizers<1'"
+            ) from None
 
     def _tokenise(self, texts: Sequence[Text], first: int, truncate: bool, left: bool) -> list[Row]:
         try:
-            encodings = self._tokenizer.encode_batch(
+            encodings = self.tokenizer.encode(
                 texts,
-                truncation=self._truncations[left] if truncate else None,
-                encode_special_tokens=self._splits_special,
+                self.max_length if truncate else None,
+                cut_left=left,
+                split_special=self._splits_special,
             )
         except TypeError:
             raise Invalid("a text is not valid Unicode") from None
@@ -235,7 +253,22 @@ class TextModel:
                 feed["token_type_ids"][used] = types
             if "position_ids" in feed:
                 feed["position_ids"][used] = np.arange(len(ids)) + self._first_position
+        for name, dtype, row in self._caches:
+            feed[name] = np.zeros((len(group), *row) if row else 1, dtype)
         return feed
+
+
+def _empty(spec: TensorSpec, model: str) -> tuple[int, ...]:
+    """A row of a key-value cache that holds no tokens yet. Its switch has no rows."""
+    row = (spec.shape or ())[1:]
+    if spec.name != CACHE_SWITCH and sum(not isinstance(size, int) for size in row) != 1:
+        raise UserError(f"{model}: {spec.name!r} must leave free its batch and its length alone")
+    return tuple(size if isinstance(size, int) else 0 for size in row)
+
+
+async def in_turn(size: int, work: Callable[..., Result], *arguments: Any) -> Result:
+    """Work on so many characters or tokens: at once if they are few, or else on the thread."""
+    return work(*arguments) if size <= _INLINE_CHARACTERS else await _off_loop(work, *arguments)
 
 
 async def _off_loop(work: Callable[..., Result], *arguments: Any) -> Result:

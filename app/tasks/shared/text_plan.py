@@ -13,6 +13,7 @@ from app.tasks.shared.task import TaskPlan
 from workers.ipc.traits import Finding
 
 TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
+CACHE_SWITCH = "use_cache_branch"
 _TEMPLATE = "chat_template.jinja"
 _DEFAULT_LENGTH = 512
 # Tokenizers with no limit state 1e30.
@@ -22,6 +23,11 @@ _OFFSET_POSITIONS = {
     *("roberta", "xlm-roberta", "xlm-roberta-xl", "roberta-prelayernorm", "camembert", "mpnet"),
     *("data2vec-text", "ibert", "longformer", "luke", "xmod"),
 }
+
+
+def is_cache_input(name: str) -> bool:
+    """Of a decoder that was exported for generation. A whole text is run with an empty cache."""
+    return name.startswith("past_key_values.") or name == CACHE_SWITCH
 
 
 def architecture(config: Settings) -> str:
@@ -69,7 +75,8 @@ class TextPlanner:
         self._plan.report.append(Finding(question, str(answer), source))
 
     def _check_inputs(self) -> None:
-        if others := [name for name in self._graph.inputs if name not in TOKEN_INPUTS]:
+        needed = (name for name in self._graph.inputs if not is_cache_input(name))
+        if others := [name for name in needed if name not in TOKEN_INPUTS]:
             raise Unfit(f"a tokenizer cannot supply its input {others[0]!r}")
         for name in ("input_ids", "attention_mask"):
             if name not in self._graph.inputs:

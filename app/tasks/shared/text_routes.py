@@ -66,6 +66,7 @@ def path_item(
     request: dict[str, Any],
     reply: dict[str, Any],
     error: dict[str, Any],
+    tag: str = "text",
 ) -> dict[str, Any]:
     def content(schema: dict[str, Any]) -> dict[str, Any]:
         return {"content": {"application/json": {"schema": schema}}}
@@ -76,7 +77,7 @@ def path_item(
         "post": {
             "operationId": operation,
             "summary": summary,
-            "tags": ["text"],
+            "tags": [tag],
             "requestBody": {"required": True, **content(request)},
             "responses": {"200": {"description": summary, **content(reply)}, **failures},
         }

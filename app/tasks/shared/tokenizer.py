@@ -1,32 +1,24 @@
 """Opens a model's tokenizer.json, with the changes that its other files ask for."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
 from app.errors import UserError
 from app.models.entry import ModelEntry
-
-if TYPE_CHECKING:
-    import tokenizers
+from app.text.tokenizer import Tokenizer, read_tokenizer
 
 
-def open_tokenizer(entry: ModelEntry) -> "tokenizers.CompiledTokenizer":
-    import tokenizers
-
-    tokenizers.set_max_threads(1)
+def open_tokenizer(entry: ModelEntry) -> Tokenizer:
     changes = entry.task_options.get("tokenizer", {})
     steps = {key: changes[key] for key in ("normalizer", "pre_tokenizer") if key in changes}
     try:
         text = Path(entry.folder, "tokenizer.json").read_text("utf-8-sig")
-        if steps or entry.task_options["lowercase"]:
-            text = _with_steps(text, steps, lowercase=entry.task_options["lowercase"])
-        source = tokenizers.Tokenizer.from_str(text)
-        source.padding = source.truncation = None
-        if added := changes.get("added_tokens"):
-            source.add_tokens([tokenizers.AddedToken(**token) for token in added])
-        return source.compile()
+        lowercase = entry.task_options.get("lowercase", False)
+        if steps or lowercase:
+            text = _with_steps(text, steps, lowercase=lowercase)
+        return read_tokenizer(text, changes.get("added_tokens", ()))
     except (OSError, ValueError) as error:
         raise UserError(f"{entry.name}: tokenizer.json cannot be read: {error}") from None
 

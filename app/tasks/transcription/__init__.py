@@ -18,6 +18,7 @@ from app.models.manifest import Manifest
 from app.protocol.exchange import Reply, Request
 from app.tasks.shared import text_routes
 from app.tasks.shared.task import Bulk, Endpoint, Example, FolderTask, Json
+from app.tasks.shared.tokenizer import open_tokenizer
 from app.tasks.transcription.features import Spectrogram, is_silent
 from app.tasks.transcription.form import SCHEMA, Form, read_form
 from app.tasks.transcription.reading import read_whisper
@@ -79,22 +80,15 @@ class Transcriber(FolderTask):
         return _openapi_paths(names)
 
     def __init__(self, served: ServedModel) -> None:
-        import tokenizers
-
-        tokenizers.set_max_threads(1)
         entry = served.entry
         assert entry.load_spec
         folder = Path(entry.load_spec.companions["folder"])
+        self.tokenizer = open_tokenizer(entry)
         try:
-            tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-            tokenizer.padding = tokenizer.truncation = None
             self.spectrogram = read_settings(folder / "preprocessor_config.json", Spectrogram)
             self.vocabulary = read_vocabulary(folder)
-            self.tokenizer = tokenizer.compile()
         except LoadError as error:
             raise UserError(f"{entry.name}: {error}") from None
-        except (OSError, ValueError) as error:
-            raise UserError(f"{entry.name}: tokenizer.json cannot be read: {error}") from None
 
     def example(self, model: Model) -> Example:
         note = "Set FILE to a recording."
@@ -134,9 +128,7 @@ class Transcriber(FolderTask):
 
     def _prompt_tokens(self, prompt: str) -> Array:
         # "<|endoftext|>" in a prompt is text. Timestamps are no special tokens, and are left out.
-        tokens = self.tokenizer.encode(
-            " " + prompt, add_special_tokens=False, encode_special_tokens=True
-        ).ids
+        tokens = self.tokenizer.encode([" " + prompt], add_special=False, split_special=True)[0].ids
         words = [token for token in tokens if token < self.vocabulary.end]
         return np.array(words[-self.vocabulary.longest_prompt :], np.int64)
 

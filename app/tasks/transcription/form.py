@@ -1,11 +1,11 @@
 """The multipart form of a transcription request. Every field is honoured or refused by name."""
 
-import math
 import re
 from dataclasses import dataclass
 from typing import Any
 
 from app.errors import Invalid, Unsupported
+from app.protocol.multipart import is_multipart, read_parts
 
 _MAX_PARTS = 32
 _MAX_TEXT_BYTES = 16384
@@ -78,48 +78,11 @@ def _text(name: str, value: bytes) -> str:
 
 
 def _parts(content_type: bytes, body: bytes | memoryview) -> dict[str, bytes]:
-    from python_multipart.multipart import Field, File, FormParser, parse_options_header
-
-    kind, options = parse_options_header(content_type)
-    if kind.lower() != b"multipart/form-data":
+    if not is_multipart(content_type):
         raise Unsupported("Content-Type must be multipart/form-data, with the recording as 'file'")
     parts: dict[str, bytes] = {}
-    count, closed = 0, False
-
-    def keep(raw_name: bytes | None, value: bytes) -> None:
-        nonlocal count
-        name = (raw_name or b"").decode(errors="replace")
+    for name, value in read_parts(content_type, body, _MAX_PARTS):
         if name in parts and not name.endswith("[]"):
             raise Invalid(f"the form gives {name[:40]!r} twice")
         parts[name] = value
-        count += 1
-        if count > _MAX_PARTS:
-            raise Invalid(f"the form has more than {_MAX_PARTS} parts")
-
-    def on_field(field: Field) -> None:
-        keep(field.field_name, field.value or b"")
-
-    def on_file(file: File) -> None:
-        file.file_object.seek(0)
-        keep(file.field_name, file.file_object.read())
-
-    def on_end() -> None:
-        nonlocal closed
-        closed = True
-
-    try:
-        parser = FormParser(
-            "multipart/form-data",
-            on_field,
-            on_file,
-            on_end=on_end,
-            boundary=options.get(b"boundary"),
-            # The body is in memory already, and the file system may be read-only.
-            config={"MAX_MEMORY_FILE_SIZE": math.inf},
-        )
-        parser.write(bytes(body))
-    except ValueError:
-        raise Invalid("the body is not a multipart form with the boundary that it names") from None
-    if not closed:
-        raise Invalid("the multipart form ends before its closing boundary")
     return parts

@@ -1,0 +1,26 @@
+"""The export that `serve hf://...` starts: see app/models/exports.py."""
+
+import os
+import sys
+import threading
+from functools import partial
+from pathlib import Path
+
+from app.errors import UserError
+from app.export import export_model
+
+
+def _end_with_parent() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    try:
+        export_model(sys.argv[1], Path(sys.argv[2]), None, partial(print, flush=True))
+    except UserError as error:
+        print(f"Error: {error}")
+        sys.exit(1)
+    except KeyboardInterrupt:
+        sys.exit(1)

@@ -1,0 +1,86 @@
+"""Originals that take an image."""
+
+import contextlib
+import io
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+from app.export.originals import HEADS, SAFELY, Differs, Graph, answers, load_network
+from app.export.source import Source
+from app.images.decoding import prepare_image
+from app.images.settings import PIXEL_VALUES, ImageSettings
+from app.models.entry import ModelEntry
+from workers.ipc.load_spec import PIXELS
+from workers.ipc.tensors import Tensors
+
+
+class _Unpadded(Graph):
+    """DETR resizes its mask of padding with the batch as channels, which forbids merging.
+
+    No image is padded here, so each resized mask is made of ones instead.
+    """
+
+    def forward(self, *tensors: Any) -> tuple[Any, ...]:
+        with contextlib.ExitStack() as hooks:
+            for module in self.network.modules():
+                if type(module).__name__.endswith("ConvEncoder"):
+                    hooks.enter_context(module.register_forward_hook(_with_whole_masks))
+            return super().forward(*tensors)
+
+
+def _with_whole_masks(module: Any, arguments: Any, maps: Any) -> Any:
+    return [(each, torch.ones_like(each[:, 0], dtype=torch.bool)) for each, _ in maps]
+
+
+class ImageOriginal:
+    def __init__(self, source: Source, task: str) -> None:
+        kind, outputs = HEADS[task]
+        self.task = task
+        self._network = load_network(source, getattr(transformers, kind))
+        self._processor = AutoImageProcessor.from_pretrained(source.folder, backend="pil", **SAFELY)
+        wide, tall = self._pixels([_picture(64, 48)] * 2), self._pixels([_picture(30, 50)])
+        free = {} if wide.shape[2:] == tall.shape[2:] else {2: "height", 3: "width"}
+        # Tracing keeps every tensor, so it gets a small image where any size will do.
+        example = wide[:, :, :160, :224].contiguous() if free else wide
+        axes = {PIXEL_VALUES: {0: "batch", **free}} | {name: {0: "batch"} for name in outputs}
+        self.graphs = [_Unpadded(self._network, {PIXEL_VALUES: example}, axes, outputs)]
+
+    def _pixels(self, images: list[Image.Image]) -> Any:
+        return self._processor(images=images, return_tensors="pt")[PIXEL_VALUES]
+
+    def save_settings(self, folder: Path) -> dict[str, Any]:
+        self._network.config.save_pretrained(folder)
+        self._processor.save_pretrained(folder)
+        return {"pixel_bytes": True}
+
+    def cases(self, entry: ModelEntry) -> list[tuple[Tensors, Tensors]]:
+        settings, cases = ImageSettings.of(entry), []
+        batches = [[_picture(333, 500)], [_picture(640, 480, seed) for seed in range(3)]]
+        for images in batches if settings.fixed_size else batches[:1]:
+            ours = [prepare_image(_as_file(image), settings).pixels for image in images]
+            theirs = self._pixels(images)
+            if ours[0].shape[:2] != theirs.shape[2:]:
+                raise Differs(
+                    f"an image would be resized to {ours[0].shape[:2]}, and not {theirs.shape[2:]}"
+                )
+            cases.append(
+                ({PIXELS: np.stack(ours)}, answers(self.graphs[0], {PIXEL_VALUES: theirs}))
+            )
+        return cases
+
+
+def _picture(width: int, height: int, seed: int = 0) -> Image.Image:
+    """Patches of colour, which tell a wrong crop, filter or order of channels."""
+    colours = np.random.default_rng(seed).integers(0, 256, (7, 9, 3), np.uint8)
+    return Image.fromarray(colours).resize((width, height), Image.Resampling.NEAREST)
+
+
+def _as_file(image: Image.Image) -> bytes:
+    image.save(file := io.BytesIO(), "BMP")
+    return file.getvalue()

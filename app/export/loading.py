@@ -1,0 +1,21 @@
+"""Chooses the kind of original for a task."""
+
+from app.errors import UserError
+from app.export.images import ImageOriginal
+from app.export.originals import Original, summary
+from app.export.source import Source
+from app.export.texts import EmbeddingOriginal, TextOriginal
+
+
+def load_original(source: Source, task: str) -> Original:
+    try:
+        if task == "embeddings":
+            return EmbeddingOriginal(source)
+        is_image = task in ("image-classification", "object-detection")
+        return (ImageOriginal if is_image else TextOriginal)(source, task)
+    except UserError:
+        raise
+    except Exception as error:  # transformers' errors have no common base.
+        if "trust_remote_code" in str(error):
+            raise UserError(f"{source.name} needs its own code, which is never run") from None
+        raise UserError(f"{source.name} cannot be loaded: {summary(error)}") from None

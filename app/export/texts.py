@@ -1,0 +1,155 @@
+"""Originals that take text."""
+
+import inspect
+import shutil
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import transformers
+
+from app.errors import UserError
+from app.export.originals import HEADS, LOADING, SAFELY, Differs, Graph, answers, load_network
+from app.export.source import Source
+from app.models.entry import ModelEntry
+from app.models.folder import matching
+from app.models.sentence_files import MODEL_CONFIG, MODULES, POOLED, SentenceFiles, Unfit
+from app.tasks.shared.tokenizer import open_tokenizer
+from app.text.tokenizer import Text
+from workers.ipc.tensors import Tensors
+
+_SHORT = "Zoë flew to São Paulo."
+_MIXED = ["Hi", "It's 3.14 in  北京,\nand Привет 😀 from İstanbul!", _SHORT]
+_LONG = "The quick brown fox jumps over the lazy dog, and then runs on. " * 60
+# Attention takes memory by the square of the length.
+_MOST_TOKENS = 1024
+_TOKENS = {0: "batch", 1: "sequence"}
+
+
+class TextOriginal:
+    def __init__(self, source: Source, task: str) -> None:
+        kind, outputs = HEADS[task]
+        self.task, self._source = task, source
+        self._network = load_network(source, getattr(transformers, kind))
+        self._tokenizer = _with_padding(
+            transformers.AutoTokenizer.from_pretrained(source.network, **SAFELY), source
+        )
+        by_token = task in ("token-classification", "question-answering")
+        axes = dict.fromkeys(outputs, _TOKENS if by_token else {0: "batch"})
+        self.graphs = [self._graph(Graph, self._network, axes)]
+
+    def _graph(self, kind: type[Graph], network: Any, outputs: dict[str, Any]) -> Graph:
+        # GPT-2's head finds a row's end by its padding token, and refuses batches with none.
+        if not self._network.config.pad_token_id and self._network.config.pad_token_id != 0:
+            self._network.config.pad_token_id = self._tokenizer.pad_token_id
+        taken = inspect.signature(self._network.forward).parameters
+        inputs = {name: value for name, value in self._encode(_MIXED).items() if name in taken}
+        return kind(network, inputs, dict.fromkeys(inputs, _TOKENS) | outputs, tuple(outputs))
+
+    def _encode(self, texts: list[Any], length: int | None = None) -> Any:
+        return self._tokenizer(
+            texts,
+            padding=True,
+            padding_side="right",
+            truncation=length is not None,
+            max_length=length,
+            return_attention_mask=True,
+            return_tensors="pt",
+        )
+
+    def save_settings(self, folder: Path) -> dict[str, Any]:
+        self._network.config.save_pretrained(folder)
+        self._tokenizer.backend_tokenizer.no_padding()
+        self._tokenizer.backend_tokenizer.no_truncation()
+        self._tokenizer.save_pretrained(folder)
+        origin = self._source.folder
+        saved = [*matching(origin, (MODULES, MODEL_CONFIG)), *SentenceFiles(origin).paths()]
+        for path in filter(Path.is_file, saved):
+            (copy := folder / path.relative_to(origin)).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, copy)
+        return {}
+
+    def cases(self, entry: ModelEntry) -> list[tuple[Tensors, Tensors]]:
+        length = min(entry.task_options["max_length"], _MOST_TOKENS)
+        batches: list[list[Any]] = [[_SHORT], _MIXED[:2], [_LONG, *_MIXED]]
+        if self.task != "token-classification":
+            batches.append([("Who flew?", _SHORT), (_SHORT, _LONG)])
+        graph, cases = self.graphs[0], []
+        for texts in batches:
+            feed = self._feed(entry, texts, length)
+            theirs = self._encode(texts, length)
+            kept = theirs["attention_mask"].numpy()
+            if not np.array_equal(feed["input_ids"], theirs["input_ids"].numpy() * kept):
+                raise Differs(f"its tokenizer.json gives other tokens for {texts[-1]!r:.60}")
+            cases.append((feed, answers(graph, {name: theirs[name] for name in graph.inputs})))
+        return cases
+
+    def _feed(self, entry: ModelEntry, texts: list[Text], length: int) -> Tensors:
+        """Padded with zeros, as the server pads."""
+        changes = entry.task_options.get("tokenizer", {})
+        rows = open_tokenizer(entry).encode(
+            texts,
+            length,
+            cut_left=bool(changes.get("cut_left")),
+            split_special=bool(changes.get("split_special_tokens")),
+        )
+        shape = len(rows), max(map(len, rows))
+        feed = {name: np.zeros(shape, np.int64) for name in self.graphs[0].inputs}
+        for index, row in enumerate(rows):
+            values = {"input_ids": row.ids, "attention_mask": 1, "token_type_ids": row.type_ids}
+            for name, array in feed.items():
+                array[index, : len(row)] = np.asarray(values[name])
+        return feed
+
+
+class _WholeModel(Graph):
+    def call(self, inputs: dict[str, Any]) -> Any:
+        return self.network(inputs)
+
+
+class EmbeddingOriginal(TextOriginal):
+    """The server adds the usual pooling itself. Any other modules go into the graph."""
+
+    def __init__(self, source: Source) -> None:
+        from sentence_transformers import SentenceTransformer
+
+        self.task, self._source = "embeddings", source
+        self._whole = SentenceTransformer(
+            str(source.folder), device="cpu", model_kwargs=dict(LOADING), **SAFELY
+        ).eval()
+        self._network = self._whole[0].auto_model
+        # This library does not tell of missing weights. Its pooling never reads the pooler's.
+        load_network(source, type(self._network), unused=("pooler.",))
+        self._network.config.use_cache = False
+        self._tokenizer = _with_padding(self._whole.tokenizer, source)
+        self._described = bool((files := SentenceFiles(source.folder)).modules)
+        try:
+            files.check_modules(["Transformer", "Pooling", "Normalize"])
+            files.pooling_mode()
+            self.graphs = [self._graph(Graph, self._network, {"last_hidden_state": _TOKENS})]
+        except Unfit:
+            self.graphs = [self._graph(_WholeModel, self._whole, {POOLED: {0: "batch"}})]
+
+    def cases(self, entry: ModelEntry) -> list[tuple[Tensors, Tensors]]:
+        options, cases = entry.task_options, []
+        length = self._whole.max_seq_length
+        if length != options["max_length"]:
+            raise Differs(f"it would read {options['max_length']} tokens, and not {length}")
+        self._whole.max_seq_length = cut = min(length, _MOST_TOKENS)
+        self._whole.truncate_dim = None
+        for texts in ([_SHORT], _MIXED[:2], [_LONG, *_MIXED]):
+            # With no modules.json, the server scales vectors to length 1.
+            vectors = self._whole.encode(texts, normalize_embeddings=not self._described)
+            prompted: list[Text] = [options.get("prompt", "") + text for text in texts]
+            cases.append((self._feed(entry, prompted, cut), {options["output"]: vectors}))
+        self._whole.max_seq_length = length
+        return cases
+
+
+def _with_padding(tokenizer: Any, source: Source) -> Any:
+    if not getattr(tokenizer, "is_fast", False):
+        raise UserError(f"{source.name} has a tokenizer that cannot be saved as a tokenizer.json")
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise UserError(f"{source.name} lacks its tokenizer's files, such as tokenizer.json")
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    return tokenizer

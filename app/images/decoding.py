@@ -1,0 +1,65 @@
+"""Decodes, turns and resizes an image as transformers' pipelines do."""
+
+import io
+import warnings
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from app.errors import Invalid, TooLarge
+from app.images.settings import ImageSettings
+from workers.ipc.tensors import Array
+
+# Room for a camera's 61 megapixels. Decoded, a pixel takes four bytes.
+MAX_PIXELS = 64_000_000
+# Pillow's other formats are rare, and some of them start another program.
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+
+# Pillow warns of what the limit above refuses, and of flaws that it reads past.
+warnings.filterwarnings("ignore", module=r"PIL\.")
+
+
+class Picture(NamedTuple):
+    # Bytes, as [height, width, 3].
+    pixels: Array
+    # Of the file's image, once upright.
+    width: int
+    height: int
+
+
+def prepare_image(file: bytes | memoryview, settings: ImageSettings) -> Picture:
+    """Blocks, without the GIL. Raises Invalid or TooLarge."""
+    image = _decode(file)
+    width, height = image.size
+    rows, columns = settings.resized(height, width)
+    if not 0 < rows * columns <= MAX_PIXELS:
+        raise Invalid(
+            f"the image is {width} x {height}, too thin for this model, which would resize it "
+            f"to {columns} x {rows}"
+        )
+    image = image.resize((columns, rows), settings.resample)
+    if settings.crop:
+        # Where the image is the smaller, black surrounds it.
+        top, left = (rows - settings.crop[0]) // 2, (columns - settings.crop[1]) // 2
+        image = image.crop((left, top, left + settings.crop[1], top + settings.crop[0]))
+    return Picture(np.asarray(image), width, height)
+
+
+def _decode(file: bytes | memoryview) -> Image.Image:
+    try:
+        image: Image.Image = Image.open(io.BytesIO(file), formats=FORMATS)
+        if image.width * image.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        ImageOps.exif_transpose(image, in_place=True)
+        # Converting would clip 16 bits to white.
+        if image.mode.startswith("I;16"):
+            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        return image if image.mode == "RGB" else image.convert("RGB")
+    except Image.DecompressionBombError:
+        raise TooLarge(f"the image has more than the limit of {MAX_PIXELS:,} pixels") from None
+    except UnidentifiedImageError:
+        problem = f"is none of {', '.join(FORMATS)}" if len(file) else "is empty"
+        raise Invalid(f"the image file {problem}") from None
+    except Exception as error:  # Pillow's decoders raise many kinds.
+        raise Invalid(f"the image file is damaged or cut short: {str(error)[:200]}") from None

@@ -1,0 +1,204 @@
+"""What preprocessor_config.json does to an image. Each setting is applied, or refused by name.
+
+The defaults are those of the processors of transformers 5.27.
+"""
+
+from pathlib import Path
+from typing import Any, Self
+
+import msgspec
+
+from app.models.entry import ModelEntry
+from app.models.sentence_files import Settings, Unfit
+
+FILENAME = "preprocessor_config.json"
+PIXEL_VALUES = "pixel_values"
+_LARGEST_SIDE = 8192
+
+Size = tuple[int, int]
+
+_HALVES = {"image_mean": 0.5, "image_std": 0.5}
+_IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
+_OPENAI = {
+    "image_mean": [0.48145466, 0.4578275, 0.40821073],
+    "image_std": [0.26862954, 0.26130258, 0.27577711],
+}
+_COMMON = {
+    "do_resize": True,
+    "do_rescale": True,
+    "do_normalize": True,
+    "rescale_factor": 1 / 255,
+    "size": 224,
+    "crop_size": 224,
+    "resample": 3,
+    **_HALVES,
+}
+# With `by_edge`, a size that is one number is the shortest edge's, and not a square's.
+_CROPPING = {"by_edge": True, "do_center_crop": True}
+_DETR = {**_IMAGENET, "by_edge": True, "resample": 2, "size": 800, "max_size": 1333}
+_PROCESSORS: dict[str, dict[str, Any]] = {
+    "Beit": {},
+    "Bit": _CROPPING | _OPENAI,
+    "CLIP": _CROPPING | _OPENAI,
+    "ConvNext": {"by_edge": True, "size": 384, "crop_pct": 0.875},
+    "DeiT": {"size": 256, "do_center_crop": True},
+    "MobileNetV1": _CROPPING | {"size": 256, "resample": 2},
+    "MobileNetV2": _CROPPING | {"size": 256, "resample": 2},
+    "Pvt": _IMAGENET,
+    "Segformer": _IMAGENET | {"size": 512, "resample": 2},
+    "Siglip": {"by_edge": True, "size": {"height": 224, "width": 224}},
+    "ViT": {"resample": 2},
+    "Detr": _DETR,
+    "ConditionalDetr": _DETR,
+    "DeformableDetr": _DETR,
+    "Yolos": _DETR | {"multiple": 16},
+    "RTDetr": _IMAGENET
+    | {
+        "resample": 2,
+        "do_normalize": False,
+        "by_edge": True,
+        "size": {"height": 640, "width": 640},
+    },
+}
+# By model_type, for a file that names no processor.
+_USUAL = {
+    **dict.fromkeys(("vit", "vit_msn", "swin", "swinv2"), "ViT"),
+    **dict.fromkeys(("resnet", "regnet", "convnext", "convnextv2", "cvt"), "ConvNext"),
+    "deit": "DeiT",
+    "beit": "Beit",
+    "detr": "Detr",
+    "yolos": "Yolos",
+}
+_SUFFIXES = ("Fast", "Pil", "ImageProcessor", "FeatureExtractor")
+_REFUSED = ("pad_size", "auto_map", "size_divisor", "do_flip_channel_order", "reducing_gap")
+
+
+class ImageSettings(msgspec.Struct, frozen=True, kw_only=True):
+    processor: str
+    # To this height and width; or else in proportion, by the edges; or else not at all.
+    size: Size | None = None
+    shortest_edge: int | None = None
+    longest_edge: int | None = None
+    # Each side is then rounded down to a multiple of this.
+    multiple: int = 1
+    # One of Pillow's filters.
+    resample: int
+    crop: Size | None = None
+    # For each channel: a value is its byte times the scale, plus the shift.
+    scale: tuple[float, ...]
+    shift: tuple[float, ...]
+
+    @classmethod
+    def of(cls, entry: ModelEntry) -> Self:
+        return msgspec.convert(entry.task_options["image"], cls)
+
+    @property
+    def fixed_size(self) -> Size | None:
+        return self.crop or self.size
+
+    def resized(self, height: int, width: int) -> Size:
+        """Rounded exactly as transformers does, since one pixel more moves every other."""
+        if self.size or not self.shortest_edge:
+            return self.size or (height, width)
+        short, long = sorted((height, width))
+        edge: float = self.shortest_edge
+        if self.longest_edge and long / short * edge > self.longest_edge:
+            edge = self.longest_edge * short / long
+        sides = [round(edge), int(edge * long / short)]
+        if short == sides[0] and (self.multiple == 1 or height <= width):
+            sides = [short, long]
+        short, long = (side - side % self.multiple for side in sides)
+        return (long, short) if width < height else (short, long)
+
+    def describe(self) -> str:
+        steps = ["{} x {}".format(*self.size)] if self.size else []
+        if self.shortest_edge:
+            most = f" and at most {self.longest_edge} on the longest" if self.longest_edge else ""
+            steps.append(f"{self.shortest_edge} on the shortest edge{most}")
+        steps += ["the middle {} x {}".format(*self.crop)] if self.crop else []
+        return ", then ".join(steps) or "it is not"
+
+
+def read_settings(folder: Path, model_type: object) -> ImageSettings:
+    """Raises Unfit, or UserError for a value of the wrong type."""
+    if not (folder / FILENAME).is_file():
+        raise Unfit(f"there is no {FILENAME} beside it")
+    file = Settings(folder / FILENAME)
+    name = file.text("image_processor_type") or file.text("feature_extractor_type") or ""
+    for suffix in _SUFFIXES:
+        name = name.removesuffix(suffix)
+    if (name := name or _USUAL.get(str(model_type), "")) not in _PROCESSORS:
+        raise Unfit(
+            f"its image processor, {name or 'unnamed'}, is none of {', '.join(_PROCESSORS)}"
+        )
+    for key in filter(file.get, _REFUSED):
+        raise file.refusal(key)
+    defaults = _COMMON | _PROCESSORS[name]
+    file.values = defaults | {key: value for key, value in file.values.items() if value is not None}
+    if type(file.get("resample")) is not int or file.get("resample") not in range(6):
+        raise file.refusal("resample")
+    factor = (file.number("rescale_factor") or 0) if file.flag("do_rescale") else 1
+    mean, deviation = [0.0] * 3, [1.0] * 3
+    if file.flag("do_normalize"):
+        mean, deviation = _channels(file, "image_mean"), _channels(file, "image_std")
+    if not all(deviation):
+        raise file.refusal("image_std")
+    sizes = _resizing(file, defaults) if file.flag("do_resize") else {}
+    if file.flag("do_center_crop"):
+        if "crop" in sizes or "max_size" in defaults:
+            raise file.refusal("do_center_crop")
+        sizes["crop"] = _size(file, "crop_size", by_edge=False).get("size")
+        if not sizes["crop"]:
+            raise file.refusal("crop_size")
+    return ImageSettings(
+        processor=name,
+        resample=file.get("resample"),
+        scale=tuple(factor / each for each in deviation),
+        shift=tuple(-middle / each for middle, each in zip(mean, deviation, strict=True)),
+        **sizes,
+    )
+
+
+def _resizing(file: Settings, defaults: dict[str, Any]) -> dict[str, Any]:
+    sizes = _size(file, "size", by_edge=defaults.get("by_edge", False))
+    if "crop_pct" in defaults:
+        edge, share = sizes.get("shortest_edge"), file.number("crop_pct") or 0
+        if not edge or not 0.1 <= share <= 1:
+            raise file.refusal("crop_pct" if edge else "size")
+        # From this size on, ConvNeXt's images are squeezed whole.
+        if edge >= 384:
+            return {"size": (edge, edge)}
+        return {"shortest_edge": int(edge / share), "crop": (edge, edge)}
+    if "max_size" in defaults and isinstance(file.get("size"), int):
+        sizes["longest_edge"] = _sides(file, "max_size", file.get("max_size"))[0]
+    return sizes | ({"multiple": defaults.get("multiple", 1)} if "longest_edge" in sizes else {})
+
+
+def _size(file: Settings, key: str, *, by_edge: bool) -> dict[str, Any]:
+    given = file.get(key)
+    if isinstance(given, dict):
+        given = {name: side for name, side in given.items() if side is not None}
+    match given:
+        case int() if by_edge:
+            return {"shortest_edge": _sides(file, key, given)[0]}
+        case int():
+            return {"size": _sides(file, key, given, given)}
+        case [height, width] | {"height": height, "width": width}:
+            return {"size": _sides(file, key, height, width)}
+        case {"shortest_edge": _} if given.keys() <= {"shortest_edge", "longest_edge"}:
+            return dict(zip(given, _sides(file, key, *given.values()), strict=True))
+    raise file.refusal(key)
+
+
+def _sides(file: Settings, key: str, *sides: Any) -> tuple[int, ...]:
+    if not all(type(side) is int and 0 < side <= _LARGEST_SIDE for side in sides):
+        raise file.refusal(key)
+    return sides
+
+
+def _channels(file: Settings, key: str) -> list[float]:
+    given = file.get(key)
+    values = given if isinstance(given, list) else [given] * 3
+    if len(values) != 3 or not all(type(value) in (int, float) for value in values):
+        raise file.refusal(key)
+    return values

@@ -1,0 +1,111 @@
+"""How files arrive: as the parts of a multipart form, or in base64."""
+
+import base64
+import json
+import math
+from typing import Any
+
+from app.errors import Invalid
+from app.protocol.wording import quoted
+
+_MAX_PARTS = 1024
+_URL_SAFE = str.maketrans("-_", "+/", " \t\r\n=")
+
+Json = dict[str, Any]
+
+
+def from_base64(text: str) -> bytes:
+    """Either alphabet, wrapped or not, padded or not. Raises ValueError."""
+    try:
+        return base64.b64decode(text, validate=True)
+    except ValueError:
+        bare = text.translate(_URL_SAFE)
+        return base64.b64decode(bare + "=" * (-len(bare) % 4), validate=True)
+
+
+def is_multipart(content_type: bytes) -> bool:
+    return content_type[:19].lower() == b"multipart/form-data"
+
+
+def read_row(content_type: bytes, body: bytes | memoryview, schema: Json) -> tuple[Json, Json]:
+    """A form as the row of this JSON Schema, and as the fields that the schema lacks."""
+    properties = schema.get("properties", {})
+    files = [name for name, each in properties.items() if _allows(each, "format", "byte")]
+    fields: dict[str, list[bytes]] = {}
+    for name, value in read_parts(content_type, body, _MAX_PARTS):
+        # The name that most clients give an upload.
+        is_the_file = name == "file" and name not in properties and len(files) == 1
+        fields.setdefault(files[0] if is_the_file else name.removesuffix("[]"), []).append(value)
+    row: Json = {}
+    others: Json = {}
+    for name, values in fields.items():
+        # A form in a browser sends the fields that were left blank.
+        if any(values) or name in schema.get("required", ()):
+            (row if name in properties else others)[name] = _field(
+                name, values, properties.get(name, {})
+            )
+    return row, others
+
+
+def _field(name: str, values: list[bytes], schema: Json) -> Any:
+    options = schema.get("anyOf", [schema])
+    if lists := [option for option in options if option.get("type") == "array"]:
+        items = lists[0].get("items") or {}
+        if len(values) > 1 or _allows(items, "format", "byte") or values[0].lstrip()[:1] != b"[":
+            return [_field(name, [value], items) for value in values]
+    if len(values) > 1:
+        raise Invalid(f"the form gives {quoted(name)} twice")
+    if _allows(schema, "format", "byte"):
+        return values[0]
+    try:
+        text = values[0].decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise Invalid(f"the form's {quoted(name)} is not UTF-8 text, and takes no file") from None
+    try:
+        return text if _allows(schema, "type", "string") else json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+
+
+def _allows(schema: Json, key: str, value: str) -> bool:
+    return any(option.get(key) == value for option in schema.get("anyOf", [schema]))
+
+
+def read_parts(content_type: bytes, body: bytes | memoryview, most: int) -> list[tuple[str, bytes]]:
+    from python_multipart.multipart import Field, File, FormParser, parse_options_header
+
+    parts: list[tuple[str, bytes]] = []
+    closed = False
+
+    def keep(name: bytes | None, value: bytes) -> None:
+        parts.append(((name or b"").decode(errors="replace"), value))
+        if len(parts) > most:
+            raise Invalid(f"the form has more than {most} parts")
+
+    def on_field(field: Field) -> None:
+        keep(field.field_name, field.value or b"")
+
+    def on_file(file: File) -> None:
+        file.file_object.seek(0)
+        keep(file.field_name, file.file_object.read())
+
+    def on_end() -> None:
+        nonlocal closed
+        closed = True
+
+    try:
+        parser = FormParser(
+            "multipart/form-data",
+            on_field,
+            on_file,
+            on_end=on_end,
+            boundary=parse_options_header(content_type)[1].get(b"boundary"),
+            # The body is in memory already, and the file system may be read-only.
+            config={"MAX_MEMORY_FILE_SIZE": math.inf},
+        )
+        parser.write(bytes(body))
+    except ValueError:
+        raise Invalid("the body is not a multipart form with the boundary that it names") from None
+    if not closed:
+        raise Invalid("the multipart form ends before its closing boundary")
+    return parts

@@ -1,0 +1,47 @@
+"""Labels for an image."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, ClassVar
+
+import msgspec
+
+from app.models.entry import ServedModel
+from app.models.manifest import Manifest
+from app.models.sentence_files import Settings
+from app.tasks.shared import scores
+from app.tasks.shared.hub_task import NoParameters, list_of
+from app.tasks.shared.image_task import FILE_SCHEMA, ROW_SCHEMA, ImageTask
+from app.tasks.shared.task import Json, TaskPlan
+from workers.ipc.tensors import Array
+
+if TYPE_CHECKING:
+    from app.images.decoding import Picture
+
+_USUAL_LABELS = 5
+
+
+class Parameters(NoParameters, kw_only=True):
+    top_k: Annotated[int, msgspec.Meta(ge=1)] | None = _USUAL_LABELS
+    function_to_apply: scores.Function | None = None
+
+
+class ImageClassifier(ImageTask):
+    architectures = ("ForImageClassification", "ForImageClassificationWithTeacher")
+    parameters: Parameters = Parameters()
+    row_schemas = (ROW_SCHEMA, list_of(scores.LABEL_SCHEMA))
+    hub_schemas: ClassVar[tuple[Json, Json]] = (FILE_SCHEMA, list_of(scores.LABEL_SCHEMA))
+
+    @classmethod
+    def plan(cls, folder: Path, graph: Path, manifest: Manifest) -> TaskPlan:
+        plan = super().plan(folder, graph, manifest)
+        scores.plan_function(plan, Settings(folder / "config.json"))
+        return plan
+
+    def __init__(self, served: ServedModel) -> None:
+        super().__init__(served)
+        self._labels = scores.Labels(served)
+
+    def result(self, picture: "Picture", *outputs: Array) -> list[Json]:
+        asked = self.parameters
+        most = asked.top_k or _USUAL_LABELS
+        return self._labels.ranked(outputs[0][None], asked.function_to_apply, most)[0]

@@ -1,0 +1,76 @@
+"""The objects in an image, each with its label and box, from DETR and its kin."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, ClassVar
+
+import msgspec
+import numpy as np
+
+from app.models.entry import ServedModel
+from app.models.manifest import Manifest
+from app.models.sentence_files import Unfit
+from app.tasks.shared import scores
+from app.tasks.shared.hub_task import INTEGER, STRING, NoParameters, list_of
+from app.tasks.shared.image_task import FILE_SCHEMA, ROW_SCHEMA, ImageTask
+from app.tasks.shared.task import Json, TaskPlan
+from app.tasks.shared.text_routes import record
+from workers.ipc.tensors import Array
+
+if TYPE_CHECKING:
+    from app.images.decoding import Picture
+
+_CORNERS = ("xmin", "ymin", "xmax", "ymax")
+_BOX = record(dict.fromkeys(_CORNERS, INTEGER))
+_OBJECTS = list_of(record({"score": scores.NUMBER, "label": STRING, "box": _BOX}))
+_USUAL_THRESHOLD = 0.5
+# By image processor. With these, a box has one label, and the last class means no object.
+_ONE_LABEL = ("Detr", "Yolos")
+# With these, each label of each box has a score, of which so many count: None is one for each box.
+_ANY_LABELS = {"ConditionalDetr": 100, "DeformableDetr": 100, "RTDetr": None}
+
+
+class Parameters(NoParameters, kw_only=True):
+    threshold: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = _USUAL_THRESHOLD
+
+
+class ObjectDetector(ImageTask):
+    architectures = ("ForObjectDetection",)
+    outputs = ("logits", "pred_boxes")
+    parameters: Parameters = Parameters()
+    row_schemas = (ROW_SCHEMA, _OBJECTS)
+    hub_schemas: ClassVar[tuple[Json, Json]] = (FILE_SCHEMA, _OBJECTS)
+
+    @classmethod
+    def plan(cls, folder: Path, graph: Path, manifest: Manifest) -> TaskPlan:
+        plan = super().plan(folder, graph, manifest)
+        if (processor := plan.options["image"]["processor"]) not in (*_ONE_LABEL, *_ANY_LABELS):
+            raise Unfit(f"its image processor, {processor}, does not say how to read boxes")
+        return plan
+
+    def __init__(self, served: ServedModel) -> None:
+        super().__init__(served)
+        self._labels = scores.Labels(served, spare=self.settings.processor in _ONE_LABEL)
+
+    def result(self, picture: "Picture", *outputs: Array) -> list[Json]:
+        logits, boxes = outputs
+        if self.settings.processor in _ONE_LABEL:
+            shares = scores.softmax(logits)[:, :-1]
+            places, classes = np.arange(len(shares)), shares.argmax(1)
+        else:
+            shares = scores.sigmoid(logits)
+            most = _ANY_LABELS[self.settings.processor] or len(shares)
+            best = np.argsort(-shares, axis=None, kind="stable")[:most]
+            places, classes = np.divmod(best, shares.shape[1])
+        middles, halves = boxes[:, :2], boxes[:, 2:] / 2
+        sides = np.array([picture.width, picture.height] * 2, np.float32)
+        corners = (np.hstack([middles - halves, middles + halves]) * sides).astype(np.int64)
+        asked = self.parameters.threshold
+        kept = shares[places, classes] > (_USUAL_THRESHOLD if asked is None else asked)
+        return [
+            {
+                "score": float(shares[place, label]),
+                "label": self._labels[label],
+                "box": dict(zip(_CORNERS, corners[place].tolist(), strict=True)),
+            }
+            for place, label in zip(places[kept].tolist(), classes[kept].tolist(), strict=True)
+        ]

@@ -1,0 +1,180 @@
+"""The span of a context that answers a question. A long context is read in windows.
+
+transformers 5 has no such pipeline, so the answers are those of its release 4.57.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, NamedTuple
+
+import msgspec
+import numpy as np
+
+from app.errors import Invalid
+from app.inference.call import Call
+from app.inference.model import Model
+from app.models.entry import ServedModel
+from app.models.manifest import Manifest
+from app.tasks.shared import scores, spans
+from app.tasks.shared.hub_task import INTEGER, STRING, NoParameters, blaming, read_texts
+from app.tasks.shared.task import Bulk, Json, TaskPlan
+from app.tasks.shared.text_model import in_turn
+from app.tasks.shared.text_routes import record
+from app.text.alignment import Located
+from app.text.windows import Row, Template, window_starts
+from workers.ipc.tensors import Array
+
+_OUTPUTS = ("start_logits", "end_logits")
+_QUESTION = record({"question": STRING, "context": STRING})
+_ANSWER = record({"score": scores.NUMBER, "start": INTEGER, "end": INTEGER, "answer": STRING})
+_EXAMPLE = {"question": "Who eats hay?", "context": "Cats purr, and cows eat hay."}
+_USUAL_WINDOW, _USUAL_OVERLAP, _USUAL_ANSWER = 384, 128, 15
+
+Count = Annotated[int, msgspec.Meta(ge=1)]
+
+
+class Parameters(NoParameters, kw_only=True):
+    top_k: Annotated[int, msgspec.Meta(ge=1, le=100)] | None = None
+    doc_stride: Annotated[int, msgspec.Meta(ge=0)] | None = None
+    max_answer_len: Count | None = None
+    max_seq_len: Count | None = None
+    max_question_len: Count | None = None
+    handle_impossible_answer: bool | None = False
+    align_to_words: bool | None = True
+
+
+class _Windows(NamedTuple):
+    context: str
+    tokens: Located
+    # Of each row: the first of the context's tokens that it holds.
+    starts: range
+    rows: list[Row]
+    # How many tokens come before the context's in a row.
+    lead: int
+
+
+class _Planner(spans.SpanPlanner):
+    takes_pairs = True
+
+    def _plan_outputs(self) -> None:
+        super()._plan_outputs()
+        # Such a model takes the context before the question.
+        if (
+            self._tokenizer.get("padding_side") == "left"
+            or self._config.get("model_type") == "xlnet"
+        ):
+            raise self._tokenizer.refusal("padding_side")
+
+
+class QuestionAnswerer(spans.SpanTask):
+    architectures = ("ForQuestionAnswering",)
+    bulk = Bulk("rows")
+    parameters: Parameters = Parameters()
+    row_schemas = (_QUESTION, _ANSWER)
+    hub_schemas: ClassVar[tuple[Json, Json]] = (_QUESTION | {"examples": [_EXAMPLE]}, _ANSWER)
+
+    @classmethod
+    def plan(cls, folder: Path, graph: Path, manifest: Manifest) -> TaskPlan:
+        scores.need_outputs(graph, manifest, *_OUTPUTS)
+        return _Planner(folder, graph, manifest).plan()
+
+    def __init__(self, served: ServedModel) -> None:
+        super().__init__(served)
+        self._template = Template(self.text.tokenizer, pair=True)
+
+    def read(self, row: Any) -> list[str]:
+        texts = read_texts(row, ("question", "context"))
+        for name, text in zip(("question", "context"), texts, strict=True):
+            spans.check_characters(name, text)
+        return texts
+
+    async def answer(self, call: Call, model: Model, inputs: dict[int | None, Any]) -> list[Any]:
+        asked = []
+        for number, (question, context) in inputs.items():
+            with blaming(number):
+                size = len(question) + len(context)
+                asked.append(await in_turn(size, self._windows, question, context))
+        rows = [row for windows in asked for row in windows.rows]
+        outputs = iter(await self.text.run_tokens(call, model, rows, _OUTPUTS))
+        return [
+            await in_turn(len(each.context), self._best, each, [next(outputs) for _ in each.rows])
+            for each in asked
+        ]
+
+    def _windows(self, question: str, context: str) -> _Windows:
+        given, template = self.parameters, self._template
+        length = given.max_seq_len or min(self.text.max_length, _USUAL_WINDOW)
+        if length > self.text.max_length:
+            raise Invalid(f"max_seq_len is {length}, and the model takes {self.text.max_length}")
+        overlap = min(length // 2, _USUAL_OVERLAP) if given.doc_stride is None else given.doc_stride
+        words, tokens = self.text.locate(question).ids, self.text.locate(context)
+        if not words or not tokens.ids:
+            raise Invalid(f"{'context' if words else 'question'} is empty")
+        if len(words) > (given.max_question_len or len(words)):
+            raise Invalid(f"the question has {len(words)} tokens, more than max_question_len")
+        room = length - template.size - len(words)
+        if len(tokens.ids) <= room:
+            overlap = 0
+        elif room <= overlap:
+            raise Invalid(
+                f"beside a question of {len(words)} tokens, a window of {length} has no more room "
+                f"than doc_stride, {overlap}; lower that, or raise max_seq_len"
+            )
+        starts = window_starts(len(tokens.ids), room, overlap)
+        spans.check_windows(len(starts), "doc_stride")
+        rows = [template.fill(words, tokens.ids[start : start + room]) for start in starts]
+        return _Windows(
+            context, tokens, starts, rows, template.size - len(template.closing) + len(words)
+        )
+
+    def _best(self, windows: _Windows, outputs: list[list[Array]]) -> Json | list[Json]:
+        """Spans with the same text, in any window and letter case, add their scores up."""
+        found: dict[str, Json] = {}
+        no_answer, most = 1.0, self.parameters.top_k or 1
+        for first, logits in zip(windows.starts, outputs, strict=True):
+            # The first token stands for no answer, and shares the probability with the context's.
+            inside = slice(windows.lead, len(logits[0]) - len(self._template.closing))
+            null = min(1, len(self._template.opening))
+            opens, closes = (
+                scores.softmax(np.append(each[:null], each[inside])) for each in logits
+            )
+            no_answer = min(no_answer, float(opens[0] * closes[0]) * null)
+            window = range(first, first + len(opens) - null)
+            for score, start, end in self._spans(
+                opens[null:], closes[null:], windows.tokens, window
+            ):
+                text = windows.context[start:end]
+                fresh = {"score": 0.0, "start": start, "end": end, "answer": text}
+                found.setdefault(text.lower(), fresh)["score"] += score
+        answers = list(found.values())
+        if self.parameters.handle_impossible_answer:
+            answers.append({"score": no_answer, "start": 0, "end": 0, "answer": ""})
+        answers = sorted(answers, key=lambda each: -each["score"])[:most]
+        return answers[0] if len(answers) == 1 else answers
+
+    def _spans(
+        self, opens: Array, closes: Array, tokens: Located, window: range
+    ) -> Iterator[tuple[float, int, int]]:
+        """The likeliest spans of one window, in characters."""
+        given = self.parameters
+        whole_words, most = given.align_to_words is not False, given.top_k or 1
+        longest = min(given.max_answer_len or _USUAL_ANSWER, len(opens))
+        ends = np.lib.stride_tricks.sliding_window_view(np.pad(closes, (0, longest - 1)), longest)
+        products = (opens[:, None] * ends).ravel()
+        # Several may widen to the same words, so more are taken.
+        for index in np.argsort(-products, kind="stable")[: 2 * most + 10 if whole_words else most]:
+            start, further = divmod(int(index), longest)
+            first, last = window[start], window[start] + further
+            if last not in window:
+                continue
+            while (
+                whole_words
+                and first - 1 in window
+                and tokens.words[first - 1] == tokens.words[first]
+            ):
+                first -= 1
+            while (
+                whole_words and last + 1 in window and tokens.words[last + 1] == tokens.words[last]
+            ):
+                last += 1
+            yield float(products[index]), tokens.spans[first][0], tokens.spans[last][1]

@@ -1,0 +1,176 @@
+"""What the tasks that take an image have in common."""
+
+import asyncio
+import json
+import os
+import re
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+from urllib.parse import quote
+
+import msgspec
+import numpy as np
+
+from app.errors import Invalid, UserError
+from app.images.settings import FILENAME, PIXEL_VALUES, ImageSettings, read_settings
+from app.inference.call import Call
+from app.inference.model import Model
+from app.models.entry import ServedModel
+from app.models.manifest import Manifest
+from app.models.outline import outline
+from app.models.sentence_files import Settings, Unfit
+from app.protocol.multipart import from_base64
+from app.tasks.shared import scores
+from app.tasks.shared.hub_task import HubTask, blaming
+from app.tasks.shared.task import Bulk, Example, TaskPlan
+from app.tasks.shared.text_routes import record
+from workers.ipc.load_spec import PIXELS, PixelInput
+from workers.ipc.tensors import DTYPES, Array, Tensors
+from workers.ipc.traits import Finding
+
+if TYPE_CHECKING:
+    from app.images.decoding import Picture
+
+FILE_SCHEMA = {"type": "string", "format": "byte", "description": "An image file, in base64"}
+ROW_SCHEMA = record({"image": FILE_SCHEMA})
+_MASK = "pixel_mask"
+_DATA_URL = re.compile(r"data:[^,]{0,200};base64,")
+_PLACEHOLDER = "@FILE@"
+# Each may hold the largest image that is allowed.
+_MOST_THREADS = 4
+
+
+class ImageTask(HubTask):
+    """A subclass adds `result`."""
+
+    keys = ("pixel_bytes",)
+    bulk = Bulk("rows", holds="image")
+    rows_at_once = 16
+    outputs: ClassVar[tuple[str, ...]] = ("logits",)
+
+    @classmethod
+    def recognises(cls, folder: Path, manifest: Manifest) -> bool:
+        return (folder / FILENAME).is_file() and cls.has_architecture(folder)
+
+    @classmethod
+    def plan(cls, folder: Path, graph: Path, manifest: Manifest) -> TaskPlan:
+        config = Settings(folder / "config.json")
+        settings, inputs = read_settings(folder, config.get("model_type")), outline(graph).inputs
+        if {*inputs} - {_MASK} != {PIXEL_VALUES}:
+            raise Unfit(
+                f"an image gives {PIXEL_VALUES} and {_MASK}, and it takes {', '.join(inputs)}"
+            )
+        scores.need_outputs(graph, manifest, *cls.outputs)
+        plan = TaskPlan({"image": msgspec.to_builtins(settings)})
+        scores.plan_labels(plan, config)
+        way = (
+            "as floats",
+            "with pixel_bytes in model.yaml they would go as bytes, a quarter the size",
+        )
+        if manifest.pixel_bytes:
+            way = "as bytes", "pixel_bytes in model.yaml: the graph normalises them"
+            plan.pixels = PixelInput(
+                source=PIXEL_VALUES,
+                scale=settings.scale,
+                shift=settings.shift,
+                size=settings.fixed_size,
+            )
+        plan.report.append(Finding("How is an image resized?", settings.describe(), FILENAME))
+        plan.report.append(Finding("How do pixels reach the device?", *way))
+        return plan
+
+    def __init__(self, served: ServedModel) -> None:
+        from app.images.decoding import prepare_image
+
+        self._prepare, self.settings = prepare_image, ImageSettings.of(served.entry)
+        specs = {spec.name: spec for spec in served.traits.inputs}
+        self._floats, self._mask = specs.get(PIXEL_VALUES), specs.get(_MASK)
+        self._scale, self._shift = (
+            np.array(values, np.float32).reshape(3, 1, 1)
+            for values in (self.settings.scale, self.settings.shift)
+        )
+        if self._floats and (shape := self._floats.shape) is not None:
+            row = (3, *(self.settings.fixed_size or (None, None)))
+            fixed = zip(shape[1:], row, strict=False)
+            fits = len(shape) == 4 and all(a == b for a, b in fixed if isinstance(a, int))
+            if not fits or not self._floats.datatype.startswith("FP"):
+                raise UserError(
+                    f"{served.entry.name}: {PIXEL_VALUES} is {self._floats.datatype} "
+                    f"{list(shape)}, and {FILENAME} makes floats of {list(row)}"
+                )
+
+    def example(self, model: Model) -> Example:
+        body, note = json.dumps({"inputs": _PLACEHOLDER}), "Set FILE to an image."
+        path = f"models/{quote(model.name, safe='')}"
+        return Example(path, body, placeholder=_PLACEHOLDER, note=note)
+
+    def read(self, row: Any) -> str | bytes | memoryview:
+        if isinstance(row, dict) and row.keys() == {"image"}:
+            row = row["image"]
+        # As TensorFlow Serving's clients send a file, and as Hugging Face's data sets store one.
+        if isinstance(row, dict) and (row.keys() == {"b64"} or row.keys() == {"bytes", "path"}):
+            row = row.get("b64") or row.get("bytes")
+        if not isinstance(row, str | bytes | memoryview):
+            raise Invalid(
+                'an image must be its file in base64: "...", {"b64": ...} or {"image": ...}'
+            )
+        return row
+
+    async def answer(self, call: Call, model: Model, inputs: dict[int | None, Any]) -> list[Any]:
+        loop = asyncio.get_running_loop()
+        pending = [loop.run_in_executor(_threads(), self._feed, *each) for each in inputs.items()]
+        try:
+            prepared = [await each for each in pending]
+        finally:
+            for each in pending:
+                # Of several that failed, the first is reported.
+                if not each.cancel() and not each.cancelled():
+                    each.exception()
+        answers = await call.infer_all(model, [feed for _, feed in prepared], self.outputs)
+        results = []
+        for (picture, _), answer in zip(prepared, answers, strict=True):
+            outputs = [answer[name][0].astype(np.float32) for name in self.outputs]
+            for output in outputs:
+                scores.check_finite(output, model)
+            results.append(self.result(picture, *outputs))
+        return results
+
+    def result(self, picture: "Picture", *outputs: Array) -> Any:
+        raise NotImplementedError
+
+    def _feed(
+        self, number: int | None, file: str | bytes | memoryview
+    ) -> tuple["Picture", Tensors]:
+        with blaming(number):
+            picture = self._prepare(
+                _from_text(file) if isinstance(file, str) else file, self.settings
+            )
+        feed = {PIXELS: picture.pixels[None]}
+        if self._floats:
+            values = picture.pixels.transpose(2, 0, 1).astype(np.float32, order="C")
+            values *= self._scale
+            values += self._shift
+            feed = {PIXEL_VALUES: values[None].astype(DTYPES[self._floats.datatype], copy=False)}
+        if self._mask:
+            # No image is padded, so every position counts, at whatever size the export fixed.
+            sides = zip((self._mask.shape or (None,) * 3)[1:], picture.pixels.shape, strict=False)
+            shape = [fixed if isinstance(fixed, int) else side for fixed, side in sides]
+            feed[_MASK] = np.ones((1, *shape), DTYPES[self._mask.datatype])
+        return picture, feed
+
+
+@cache
+def _threads() -> ThreadPoolExecutor:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return ThreadPoolExecutor(min(cores or 1, _MOST_THREADS), "decode")
+
+
+def _from_text(text: str) -> bytes:
+    if text.startswith(("http://", "https://")):
+        raise Invalid("the server fetches no URL; send the image's bytes, or them in base64")
+    try:
+        return from_base64(text[match.end() :] if (match := _DATA_URL.match(text)) else text)
+    except ValueError:
+        raise Invalid("the image is not base64; send a file's content, and not its name") from None

@@ -1,0 +1,122 @@
+"""Labels for a whole text or pair: what text classification and reranking have in common."""
+
+from typing import Annotated, Any, ClassVar
+
+import msgspec
+import orjson
+
+from app.errors import Invalid
+from app.inference.call import Call
+from app.inference.model import Model
+from app.models.entry import ServedModel
+from app.models.tokenizer_files import TOKENIZER
+from app.protocol.exchange import Reply, Request
+from app.tasks.shared import text_fields, text_routes
+from app.tasks.shared.hub_task import STRING, HubTask, NoParameters, list_of, read_texts
+from app.tasks.shared.scores import LABEL_SCHEMA, Function, Labels
+from app.tasks.shared.task import Endpoint, Json
+from app.tasks.shared.text_model import TextModel
+from app.text.tokenizer import Text
+
+_TASKS = ("text-classification", "rerank")
+
+
+class Parameters(NoParameters, kw_only=True):
+    top_k: Annotated[int, msgspec.Meta(ge=1)] | msgspec.UnsetType | None = msgspec.UNSET
+    function_to_apply: Function | None = None
+    truncation: bool | None = True
+
+
+class SequenceTask(HubTask):
+    architectures = ("ForSequenceClassification",)
+    ingress_files = (TOKENIZER,)
+    parameters: Parameters = Parameters()
+    hub_schemas: ClassVar[tuple[Json, Json]] = (
+        STRING | {"examples": ["What a fine day for sailing."]},
+        list_of(list_of(LABEL_SCHEMA)),
+    )
+
+    def __init__(self, served: ServedModel) -> None:
+        self.text = TextModel(served)
+        outputs = [spec.name for spec in served.traits.outputs]
+        self.output = "logits" if "logits" in outputs else outputs[0]
+        self.labels = Labels(served, self.output)
+
+    def read(self, row: Any) -> Text:
+        if isinstance(row, str):
+            return row
+        if isinstance(row, list) and len(row) in (1, 2):
+            row = dict(zip(("text", "text_pair"), row, strict=False))
+        text, pair = read_texts(row, ("text",), ("text_pair",))
+        return str(text) if pair is None else (text, pair)
+
+    async def reply(self, call: Call, model: Model, inputs: Any) -> Any:
+        """The client reads a list of labels for each text, however many of either there are."""
+        rows = inputs if isinstance(inputs, list) else [inputs]
+        results = await self.predict_rows(call, model, rows)
+        return [result if isinstance(result, list) else [result] for result in results]
+
+    async def answer(self, call: Call, model: Model, inputs: dict[int | None, Any]) -> list[Any]:
+        asked, texts = self.parameters, list(inputs.values())
+        _check_size(texts)
+        groups = await self.text.from_texts(texts, asked.truncation is not False)
+        logits = await self.text.run(call, model, groups, self.output)
+        if asked.top_k is msgspec.UNSET:
+            return [best for (best,) in self.labels.ranked(logits, asked.function_to_apply, 1)]
+        return self.labels.ranked(logits, asked.function_to_apply, asked.top_k)
+
+
+def _check_size(texts: list[Text]) -> None:
+    characters = sum(len(t) if isinstance(t, str) else len(t[0]) + len(t[1]) for t in texts)
+    text_routes.check_size("inputs", len(texts), characters)
+
+
+class _TeiBody(text_fields.TextBody, kw_only=True):
+    inputs: str | list[str | list[str]]
+    raw_scores: bool | None = None
+
+
+_READER = text_fields.BodyReader(
+    _TeiBody, "/predict", {**text_fields.FOREIGN, "top_k": ((), ""), "parameters": (({},), "")}
+)
+
+
+async def tei_predict(request: Request) -> Reply:
+    """As in Text Embeddings Inference, a list of strings is one text or pair, and no batch."""
+    call = request.call
+    body = await _READER.read(request.body)
+    models = [model for model in call.inference.models() if model.entry.task in _TASKS]
+    named = [m for m in models if m.name == (body.model or "").rpartition("/")[2]] or models
+    kind = min((model.entry.task for model in named), key=_TASKS.index, default=_TASKS[0])
+    model = text_routes.choose_model(call, kind, body.model)
+    if not isinstance(task := model.task, SequenceTask):
+        raise Invalid(f"model {model.name!r} serves only its tensors; the server's log says why")
+    call.refuse_if_hopeless(model)
+    given = body.inputs
+    batch = isinstance(given, list) and all(isinstance(row, list) for row in given)
+    rows = given if isinstance(given, list) and batch else [given]
+    if not rows or any(isinstance(row, list) and len(row) not in (1, 2) for row in rows):
+        raise Invalid('inputs must be "text", ["text", "pair"], or a batch: [["text"], ["text"]]')
+    _check_size(texts := [task.read(row) for row in rows])
+    prompt = task.text.prompts.choose(body.prompt, body.prompt_name)
+    groups = await task.text.from_texts(texts, body.truncate, body.cuts_left(), prompt)
+    logits = await task.text.run(call, model, groups, task.output)
+    ranked = task.labels.ranked(logits, "none" if body.raw_scores else None, None)
+    return Reply([orjson.dumps(ranked if batch else ranked[0])])
+
+
+TEI_PREDICT = Endpoint("/predict", tei_predict)
+
+
+def tei_predict_path() -> Json:
+    request = text_routes.record(
+        {"inputs": STRING | {"examples": ["What a fine day for sailing."]}},
+        raw_scores={"type": "boolean", "default": False, "description": "Give the logits"},
+        truncate={"type": "boolean", "default": True},
+    )
+    summary = "Every label's score, as Text Embeddings Inference gives them"
+    return {
+        "/predict": text_routes.path_item(
+            "tei_predict", summary, request, list_of(LABEL_SCHEMA), STRING
+        )
+    }

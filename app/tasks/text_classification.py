@@ -1,0 +1,44 @@
+"""Labels for a text, or for a pair of texts."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from app.models.manifest import Manifest
+from app.models.tokenizer_files import TOKENIZER
+from app.tasks.shared import scores
+from app.tasks.shared.hub_task import HUB_ENDPOINT, STRING
+from app.tasks.shared.sequences import TEI_PREDICT, SequenceTask, tei_predict_path
+from app.tasks.shared.task import Bulk, Json, TaskPlan
+from app.tasks.shared.text_plan import TextPlanner
+from app.tasks.shared.text_routes import record
+
+
+class _Planner(TextPlanner):
+    kind = ("CrossEncoder", "sequence-classification", "logits")
+    takes_pairs = True
+
+    def _plan_outputs(self) -> None:
+        self._files.check_modules(["Transformer"])
+        scores.plan_labels(self._plan, self._config)
+        scores.plan_function(self._plan, self._config)
+
+
+class TextClassifier(SequenceTask):
+    endpoints = (HUB_ENDPOINT, TEI_PREDICT)
+    keys = ("max_length",)
+    bulk = Bulk("rows", holds="text")
+    row_schemas = (record({"text": STRING}, text_pair=STRING), scores.LABEL_SCHEMA)
+
+    @classmethod
+    def recognises(cls, folder: Path, manifest: Manifest) -> bool:
+        """A model with one label is taken by `rerank`, which is asked earlier."""
+        return (folder / TOKENIZER).is_file() and cls.has_architecture(folder)
+
+    @classmethod
+    def plan(cls, folder: Path, graph: Path, manifest: Manifest) -> TaskPlan:
+        scores.need_outputs(graph, manifest, "logits")
+        return _Planner(folder, graph, manifest).plan()
+
+    @classmethod
+    def openapi_paths(cls, names: Sequence[str]) -> Json:
+        return super().openapi_paths(names) | tei_predict_path()

@@ -1,0 +1,73 @@
+"""The server's own steps, against those of transformers and of tokenizers' release 0."""
+
+import json
+import random
+
+import msgspec
+import numpy as np
+import pytest
+import transformers as hf
+
+from app.images import settings
+from app.images.decoding import prepare_image
+from app.text.alignment import Aligner, Saved
+from tests.images.files import picture, saved
+
+SIZES = [(64, 48), (33, 50), (40, 40), (301, 37), (23, 170), (48, 64), (49, 48)]
+SETTINGS = [
+    {"size": 48},
+    {"size": 48, "max_size": 70, "resample": 1, "do_normalize": False, "crop_size": 55},
+    {"size": {"shortest_edge": 48}, "crop_size": {"height": 21, "width": 30}, "do_rescale": False},
+]
+_WORDS = (
+    "Merkel's São Zoë İstanbul Straße ΟΔΥΣΣΕΥΣ Москва 北京大学 東京タワー 서울특별시 नमस्ते กรุงเทพ "
+    "مَرْحَبًا שָׁלוֹם 😀 👨‍👩‍👧 ❤️ ☃man x☃y,z ½ ﬁne ＡＢＣ … ™ don't 3.14 (a) e-mail “q” — U.S.A. "
+    "[SEP] [UNK] ## soft\u00adhyphen zero\u200bwidth \ufeff ´ € 𝒜𝒜 antidisestablishment the of"
+)
+WORDS = _WORDS.split(" ")
+GAPS = [" "] * 12 + ["", "  ", "\n", "\n\n", "\t", "\u00a0", ", ", "\r\n", "\u3000", " \n "]
+
+
+@pytest.mark.parametrize("name", settings._PROCESSORS)
+def test_each_image_processor_gives_the_same_pixels(tmp_path, name):
+    compared = 0
+    for stated in ({}, *SETTINGS):
+        (tmp_path / settings.FILENAME).write_text(
+            json.dumps({"image_processor_type": f"{name}ImageProcessor", **stated})
+        )
+        ours = settings.read_settings(tmp_path, None)
+        theirs = getattr(hf, f"{name}ImageProcessorPil").from_pretrained(tmp_path)
+        for size in SIZES if stated else SIZES[:1]:
+            try:
+                expected = theirs(images=picture(*size))["pixel_values"][0]
+            except ValueError:
+                # Those for detection take no shortest edge alone, and may round a side to 0.
+                assert "Detr" in name or name == "Yolos"
+                continue
+            pixels = prepare_image(saved(picture(*size), "BMP"), ours).pixels
+            got = (pixels * np.array(ours.scale) + ours.shift).transpose(2, 0, 1)
+            np.testing.assert_allclose(got, expected, atol=1e-3, err_msg=f"{stated} {size}")
+            compared += 1
+    assert compared
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "dslim/bert-base-NER",
+        "google-bert/bert-base-uncased",
+        "FacebookAI/roberta-base",
+        "google-t5/t5-small",
+    ],
+)
+def test_tokens_are_found_where_the_library_finds_them(name):
+    library = hf.AutoTokenizer.from_pretrained(name).backend_tokenizer
+    parts = msgspec.json.decode(library.to_str(), type=Saved)
+    aligner = Aligner(parts, library.get_added_tokens_decoder(), library.id_to_token)
+    choose = random.Random(0).choice
+    for _ in range(1000):
+        text = choose(["", "", " "]) + "".join(choose(WORDS) + choose(GAPS) for _ in range(4))
+        expected = library.encode(text, add_special_tokens=False)
+        got = aligner.locate(text, expected.ids)
+        assert got.spans == expected.offsets, text
+        assert (np.diff(got.words) > 0).tolist() == (np.diff(expected.word_ids) > 0).tolist(), text

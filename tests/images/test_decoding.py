@@ -1,0 +1,56 @@
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from app.errors import Invalid, TooLarge
+from app.images.decoding import prepare_image
+from app.images.settings import ImageSettings
+from tests.images.files import on_its_side, picture, saved
+
+PLAIN = {"processor": "ViT", "resample": 2, "scale": (1, 1, 1), "shift": (0, 0, 0)}
+AS_IT_IS = ImageSettings(**PLAIN)
+IMAGE, GREY = picture(), picture().convert("L")
+
+
+@pytest.mark.parametrize(
+    ("file", "original"),
+    [
+        (on_its_side(IMAGE), IMAGE),
+        (saved(IMAGE.convert("CMYK"), "TIFF"), IMAGE),
+        (saved(Image.merge("RGBA", [*IMAGE.split(), GREY])), IMAGE),
+        (saved(IMAGE, "WEBP", lossless=True), IMAGE),
+        (saved(GREY, "GIF", save_all=True, append_images=[picture(seed=1)]), GREY),
+        (saved(Image.fromarray(np.asarray(GREY).astype(np.uint16) * 257)), GREY),
+    ],
+    ids=["rotated", "cmyk", "alpha", "webp", "animated", "16 bits"],
+)
+def test_a_file_as_it_is_saved_gives_the_plain_pixels(file, original):
+    pixels, width, height = prepare_image(file, AS_IT_IS)
+    assert (width, height) == original.size
+    assert np.array_equal(pixels, np.asarray(original.convert("RGB")))
+
+
+def png_that_claims(width, height):
+    file = saved(IMAGE)
+    header = b"IHDR" + struct.pack(">II", width, height) + file[24:29]
+    return file[:12] + header + struct.pack(">I", zlib.crc32(header)) + file[33:]
+
+
+@pytest.mark.parametrize(
+    ("file", "error", "message"),
+    [
+        (png_that_claims(8001, 8000), TooLarge, "64,000,000 pixels"),
+        (png_that_claims(90000, 90000), TooLarge, "64,000,000 pixels"),
+        (saved(IMAGE, "JPEG")[:900], Invalid, "cut short"),
+        (b"", Invalid, "is empty"),
+        (saved(IMAGE, "EPS"), Invalid, "none of JPEG, PNG"),
+        (saved(picture(1, 9000)), Invalid, "1 x 9000, too thin"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_file_that_cannot_be_used_is_explained(file, error, message):
+    with pytest.raises(error, match=message):
+        prepare_image(file, ImageSettings(shortest_edge=256, **PLAIN))

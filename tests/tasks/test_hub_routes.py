@@ -1,0 +1,257 @@
+"""The routes, limits and files of the tasks that take text or an image. tests/export has the
+comparisons with transformers.
+"""
+
+import base64
+import json
+import math
+
+import jsonschema
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+from PIL import Image
+
+from app.errors import UserError
+from tests.images.files import saved
+from tests.models.layouts import entry, write
+from tests.serving import ortserve, serving
+from tests.tasks import hub_models
+
+RED, BLUE = (saved(Image.new("RGB", (9, 7), colour)) for colour in ("red", "blue"))
+RED_64 = base64.b64encode(RED).decode()
+IS_RED = {"label": "red", "score": pytest.approx(1 / (1 + 2 * math.exp(-2)), abs=1e-6)}
+ADAM = {"entity_group": "PER", "score": 1.0, "word": "adam", "start": 4, "end": 8}
+
+
+def sigmoid(logit):
+    return pytest.approx(1 / (1 + math.exp(-logit)), abs=1e-6)
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root = tmp_path_factory.mktemp("tasks")
+    hub_models.counter(root / "mood", "sad", "glad", good=[0, 1], bad=[1, 0])
+    hub_models.counter(root / "misfit", "a", "b", "c", good=[0, 1])
+    hub_models.counter(root / "ranker", "fit", good=[1], bad=[-1])
+    hub_models.names(root / "names")
+    hub_models.reader(root / "reader")
+    hub_models.decoder(root / "vectors")
+    hub_models.colours(root / "floats")
+    hub_models.colours(root / "bytes", "pixel_bytes: true")
+    write(root / "uploads", {"pipeline.py": hub_models.UPLOADS})
+    return root
+
+
+@pytest.fixture(scope="module")
+def server(root):
+    with serving(root, "--deadline-ms", 150_000) as server:
+        yield server
+
+
+def post(server, path, body=None, **options):
+    response = server.http.post(path, json=body, **options)
+    assert response.status_code == 200, response.text
+    return response.json()
+
+
+def predict(server, name, rows, **more):
+    return post(server, f"/v1/models/{name}:predict", {"instances": rows, **more})["predictions"]
+
+
+def test_a_row_may_be_a_text_an_object_or_still_tensors(server):
+    rows = ["good good", {"text": "bad", "text_pair": "bad bad"}]
+    best = [{"label": "glad", "score": sigmoid(2)}, {"label": "sad", "score": sigmoid(3)}]
+    assert predict(server, "mood", rows) == best
+    assert post(server, "/models/mood", {"inputs": rows}) == [[each] for each in best]
+    raw = {"top_k": 1, "function_to_apply": "none"}
+    assert predict(server, "mood", rows[:1], parameters=raw) == [[{"label": "glad", "score": 2}]]
+    assert predict(server, "mood", [{"input_ids": [4, 5, 5], "attention_mask": [1] * 3}]) == [
+        [2, 1]
+    ]
+    plain = {"content": "good good", "headers": {"Content-Type": "text/plain"}}
+    assert post(server, "/models/mood", **plain) == [best[:1]]
+
+
+def test_spans_point_into_the_text_as_it_was_sent(server):
+    simple = {"aggregation_strategy": "simple"}
+    assert predict(server, "names", ["😀é \nADAM met", " "], parameters=simple) == [[ADAM], []]
+    long = "met " * 40 + "Adam"
+    assert predict(server, "names", [long], parameters=simple) == [[]]
+    far = predict(server, "names", [long], parameters=simple | {"stride": 3})
+    assert far == [[ADAM | {"start": 160, "end": 164}]]
+    (answer,) = predict(server, "reader", [{"question": "Who?", "context": long}])
+    assert answer == {"score": pytest.approx(1), "start": 160, "end": 164, "answer": "Adam"}
+
+
+@pytest.mark.parametrize("name", ["floats", "bytes"])
+def test_an_image_may_come_in_any_way(server, name):
+    kinds = ("image/png", "application/x-www-form-urlencoded", "application/json")
+    for headers in ({}, *({"Content-Type": kind} for kind in kinds)):
+        assert post(server, f"/models/{name}", content=RED, headers=headers)[0] == IS_RED
+    assert post(server, f"/models/{name}", files={"file": RED}, data={"top_k": "1"}) == [IS_RED]
+    rows = [RED_64, {"b64": RED_64}, {"image": RED_64}, f"data:image/png;base64,{RED_64}"] * 5
+    assert predict(server, name, rows, parameters={"top_k": 1}) == [[IS_RED]] * 20
+
+
+def test_an_image_model_keeps_its_tensors_unless_told_to_take_bytes(server):
+    ones = np.ones((1, 3, 2, 5), np.float32)
+    assert server.infer("floats", pixel_values=ones)["logits"].tolist() == [[1, 1, 1]]
+    assert predict(server, "floats", ones.tolist()) == [[1, 1, 1]]
+    black = np.zeros((1, 4, 4, 3), np.uint8)
+    assert server.infer("bytes", pixels=black)["logits"].tolist() == [[-1, -1, -1]]
+
+
+def test_a_model_that_does_not_suit_its_task_keeps_its_tensors(server, tmp_path):
+    assert "config.json has 3 labels, and the output 'logits' has 2" in server.log()
+    assert predict(server, "misfit", [{"input_ids": [4], "attention_mask": [1]}]) == [[0, 1]]
+    for settings in (
+        {"image_processor_type": "OwnImageProcessor"},
+        {"do_resize": "yes"},
+        {"size": 0},
+    ):
+        found = entry(hub_models.colours(tmp_path / "recognised", **settings))
+        assert found.task == "tensors" and "only its tensors" in found.warnings[0]
+        with pytest.raises(UserError, match=r"Own|do_resize must be|sets size"):
+            entry(hub_models.colours(tmp_path / "stated", "task: image-classification", **settings))
+
+
+@pytest.mark.parametrize(
+    ("name", "body", "status", "message"),
+    [
+        ("mood", {"text": "good"}, 400, "inputs is missing"),
+        ("mood", {"inputs": 3}, 400, "inputs: Expected"),
+        ("mood", {"inputs": ["good", {"txet": "a"}]}, 400, "input 1: 'txet' is no field"),
+        ("mood", {"inputs": "a", "parameters": {"top_k": 0}}, 400, "parameters.top_k"),
+        ("mood", {"inputs": "a", "return_all_scores": True}, 400, "'return_all_scores' is not"),
+        ("mood", {"inputs": "a " * 20, "parameters": {"truncation": False}}, 400, "22 tokens"),
+        ("mood", {"inputs": ["a"] * 2049}, 400, "may have 2048"),
+        ("names", {"inputs": "a", "parameters": {"stride": 14}}, 400, "below the 14 tokens"),
+        ("names", {"inputs": "a " * 2000, "parameters": {"stride": 13}}, 413, "lower stride"),
+        ("names", {"inputs": "a" * 1_000_001}, 413, "limit is 1000000"),
+        ("reader", {"inputs": {"question": "Who?"}}, 400, "context is missing"),
+        ("reader", {"inputs": {"question": "Who?", "context": " "}}, 400, "context is empty"),
+        ("reader", {"inputs": {"question": "? " * 9, "context": "a " * 9}}, 400, "doc_stride"),
+        ("bytes", {"inputs": "cat.jpg"}, 400, "not base64"),
+        ("bytes", {"inputs": "https://example.invalid/cat.jpg"}, 400, "fetches no URL"),
+        ("bytes", {"inputs": [RED_64, "AAAA", "AAAA"]}, 400, "input 1: the image file is none of"),
+        ("misfit", {"inputs": "good"}, 400, "/v1/models/misfit:predict"),
+        ("absent", {"inputs": "good"}, 404, "absent"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_wrong_request_is_explained(server, name, body, status, message):
+    response = server.http.post(f"/models/{name}", json=body)
+    assert (response.status_code, message in response.json()["error"]) == (status, True), (
+        response.text
+    )
+
+
+def test_the_routes_of_text_embeddings_inference_and_cohere(server):
+    vectors = post(server, "/embed", {"inputs": ["good bad", "good", "bad " * 3]})
+    np.testing.assert_allclose(vectors, [[0.6, 0.8], [1, 0], [0, 1]], atol=1e-6)
+    ranks = post(server, "/rerank", {"query": "?", "texts": ["bad", "good"], "return_text": True})
+    assert ranks == [
+        {"index": 1, "score": sigmoid(1), "text": "good"},
+        {"index": 0, "score": sigmoid(-1), "text": "bad"},
+    ]
+    pair = [{"label": "glad", "score": 2}, {"label": "sad", "score": 0}]
+    asked = {"model": "mood", "raw_scores": True}
+    assert post(server, "/predict", asked | {"inputs": ["good", "good"]}) == pair
+    assert (
+        post(server, "/predict", asked | {"inputs": [["good good"], ["good", "good"]]})
+        == [pair] * 2
+    )
+    body = {"model": "ranker", "query": "?", "documents": ["bad", "good"], "return_documents": None}
+    assert post(server, "/v2/rerank", body)["results"][0] == {
+        "index": 1,
+        "relevance_score": sigmoid(1),
+    }
+
+
+def test_a_pipeline_takes_a_form(server):
+    path = "/v1/models/uploads:predict"
+    files = [("file_in", b"\0\xff"), ("more", b"["), ("more", b"b")]
+    reply = post(server, path, files=files, data={"note": "12", "top": "3"})
+    assert reply == {"predictions": [["00ff", ["5b", "62"], "12", 3]]}
+    assert post(server, path, files={"file": b"a"}, data={"top": ""})["predictions"] == [
+        ["61", [], "", 1]
+    ]
+    for fields, message in [
+        ({"top": "x"}, "top"),
+        ({"tpo": "1"}, "tpo"),
+        ({"top": ["1", "2"]}, "twice"),
+    ]:
+        response = server.http.post(path, files={"file_in": b"a"}, data=fields)
+        assert response.status_code == 400 and message in response.text
+
+
+def test_openapi_types_each_models_request_and_reply(server):
+    paths = server.http.get("/openapi.json").json()["paths"]
+    for name in ("mood", "ranker", "names", "reader", "vectors", "bytes"):
+        operation = paths[f"/models/{name}"]["post"]
+        request = operation["requestBody"]["content"]["application/json"]["schema"]
+        body = {"inputs": request["properties"]["inputs"].get("examples", [RED_64])[0]}
+        jsonschema.validate(body, request)
+        reply = operation["responses"]["200"]["content"]["application/json"]["schema"]
+        answer = post(server, f"/models/{name}", body)
+        assert answer and "anyOf" not in str(operation)
+        jsonschema.validate(answer, reply)
+    names = [
+        operation["operationId"]
+        for item in paths.values()
+        for operation in item.values()
+        if "operationId" in operation
+    ]
+    assert len(names) == len(set(names))
+
+
+def run_predict(server, name, source, output, *more):
+    result = ortserve(
+        "predict", name, "--url", server.url, "--input", source, "--output", output, *more
+    )
+    assert result.returncode == 0, result.stderr
+    return [json.loads(line) for line in output.read_text().splitlines()]
+
+
+def test_predict_reads_a_column_of_text(server, tmp_path):
+    write(tmp_path, {"in.csv": "id,review\n7,good\n8,bad bad\n"})
+    rows = run_predict(server, "mood", tmp_path / "in.csv", tmp_path / "out.jsonl", "--keep", "id")
+    assert [(row["label"], row["score"]) for row in rows] == [
+        ("glad", sigmoid(1)),
+        ("sad", sigmoid(2)),
+    ]
+    given = ("--input", tmp_path / "in.csv", "--output", tmp_path / "b.jsonl", "--url", server.url)
+    assert (
+        "'top' is not supported"
+        in ortserve("predict", "mood", *given, "--parameters", '{"top": 1}').stderr
+    )
+
+
+def test_predict_reads_a_folder_of_images_and_still_arrays(server, root, tmp_path):
+    files = {"b/ä 1.PNG": BLUE, "a.png": RED, "c.jpg": b"text", "._a.png": b"", "notes.txt": ""}
+    folder = write(tmp_path / "photos", files)
+    flags = ("--on-error", "record", "--parameters", '{"top_k": 1}')
+    rows = run_predict(server, "bytes", folder, tmp_path / "out.jsonl", *flags)
+    assert [row["path"] for row in rows] == ["a.png", "b/ä 1.PNG", "c.jpg"]
+    assert rows[0]["prediction"] == [IS_RED] and rows[1]["prediction"][0]["label"] == "blue"
+    assert "none of JPEG" in rows[2]["error"]
+
+    local = (
+        "--input",
+        folder,
+        "--output",
+        folder / "out.parquet",
+        "--device",
+        "cpu",
+        "--workers",
+        1,
+    )
+    assert ortserve("predict", root / "floats", *local, *flags).returncode == 0
+    assert pq.read_table(folder / "out.parquet")["prediction"][0].as_py() == [IS_RED]
+
+    np.save(tmp_path / "in.npy", np.ones((2, 3, 4, 4), np.float32))
+    assert (
+        run_predict(server, "floats", tmp_path / "in.npy", tmp_path / "c.jsonl")
+        == [{"logits": [1] * 3}] * 2
+    )
