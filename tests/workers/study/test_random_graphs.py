@@ -3,6 +3,7 @@
 import pytest
 
 from tests.workers.study.random_graphs.checks import cases
+from tests.workers.study.random_graphs.mutants import Hunt
 
 
 @pytest.mark.parametrize(
@@ -15,3 +16,10 @@ def test_no_random_graph_gives_a_wrong_answer(tmp_path, first, count, settings):
     assert not {seed: outcome.fault for seed, outcome in outcomes.items() if outcome.fault}
     assert sum(outcome.merged for outcome in outcomes.values()) > count / 2
     assert sum(outcome.padded for outcome in outcomes.values()) > count / 6
+
+
+def test_the_graphs_show_up_rules_that_are_too_lenient(tmp_path):
+    hunt = Hunt()
+    for case in cases(0, 40, tmp_path):
+        hunt.check(case)
+    assert len({mutant[0] for mutant in hunt.found if isinstance(mutant, tuple)}) >= 5

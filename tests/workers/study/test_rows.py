@@ -182,3 +182,10 @@ def test_a_cautious_declaration_is_told_how_to_allow_merging(tmp_path):
 def test_a_declaration_that_agrees_gives_no_warning(tmp_path):
     model = loaded(tmp_path, INDEPENDENT["softmax"], declared=Declared(independent_rows=True))
     assert not any(line.warning for line in model.traits.report)
+
+
+@pytest.mark.parametrize("trains", [0, 1])
+def test_dropout_merges_unless_it_drops(tmp_path, trains):
+    text = x_to_y("y = Dropout(x, rate, on)", f"float rate = {{0.5}}, bool on = {{{trains}}}")
+    line = loaded(tmp_path, text).finding("rows independent")
+    assert (line.answer, "at random" in line.reason) == (("no", True) if trains else ("yes", False))

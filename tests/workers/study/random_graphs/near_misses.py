@@ -2,12 +2,14 @@
 
 import numpy as np
 
-from tests.workers.study.random_graphs.builder import WIDTH
+from tests.workers.study.random_graphs.builder import FLOAT, WIDTH
 
 
 def hidden_by_zero(g, x):
     """Zero hides a padded position only if that is finite."""
     image = g.op(g.pick("Log", "Log", "Reciprocal", "Sqrt", "Cos"), g.op("Abs", x))
+    if g.order == (0, 1, 2) and g.chance(0.5):
+        return g.combined(x, g.op("MatMul", g.op("Unsqueeze", g.cast("mask"), [1]), image))
     hidden = g.op("Mul", image, g.mask())
     return g.combined(x, g.op("ReduceSum", hidden, [g.order.index(1)]))
 
@@ -40,7 +42,11 @@ def whole_row(g, x):
 
 def one_row_only(g, x):
     """What runs on a single row, or at some lengths."""
-    match g.pick("joined", "expanded", "filled"):
+    match g.pick("joined", "expanded", "branch", "filled"):
+        case "branch":
+            sides = [g.body([], lambda f=f: [(g.op(f, x), FLOAT)]) for f in ("Neg", "Abs")]
+            first = g.op("Greater", g.op("Gather", "ids", 0, axis=1), 5)
+            return g.op("If", first, then_branch=sides[0], else_branch=sides[1])
         case "joined":
             first = g.op("Gather", x, 0, axis=1)
             return g.last(g.op("Concat", first, g.pick(first, g.weights(1, WIDTH)), axis=1))
