@@ -27,7 +27,7 @@ def main():
             else:
                 outcome = case.check(rehearse_gpu=options.gpu, proof_only=options.proof_only)
             totals.update(merged=outcome.merged, padded=outcome.padded, wrong=bool(outcome.fault))
-            totals["excused for a maximum of NaN"] += outcome.undefined
+            totals["excused for a tie or NaN"] += outcome.undefined
             if outcome.fault:
                 print(f"seed {case.seed}: {outcome.fault}", flush=True)
     print(f"{options.count} graphs: " + ", ".join(f"{n:d} {word}" for word, n in totals.items()))

@@ -30,7 +30,7 @@ class Outcome:
     padded: bool
     # How an answer was wrong, if one was.
     fault: str | None
-    # A difference was put down to the request's own NaN.
+    # A difference was put down to the request's own NaN, or to a tie within rounding.
     undefined: bool
 
 
@@ -42,7 +42,7 @@ class Case:
         model = random_model(seed)
         onnx.save(model, self.path)
         session = _attempt(_session, self.path)
-        self._undefined = False
+        self._undefined = self._pads = False
         self._counts_tokens = any(node.op_type == "CumSum" for node in model.graph.node)
         self.wanted = [model.graph.output[0].name]
         self.requests = random_requests(seed, [value.name for value in model.graph.input])
@@ -73,6 +73,7 @@ class Case:
             runner, traits, _ = loading.load(load_spec, None, CPU)
         entry = ModelEntry(name="m", folder="", load_spec=load_spec)
         served = ServedModel(load_id=1, entry=entry, traits=traits, signature=None)
+        self._pads = bool(traits.padding)
         with contextlib.closing(runner):
             fault = next(filter(None, self._faults(runner, served)), None)
         return Outcome(traits.independent_rows, bool(traits.padding), fault, self._undefined)
@@ -137,20 +138,35 @@ class Case:
             fault = None
         else:
             close = np.isclose(answer, expected, rtol=2e-3, atol=2e-3, equal_nan=True)
-            if close.all() or self._orders_nan(index):
+            if close.all() or self._has_no_order(index):
                 return None
             fault = f"gives {answer[~close][:3]}, not {expected[~close][:3]}"
         return fault and f"request {index}, {how}, {fault}"
 
-    def _orders_nan(self, index):
-        """Whether the lone run asks which is larger of NaN and a number, which has no answer."""
+    def _has_no_order(self, index):
+        """Whether the lone run takes the largest of values that hold NaN, or that tie."""
         model = onnx.load(self.path)
-        ordering = [node for node in model.graph.node if node.op_type in _ORDERING]
-        names = list({node.input[0] for node in ordering})
-        model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, names))
+        nodes = [node for node in model.graph.node if node.op_type in _ORDERING]
+        names = [node.input[0] for node in nodes]
+        model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, set(names)))
         operands = names and _session(model.SerializeToString()).run(names, self.requests[index])
-        self._undefined |= (found := any(np.isnan(operand).any() for operand in operands))
+        # A tie with padding is the proof's to foresee, so none is excused in a model that pads.
+        found = any(
+            np.isnan(operand).any() or (not self._pads and _ties(node, operand))
+            for node, operand in zip(nodes, operands, strict=True)
+        )
+        self._undefined |= found
         return found
+
+
+def _ties(node, scores):
+    """Equal tokens have equal scores, between which rounding chooses."""
+    if node.op_type != "ArgMax":
+        return False
+    axis = next(attribute.i for attribute in node.attribute if attribute.name == "axis")
+    best = scores.max(axis, keepdims=True)
+    rounded = np.isfinite(best) & (best != np.round(best))
+    return bool(((np.isclose(scores, best, rtol=1e-6, atol=0) & rounded).sum(axis) > 1).any())
 
 
 def _session(model):

@@ -111,7 +111,6 @@ def lookup(g, x):
 def own_row(g, x):
     """`x[arange(rows), index]`, as each exporter writes it, and near misses."""
     rows, length = g.along(g.count(x, 0), 0, 2), g.size(x, 1)
-    # Equal tokens tie, and a sum's rounding would choose between them.
     best = g.op("ArgMax", g.op("ReduceMax", g.masked(x, -np.inf), [2], keepdims=0), axis=1)
     count = g.op("ReduceSum", "mask", [1])
     index = g.pick(
