@@ -1,11 +1,12 @@
 """What one model's batches cost on one worker: the warm-up curve, corrected by real batches.
 
-typical  = curve(shape) x the worker's present speed x a correction for that shape
-cautious = typical x margin, where the margin is a high quantile of recent errors
+typical        = curve(shape) x the worker's present speed x a correction for that shape
+upper estimate = typical x margin, where the margin is a high quantile of recent errors
 """
 
 from collections import deque
 from collections.abc import Iterable
+from functools import lru_cache
 
 from app.scheduling.curve import SHORTEST, Curve
 
@@ -25,6 +26,7 @@ def length_class(length: int, halvings: int = 1) -> int:
     return (((length - 1) >> shift) + 1) << shift
 
 
+@lru_cache(4096)
 def _cell(rows: int, length: int) -> tuple[int, int]:
     """Four classes of rows to each doubling: fine enough to learn the steps of a GPU's buckets."""
     if rows > 8:

@@ -6,6 +6,7 @@ units, which is exact for `launch + a x units + b x units x length`, attention's
 
 from bisect import bisect_left
 from collections.abc import Iterable
+from functools import lru_cache
 
 # Keeps ratios finite where a clock was too coarse to see a batch.
 SHORTEST = 1e-7
@@ -22,9 +23,11 @@ class Curve:
             line = self._points.setdefault(length or 1, {})
             units = (rows or 1) * (length or 1)
             line[units] = max(SHORTEST, min(seconds, line.get(units, seconds)))
+        # Every decision asks, and a lone request waits for the answer.
+        self.seconds = lru_cache(1024)(self._seconds)
         self._fit()
 
-    def seconds(self, rows: int, length: int) -> float:
+    def _seconds(self, rows: int, length: int) -> float:
         lengths, units = self._lengths, rows * length
         above = bisect_left(lengths, length)
         if above == len(lengths):
@@ -58,6 +61,7 @@ class Curve:
         return times[below] + slopes[below] * (units - sizes[below])
 
     def _fit(self) -> None:
+        self.seconds.cache_clear()
         self._lengths = sorted(self._points)
         lines = [_rising(self._points[length]) for length in self._lengths]
         self._fewest = min(line[0][0] for line in lines)

@@ -57,6 +57,7 @@ class Template:
         # Every request asks these, and a small batch takes a GPU less than Python takes to answer.
         self.shape = lru_cache(_REMEMBERED)(self._shape)
         self.size = lru_cache(_REMEMBERED)(self._size)
+        self.width = lru_cache(_REMEMBERED)(self._width)
         self.place = lru_cache(_REMEMBERED)(self._place)
 
     def _shape(self, rows: int, length: int) -> Shape:
@@ -65,7 +66,7 @@ class Template:
     def _size(self, rows: int, length: int) -> int:
         return math.prod(self._shape(rows, length)) * self.dtype.itemsize
 
-    def width(self, length: int) -> int:
+    def _width(self, length: int) -> int:
         """The bytes that stay together when a row is padded: from the length axis on."""
         if LENGTH not in self.dimensions:
             return self.size(1, 1)
