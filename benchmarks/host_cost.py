@@ -7,12 +7,14 @@ model costs the host nothing.
 
 import argparse
 import contextlib
+import ctypes
 import json
 import os
 import re
 import statistics
 import subprocess
 import tempfile
+import time
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
@@ -91,9 +93,10 @@ def cpu_by_role(pid):
     for process in (parent, *parent.children(recursive=True)):
         module = process.cmdline()[-1]
         role = {"workers": "worker", "app.http": "ingress"}.get(module, "scheduler")
-        for thread in process.threads():
-            with open(f"/proc/{process.pid}/task/{thread.id}/schedstat") as figures:
-                spent[role] += int(figures.read().split()[0]) / 1e9
+        clock = ctypes.c_int()
+        if error := ctypes.CDLL(None).clock_getcpuclockid(process.pid, ctypes.byref(clock)):
+            raise OSError(error, os.strerror(error))
+        spent[role] += time.clock_gettime(clock.value)
     return spent
 
 
