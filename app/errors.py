@@ -87,7 +87,7 @@ class Cancelled(Invalid):
     pass
 
 
-class Unknown(Failed):
+class Unknown(Invalid):
     pass
 
 

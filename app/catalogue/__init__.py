@@ -22,6 +22,8 @@ from app.models.folder import Precision
 from app.models.manifest import FILENAME, Manifest, read_manifest
 from app.models.stamps import FilesChanged
 from app.models.tokenizer_files import TOKENIZER
+from app.tasks import all_tasks
+from app.tasks.shared.configured import ConfiguredTask
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,11 @@ class Catalogue:
             entries = [replace(e, files=stamp_files(e)) for e in self._read(name, config)]
         if len(entries) != len(before) or not all(map(_read_alike, entries, before)):
             raise FilesChanged(name)
-        return entries
+        return list(map(self._completed, entries))
+
+    def _completed(self, entry: ModelEntry) -> ModelEntry:
+        task = all_tasks()[entry.task]
+        return task.complete(entry, self.read) if issubclass(task, ConfiguredTask) else entry
 
     def _read(self, name: str, config: str | None) -> list[ModelEntry]:
         source = self._find(name)

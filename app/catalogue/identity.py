@@ -43,7 +43,9 @@ def stamp_files(entry: ModelEntry) -> Files:
     folder = Path(entry.folder)
     worker: list[Path] = []
     ingress: list[Path] = []
-    if entry.load_spec is None:
+    if entry.load_spec is None and entry.triton:
+        ingress = _code_of_version(folder)
+    elif entry.load_spec is None:
         ingress = [folder / FILENAME, *code_files(folder)]
     else:
         worker = [path for graph in _graphs(entry).values() for path in _with_weights(graph)]
@@ -123,6 +125,8 @@ def _with_weights(graph: Path) -> list[Path]:
 def _by_role(entry: ModelEntry) -> dict[str, Path]:
     """A graph may be renamed, but it matters which file is which."""
     folder = Path(entry.folder)
+    if entry.load_spec is None and entry.triton:
+        return {str(path.relative_to(folder.parent)): path for path in _first(entry)}
     if entry.load_spec is None:
         return {str(path.relative_to(folder)): path for path in _of_pipeline(folder)}
     files = {}
@@ -140,6 +144,8 @@ def _by_role(entry: ModelEntry) -> dict[str, Path]:
 
 def _first(entry: ModelEntry) -> set[Path]:
     folder = Path(entry.folder)
+    if entry.load_spec is None and entry.triton:
+        return {*_code_of_version(folder), *matching(folder.parent, ["config.pbtxt"])}
     if entry.load_spec is None:
         return _of_pipeline(folder) - {folder / "chat_template.jinja"}
     files = _with_weights(Path(entry.load_spec.path))
@@ -150,6 +156,10 @@ def _first(entry: ModelEntry) -> set[Path]:
 def _nearest(entry: ModelEntry, name: str) -> list[Path]:
     above = _graphs(entry)["graph"].absolute().parents
     return [folder / name for folder in above if (folder / name).is_file()][:1]
+
+
+def _code_of_version(folder: Path) -> list[Path]:
+    return [*code_files(folder), *matching(folder.parent, ["*.py"])]
 
 
 def _of_pipeline(folder: Path) -> set[Path]:

@@ -16,6 +16,7 @@ from app.models.folder import Precision
 from app.models.labels import read_labels
 from app.models.manifest import FILENAME, Manifest, read_manifest
 from app.models.triton_config import Config
+from app.models.triton_entry import PYTHON_FILE, configured_entry
 
 _VERSION = re.compile(r"0|[1-9][0-9]{0,17}")
 _DEFAULT_FILE = "model.onnx"
@@ -24,7 +25,8 @@ _DEFAULT_FILE = "model.onnx"
 def is_triton_model(folder: Path) -> bool:
     if (folder / triton_config.FILENAME).exists():
         return True
-    return any(visible(folder / version, "*.onnx") for version in versions_on_disk(folder))
+    versions = (folder / version for version in versions_on_disk(folder))
+    return any(visible(path, "*.onnx") or (path / PYTHON_FILE).is_file() for path in versions)
 
 
 def versions_on_disk(folder: Path) -> list[str]:
@@ -48,6 +50,9 @@ def read_versions(
     config, where = triton_config.read_config(folder, override)
     manifest = _read_manifest(folder)
     versions = select_versions(folder, config)
+    # Git keeps no empty folder, and an ensemble's version holds nothing.
+    if not versions_on_disk(folder) and triton_config.backend(config) == "ensemble":
+        versions = ["1"]
     if not versions:
         if present := versions_on_disk(folder):
             raise UserError(f"{where}: version_policy selects none of {', '.join(present)}")
@@ -60,11 +65,16 @@ def read_versions(
     warnings = (*triton_config.ignored(config), *_skipped_versions(folder, config))
     entries = []
     for version in versions:
-        model = _model_file(folder / version, config, manifest, where)
-        beside = model.parent if (model.parent / "tokenizer.json").exists() else folder
-        entry = _configure(
-            read_model(name, model, folder, manifest, precision, beside), config, where
-        )
+        if triton_config.backend(config) == triton_config.BACKEND:
+            model = _model_file(folder / version, config, manifest, where)
+            beside = model.parent if (model.parent / "tokenizer.json").exists() else folder
+            entry = _configure(
+                read_model(name, model, folder, manifest, precision, beside), config, where
+            )
+        elif unused := manifest.model_fields_set - {"format", "name", "traffic"}:
+            raise UserError(f"{folder / FILENAME}: {min(unused)} applies only to ONNX models")
+        else:
+            entry = configured_entry(name, folder / version, config, where)
         # What holds for every version is said once.
         said = entry.warnings + (warnings if version == versions[-1] else ())
         entries.append(replace(entry, version=version, labels=labels | entry.labels, warnings=said))

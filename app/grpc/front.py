@@ -25,12 +25,12 @@ LONGEST_UPLOAD_SECONDS = 600.0
 _CODES: list[tuple[type[RequestError], StatusCode]] = [
     (errors.AlreadyExists, StatusCode.ALREADY_EXISTS),
     (errors.Cancelled, StatusCode.CANCELLED),
+    (errors.Unknown, StatusCode.UNKNOWN),
     (errors.Invalid, StatusCode.INVALID_ARGUMENT),
     (errors.Unauthorized, StatusCode.UNAUTHENTICATED),
     (errors.NotFound, StatusCode.NOT_FOUND),
     (errors.TooLarge, StatusCode.RESOURCE_EXHAUSTED),
     (errors.Unimplemented, StatusCode.UNIMPLEMENTED),
-    (errors.Unknown, StatusCode.UNKNOWN),
     (errors.Forbidden, StatusCode.UNAVAILABLE),
     (errors.Refused, StatusCode.UNAVAILABLE),
     (errors.Unavailable, StatusCode.UNAVAILABLE),

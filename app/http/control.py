@@ -155,7 +155,7 @@ async def model_metadata(request: Request, model: Named, inference: Served) -> R
         {
             "name": model.name,
             "versions": sorted(versions, key=lambda version: (len(version), version)),
-            "platform": "python" if model.entry.load_spec is None else "onnxruntime_onnx",
+            "platform": model.signature.config["platform"] or "python",
             "inputs": [_tensor_metadata(port) for port in model.signature.inputs.values()],
             "outputs": [_tensor_metadata(port) for port in model.signature.outputs.values()],
             "properties": await asyncio.to_thread(properties, model),

@@ -93,6 +93,8 @@ async def _serve(boot: IngressBoot) -> None:
     done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     for task in done:
         task.result()
+    if inference.draining.is_set():
+        await asyncio.gather(*(model.task.close() for model in inference.models()))
     front.close()
     _leave()
 

@@ -149,6 +149,7 @@ class Inference:
                 log.exception("preparing a model failed")
             self.pipe.send(messages.Switched(str(error) or type(error).__name__))
             return
+        retired = set(self._models) - set(models)
         self._models = sorted(models, key=lambda model: (model.name, int(model.version)))
         self._by_name = {
             (model.name, version): model
@@ -160,6 +161,7 @@ class Inference:
         while earlier := earlier & self._calls:
             await asyncio.sleep(0.01)
         self.pipe.send(messages.Switched())
+        await asyncio.gather(*(model.task.close() for model in retired))
 
     def _prepared(self, served: list[ServedModel]) -> list[Model]:
         known = {model.load_id: model for model in self._models}

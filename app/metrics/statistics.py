@@ -13,7 +13,7 @@ def describe(moment: Moment, name: str, version: str) -> dict[str, Any]:
             {
                 "name": e.name,
                 "version": e.version,
-                **_counts(moment.ledger.model(e.name, e.version)),
+                **_counts(moment.ledger.model(e.name, e.version), e.load_spec is not None),
             }
             for e in entries
             if name in ("", e.name) and version in ("", e.version)
@@ -25,7 +25,7 @@ def _duration(count: int, seconds: float = 0.0) -> dict[str, int]:
     return {"count": count, "ns": round(seconds * 1e9)}
 
 
-def _counts(model: ModelLedger) -> dict[str, Any]:
+def _counts(model: ModelLedger, on_workers: bool) -> dict[str, Any]:
     answered = model.outcomes["ok"]
     # As on Triton, a request that fails validation is counted nowhere.
     failed = model.outcomes.total() - answered - model.outcomes["invalid"]
@@ -39,7 +39,7 @@ def _counts(model: ModelLedger) -> dict[str, Any]:
     return {
         "last_inference": round(model.last_request * 1e3),
         "inference_count": model.rows,
-        "execution_count": model.batch_rows.count(),
+        "execution_count": model.batch_rows.count() if on_workers else answered,
         "inference_stats": {
             **{name: _duration(answered, model.seconds[s].sum) for name, s in stages.items()},
             "fail": _duration(failed, model.failed_seconds),

@@ -28,6 +28,8 @@ class Port(Struct, frozen=True, kw_only=True):
     # What the graph sees instead, batch dimension included, where the two differ.
     graph_shape: tuple[int, ...] | None = None
     optional: bool = False
+    # Its BYTES need not be text.
+    any_bytes: bool = False
     labels: tuple[str, ...] = ()
     classes: tuple[int | str, ...] | None = None
 
@@ -60,7 +62,7 @@ class ModelEntry(Struct, frozen=True, kw_only=True):
     task_stated: bool = False
     # Where the files beside the model are: tokenizer, pipeline.py and the like.
     folder: str
-    # None for a pipeline, which no worker loads.
+    # None for a pipeline, a Python model or an ensemble, which no worker loads.
     load_spec: LoadSpec | None
     files: Files = field(default_factory=Files)
     # The pipeline that a folder's own model belongs to. Such a model is named "pipeline/stem",
@@ -75,7 +77,9 @@ class ModelEntry(Struct, frozen=True, kw_only=True):
     task_report: tuple[Finding, ...] = ()
     # By output name.
     labels: dict[str, LabelFile] = {}
-    # The tensors that a pipeline's model.yaml declares.
+    # The models that an ensemble's steps name.
+    needs: tuple[str, ...] = ()
+    # Where there is no graph: the tensors that model.yaml or config.pbtxt declares.
     inputs: tuple[Port, ...] = ()
     outputs: tuple[Port, ...] = ()
     # Its config.pbtxt as JSON, defaults filled in. None outside a Triton repository.

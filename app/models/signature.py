@@ -12,6 +12,7 @@ from app.models import triton_ports
 from app.models.entry import ModelEntry, Port, Signature
 from app.models.labels import labels_for
 from app.models.triton_config import BACKEND, PLATFORM, Config, is_complete
+from app.models.triton_entry import PYTHON_FILE
 from app.models.triton_schema import CONFIG_TYPES, as_json, new_config
 from workers.ipc.traits import ModelTraits, TensorSpec
 
@@ -33,7 +34,8 @@ def _signature(entry: ModelEntry, traits: ModelTraits) -> Signature:
     whole = tuple(spec.name for spec in specs if spec.name in traits.whole_outputs)
     limit = 0
     if entry.load_spec is None:
-        inputs, outputs, batched = list(entry.inputs), list(entry.outputs), False
+        limit = entry.triton["max_batch_size"] if entry.triton else 0
+        inputs, outputs, batched = list(entry.inputs), list(entry.outputs), limit > 0
     elif entry.triton is None:
         inputs, outputs = list(map(graph_port, traits.inputs)), list(map(graph_port, specs))
         batched = traits.independent_rows or (not whole and _share_rows(traits.inputs, specs))
@@ -109,8 +111,10 @@ def _config(
         config |= {"platform": PLATFORM, "backend": BACKEND}
         filename = "model.onnx" if entry.triton else Path(entry.load_spec.path).name
         config["default_model_filename"] = config["default_model_filename"] or filename
-    else:
+    elif entry.task != "ensemble":
         config["backend"] = "python"
+        if entry.triton:
+            config["default_model_filename"] = config["default_model_filename"] or PYTHON_FILE
     return config | {"name": entry.name, "max_batch_size": limit}
 
 

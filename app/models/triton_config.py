@@ -22,12 +22,9 @@ PLATFORM, BACKEND = "onnxruntime_onnx", "onnxruntime"
 _TENSORRT_ONLY = "it has a meaning only for TensorRT plans"
 _SERVER_BUILT = "the graph would expect tensors that only Triton builds"
 _REFUSED = {
-    "ensemble_scheduling": "write the ensemble as a pipeline.py",
     "sequence_batching": "no state is kept between requests",
-    "model_transaction_policy.decoupled": "every request gets exactly one reply",
     "batch_input": _SERVER_BUILT,
     "batch_output": _SERVER_BUILT,
-    "input.allow_ragged_batch": _SERVER_BUILT,
     "input.is_shape_tensor": _TENSORRT_ONLY,
     "output.is_shape_tensor": _TENSORRT_ONLY,
     "input.is_non_linear_format_io": _TENSORRT_ONLY,
@@ -36,6 +33,18 @@ _REFUSED = {
     "model_repository_agents.agents": "its checks or decryption would be skipped",
     "instance_group.passive": "every worker takes traffic",
 }
+_REFUSED_BY_BACKEND = {
+    BACKEND: {
+        "model_transaction_policy.decoupled": "a graph gives every request exactly one reply",
+        "input.allow_ragged_batch": _SERVER_BUILT,
+    },
+    "python": {
+        "parameters.EXECUTION_ENV_PATH": "install its packages beside ortserve, and remove this",
+    },
+    "ensemble": {},
+}
+# A Python model honours these.
+_OF_INSTANCES = ("instance_group.count", "instance_group.name")
 _IGNORED = {
     "workers and their threads follow --device and --workers": """instance_group.count
         instance_group.name instance_group.rate_limiter instance_group.profile
@@ -45,7 +54,7 @@ _IGNORED = {
         dynamic_batching.priority_levels dynamic_batching.default_priority_level
         dynamic_batching.priority_queue_policy
         dynamic_batching.default_queue_policy.timeout_action""",
-    "every model is warmed up at load": "model_warmup",
+    "every graph is warmed up at load": "model_warmup",
     "every request is computed": "response_cache.enable",
     "the GPU path is tuned by measurement": """optimization.priority optimization.cuda
         optimization.input_pinned_memory optimization.output_pinned_memory
@@ -91,13 +100,30 @@ def read_config(folder: Path, override: str | None) -> tuple[Config, str]:
         else:
             raise ValueError("it should be a JSON object")
     except (text_format.Error, json_format.Error, ValueError, TypeError, RecursionError) as error:
-        # The parser stops inside a refused block, whose fields are unknown here.
-        _refuse_unsupported(as_json(message), where)
         raise UserError(f"{where}{_explain(error)}") from None
     config = as_json(message)
+    if not (config["backend"] or config["platform"]) and _holds_python(folder, config):
+        config["backend"] = "python"
     _refuse_unsupported(config, where)
     _check_values(config, folder.name, where)
     return config, where
+
+
+def _holds_python(folder: Path, config: Config) -> bool:
+    if config["default_model_filename"]:
+        return bool(config["default_model_filename"].endswith(".py"))
+    return any(folder.glob("[0-9]*/model.py")) and not any(folder.glob("[0-9]*/model.onnx"))
+
+
+def backend(config: Config) -> str:
+    """BACKEND, "python" or "ensemble"."""
+    if config["platform"] == "ensemble":
+        return "ensemble"
+    return "python" if config["backend"] == "python" else BACKEND
+
+
+def instance_group() -> Config:
+    return as_json(new_config().instance_group.add())
 
 
 def is_complete(config: Config) -> bool:
@@ -157,10 +183,12 @@ def parameters(config: Config, where: str) -> dict[str, str]:
 
 
 def ignored(config: Config) -> Iterator[str]:
+    honoured = _OF_INSTANCES if backend(config) == "python" else ()
     for reason, fields in _IGNORED.items():
-        if given := [field for field in fields.split() if _is_set(config, field)]:
+        if given := [f for f in fields.split() if f not in honoured and _is_set(config, f)]:
             yield f"{FILENAME}: ignoring {', '.join(given)}: {reason}"
-    if unknown := [repr(key) for key in config["parameters"] if key not in _PARAMETERS]:
+    unknown = [repr(key) for key in config["parameters"] if key not in _PARAMETERS]
+    if unknown and backend(config) != "python":
         yield f"{FILENAME}: ignoring the unknown parameters {', '.join(unknown)}"
 
 
@@ -171,7 +199,7 @@ def _explain(error: Exception) -> str:
         line, text = f", line {error.GetLine()}", text.partition(" : ")[2]
         # Some messages begin by quoting the whole line.
         text = re.sub(r"^'.*': ", "", text)
-    if match := re.search(r'type "(\w+)" has no field named "([^"]*)"', text):
+    if match := re.search(r'type "([\w.]+)" has no field named "([^"]*)"', text):
         nearest = difflib.get_close_matches(match[2], field_names(match[1]), n=1, cutoff=0)
         text = f"unknown field {match[2]!r}"
         text += f"; the nearest valid one is {nearest[0]!r}" if nearest else ""
@@ -192,12 +220,20 @@ def _is_set(value: Any, field: str) -> bool:
 
 
 def _refuse_unsupported(config: Config, where: str) -> None:
-    for field, reason in _REFUSED.items():
+    for field, reason in (_REFUSED | _REFUSED_BY_BACKEND[backend(config)]).items():
         if _is_set(config, field):
             raise UserError(f"{where}: {field} is not supported: {reason}")
-    for field, only in (("platform", PLATFORM), ("backend", BACKEND)):
+    if ("ensemble_scheduling" in config) != (backend(config) == "ensemble"):
+        raise UserError(f'{where}: ensemble_scheduling and platform: "ensemble" go together')
+    own = {"python": ("python", "python"), "ensemble": ("ensemble", "ensemble")}
+    for field, only in zip(
+        ("platform", "backend"), own.get(backend(config), (PLATFORM, BACKEND)), strict=True
+    ):
         if config[field] not in ("", only):
-            raise UserError(f"{where}: the {field} is {config[field]!r}; only {only!r} is served")
+            raise UserError(
+                f"{where}: the {field} is {config[field]!r}; "
+                "only ONNX models, Python models and ensembles are served"
+            )
 
 
 def _check_values(config: Config, directory: str, where: str) -> None:
@@ -205,8 +241,6 @@ def _check_values(config: Config, directory: str, where: str) -> None:
         raise UserError(f"{where}: the name {config['name']!r} is not the folder's, {directory!r}")
     if config["max_batch_size"] < 0:
         raise UserError(f"{where}: max_batch_size may not be negative")
-    if len(config.get("version_policy", ())) > 1:
-        raise UserError(f"{where}: version_policy takes only one of latest, all and specific")
     for group in config["instance_group"]:
         if group["gpus"] and (group["kind"] == "KIND_CPU" or min(group["gpus"]) < 0):
             raise UserError(f"{where}: a {group['kind']} group cannot have gpus {group['gpus']}")

@@ -59,6 +59,29 @@ def ports(config: Config, side: str, specs: Sequence[TensorSpec], batched: bool)
     return result
 
 
+def declared_ports(config: Config, side: str) -> tuple[Port, ...]:
+    """Where there is no graph to check them against."""
+    datatypes = {stated: datatype for datatype, stated in CONFIG_TYPES.items()}
+    rows = (-1,) if config["max_batch_size"] else ()
+    result = []
+    for tensor in config[side]:
+        if tensor["data_type"] not in datatypes:
+            raise _fault(side, tensor["name"], "has no data_type")
+        if not tensor["dims"]:
+            raise _fault(side, tensor["name"], "has no dims; a single number has dims: [1]")
+        shape, inner = (*rows, *tensor["dims"]), (*rows, *_reshaped(tensor, side))
+        port = Port(
+            name=tensor["name"],
+            datatype=datatypes[tensor["data_type"]],
+            shape=shape,
+            graph_shape=inner if inner != shape else None,
+            optional=bool(tensor.get("optional")),
+            any_bytes=True,
+        )
+        result.append(port)
+    return tuple(result)
+
+
 def _fault(side: str, name: str, problem: str) -> UserError:
     return UserError(f"{FILENAME}: the {side} {name!r} {problem}")
 

@@ -14,8 +14,8 @@ from workers.ipc.tensors import DTYPES, Array, Tensors, unpack_strings
 async def read_strings(packed: memoryview, port: Port) -> Array:
     try:
         if len(packed) < 1 << 14:
-            return unpack_strings(packed)
-        return await asyncio.to_thread(unpack_strings, packed)
+            return unpack_strings(packed, any_bytes=port.any_bytes)
+        return await asyncio.to_thread(unpack_strings, packed, any_bytes=port.any_bytes)
     except ValueError as error:
         raise Invalid(f"input {quoted(port.name)}: {error}") from None
 
@@ -53,6 +53,8 @@ def read_raw(body: bytes | memoryview, signature: Signature) -> Tensors:
         try:
             return {port.name: np.array(str(body, "utf-8"), object).reshape(shape)}
         except UnicodeDecodeError:
+            if port.any_bytes:
+                return {port.name: np.array([bytes(body)], object).reshape(shape)}
             raise Invalid(f"input {quoted(port.name)} is not UTF-8") from None
     step = fixed * DTYPES[port.datatype].itemsize
     steps = len(body) // step if -1 in shape else 1

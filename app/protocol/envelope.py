@@ -48,4 +48,9 @@ class Envelope(Struct, gc=False):
     parameters: Parameters | None = None
 
 
+class AllParameters(Struct):
+    parameters: dict[str, str | bool | Size | float] | None = None
+
+
 ENVELOPE = Decoder(Envelope)
+ALL_PARAMETERS = Decoder(AllParameters)

@@ -8,12 +8,13 @@ import numpy as np
 import orjson
 
 from app.errors import Invalid
+from app.inference.call import Parameters
 from app.inference.model import Model
 from app.models.entry import Port, Signature
 from app.protocol.binary import read_numbers, read_raw, read_strings
 from app.protocol.classification import classify
 from app.protocol.documents import Lifted, Misshapen, read_document, resolve
-from app.protocol.envelope import ENVELOPE, Input, Output
+from app.protocol.envelope import ALL_PARAMETERS, ENVELOPE, Input, Output
 from app.protocol.exchange import BINARY, Reply, Request
 from app.protocol.ports import check_complete, count_values, from_graph, to_graph, unknown_input
 from app.protocol.reading import MISFITS, SHORT_BYTES, Packer, packer, read_long_values
@@ -59,6 +60,9 @@ async def infer(request: Request) -> Reply:
         if envelope.parameters and envelope.parameters.timeout:
             call.set_timeout(envelope.parameters.timeout / 1e6)
         call.refuse_if_hopeless(model)
+        if model.task.reads_parameters:
+            call.id = envelope.id or ""
+            call.parameters = await _all_parameters(head) if envelope.parameters else None
         binary = bool(envelope.parameters and envelope.parameters.binary_data_output)
         request_id, wanted = envelope.id, wanted_outputs(envelope.outputs, binary, signature)
         inputs = await _read_inputs(envelope.inputs, lifted, tail, model)
@@ -67,7 +71,12 @@ async def infer(request: Request) -> Reply:
     if rows:
         # Triton's statistics count these rows, also where the scheduler sees one indivisible job.
         call.rows = rows
-    return await _reply(model, request_id, outputs, wanted)
+    return await _reply(model, request_id, outputs, wanted, call.reply_parameters)
+
+
+async def _all_parameters(head: bytes | memoryview) -> Parameters | None:
+    document, _ = await read_document(head, ALL_PARAMETERS)
+    return document.parameters
 
 
 def prepare_inputs(inputs: Tensors, model: Model) -> int:
@@ -224,13 +233,22 @@ def _count_rows(inputs: Tensors, model: Model, most: int) -> int:
     return rows
 
 
-async def _reply(model: Model, request_id: str | None, outputs: Tensors, wanted: Wanted) -> Reply:
+async def _reply(
+    model: Model,
+    request_id: str | None,
+    outputs: Tensors,
+    wanted: Wanted,
+    parameters: Parameters | None,
+) -> Reply:
     signature = model.signature
     start = b'{"id":%b,' % orjson.dumps(request_id) if request_id else b"{"
+    if parameters:
+        start += b'"parameters":%b,' % orjson.dumps(parameters)
     text: list[bytes | memoryview] = [start, _about_model(model.name, model.version)]
     blobs: list[bytes | memoryview] = []
     for name, (binary, top) in wanted.items():
-        array = outputs[name]
+        if (array := outputs.get(name)) is None:
+            continue  # A Python model may leave one out.
         if top or signature.outputs[name].graph_shape is not None:
             array = await shown_output(array, name, top, signature)
         about = _about_output(name, array.dtype, array.shape)
@@ -241,7 +259,7 @@ async def _reply(model: Model, request_id: str | None, outputs: Tensors, wanted:
             text += about, b'"data":', write_values(array.ravel()), b"},"
         else:
             text += about, b'"data":', *await write_long_values(array.ravel()), b"},"
-    text[-1] = b"}]}"
+    text[-1] = b"}]}" if len(text) > 2 else bytes(text[-1]) + b"]}"
     if not blobs:
         return Reply(text)
     head = b"".join(text)

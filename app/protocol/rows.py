@@ -17,7 +17,7 @@ from app.protocol.multipart import is_multipart, read_row
 from app.protocol.nesting import ALL_BUT_STRUCTURE, BLANK_BRACKETS
 from app.protocol.predictions import write_predictions
 from app.protocol.reading import MISFITS, SHORT_BYTES, SLICE_BYTES, packer, read_plain
-from workers.ipc.tensors import DATATYPES
+from workers.ipc.tensors import DATATYPES, Tensors
 
 
 class Body(msgspec.Struct, gc=False):
@@ -63,7 +63,9 @@ async def predict(request: Request) -> Reply:
         feeds = await read_instances(text, signature, model.traits.shared_inputs, lifted)
         if structure:
             _keep_form(model, structure, feeds)
-    if len(feeds) == 1:
+    if feeds and model.entry.load_spec is None:
+        results = [await _infer_with_task(request, model, feed) for feed in feeds]
+    elif len(feeds) == 1:
         results = [await call.infer(model, feeds[0].tensors, model.all_outputs)]
     elif feeds:
         results = await call.infer_all(model, [feed.tensors for feed in feeds], model.all_outputs)
@@ -72,6 +74,16 @@ async def predict(request: Request) -> Reply:
     if signature.max_rows:
         call.rows = sum(len(feed.rows) for feed in feeds)
     return Reply([b'{"predictions":', *await write_predictions(feeds, results, signature), b"}"])
+
+
+async def _infer_with_task(request: Request, model: Model, feed: Feed) -> Tensors:
+    """No worker divides these rows, and the user's code counts on its max_batch_size."""
+    if (most := model.signature.max_rows) and len(feed.rows) > most:
+        raise Invalid(f"expected 1 to {most} instances (max_batch_size), got {len(feed.rows)}")
+    outputs: Tensors = await model.task.infer(request.call, model, feed.tensors, model.all_outputs)
+    if missing := set(model.all_outputs) - outputs.keys():
+        raise Invalid(f"the model left out {min(missing)!r}; use /v2/models/{model.name}/infer")
+    return outputs
 
 
 def _keep_form(model: Model, structure: bytes, feeds: list[Feed]) -> None:

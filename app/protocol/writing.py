@@ -6,6 +6,7 @@ import math
 import numpy as np
 import orjson
 
+from app.errors import Invalid
 from workers.ipc.tensors import DTYPES, Array, pack_strings
 
 # About half a millisecond of printing, after which other requests get a turn.
@@ -18,7 +19,10 @@ _BF16 = DTYPES["BF16"].type
 def write_values(array: Array) -> bytes:
     """Nested as the array is."""
     if array.dtype.hasobject:
-        return orjson.dumps(array.tolist())
+        try:
+            return orjson.dumps(array.tolist())
+        except TypeError:
+            raise Invalid("an output is not UTF-8, so ask for it as binary data") from None
     if not array.ndim:
         return write_values(array.reshape(1))[1:-1]
     if array.dtype.type is _BF16:

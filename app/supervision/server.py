@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from app.catalogue import Catalogue
 from app.certificates import Certificates
 from app.errors import UserError
+from app.machine import share
 from app.machine.limits import raise_descriptor_limit
 from app.machine.placement import ProcessPlan, plan
 from app.metrics.exposition import serve_metrics
@@ -49,6 +50,7 @@ def serve(models: Sequence[str], settings: Settings) -> None:
         settings = replace(settings, grpc_port=reserved.getsockname()[1])
     may_fill = settings.allow_model_control or settings.watch
     catalogue = Catalogue(models, settings.precision, allow_empty=may_fill)
+    share.record(seat.device for seat in placement.workers)
     if sys.platform == "linux":
         os.sched_setaffinity(0, placement.front_cores)
     uvloop.run(_run(catalogue, settings, placement, listeners))

@@ -165,10 +165,10 @@ def test_defaults_that_are_spelt_out_cause_no_complaint(tmp_path):
     ("config", "message"),
     [
         ('platform: "tensorrt_plan"', "the platform is 'tensorrt_plan'"),
-        ('backend: "python"', "the backend is 'python'"),
+        ('backend: "pytorch"', "the backend is 'pytorch'"),
         (
-            'platform: "ensemble" ensemble_scheduling { step [ { model_version: -1 } ] }',
-            "ensemble_scheduling is not supported",
+            "ensemble_scheduling { step [ { model_version: -1 } ] }",
+            'platform: "ensemble" go together',
         ),
         ("sequence_batching {}", "sequence_batching is not supported"),
         (
@@ -195,7 +195,7 @@ def test_defaults_that_are_spelt_out_cause_no_complaint(tmp_path):
         ("max_batch_size: -1", "may not be negative"),
         ("input [ {", "line 1"),
         ('input { name: "x" } input { name: "x" }', "the input 'x' is listed twice"),
-        ("version_policy { all {} latest {} }", "only one of"),
+        ("version_policy { all {} latest {} }", "another member of oneof"),
         ("version_policy { specific { versions: 5 } }", "selects none of 1"),
         ("instance_group { kind: KIND_CPU gpus: 0 }", "cannot have gpus"),
         (

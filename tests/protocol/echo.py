@@ -22,6 +22,8 @@ class Echo:
 
     name, version = "echo", "1"
     task = Task(None)
+    entry = SimpleNamespace(load_spec="a graph")
+    reply_parameters = None
 
     def __init__(self, *ports, batched=True, max_rows=None, shared=(), outputs=None):
         ports = {p.name: p for p in ports or [port()]}

@@ -43,6 +43,7 @@ class Arena:
     """One process's mapping of an arena. Only its ingress decides what lies where."""
 
     def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
         self.memory = mmap.mmap(descriptor, 0)
         self.size = len(self.memory)
         self.address: int = np.frombuffer(self.memory, np.uint8).ctypes.data

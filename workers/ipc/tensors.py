@@ -11,7 +11,8 @@ Array: TypeAlias = NDArray[Any]
 Shape: TypeAlias = tuple[int, ...]
 Tensors: TypeAlias = dict[str, Array]
 
-# A BYTES tensor is always an object array of `str`: ONNX Runtime misreads every other form.
+# A BYTES tensor is an object array of `str`: ONNX Runtime misreads every other form. Only for
+# Python models and ensembles may an element that is not UTF-8 be `bytes`.
 DTYPES: dict[str, np.dtype[Any]] = {
     "BOOL": np.dtype("?"),
     "UINT8": np.dtype("<u1"),
@@ -39,17 +40,26 @@ def pack_strings(strings: Array) -> bytes:
     return b"".join(_LENGTH.pack(len(item)) + item for item in encoded)
 
 
-def unpack_strings(packed: bytes | memoryview) -> Array:
-    """The flat array that `pack_strings` wrote. Raises ValueError for anything else."""
-    strings: list[str] = []
+def unpack_bytes(packed: bytes | memoryview) -> list[bytes]:
+    """The elements that `pack_strings` wrote. Raises ValueError for anything else."""
+    items: list[bytes] = []
     end = 0
     while end < len(packed):
         start = end + _LENGTH.size
         end = start + int.from_bytes(packed[end:start], "little")
         if end > len(packed):
-            raise ValueError(f"element {len(strings)} runs past the end of the tensor")
+            raise ValueError(f"element {len(items)} runs past the end of the tensor")
+        items.append(bytes(packed[start:end]))
+    return items
+
+
+def unpack_strings(packed: bytes | memoryview, *, any_bytes: bool = False) -> Array:
+    """As a flat array of text. With `any_bytes`, an element that is not UTF-8 stays as it is."""
+    items: list[Any] = unpack_bytes(packed)
+    for index, item in enumerate(items):
         try:
-            strings.append(str(packed[start:end], "utf-8"))
+            items[index] = item.decode()
         except UnicodeDecodeError:
-            raise ValueError(f"element {len(strings)} is not UTF-8") from None
-    return np.array(strings, dtype=object)
+            if not any_bytes:
+                raise ValueError(f"element {index} is not UTF-8") from None
+    return np.array(items, dtype=object)

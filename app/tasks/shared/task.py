@@ -144,6 +144,9 @@ class Task:
     def __init__(self, served: ServedModel) -> None:
         """Runs off the event loop, so it may block. Raises UserError."""
 
+    async def close(self) -> None:
+        """Once no request uses this load any more, and as the server stops."""
+
     def example(self, model: Model) -> Example | None:
         """None leaves the page to make one up, from `row_schemas` or from the tensors."""
         return None

@@ -1,0 +1,6 @@
+class TritonPythonModel:
+    def initialize(self, args):
+        raise KeyError("weights")
+
+    def execute(self, requests):
+        pass

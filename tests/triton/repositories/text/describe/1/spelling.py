@@ -1,0 +1,2 @@
+def backwards(data):
+    return data[::-1]
