@@ -91,6 +91,14 @@ class Unknown(Invalid):
     pass
 
 
+class NotLoaded(Unavailable):
+    """The request can be answered once the model is loaded: see `Call.when_loaded`."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(f"model {name!r} is being loaded")
+        self.name = name
+
+
 class Expired(RequestError):
     status = 504
     outcome = "expired"

@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from workers.ipc.boot import CACHE_SIZE
 from workers.ipc.logs import LogStyle
 
 MIB = 1 << 20
@@ -33,6 +34,11 @@ class Settings(Struct, frozen=True, kw_only=True):
     max_body: int = 256 * MIB
     api_keys: tuple[str, ...] = ()
     tls: Tls | None = None
+    # For each worker's models. None keeps every model on every worker.
+    model_memory: int | None = None
+    cache_size: int = CACHE_SIZE
+    keep_going: bool = False
+    allow_bucket_code: bool = False
     allow_model_control: bool = False
     watch: bool = False
     metrics_port: int | None = None

@@ -10,6 +10,8 @@ def own_cache(tmp_path_factory):
     """Derived models stay out of the user's cache, and no test sees another run's."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ORTSERVE_CACHE", str(tmp_path_factory.mktemp("cache")))
+        # A bucket's client must never ask a cloud's metadata address, whatever a test forgets.
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         yield
 
 

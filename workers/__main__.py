@@ -12,26 +12,17 @@ def main() -> None:
     boot = enter(WorkerBoot)
 
     # Only now, so that any thread which these start is born on this worker's cores.
-    from workers.faults import DeviceError
-    from workers.ipc.arena import Arena
-    from workers.ipc.messages import Started
-    from workers.loop import Loop, send
-    from workers.runner import Device
+    from workers.loop import Loop
+    from workers.start import start
+    from workers.stopping import CurrentBatch
 
     pipe = Connection(boot.pipe)
-    if boot.cuda:
-        from workers.gpu import prepare
-
-        try:
-            prepare()
-        except DeviceError as error:
-            send(pipe, Started(str(error)))
-            return
-    arenas = [Arena(descriptor) for descriptor in boot.arenas]
-    device = Device("cuda" if boot.cuda else "cpu", boot.threads, arenas)
+    if (device := start(boot, pipe)) is None:
+        return
+    fd_sockets = [socket.socket(fileno=fd_socket) for fd_socket in boot.fd_sockets]
+    assert boot.side_channel
     gc.freeze()
-    send(pipe, Started(None))
-    Loop(pipe, device, [socket.socket(fileno=fd_socket) for fd_socket in boot.fd_sockets]).run()
+    Loop(pipe, device, fd_sockets, CurrentBatch(boot.side_channel)).run()
 
 
 with contextlib.suppress(EOFError, ConnectionError):

@@ -1,9 +1,10 @@
 """Files derived from a model, kept on disk under a name that follows from its content.
 
 An entry is a folder that appears whole, by a rename, and never changes afterwards. Any entry may
-be deleted while no server runs.
+be deleted while no server runs. Beyond a size limit, those that were used longest ago are.
 """
 
+import contextlib
 import fcntl
 import functools
 import hashlib
@@ -12,6 +13,16 @@ import shutil
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+
+from workers.ipc.boot import CACHE_SIZE
+
+# Deleting a smaller entry, such as a trial's verdict, would free nothing and cost a trial.
+_SMALL_BYTES = 1 << 16
+
+# In bytes. A worker sets it as it starts.
+limit = CACHE_SIZE
+# The entries that this process has been given and may yet open, each under a shared lock.
+_in_use: dict[Path, int] = {}
 
 
 def cached(
@@ -29,11 +40,9 @@ def cached(
     key = hashlib.sha256(repr((content_digest(source_path), key_parts)).encode()).hexdigest()[:32]
     entry = folder() / key
     result = entry / name
-    if result.exists():
-        return result
     with entry.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if not result.exists():
+        if built := not result.exists():
             draft = entry.with_suffix(".draft")
             for leftover in (draft, entry):
                 shutil.rmtree(leftover, ignore_errors=True)
@@ -46,7 +55,47 @@ def cached(
                 draft.rename(entry)
             finally:
                 shutil.rmtree(draft, ignore_errors=True)
+        os.utime(entry)
+        if entry not in _in_use:
+            _in_use[entry] = os.open(entry, os.O_RDONLY)
+            fcntl.flock(_in_use[entry], fcntl.LOCK_SH)
+    if built:
+        _trim(entry.parent)
     return result
+
+
+def release() -> None:
+    """The files that `cached` gave have been opened, so their entries may be deleted."""
+    while _in_use:
+        os.close(_in_use.popitem()[1])
+
+
+def _trim(root: Path) -> None:
+    entries = []
+    for entry in root.glob("[0-9a-f]" * 32):
+        # Another process may be deleting it.
+        with contextlib.suppress(OSError):
+            size = sum(file.stat().st_size for file in entry.rglob("*") if file.is_file())
+            entries.append((entry.stat().st_mtime_ns, size, entry))
+    excess = sum(size for _, size, _ in entries) - limit
+    for _, size, entry in sorted(entries):
+        if excess > 0 and size > _SMALL_BYTES and _delete_unless_used(entry):
+            excess -= size
+
+
+def _delete_unless_used(entry: Path) -> bool:
+    try:
+        with entry.with_suffix(".lock").open("w") as lock, contextlib.ExitStack() as stack:
+            descriptor = os.open(entry, os.O_RDONLY)
+            stack.callback(os.close, descriptor)
+            for each in (lock.fileno(), descriptor):
+                fcntl.flock(each, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            # By a rename, so that a crash leaves no entry without its weights.
+            shutil.rmtree(entry.with_suffix(".draft"), ignore_errors=True)
+            shutil.rmtree(entry.rename(entry.with_suffix(".draft")))
+    except OSError:
+        return False
+    return True
 
 
 def folder() -> Path:
@@ -65,9 +114,14 @@ def folder() -> Path:
 def content_digest(model_path: str | Path) -> str:
     """A digest of the model and of the external weights that it names."""
     path = Path(model_path)
-    digest, weights = _digest_and_weights(path, _stamp(path))
-    parts = [digest, *(_file_digest(file, _stamp(file)) for file in weights)]
+    digest, weights = _digest_and_weights(path, stamp(path))
+    parts = [digest, *(_file_digest(file, stamp(file)) for file in weights)]
     return hashlib.sha256("".join(parts).encode()).hexdigest()
+
+
+def content_bytes(model_path: str | Path) -> int:
+    """The size of the model and of the external weights that it names."""
+    return sum(size for _, size, *_ in _stamps(Path(model_path)))
 
 
 def _is_writable(path: Path) -> bool:
@@ -84,24 +138,24 @@ def _private_folder() -> Path:
 
 
 def _stamps(model: Path) -> list[tuple[int, ...]]:
-    own = _stamp(model)
-    return [own, *map(_stamp, _digest_and_weights(model, own)[1])]
+    own = stamp(model)
+    return [own, *map(stamp, _digest_and_weights(model, own)[1])]
 
 
-def _stamp(path: Path) -> tuple[int, ...]:
+def stamp(path: Path) -> tuple[int, ...]:
     """Passed to the cached functions below so that a changed file is read again."""
     status = path.stat()
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-@functools.lru_cache(maxsize=256)
-def _file_digest(path: Path, stamp: tuple[int, ...]) -> str:
+@functools.lru_cache(maxsize=4096)
+def _file_digest(path: Path, version: tuple[int, ...]) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-@functools.lru_cache(maxsize=256)
-def _digest_and_weights(path: Path, stamp: tuple[int, ...]) -> tuple[str, tuple[Path, ...]]:
+@functools.lru_cache(maxsize=4096)
+def _digest_and_weights(path: Path, version: tuple[int, ...]) -> tuple[str, tuple[Path, ...]]:
     content = path.read_bytes()
     digest = hashlib.sha256(content).hexdigest()
     # External weights are named under this key. Without it, there is no need to parse the model.

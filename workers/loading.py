@@ -3,13 +3,15 @@
 import contextlib
 import ctypes
 import gc
+import os
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import psutil
 from msgspec.structs import replace
 
-from workers import gpu, trials
+from workers import cache, gpu, trials
 from workers.expected import expected_shapes
 from workers.gpu import forms
 from workers.gpu.bound import BoundRunner
@@ -19,6 +21,7 @@ from workers.gpu.warm_up import warm_up
 from workers.ipc.load_spec import LoadSpec
 from workers.ipc.logs import log
 from workers.ipc.traits import Finding, ModelTraits, Timing
+from workers.meanwhile import aside
 from workers.plain import PlainRunner
 from workers.portable import portable_path
 from workers.runner import Device, Runner
@@ -34,29 +37,73 @@ _LEAST_FIRST_RUN_SECONDS, _FIRST_RUN_MARGIN = 10.0, 5
 
 
 def load(
-    load_spec: LoadSpec, traits: ModelTraits | None, device: Device
+    load_spec: LoadSpec,
+    traits: ModelTraits | None,
+    device: Device,
+    timings: list[Timing] | None = None,
 ) -> tuple[Runner, ModelTraits, list[Timing]]:
-    """Given traits, it repeats no experiment. Raises LoadError or DeviceError."""
-    try:
-        if gpu.binds(device):
-            gpu.card_of(device).wait_for_builder()
-        if load_spec.runner == "whisper":
-            from workers import whisper
+    """Given traits, it repeats no experiment; given timings too, it is as quick as it can be.
 
-            return whisper.load(load_spec, traits, device)
-        load_spec = replace(load_spec, path=portable_path(load_spec.path))
-        runner, traits = _open(load_spec, traits, device)
-        try:
-            return runner, traits, _timings(runner, traits, load_spec)
-        except BaseException:
-            runner.close()
-            raise
+    Raises LoadError or DeviceError.
+    """
+    try:
+        if not gpu.binds(device):
+            return aside(partial(_load, load_spec, traits, device, timings))
+        gpu.card_of(device).wait_for_builder()
+        return _load(load_spec, traits, device, timings)
     finally:
-        return_freed_memory()
+        cache.release()
+        if timings is None:
+            return_freed_memory()
+
+
+def examine(load_spec: LoadSpec, device: Device) -> tuple[ModelTraits, list[Timing], int]:
+    """Its traits and timings; under --model-memory, also the bytes that a worker needs for it."""
+    runner, traits, timings = load(load_spec, None, device)
+    size = 0
+    if device.model_memory:
+        # What a study leaves behind is no part of it.
+        runner.close()
+        runner = load(load_spec, traits, device, timings)[0]
+        size = _memory_in_use(device)
+    runner.close()
+    del runner
+    if size and device.kind == "cuda":
+        size -= _memory_in_use(device)
+    elif size:
+        # External weights are mapped, and take memory only as requests come to read them.
+        files = {load_spec.path, *filter(os.path.isfile, load_spec.companions.values())}
+        size = max(size - _memory_in_use(device), sum(map(cache.content_bytes, files)))
+    return_freed_memory()
+    return traits, timings, max(0, size)
+
+
+def _memory_in_use(device: Device) -> int:
+    return_freed_memory()
+    if device.kind == "cpu":
+        return psutil.Process().memory_info().rss
+    free, total = gpu.card_of(device).api.memory()
+    return total - free
+
+
+def _load(
+    load_spec: LoadSpec, traits: ModelTraits | None, device: Device, timings: list[Timing] | None
+) -> tuple[Runner, ModelTraits, list[Timing]]:
+    if load_spec.runner == "whisper":
+        from workers import whisper
+
+        return whisper.load(load_spec, traits, device)
+    load_spec = replace(load_spec, path=aside(partial(portable_path, load_spec.path)))
+    runner, traits = _open(load_spec, traits, device, hurried=timings is not None)
+    try:
+        return runner, traits, _timings(runner, traits, load_spec) if timings is None else timings
+    except BaseException:
+        runner.close()
+        raise
 
 
 def _open(
-    load_spec: LoadSpec, known: ModelTraits | None, device: Device
+    load_spec: LoadSpec, known: ModelTraits | None, device: Device, hurried: bool
 ) -> tuple[Runner, ModelTraits]:
     reads_values: dict[str, bool] = {}
     if known is None:
@@ -66,7 +113,7 @@ def _open(
             traits = for_card(traits, gpu.card_of(device))
         traits = trials.choose(path, load_spec, traits, device)
     else:
-        path = served_path(load_spec, has_maps=any(spec.classes for spec in known.outputs))
+        path = aside(partial(served_path, load_spec, any(spec.classes for spec in known.outputs)))
         traits, session = known, None
     runner: BoundRunner | UnboundRunner | PlainRunner
     report: list[Finding] = []
@@ -74,8 +121,9 @@ def _open(
         # Its memory goes before the bound session takes its own.
         del session
         opener = Opener(path, load_spec, traits, device, gpu.card_of(device))
-        runner, way = opener.best(partial(warm_up, load_spec=load_spec))
-        log.info("%s: batches run %s: %s", load_spec.name, way.answer, way.reason)
+        runner, way = opener.best(partial(warm_up, load_spec=load_spec, hurried=hurried))
+        if not hurried:
+            log.info("%s: batches run %s: %s", load_spec.name, way.answer, way.reason)
         report.append(way)
     else:
         if session is None or traits.form != "plain":
@@ -96,9 +144,8 @@ def _timings(runner: Runner, traits: ModelTraits, load_spec: LoadSpec) -> list[T
     if isinstance(runner, BoundRunner):
         # Any other shape would cost cuDNN's plans and memory, and is not how it will serve.
         return [runner.timing(bucket) for bucket in runner.table.all()]
-    return time_batches(
-        runner, traits, load_spec.declared.sample, expected_shapes(traits, load_spec)
-    )
+    likely = expected_shapes(traits, load_spec)
+    return aside(partial(time_batches, runner, traits, load_spec.declared.sample, likely))
 
 
 def _study(load_spec: LoadSpec, device: Device) -> tuple[str, ModelTraits, Any, dict[str, bool]]:

@@ -1,5 +1,6 @@
 """A worker's life: receive, execute, reply, in the order asked. It decides nothing."""
 
+import contextlib
 import os
 import select
 import socket
@@ -11,7 +12,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from workers import loading
+from workers import loading, meanwhile
 from workers.faults import DeviceError, LoadError, classify, is_the_models
 from workers.ipc.logs import log
 from workers.ipc.messages import (
@@ -28,6 +29,7 @@ from workers.ipc.messages import (
 )
 from workers.results import SlotItem
 from workers.runner import Adaptive, Device, Runner, Running
+from workers.stopping import CurrentBatch
 
 # While the device computes, how often at most it is asked whether it has finished.
 POLL_SECONDS = 50e-6
@@ -40,6 +42,18 @@ def send(pipe: Connection, message: FromWorker) -> None:
     pipe.send_bytes(_encode((message,)))
 
 
+def receive(pipe: Connection) -> list[ToWorker]:
+    return _decode(pipe.recv_bytes())
+
+
+def send_failure(pipe: Connection, message: Load, error: Exception) -> None:
+    # A LoadError too may quote a failure of the device, met while opening a session.
+    fault, text = classify(error)
+    log.debug("loading %s raised", message.load_spec.name, exc_info=error)
+    send(pipe, NotLoaded(str(error) if isinstance(error, LoadError) else text, fault == "memory"))
+    _exit_if_broken(fault)
+
+
 class _Started(NamedTuple):
     batch_id: int
     items: list[SlotItem]
@@ -49,8 +63,14 @@ class _Started(NamedTuple):
 
 class Loop:
     def __init__(
-        self, pipe: Connection, device: Device, fd_sockets: Sequence[socket.socket]
+        self,
+        pipe: Connection,
+        device: Device,
+        fd_sockets: Sequence[socket.socket],
+        current: CurrentBatch,
     ) -> None:
+        self._current = current
+        self._mail: deque[ToWorker] = deque()
         self._pipe = pipe
         self._device = device
         self._fd_sockets = fd_sockets
@@ -62,39 +82,66 @@ class Loop:
     def run(self) -> None:
         """Returns only by raising: EOFError when the parent has gone."""
         while True:
-            while self._running and not self._has_mail():
-                if self._running[0].running.done():
-                    self._finish(*self._running.popleft())
-            for message in _decode(self._pipe.recv_bytes()):
-                if isinstance(message, Run):
-                    self._start(message)
-                    if self._adaptive:
-                        self._adapt(message.load_id)
-                    continue
-                self._finish_all()
-                if isinstance(message, Load):
-                    self._load(message)
-                else:
-                    self._adaptive.pop(message.load_id, None)
-                    self._runners.pop(message.load_id).close()
+            self._finish_until_mail()
+            self._mail += _decode(self._pipe.recv_bytes())
+            self._handle_mail()
+
+    def _serve_meanwhile(self, until: int | None) -> None:
+        """Within a load, which goes on with no batch in flight."""
+        self._handle_mail()
+        if until is None:
+            if self._has_mail(0):
+                self._mail += _decode(self._pipe.recv_bytes())
+                self._handle_mail()
+        else:
+            sources = [until, self._pipe.fileno()]
+            while until not in select.select(sources, [], [])[0]:
+                self._mail += _decode(self._pipe.recv_bytes())
+                self._handle_mail()
+                self._finish_until_mail()
+        self._finish_all()
+
+    def _handle_mail(self) -> None:
+        while self._mail:
+            message = self._mail.popleft()
+            if isinstance(message, Run):
+                self._start(message)
+                if self._adaptive:
+                    self._adapt(message.load_id)
+                continue
+            self._finish_all()
+            if isinstance(message, Load):
+                self._load(message)
+            else:
+                self._adaptive.pop(message.load_id, None)
+                self._runners.pop(message.load_id).close()
+                # A load that follows at once will reuse the memory.
+                if not (self._mail and isinstance(self._mail[-1], Load)):
                     loading.return_freed_memory()
 
-    def _has_mail(self) -> bool:
-        """Waits for half of what the oldest batch should still take: each waking costs CPU."""
-        oldest = self._running[0]
-        end = max(oldest.at, self._last_finish) + (oldest.running.device_seconds or 0.0)
-        seconds = max(POLL_SECONDS, (end - monotonic()) / 2)
+    def _finish_until_mail(self) -> None:
+        while self._running:
+            oldest = self._running[0]
+            end = max(oldest.at, self._last_finish) + (oldest.running.device_seconds or 0.0)
+            # Half of what the oldest batch should still take: each waking costs CPU.
+            if self._has_mail(max(POLL_SECONDS, (end - monotonic()) / 2)):
+                return
+            if oldest.running.done():
+                self._finish(*self._running.popleft())
+
+    def _has_mail(self, seconds: float) -> bool:
         return bool(select.select([self._pipe], [], [], seconds)[0])
 
     def _load(self, message: Load) -> None:
+        # A worker studies a model only before the server takes requests.
+        serving = meanwhile.serving(self._serve_meanwhile)
         try:
-            runner, traits, timings = loading.load(message.load_spec, message.traits, self._device)
+            with serving if message.traits else contextlib.nullcontext():
+                runner, traits, timings = loading.load(
+                    message.load_spec, message.traits, self._device, message.timings
+                )
         except Exception as error:
-            # A LoadError too may quote a failure of the device, met while opening a session.
-            fault, text = classify(error)
-            log.debug("loading %s raised", message.load_spec.name, exc_info=True)
-            send(self._pipe, NotLoaded(str(error) if isinstance(error, LoadError) else text))
-            _exit_if_broken(fault)
+            send_failure(self._pipe, message, error)
         else:
             self._runners[message.load_id] = runner
             if isinstance(runner, Adaptive):
@@ -108,12 +155,18 @@ class Loop:
             while len(self._running) >= runner.depth:
                 self._finish(*self._running.popleft())
             started = monotonic()
+            self._current.begin(message.batch_id, runner)
             items = [SlotItem(arenas, *job) for job in message.jobs]
             running = runner.start(items)
         except Exception as error:
+            stopped = self._current.end() and classify(error)[0] != "device"
             self._finish_all()
-            self._report(message.batch_id, error)
+            if stopped:
+                send(self._pipe, Raised(message.batch_id, "stopped", ""))
+            else:
+                self._report(message.batch_id, error)
             return
+        self._current.end()
         if running:
             self._running.append(_Started(message.batch_id, items, started, running))
         else:
@@ -125,13 +178,14 @@ class Loop:
         if runner is None or not runner.is_due():
             return
         self._finish_all()
+        held = runner.bytes_held
         try:
             timings = runner.adapt()
         except DeviceError as error:
             self._report(None, error)
         else:
-            if timings:
-                send(self._pipe, BucketsAdded(load_id, timings))
+            if timings or runner.bytes_held != held:
+                send(self._pipe, BucketsAdded(load_id, timings, runner.bytes_held - held))
 
     def _finish_all(self) -> None:
         while self._running:

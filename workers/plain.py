@@ -27,7 +27,7 @@ class PlainRunner:
         run_options: ort.RunOptions | None = None,
     ) -> None:
         self.session = session
-        self._run_options = run_options
+        self._run_options = run_options or ort.RunOptions()
         self._shared = frozenset(traits.shared_inputs)
         self._padding = traits.padding
         self._obeys = traits.obeys_size_rules if traits.size_rules else None
@@ -54,6 +54,9 @@ class PlainRunner:
                 self._run_padded(group, padding, longest)
             else:
                 self._run_unpadded(group)
+
+    def set_stopped(self, stopped: bool) -> None:
+        self._run_options.terminate = stopped
 
     def close(self) -> None:
         self.session = None

@@ -22,6 +22,8 @@ class Device:
     threads: int
     # Items' inputs, and the outputs that they reserve, usually lie in one of these.
     arenas: Sequence[Arena] = ()
+    # The bytes that its models may take together, where they are loaded on demand.
+    model_memory: int | None = None
 
 
 @dataclass(slots=True)
@@ -79,11 +81,20 @@ class Runner(Protocol):
 class Adaptive(Protocol):
     """A runner that adds buckets for the shapes that keep coming."""
 
+    # What they have taken of the device.
+    bytes_held: int
+
     def is_due(self) -> bool:
         """Whether `adapt` has work to do. It is asked after every batch."""
 
     def adapt(self) -> list[Timing]:
         """Call it with no batch in flight. Returns the cost of each bucket that it made."""
+
+
+@runtime_checkable
+class Stoppable(Protocol):
+    def set_stopped(self, stopped: bool) -> None:
+        """While it is set, `start` raises at its next node. Another thread may set it."""
 
 
 def run(runner: Runner, feeds: Sequence[dict[str, Array]], wanted: Sequence[str]) -> list[Tensors]:

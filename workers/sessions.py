@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 import onnxruntime as ort
 
+from workers import meanwhile
 from workers.faults import DeviceError, LoadError, plain_words
 from workers.ipc.load_spec import LoadSpec
 from workers.ipc.traits import Finding
@@ -58,7 +59,9 @@ def open_session(
         _find_nvidia_libraries()
     options = _session_options(load_spec, device)
     try:
-        session = ort.InferenceSession(model, options, providers=providers, enable_fallback=0)
+        session = meanwhile.aside(
+            lambda: ort.InferenceSession(model, options, providers=providers, enable_fallback=0)
+        )
     except Exception as error:  # ONNX Runtime's errors have no common base.
         raise LoadError(f"ONNX Runtime cannot load it: {plain_words(error)}") from error
     # A provider whose libraries are missing is dropped with no error, whatever enable_fallback is.
@@ -150,7 +153,8 @@ def _session_options(load_spec: LoadSpec, device: Device) -> ort.SessionOptions:
     options.inter_op_num_threads = threads("inter_op_thread_count", 1)
     if number("execution_mode", 0):
         options.execution_mode = ort.ExecutionMode.ORT_PARALLEL
-    options.enable_cpu_mem_arena = bool(number("enable_mem_arena", 1))
+    # An arena keeps the memory of its largest batch, which would pass --model-memory unseen.
+    options.enable_cpu_mem_arena = bool(number("enable_mem_arena", int(not device.model_memory)))
     # On a GPU, a block for each shape beside the first run's pieces would double the memory.
     options.enable_mem_pattern = bool(number("enable_mem_pattern", int(device.kind == "cpu")))
     if device.kind == "cuda":

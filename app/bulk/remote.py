@@ -57,7 +57,9 @@ async def remote_backend(job: Job) -> AsyncIterator["Remote"]:
         raise UserError(f"--url is not an address: {error}") from None
     async with client:
         remote = Remote(Retrying(client, job.concurrency), job.model)
-        await remote.describe(job.concurrency)
+        if version := (await remote.describe(job.concurrency)).get("version"):
+            # The server shares its traffic among versions, and one output must come from one.
+            client.headers["X-Model-Version"] = version
         yield remote
 
 
@@ -68,7 +70,8 @@ class Remote:
         self._server, self._name = server, name
         self._path = f"/v2/models/{quote(name, safe='')}"
 
-    async def describe(self, concurrency: int) -> None:
+    async def describe(self, concurrency: int) -> dict[str, str]:
+        """Sets the description, and returns the model's properties."""
         metadata = await self._metadata()
         response = await self._server.send("GET", f"{self._path}/config")
         with _understanding():
@@ -95,6 +98,7 @@ class Remote:
             )
         if not self.description.stacks and self.description.bulk.columns == "tensors":
             say("One row a request: the server does not say that this model's rows are independent")
+        return known
 
     async def tensors(self, feeds: Sequence[Tensors], wanted: tuple[str, ...]) -> list[Tensors]:
         return await self._all(self._infer(feed, wanted) for feed in feeds)

@@ -12,7 +12,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from app.catalogue import reading, repository
+from app.catalogue import buckets, reading, repository
 from app.catalogue.identity import stamp_files
 from app.errors import NotFound, UserError
 from app.models import exports, folder, hub, triton_config
@@ -35,21 +35,42 @@ class _Source:
     kind: Literal["file", "directory", "hub"]
     # The graph in a snapshot from the Hub.
     model: Path | None = None
+    # Why the argument that names it could not be used.
+    problem: str = ""
 
 
 class Catalogue:
     def __init__(
-        self, arguments: Sequence[str], precision: Precision = "fp32", *, allow_empty: bool = False
+        self,
+        arguments: Sequence[str],
+        precision: Precision = "fp32",
+        *,
+        allow_empty: bool = False,
+        allow_bucket_code: bool = False,
+        keep_going: bool = False,
     ) -> None:
-        """`allow_empty` takes a folder with no model for a repository that will be filled."""
+        """`allow_empty` takes a folder with no model for a repository that will be filled.
+
+        With `keep_going`, an argument that cannot be used is a model that cannot be read.
+        """
+        self.mirrors: list[buckets.Mirror] = []
+        self._allow_bucket_code = allow_bucket_code
         self._precision = precision
         self._named: list[tuple[str, _Source]] = []
         self._repositories: list[Path] = []
-        # The versions that each model's last reading chose, under whatever config it was given.
-        self._selected: dict[str, list[str]] = {}
+        problems = []
+        for argument in arguments:
+            try:
+                with _reporting_os_errors():
+                    self._add(argument, allow_empty)
+            except UserError as error:
+                problems.append(str(error))
+                name, target = _split(argument)
+                source = _Source(target, Path(os.devnull), "file", problem=str(error))
+                self._named.append((name or Path(target).name.removesuffix(".onnx"), source))
+        if problems and not keep_going:
+            raise UserError("\n".join(problems))
         with _reporting_os_errors():
-            for argument in arguments:
-                self._add(argument, allow_empty)
             for name in self.names():
                 self._find(name)
 
@@ -64,26 +85,49 @@ class Catalogue:
 
         `config` is JSON that takes the place of config.pbtxt.
         """
-        with _reporting_os_errors():
+        mirror = self._mirror_of(name)
+        with _reporting_os_errors(), mirror.installing if mirror else contextlib.nullcontext():
             # Only a reading tells which files count, and only one after their stamps is of them.
             before = [stamp_files(entry) for entry in self._read(name, config)]
             entries = [replace(e, files=stamp_files(e)) for e in self._read(name, config)]
         if len(entries) != len(before) or not all(map(_read_alike, entries, before)):
             raise FilesChanged(name)
-        return list(map(self._completed, entries))
+        is_code = not entries[-1].load_spec and entries[-1].task != "ensemble"
+        if mirror and is_code and not self._allow_bucket_code:
+            raise UserError(
+                f"{name} is Python code from {mirror.address}, which runs only with "
+                "--allow-bucket-code: whoever can write to the bucket would control the server"
+            )
+        return [replace(self._completed(entry), traffic=entry.traffic) for entry in entries]
 
     def _completed(self, entry: ModelEntry) -> ModelEntry:
         task = all_tasks()[entry.task]
         return task.complete(entry, self.read) if issubclass(task, ConfiguredTask) else entry
 
+    def fetch(self, name: str) -> None:
+        """Download whatever a bucket has newly for this model. It blocks."""
+        holder = self._mirror_of(name)
+        for mirror in self.mirrors:
+            if not mirror.is_repository:
+                if mirror is holder:
+                    mirror.fetch()
+            elif mirror is holder or (name not in self.names() and _may_name_model(name)):
+                mirror.fetch(name)
+
+    def _mirror_of(self, name: str) -> buckets.Mirror | None:
+        with contextlib.suppress(NotFound, UserError, OSError):
+            path = self._find(name).path
+            return next((m for m in self.mirrors if path.is_relative_to(m.folder)), None)
+        return None
+
     def _read(self, name: str, config: str | None) -> list[ModelEntry]:
         source = self._find(name)
+        if source.problem:
+            raise UserError(source.problem)
         if source.path.parent in self._repositories and source.kind == "directory":
             _check_stated_name(source.path)
         if _is_triton(source):
-            entries = repository.read_versions(name, source.path, self._precision, config)
-            self._selected[name] = [entry.version for entry in entries]
-            return entries
+            return repository.read_versions(name, source.path, self._precision, config)
         if config is not None:
             raise UserError(f"{name!r} takes no config: it is not in a Triton repository")
         return self._read_plain(name, source)
@@ -92,7 +136,7 @@ class Catalogue:
         """Changes when the model's files do. None for a model that is gone."""
         try:
             source = self._find(name)
-            if source.kind == "hub":
+            if source.kind == "hub" or source.problem:
                 return str(source.path)
             watched = repository.watched_files if _is_triton(source) else folder.watched_files
             return tuple((str(path), stamp(path)) for path in watched(source.path))
@@ -102,23 +146,18 @@ class Catalogue:
             # Not gone: reading it will fail, and what is being served stays.
             return str(error)
 
-    def unselected_versions(self, name: str) -> list[str]:
-        """Versions on disk that the policy leaves out. A model that cannot be read has none."""
+    def versions(self, name: str) -> list[str]:
+        """Those on disk, whether or not they are served. Only a Triton model has any."""
         try:
             source = self._find(name)
-            if not _is_triton(source):
-                return []
-            selected = self._selected.get(name) or repository.select_versions(
-                source.path, triton_config.read_config(source.path, None)[0]
-            )
-            return [v for v in repository.versions_on_disk(source.path) if v not in selected]
+            return repository.versions_on_disk(source.path) if _is_triton(source) else []
         except (NotFound, UserError, OSError):
             return []
 
     def roots(self) -> list[str]:
         """The folders that messages may name, links resolved and not, the longest first."""
         folders = list(self._repositories)
-        for _, source in self._named:
+        for source in (source for _, source in self._named if not source.problem):
             folders.append(
                 folder.task_folder(source.path) if source.kind == "file" else source.path
             )
@@ -136,7 +175,11 @@ class Catalogue:
             self._name(name or address.repository.partition("/")[2], source)
             return
         # Links stay as they are: weights and tokenizers lie beside the link, not its target.
-        path = Path(os.path.abspath(os.path.expanduser(target)))
+        path, mirror = Path(os.path.abspath(os.path.expanduser(target))), None
+        if target.startswith(buckets.SCHEMES):
+            mirror = buckets.Mirror(target)
+            mirror.fetch()
+            path = mirror.path
         if not target or not path.exists():
             raise UserError(_missing(target, path))
         if not path.is_dir():
@@ -158,9 +201,12 @@ class Catalogue:
             raise UserError(f"{target} is a repository, so it cannot be given the name {name!r}")
         else:
             self._repositories.append(path)
+        if mirror:
+            mirror.is_repository = path in self._repositories
+            self.mirrors.append(mirror)
 
     def _name(self, name: str, source: _Source) -> None:
-        if "/" in name or name in ("", ".", "..") or not name.isprintable():
+        if not _may_name_model(name):
             raise UserError(f"{name!r} cannot name a model in a URL; give it another: NAME=MODEL")
         self._named.append((name, source))
 
@@ -196,6 +242,10 @@ class Catalogue:
         return [reading.read_model(name, source.model, path, Manifest(), precision, beside)]
 
 
+def _may_name_model(name: str) -> bool:
+    return "/" not in name and name not in ("", ".", "..") and name.isprintable()
+
+
 def _read_alike(entry: ModelEntry, before: Files) -> bool:
     # A pipeline's data is not read here, and its running predecessor may be writing some.
     return entry.files == before if entry.load_spec else entry.files.ingress == before.ingress
@@ -214,7 +264,7 @@ def _split(argument: str) -> tuple[str | None, str]:
     name, sign, target = argument.partition("=")
     if not sign or not name or os.path.lexists(argument):
         return None, argument
-    if "/" in name and not (target.startswith(hub.SCHEME) or os.path.lexists(target)):
+    if "/" in name and not ("://" in target or os.path.lexists(target)):
         return None, argument
     return name, target
 
@@ -222,8 +272,8 @@ def _split(argument: str) -> tuple[str | None, str]:
 def _missing(target: str, path: Path) -> str:
     if path.is_symlink():
         return f"{target} is a link to {path.readlink()}, which does not exist"
-    if "://" in target:
-        return f"{target}: only local paths and hf://owner/name can be served"
+    if "://" in target and not target.startswith(buckets.SCHEMES):
+        return f"{target}: only local paths, hf://, s3://, gs:// and az:// can be served"
     if target.count("/") == 1 and path.suffix != ".onnx" and not path.parent.exists():
         return f"{target} does not exist. For a model on Hugging Face, write hf://{target}"
     return f"{target or repr(target)} does not exist"

@@ -30,6 +30,8 @@ def properties(model: Model) -> dict[str, str]:
             "files": whole,
             "revision": str(revision(model.served)),
         }
+        if model.entry.traffic is not None:
+            found["version"] = model.version
         if prompts := model.entry.task_options.get("prompts"):
             found["prompts"] = json.dumps(list(prompts))
         if schemas := model.task.row_schemas:

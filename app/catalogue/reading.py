@@ -109,6 +109,11 @@ def _choose_file(folder: Path, manifest: Manifest) -> Path:
 
 
 def _refuse_unused_keys(folder: Path, manifest: Manifest, task: type[Task]) -> None:
+    if manifest.traffic:
+        raise UserError(
+            f"{folder / FILENAME}: traffic is shared among versions, and this folder has none. "
+            "Put the graphs in 1/model.onnx, 2/model.onnx and so on, and serve the folder"
+        )
     for key in sorted(manifest.model_fields_set.difference(task.keys)):
         if users := [name for name, other in all_tasks().items() if key in other.keys]:
             raise UserError(

@@ -1,5 +1,6 @@
 """One model's directory in a Triton repository: its versions, under its config.pbtxt."""
 
+import json
 import os
 import re
 from collections.abc import Iterator
@@ -49,7 +50,10 @@ def read_versions(
     """An entry for each version that the policy selects, the lowest first."""
     config, where = triton_config.read_config(folder, override)
     manifest = _read_manifest(folder)
-    versions = select_versions(folder, config)
+    # A version that is pinned by a load request overrules the files.
+    shares = {} if pins_version(override) else _shares(folder, manifest)
+    manifest = manifest.model_copy(update={"traffic": {}})
+    versions = list(shares) or select_versions(folder, config)
     # Git keeps no empty folder, and an ensemble's version holds nothing.
     if not versions_on_disk(folder) and triton_config.backend(config) == "ensemble":
         versions = ["1"]
@@ -77,8 +81,26 @@ def read_versions(
             entry = configured_entry(name, folder / version, config, where)
         # What holds for every version is said once.
         said = entry.warnings + (warnings if version == versions[-1] else ())
-        entries.append(replace(entry, version=version, labels=labels | entry.labels, warnings=said))
+        entry = replace(entry, version=version, labels=labels | entry.labels, warnings=said)
+        entries.append(replace(entry, traffic=shares.get(version)))
     return entries
+
+
+def pins_version(override: str | None) -> bool:
+    """Whether a valid config from a load request chooses the versions."""
+    given = json.loads(override) if override else {}
+    return bool(given.get("version_policy") or given.get("versionPolicy"))
+
+
+def _shares(folder: Path, manifest: Manifest) -> dict[str, float]:
+    traffic, present = manifest.traffic, versions_on_disk(folder)
+    for version in traffic:
+        if version not in present:
+            raise UserError(
+                f"{folder / FILENAME}: traffic names version {version}, "
+                f"and the folder has {', '.join(present) or 'none'}"
+            )
+    return {v: traffic[v] / sum(traffic.values()) for v in present if v in traffic}
 
 
 def watched_files(folder: Path) -> Iterator[Path]:

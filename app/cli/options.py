@@ -14,7 +14,9 @@ class Precision(StrEnum):
         return "fp16" if self is Precision.fp16 else "fp32"
 
 
-_MODEL = "An .onnx file, a model folder, a Triton repository or hf://owner/name[/path.onnx]"
+_MODEL = (
+    "An .onnx file, a model folder, a Triton repository, hf://owner/name or s3://, gs://, az://"
+)
 
 OneModel = Annotated[str, Argument(metavar="MODEL", help=f"{_MODEL}.")]
 Models = Annotated[list[str], Argument(metavar="MODEL...", help=f"{_MODEL}; name=MODEL renames.")]

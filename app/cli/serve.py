@@ -113,6 +113,20 @@ def serve(
         int,
         _flag("max-body", "Before and after decompression.", show_default="256MiB", **_SIZE),
     ] = _DEFAULT.max_body,
+    model_memory: Annotated[
+        int | None,
+        _flag("model-memory", "For each worker's models, which then load on demand.", **_SIZE),
+    ] = None,
+    cache_size: Annotated[
+        int,
+        _flag("cache-size", "For rewritten models on disk.", show_default="20GiB", **_SIZE),
+    ] = _DEFAULT.cache_size,
+    keep_going: Annotated[
+        bool, _flag("keep-going", "Start though some models cannot load.")
+    ] = False,
+    allow_bucket_code: Annotated[
+        bool, _flag("allow-bucket-code", "Run Python code that came from a bucket.")
+    ] = False,
     api_key: Annotated[
         list[str] | None,
         # Not a `_flag`: the parser would split the variable at spaces, which a key may hold.
@@ -164,6 +178,10 @@ def serve(
         max_body=max_body,
         api_keys=_keys(api_key),
         tls=_tls(tls_cert, tls_key, tls_client_ca),
+        model_memory=model_memory,
+        cache_size=cache_size,
+        keep_going=keep_going,
+        allow_bucket_code=allow_bucket_code,
         allow_model_control=allow_model_control,
         watch=watch,
         metrics_port=metrics_port,

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable
+from functools import partial
 from time import monotonic
 from typing import Any, TypeAlias
 
@@ -74,7 +75,7 @@ async def _answer(front: Front, context: Any, data: bytes, part: _Streamed | Non
                 part.id = request.id
             del data
             try:
-                return await _infer(front, call, request, size, part)
+                return await call.when_loaded(partial(_infer, front, call, request, size, part))
             except asyncio.CancelledError:
                 if remaining is not None and monotonic() > now + remaining - _DEADLINE_SLACK:
                     raise Expired("the call's deadline passed") from None
@@ -115,7 +116,7 @@ async def _infer(
         call.parameters = given = codec.read_parameters(request.parameters)
         if timeout := codec.whole_number(given, "timeout"):
             call.set_timeout(timeout / 1e6)
-        codec.whole_number(given, "priority")
+        call.priority = codec.whole_number(given, "priority")
     call.refuse_if_hopeless(model)
     wanted = codec.read_wanted(request, model)
     inputs = await codec.read_inputs(request, model)

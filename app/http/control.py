@@ -15,7 +15,7 @@ from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 
 from app.catalogue.properties import properties
-from app.errors import Forbidden, Invalid, RequestError
+from app.errors import Forbidden, Invalid, NotLoaded, RequestError
 from app.http import page
 from app.inference.client import Inference
 from app.inference.model import Model
@@ -108,10 +108,26 @@ Served = Annotated[Inference, Depends(_inference)]
 
 
 async def _model(request: Request, inference: Served) -> Model:
-    return inference.find(request.path_params["name"], request.path_params.get("version"))
+    return await inference.find_loaded(*_name_and_version(request))
+
+
+def _name_and_version(request: Request) -> tuple[str, str | None]:
+    return request.path_params["name"], request.path_params.get("version")
+
+
+async def _ready_name(request: Request, inference: Served) -> str:
+    """A model that loads on demand is ready, and a probe must not have it loaded."""
+    name, version = _name_and_version(request)
+    try:
+        inference.find(name, version)
+    except NotLoaded:
+        if version is not None:
+            await inference.find_loaded(name, version)
+    return name
 
 
 Named = Annotated[Model, Depends(_model)]
+ReadyName = Annotated[str, Depends(_ready_name)]
 
 
 @router.get("/v2/health/live")
@@ -176,8 +192,8 @@ def _tensor_metadata(port: Port) -> dict[str, Any]:
 
 @router.get("/v2/models/{name}/ready")
 @router.get("/v2/models/{name}/versions/{version}/ready")
-async def model_ready(model: Named) -> Response:
-    return _json({"name": model.name, "ready": True})
+async def model_ready(name: ReadyName) -> Response:
+    return _json({"name": name, "ready": True})
 
 
 @router.get("/v2/models/{name}/config")
@@ -220,13 +236,13 @@ async def unload_model(name: str, inference: Served) -> Response:
 @router.get("/v1/models")
 async def list_models(inference: Served) -> Response:
     """KServe reads `models`, and OpenAI's clients `data`."""
-    names = sorted({model.name for model in inference.models()})
+    names = list(inference.directory.tasks())
     return _json({"models": names, "object": "list", "data": [_card(name) for name in names]})
 
 
 @router.get("/v1/models/{name}")
-async def model_status(model: Named) -> Response:
-    return _json({"name": model.name, "ready": True, **_card(model.name)})
+async def model_status(name: ReadyName) -> Response:
+    return _json({"name": name, "ready": True, **_card(name)})
 
 
 def _card(name: str) -> dict[str, Any]:

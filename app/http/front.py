@@ -106,23 +106,28 @@ class Front:
             task.add_done_callback(partial(self._control_ended, http, send, now))
             return task
         timeout = head.timeout if head.timeout > 0 else self.gate.timeout
-        call = Call(inference, now, now + timeout, _DEADLINE_ADVICE, len(http.body))
+        call = Call(inference, now, now + timeout, _DEADLINE_ADVICE, len(http.body), head.priority)
         request = Request(route.model, route.version, head.headers, http.body, call)
         if head.unusual or http.error or inference.refusing:
             work = self._with_codings(handler, http, request)
+        elif inference.loads_on_demand:
+            work = call.when_loaded(partial(handler, request))
         else:
             work = handler(request)
         return call if call.run(work, partial(self._ended, http, send, now, call)) else None
 
     async def _with_codings(self, handler: Handler, http: HttpRequest, request: Request) -> Reply:
+        asked = request.headers.get(b"x-model-version", b"").strip()
+        request.call.version = asked.decode("latin-1") or None
+        request.call.priority = max(0, request.call.priority)
         request.call.count_under(request.model, request.version)
         if not http.error:
-            http.head.check_deadline()
+            http.head.check()
         await self._unpack(http)
         if self.inference.refusing:
             raise Unavailable(self.inference.problem)
         request.body, request.call.body_bytes = http.body, len(http.body)
-        reply = await handler(request)
+        reply = await request.call.when_loaded(partial(handler, request))
         if chosen := coding.chosen_coding(request.headers.get(b"accept-encoding", b"")):
             reply.chunks = await asyncio.to_thread(coding.deflate, reply.chunks, chosen)
             reply.headers += b"content-encoding: %s\r\n" % chosen
@@ -153,6 +158,8 @@ class Front:
             reply = _failure(http, error)
         elif self._log_all and reply:
             _log(http, logging.DEBUG, reply.status, f"{(monotonic() - started) * 1e3:.1f} ms")
+        if reply and call and call.label:
+            reply.headers += call.label.version_header
         send(http, reply)
 
     async def _unpack(self, http: HttpRequest) -> None:

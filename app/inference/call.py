@@ -3,12 +3,21 @@
 import asyncio
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from itertools import islice
 from time import monotonic
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
-from app.errors import Expired, Failed, Invalid, Refused, RequestError, TooLarge, Unavailable
+from app.errors import (
+    Expired,
+    Failed,
+    Invalid,
+    NotLoaded,
+    Refused,
+    RequestError,
+    TooLarge,
+    Unavailable,
+)
 from app.inference.client import Inference
 from app.inference.groups import trimmed
 from app.inference.lifetime import Lifetime
@@ -25,6 +34,8 @@ THREAD_BYTES = 4 * MIB
 ROOM_POLL_SECONDS = 0.005
 # A part that alone runs the device out of memory is cut in two, at most this many times over.
 MOST_HALVINGS = 6
+
+T = TypeVar("T")
 
 _ERRORS: dict[str, type[RequestError]] = {
     "invalid": Invalid,
@@ -43,14 +54,53 @@ class Call(Lifetime):
     id: str = ""
     parameters: Parameters | None = None
     reply_parameters: Parameters | None = None
+    # Asked for beside the route, which may have no place for it.
+    version: str | None = None
 
     def model(self, name: str, version: str | None = None) -> Model:
-        model = self.inference.find(name, version)
-        if self.label is None:
+        """The version given, or the one whose turn it is. It stays loaded until the call ends."""
+        inference, label = self.inference, self.label
+        if label is None:
+            version = version or self.version
+        elif label.name == name and version in (None, label.version):
+            return label
+        model = inference.find(name, version)
+        if version is None and name in inference.directory.splits:
+            model = inference.directory.splits[name].next()
+        if label is None:
             self.label = model
             if model.time_limit and self.deadline < math.inf:
                 self._move_deadline(min(self.deadline, self.started + model.time_limit))
+        elif model is not label:
+            self.others = self.others or []
+            self.others += [model] * (model not in self.others)
         return model
+
+    async def loaded_model(self, name: str, version: str | None = None) -> Model:
+        """As `model`, but it has the model loaded if need be."""
+        while True:
+            try:
+                return self.model(name, version)
+            except NotLoaded:
+                await self.inference.loaded(name)
+
+    def let_go(self, model: Model | None) -> None:
+        """Its reload must not wait for this call, which is about to wait for the reload."""
+        if self.others and model in self.others:
+            self.others.remove(model)
+
+    async def when_loaded(self, handle: Callable[[], Awaitable[T]]) -> T:
+        """Handle the request, and again if its model had first to be loaded."""
+        while True:
+            try:
+                return await handle()
+            except NotLoaded as error:
+                name, label = error.name, self.label
+                # A pipeline's code may have had effects, and must not run twice.
+                if label and label.name != name:
+                    raise
+            self.label = None
+            await self.inference.loaded(name)
 
     def count_under(self, name: str, version: str | None) -> None:
         """For a request that may end before its handler has named the model."""
@@ -66,7 +116,9 @@ class Call(Lifetime):
         self._move_deadline(self.started + seconds)
 
     def refuse_if_hopeless(self, model: Model) -> None:
-        if model.earliest_finish > self.deadline:
+        if model.earliest_finish > self.deadline and (
+            model.level(self.priority) >= model.refused_level
+        ):
             self.unseen = True
             wait = model.earliest_finish - self.started
             raise Refused(self._refusal_text(f"at least {wait * 1e3:.0f} ms"), wait)
@@ -78,6 +130,8 @@ class Call(Lifetime):
         plan = model.plan(inputs, wanted)
         if plan.likeness is not None:
             member = self._submission(Submission, not self.answered and self.deadline < math.inf)
+            if self.priority:
+                member.priority = model.level(self.priority)
             self.inference.groups.join(model, plan, inputs, member)
             try:
                 await member.signal
@@ -118,6 +172,7 @@ class Call(Lifetime):
         ]
         await self._fill(staged)
         submission = self._submission(SubmissionInParts, self._may_refuse())
+        submission.priority = model.level(self.priority)
         self.inference.jobs.submit(model, staged, submission)
         try:
             await submission.signal
@@ -178,7 +233,10 @@ class Call(Lifetime):
     def _error(self, model: Model, rejection: Rejection) -> RequestError:
         if rejection.kind in ("expired", "cancelled"):
             return Expired(f"{self._deadline_text(' of ')} could no longer be met")
+        if rejection.kind == "reloading":
+            return NotLoaded(model.name)
         if rejection.kind == "refused":
+            model.refused_level = model.level(self.priority)
             model.earliest_finish = rejection.earliest_finish
             predicted = f"{(rejection.finish - self.started) * 1e3:.1f} ms"
             return Refused(rejection.text or self._refusal_text(predicted), rejection.retry_after)

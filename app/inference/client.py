@@ -10,16 +10,16 @@ from typing import Any
 
 import msgspec
 
-from app.errors import Failed, Invalid, NotFound, Unavailable, UserError
+from app.errors import Failed, Invalid, NotFound, NotLoaded, Unavailable, UserError
+from app.inference.directory import Directory
 from app.inference.groups import Groups
 from app.inference.jobs import Jobs
 from app.inference.model import Model
 from app.inference.slots import Slots
 from app.inference.tally import Accounts, OpenCall
-from app.models.entry import ServedModel
+from app.models.entry import Listing, ServedModel
 from workers.ipc import messages
 from workers.ipc.arena import Arena
-from workers.ipc.logs import log
 from workers.ipc.pipe import Pipe
 
 TALLY_SECONDS = 0.25
@@ -44,16 +44,18 @@ class Inference:
         self.serving = asyncio.Event()
         self.draining = asyncio.Event()
         self.connections = 0
-        self._prepare = prepare
+        # Set for good once any request may have to wait for its model to be loaded.
+        self.loads_on_demand = False
+        self.directory = Directory(prepare)
+        self._by_name = self.directory.by_name
         self.loop = asyncio.get_running_loop()
-        self._models: list[Model] = []
-        self._by_name: dict[tuple[str, str | None], Model] = {}
         self._calls: set[OpenCall] = set()
         self._accounts = Accounts()
         self._ticking = False
         self._control_replies: dict[int, asyncio.Future[messages.ControlReply]] = {}
         self._control_ids = count()
-        self._switch: asyncio.Task[None] | None = None
+        self._switches: set[asyncio.Task[None]] = set()
+        self._awaited: dict[str, asyncio.Task[bytes]] = {}
 
     async def connect(self, connection: Connection) -> None:
         await self.pipe.open(connection)
@@ -64,27 +66,42 @@ class Inference:
         self.pipe.close()
 
     def models(self, *, owned: bool = False) -> list[Model]:
-        return [model for model in self._models if owned or not model.entry.owner]
+        return [model for model in self.directory.models() if owned or not model.entry.owner]
 
     def get(self, name: str) -> Model | None:
-        """Its highest version, if clients can reach it."""
+        """Its main version, if clients can reach it."""
         model = self._by_name.get((name, None))
         return None if model is None or model.entry.owner else model
 
     def find(self, name: str, version: str | None = None, *, owned: bool = False) -> Model:
-        """The highest version, unless one is given."""
+        """The version with the largest share, or else the highest, unless one is given."""
         model = self._by_name.get((name, version))
         if model and (owned or not model.entry.owner):
             return model
         if not self.serving.is_set():
             raise Unavailable(self.problem)
-        if versions := [model.version for model in self.models() if model.name == name]:
-            raise NotFound(
-                f"model '{name}' has no version '{str(version)[:40]}': it has {', '.join(versions)}"
-            )
-        names = sorted({model.name for model in self.models()})
-        served = ", ".join(names[:10]) + (", ..." if len(names) > 10 else "")
-        raise NotFound(f"unknown model '{name[:200]}': this server has {served or 'none'}")
+        raise self.directory.absence(name, version)
+
+    async def loaded(self, name: str) -> None:
+        """Have a model loaded, and wait for that. Raises Unavailable if it cannot be."""
+
+        def forget(task: asyncio.Task[bytes]) -> None:
+            del self._awaited[name]
+            # Everyone may have hung up, and asyncio logs an error that nobody has seen.
+            _ = task.cancelled() or task.exception()
+
+        if name not in self._awaited:
+            self._awaited[name] = asyncio.create_task(self.request_control("await", name))
+            self._awaited[name].add_done_callback(forget)
+        await asyncio.shield(self._awaited[name])
+
+    async def find_loaded(self, name: str, version: str | None = None) -> Model:
+        """As `find`, but it has the model loaded if need be."""
+        while True:
+            try:
+                return self.find(name, version)
+            except NotLoaded:
+                await self.loaded(name)
 
     async def request_control(self, action: messages.ControlAction, *arguments: str) -> bytes:
         id = next(self._control_ids)
@@ -93,7 +110,9 @@ class Inference:
         reply: messages.ControlReply = await coming
         if reply.status == 200:
             return reply.body
-        raise {400: Invalid, 404: NotFound}.get(reply.status, Failed)(reply.body.decode())
+        raise {400: Invalid, 404: NotFound, 503: Unavailable}.get(reply.status, Failed)(
+            reply.body.decode()
+        )
 
     def begin(self, call: OpenCall) -> None:
         self._calls.add(call)
@@ -124,6 +143,7 @@ class Inference:
                 case messages.Answers():
                     self.jobs.answer(message)
                 case messages.Rejection():
+                    self.loads_on_demand |= message.kind == "reloading"
                     self.jobs.reject(message)
                 case messages.Flush():
                     self.send_tally(message.id)
@@ -132,8 +152,8 @@ class Inference:
                     if not reply.done():
                         reply.set_result(message)
                 case messages.Publish():
-                    served = msgspec.msgpack.decode(message.models, type=list[ServedModel])
-                    self._switch = asyncio.create_task(self._switch_to(served))
+                    self._switches.add(switch := asyncio.create_task(self._switch(message)))
+                    switch.add_done_callback(self._switches.discard)
                 case messages.Readiness():
                     if not self.draining.is_set():
                         self.problem, self.refusing = message.problem, message.refuse
@@ -141,28 +161,22 @@ class Inference:
                     self.problem = "the server is shutting down"
                     self.draining.set()
 
-    async def _switch_to(self, served: list[ServedModel]) -> None:
-        try:
-            models = await asyncio.to_thread(self._prepared, served)
-        except Exception as error:
-            if not isinstance(error, UserError):
-                log.exception("preparing a model failed")
-            self.pipe.send(messages.Switched(str(error) or type(error).__name__))
-            return
-        retired = set(self._models) - set(models)
-        self._models = sorted(models, key=lambda model: (model.name, int(model.version)))
-        self._by_name = {
-            (model.name, version): model
-            for model in self._models
-            for version in (model.version, None)
-        }
-        self.serving.set()
-        earlier = set(self._calls)
-        while earlier := earlier & self._calls:
+    async def _switch(self, message: messages.Publish) -> None:
+        errors, retired = {}, list[Model]()
+        for listing in msgspec.msgpack.decode(message.listings, type=list[Listing]):
+            try:
+                models = await self.directory.prepare(listing)
+            except UserError as error:
+                errors[listing.name], models = str(error), []
+                listing = Listing(listing.name, problem=f"model {listing.name!r} is unavailable")
+            if message.step != "prepare":
+                self.loads_on_demand |= listing.on_demand
+                retired += self.directory.commit(message.id, listing, models)
+        if message.step == "first":
+            self.serving.set()
+        gone = {m.load_id for m in retired} - {m.load_id for m in self._by_name.values()}
+        using = set(self._calls) if gone else set()
+        while using := {call for call in using & self._calls if call.uses(gone)}:
             await asyncio.sleep(0.01)
-        self.pipe.send(messages.Switched())
-        await asyncio.gather(*(model.task.close() for model in retired))
-
-    def _prepared(self, served: list[ServedModel]) -> list[Model]:
-        known = {model.load_id: model for model in self._models}
-        return [known.get(each.load_id) or Model(each, self._prepare(each)) for each in served]
+        self.pipe.send(messages.Switched(message.id, errors))
+        await asyncio.gather(*(model.task.close() for model in retired if model.load_id in gone))

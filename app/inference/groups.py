@@ -54,14 +54,15 @@ class Groups:
         self._pipe = pipe
         self._loop = asyncio.get_running_loop()
         self._most_bytes = min(MOST_BYTES, slots.arena.size // 64)
-        self._forming: dict[int | None, _Group] = {}
+        self._forming: dict[Hashable, _Group] = {}
 
     def join(self, model: Model, plan: Plan, inputs: Tensors, member: Submission) -> None:
-        group = self._forming.get(plan.likeness)
+        likeness = (plan.likeness, member.priority) if member.priority else plan.likeness
+        group = self._forming.get(likeness)
         if group is None:
             if not self._forming:
                 self._loop.call_soon(self._submit_all)
-            group = self._forming[plan.likeness] = _Group(model)
+            group = self._forming[likeness] = _Group(model)
         group.members.append(member)
         group.plans.append(plan)
         group.feeds.append(inputs)

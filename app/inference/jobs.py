@@ -95,7 +95,9 @@ class Jobs:
         # No digest is negative, so this key is the job's alone.
         key = -(id << 10 | self._arena) if staged.key is None else staged.key
         encoded = msgspec.Raw(_encode(descriptor))
-        return JobSummary(id, key, count * cut.rows, plan.length, encoded, deadlines)
+        return JobSummary(
+            id, key, count * cut.rows, plan.length, encoded, deadlines, 1.0, submissions[0].priority
+        )
 
     def cancel(self, submission: Submission) -> None:
         """Give up whatever of it is not answered yet."""

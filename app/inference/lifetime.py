@@ -45,8 +45,12 @@ class Lifetime(Struct, eq=False):
     deadline_advice: str = ""
     # What its transport holds for it in the arena.
     body_bytes: int = 0
+    # As the client gave it: 1 is the most urgent, and 0 leaves it to each model.
+    priority: int = 0
     # Counts and metrics go to the first model that the request names.
     label: Model | None = None
+    # The others that it has been given.
+    others: list[Model] | None = None
     # When the first inference was submitted, and when the last was answered.
     submitted: float = 0.0
     answered: float = 0.0
@@ -95,6 +99,9 @@ class Lifetime(Struct, eq=False):
             self._expired = False
         if (ending := self._end(error)) and ending is not error:
             raise ending from None
+
+    def uses(self, load_ids: set[int]) -> bool:
+        return any(m and m.load_id in load_ids for m in (self.label, *(self.others or ())))
 
     def arm(self, now: float) -> None:
         if self.deadline - now < TIMER_HORIZON and not self._timer:

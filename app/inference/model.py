@@ -10,6 +10,8 @@ from workers.ipc.tensors import Tensors
 T = TypeVar("T")
 
 _REMEMBERED = 2048
+# On each side of the default. The scheduler keeps figures for every level in use.
+MOST_LEVELS = 100
 
 
 class Forms(dict[Hashable, Any]):
@@ -33,13 +35,24 @@ class Model:
         self.signature = served.signature
         # Its Task, which lives in a layer above this one.
         self.task = task
-        # From the latest refusal: no request that arrives can be answered before this time.
+        self.version_header = b"x-model-version: %b\r\n" % self.version.encode()
+        # From the latest refusal: no request of that level, or a less urgent one, can be answered
+        # before this time.
         self.earliest_finish = 0.0
+        self.refused_level = 0
         # The latest deadline that its config.pbtxt allows; 0 where it sets none.
         self.time_limit = _time_limit(served)
         self.forms = Forms()
         self.all_outputs = tuple(served.signature.outputs)
         self._plans: dict[tuple[object, ...], Plan] = {}
+
+    def level(self, priority: int) -> int:
+        """A client's priority on the scale that all models share, where 0 is each one's default."""
+        queue = self.entry.queue
+        # As in Triton, a priority beyond a model's levels is its default.
+        if not priority or 0 < queue.priority_levels < priority:
+            return 0
+        return max(-MOST_LEVELS, min(priority - queue.default_priority, MOST_LEVELS))
 
     def plan(self, inputs: Tensors, wanted: tuple[str, ...] | None, halvings: int = 0) -> Plan:
         """Checks the shapes once, however often they come."""

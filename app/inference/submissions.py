@@ -23,6 +23,8 @@ class Submission(Struct, eq=False):
     # Its jobs have `count` ids from this one upwards, once they are sent.
     id: int = 0
     count: int = 1
+    # Lower is more urgent, and 0 is its model's default.
+    priority: int = 0
     # The length of its group, where that is more than its own.
     padded_to: int = 0
     outputs: Tensors | None = None

@@ -22,6 +22,10 @@ class OpenCall(Protocol):
     run_seconds: float
     rows: int
     unseen: bool
+    priority: int
+
+    def uses(self, load_ids: set[int]) -> bool:
+        """Whether it has been given any of these."""
 
     def arm(self, now: float) -> None:
         """Set a timer, if the deadline is near."""
@@ -30,6 +34,7 @@ class OpenCall(Protocol):
 class _Account:
     def __init__(self) -> None:
         self.others: Counter[str] = Counter()
+        self.by_priority: defaultdict[str, dict[str, int]] = defaultdict(dict)
         self.rows = 0
         self.unseen = 0
         self.failed_seconds = 0.0
@@ -50,7 +55,8 @@ class _Account:
         counted = {stage: _counted(values) for stage, values in seconds.items()}
         outcomes = {"ok": len(started), **self.others}
         name, version = model.name, model.version
-        return Ended(name, version, outcomes, self.rows, self.unseen, counted, self.failed_seconds)
+        figures = self.rows, self.unseen, counted, self.failed_seconds, dict(self.by_priority)
+        return Ended(name, version, outcomes, *figures)
 
 
 def _counted(seconds: Array) -> tuple[list[int], float]:
@@ -67,6 +73,9 @@ class Accounts:
             return  # A name that no model has must not create a series.
         account = self._accounts[call.label]
         now = monotonic()
+        if call.priority and (level := call.label.level(call.priority)):
+            counts = account.by_priority["urgent" if level < 0 else "low"]
+            counts[outcome] = counts.get(outcome, 0) + 1
         if outcome == "ok":
             account.rows += call.rows
             submitted = call.submitted or now

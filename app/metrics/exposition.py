@@ -3,7 +3,6 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Callable, Coroutine, Iterator, Sequence
-from itertools import accumulate
 from typing import Any
 
 from prometheus_client import CollectorRegistry, generate_latest, make_wsgi_app, start_http_server
@@ -14,10 +13,10 @@ from prometheus_client.core import (
     Metric,
 )
 from prometheus_client.registry import Collector
-from prometheus_client.utils import floatToGoString
 
 from app.machine import gpus
-from app.metrics import triton
+from app.metrics import fleet, triton
+from app.metrics.families import add_histogram
 from app.metrics.histogram import Histogram
 from app.metrics.ledger import OUTCOMES, RESTART_REASONS, STAGES, ModelLedger, Moment
 
@@ -34,7 +33,7 @@ class Scrape(Collector):
 
 
 def scrape(moment: Moment) -> Scrape:
-    families = [*_requests(moment), *_queues(moment), *_workers(moment)]
+    families = [*_requests(moment), *_queues(moment), *_workers(moment), *fleet.families(moment)]
     on_gpus = any(worker.device != "cpu" for worker in moment.ledger.workers)
     usage = gpus.usage() if on_gpus else []
     families += _gpus(usage)
@@ -88,7 +87,7 @@ def _requests(moment: Moment) -> Iterator[Metric]:
         for outcome in OUTCOMES:
             requests.add_metric([name, outcome], sum(v.outcomes[outcome] for v in versions))
         for stage in STAGES:
-            _add(stages, [name, stage], [v.seconds[stage] for v in versions])
+            add_histogram(stages, [name, stage], [v.seconds[stage] for v in versions])
     yield from (requests, stages)
 
     histograms: list[tuple[str, str, Callable[[ModelLedger], Histogram]]] = [
@@ -108,14 +107,8 @@ def _requests(moment: Moment) -> Iterator[Metric]:
     for metric, meaning, select in histograms:
         family = HistogramMetricFamily(f"ortserve_{metric}", meaning, labels=["model"])
         for name, versions in by_name.items():
-            _add(family, [name], [select(version) for version in versions])
+            add_histogram(family, [name], [select(version) for version in versions])
         yield family
-
-
-def _add(family: HistogramMetricFamily, labels: list[str], parts: list[Histogram]) -> None:
-    whole = Histogram.merged(parts)
-    bounds = [*map(floatToGoString, whole.bounds), "+Inf"]
-    family.add_metric(labels, list(zip(bounds, accumulate(whole.counts), strict=True)), whole.sum)
 
 
 def _queues(moment: Moment) -> Iterator[Metric]:

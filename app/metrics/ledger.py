@@ -5,10 +5,10 @@ from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from time import process_time, time
-from typing import cast
+from typing import Literal, TypeAlias, cast
 
 from app.metrics.histogram import PADDING, PREDICTION, ROWS, SECONDS, Histogram
-from app.models.entry import ServedModel
+from app.models.entry import ModelEntry, ServedModel
 from app.scheduling.core import Batch
 from app.settings import Settings
 from workers.ipc.messages import Tally
@@ -78,10 +78,23 @@ class ModelLedger:
 
 
 @dataclass
+class LoadLedger:
+    """One name, through all of its versions."""
+
+    # Of each load onto a worker.
+    seconds: Histogram = field(default_factory=lambda: Histogram(SECONDS))
+    failures: int = 0
+    evictions: int = 0
+
+
+@dataclass
 class WorkerLedger:
     device: str
     pid: int = 0
     ready: bool = False
+    # What it holds. The bytes are measured only under --model-memory.
+    models: int = 0
+    model_bytes: int = 0
     busy_seconds: float = 0.0
     # Of the batches whose device time is known: that time, and their whole time.
     device_seconds: float = 0.0
@@ -109,6 +122,9 @@ class Ledger:
         self.workers = [WorkerLedger(device) for device in devices]
         self.ingresses: dict[int, IngressLedger] = {}
         self.models: dict[tuple[str, str], ModelLedger] = {}
+        self.loads_by_name: dict[str, LoadLedger] = {}
+        # Of the requests that are more and less urgent than their model's default.
+        self.by_priority = {kind: Counter[str]() for kind in ("urgent", "low")}
         self.recent: deque[Activity] = deque([Activity()], maxlen=RECENT_SECONDS)
         self._batch_rows = Histogram(ROWS)
 
@@ -116,6 +132,9 @@ class Ledger:
         if (name, version) not in self.models:
             self.models[name, version] = ModelLedger(self._batch_rows)
         return self.models[name, version]
+
+    def loads(self, name: str) -> LoadLedger:
+        return self.loads_by_name.get(name) or self.loads_by_name.setdefault(name, LoadLedger())
 
     def record_tally(self, ingress: int, tally: Tally) -> None:
         self.ingresses[ingress] = IngressLedger(
@@ -125,6 +144,8 @@ class Ledger:
         for ended in tally.ended:
             model = self.model(ended.model, ended.version)
             model.outcomes.update(ended.outcomes)
+            for kind, outcomes in ended.by_priority.items():
+                self.by_priority[kind].update(outcomes)
             model.rows += ended.rows
             model.failed_seconds += ended.failed_seconds
             model.last_request = time()
@@ -161,6 +182,30 @@ class Queue:
     predicted_wait: float
 
 
+# "standby": no worker holds it, and a request would have it loaded.
+State: TypeAlias = Literal["ready", "standby", "loading", "failed", "unloaded"]
+
+
+@dataclass
+class ModelRow:
+    """One version of a model, or a model of which none is known."""
+
+    name: str
+    # None where it takes no requests.
+    entry: ModelEntry | None
+    state: State
+    # Why it takes none, or why its last reload failed.
+    reason: str = ""
+    workers: int = 0
+    pinned: bool = False
+    served: ServedModel | None = None
+    version: str = ""
+
+    def __post_init__(self) -> None:
+        if self.entry:
+            self.name, self.version = self.entry.name, self.entry.version
+
+
 @dataclass(frozen=True)
 class Moment:
     """A copy of the counts, beside what only holds now. It is rendered off the scheduler's loop."""
@@ -168,6 +213,7 @@ class Moment:
     ledger: Ledger
     settings: Settings
     models: Sequence[ServedModel]
+    rows: list[ModelRow]
     # By load id.
     queues: dict[int, Queue]
     load: float

@@ -9,8 +9,7 @@ from typing import Any
 from app.machine import gpus
 from app.metrics.bottleneck import Signs, diagnose
 from app.metrics.histogram import Histogram
-from app.metrics.ledger import OUTCOMES, STAGES, Activity, Moment, Totals
-from app.models.entry import ServedModel
+from app.metrics.ledger import OUTCOMES, STAGES, Activity, ModelRow, Moment, Queue, Totals
 from workers.ipc.traits import Finding
 
 # The workers' own account of the device counts if it covers this much of their busy time.
@@ -72,14 +71,21 @@ def describe(moment: Moment, without_paths: Callable[[str], str]) -> dict[str, A
             "gpu_busy": signs.gpu_busy,
         },
         "workers": [
-            {"device": w.device, "ready": w.ready, "busy": used, "restarts": w.restarts.total()}
+            {
+                "device": w.device,
+                "ready": w.ready,
+                "busy": used,
+                "restarts": w.restarts.total(),
+                "models": w.models,
+                "model_bytes": w.model_bytes if moment.settings.model_memory else None,
+            }
             for w, used in zip(ledger.workers, busy, strict=True)
         ],
         "ingresses": [
             {"cpu": ingress_cpu[i], "connections": each.connections, "bytes_held": each.bytes_held}
             for i, each in sorted(ledger.ingresses.items())
         ],
-        "models": [_model(moment, model, without_paths) for model in moment.models],
+        "models": [_model(moment, row, without_paths) for row in moment.rows],
     }
 
 
@@ -95,19 +101,25 @@ def _gpu_busy(devices: set[str], before: Totals, now: Totals, span: float) -> fl
     return min(1.0, (sum(now.device_seconds) - sum(before.device_seconds)) / span / len(devices))
 
 
-def _model(moment: Moment, model: ServedModel, clean: Callable[[str], str]) -> dict[str, Any]:
-    entry, queue = model.entry, moment.queues[model.load_id]
-    ledger = moment.ledger.model(entry.name, entry.version)
+def _model(moment: Moment, row: ModelRow, clean: Callable[[str], str]) -> dict[str, Any]:
+    entry, served = row.entry, row.served
+    queue = moment.queues[served.load_id] if served else Queue(0, 0.0)
+    ledger = moment.ledger.model(row.name, row.version)
     return {
-        "name": entry.name,
-        "version": entry.version,
-        "task": entry.task,
-        "pipeline": entry.owner,
+        "name": row.name,
+        "version": row.version or None,
+        "state": row.state,
+        "reason": clean(row.reason) if row.reason else None,
+        "workers": row.workers,
+        "traffic": entry and entry.traffic,
+        "pinned": row.pinned,
+        "task": entry and entry.task,
+        "pipeline": entry and entry.owner,
         "requests": ledger.outcomes,
         "queue_seconds": ledger.seconds["queue"].sum,
         "queue_depth": queue.depth,
         "predicted_wait_seconds": queue.predicted_wait,
-        "findings": _findings(model.traits.report, clean),
+        "findings": _findings(served.traits.report, clean) if served else [],
     }
 
 

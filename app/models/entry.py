@@ -16,6 +16,9 @@ class QueuePolicy(Struct, frozen=True, kw_only=True):
     max_requests: int | None = None
     timeout: float | None = None
     allow_timeout_override: bool = True
+    # A request with no priority, or one beyond the levels, gets the default. 0 is no limit.
+    priority_levels: int = 0
+    default_priority: int = 10
 
 
 class Port(Struct, frozen=True, kw_only=True):
@@ -71,6 +74,8 @@ class ModelEntry(Struct, frozen=True, kw_only=True):
     # Devices that it is confined to, as "cpu", "cuda" or "cuda:N". Empty means every worker.
     devices: tuple[str, ...] = ()
     queue: QueuePolicy = QueuePolicy()
+    # Its share of the requests that name no version. None leaves them all to the highest.
+    traffic: float | None = None
     # What its task's handler needs to know, from model.yaml and the files beside the model.
     task_options: dict[str, Any] = {}
     # The settings among those that decide its answers, each with where it comes from.
@@ -109,7 +114,20 @@ class ServedModel(Struct, frozen=True, kw_only=True):
     traits: ModelTraits
     signature: Signature
     timings: tuple[Timing, ...] = ()
-    # How many workers hold it.
+    # How many workers may hold it.
     workers: int = 1
     # By the wall clock. It names the load once its files have changed.
     loaded_at: float = field(default_factory=time.time)
+
+
+class Listing(Struct, frozen=True):
+    """All that an ingress knows under one name. With nothing but the name, it knows none."""
+
+    name: str
+    task: str = ""
+    # Each version; or a pipeline's models, then the pipeline.
+    served: list[ServedModel] = []
+    # Nothing is served yet, and a request has the model loaded.
+    on_demand: bool = False
+    # Why requests get 503.
+    problem: str = ""

@@ -38,6 +38,7 @@ Datatype = Literal[
 ]  # fmt: skip
 Device = Annotated[str, Field(pattern=r"^(cpu|cuda|cuda:(0|[1-9][0-9]*))$")]
 Text = Annotated[str, Field(min_length=1)]
+Version = Annotated[str, Field(pattern=r"^(0|[1-9][0-9]{0,17})$")]
 Count = Annotated[int, Field(ge=1, lt=1 << 31)]
 
 
@@ -138,6 +139,8 @@ class Manifest(ModelSection):
     """The name to serve it under. By default, the folder's."""
     task: TaskName | None = None
     """By default this is read from the files beside the model."""
+    traffic: dict[Version, Annotated[float, Field(ge=0, le=1e9)]] = {}
+    """Loads these versions, and shares among them the requests that name none."""
     pooling: Pooling | None = None
     """Embeddings: how tokens become one vector."""
     normalize: bool | None = None
@@ -154,6 +157,18 @@ class Manifest(ModelSection):
     """A pipeline's output tensors."""
     models: dict[str, ModelSection] = {}
     """A pipeline's own models, by the stem of their file."""
+
+    @field_validator("traffic", mode="before")
+    @classmethod
+    def _read_shares(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        for version, share in given.items():
+            if not re.fullmatch(r"0|[1-9][0-9]{0,17}", str(version)) or share is None:
+                raise ValueError("give each version's number and its share, as in {1: 80, 2: 20}")
+        if given and all(share == 0 for share in given.values()):
+            raise ValueError("some version must have a share above 0")
+        return {str(version): share for version, share in given.items()}
 
 
 def read_manifest(folder: Path) -> Manifest:

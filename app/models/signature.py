@@ -9,12 +9,27 @@ from msgspec.structs import replace
 
 from app.errors import UserError
 from app.models import triton_ports
-from app.models.entry import ModelEntry, Port, Signature
+from app.models.entry import ModelEntry, Port, ServedModel, Signature
 from app.models.labels import labels_for
+from app.models.text_report import task_report
 from app.models.triton_config import BACKEND, PLATFORM, Config, is_complete
 from app.models.triton_entry import PYTHON_FILE
 from app.models.triton_schema import CONFIG_TYPES, as_json, new_config
-from workers.ipc.traits import ModelTraits, TensorSpec
+from workers.ipc.traits import ModelTraits, TensorSpec, Timing
+
+
+def served_model(
+    load_id: int, entry: ModelEntry, traits: ModelTraits, timings: Sequence[Timing], workers: int
+) -> ServedModel:
+    """Raises UserError, as `describe` does."""
+    return ServedModel(
+        load_id=load_id,
+        entry=entry,
+        signature=describe(entry, traits),
+        traits=replace(traits, report=(*task_report(entry, traits), *traits.report)),
+        timings=tuple(timings),
+        workers=workers,
+    )
 
 
 def describe(entry: ModelEntry, traits: ModelTraits) -> Signature:

@@ -49,9 +49,8 @@ _IGNORED = {
     "workers and their threads follow --device and --workers": """instance_group.count
         instance_group.name instance_group.rate_limiter instance_group.profile
         instance_group.host_policy instance_group.secondary_devices""",
-    "batches are sized by measurement and ordered by deadline": """
+    "batches are sized by measurement, and ordered by priority and deadline": """
         dynamic_batching.preferred_batch_size dynamic_batching.preserve_ordering
-        dynamic_batching.priority_levels dynamic_batching.default_priority_level
         dynamic_batching.priority_queue_policy
         dynamic_batching.default_queue_policy.timeout_action""",
     "every graph is warmed up at load": "model_warmup",
@@ -149,6 +148,8 @@ def queue_policy(config: Config) -> QueuePolicy:
         max_requests=policy.get("max_queue_size") or None,
         timeout=timeout or None,
         allow_timeout_override=not timeout or policy["allow_timeout_override"],
+        priority_levels=batching.get("priority_levels", 0),
+        default_priority=batching.get("default_priority_level") or QueuePolicy().default_priority,
     )
 
 
@@ -241,6 +242,11 @@ def _check_values(config: Config, directory: str, where: str) -> None:
         raise UserError(f"{where}: the name {config['name']!r} is not the folder's, {directory!r}")
     if config["max_batch_size"] < 0:
         raise UserError(f"{where}: max_batch_size may not be negative")
+    batching = config.get("dynamic_batching", {})
+    if (levels := batching.get("priority_levels")) and not (
+        1 <= batching["default_priority_level"] <= levels
+    ):
+        raise UserError(f"{where}: default_priority_level must be from 1 to {levels}")
     for group in config["instance_group"]:
         if group["gpus"] and (group["kind"] == "KIND_CPU" or min(group["gpus"]) < 0):
             raise UserError(f"{where}: a {group['kind']} group cannot have gpus {group['gpus']}")

@@ -39,6 +39,8 @@ class Parameters(Struct, gc=False):
     binary_data_output: bool | None = None
     # In microseconds; 0 leaves the deadline as it is.
     timeout: Count | None = None
+    # 1 is the most urgent; 0 leaves it as it is. Triton's is unsigned, and may pass an int64.
+    priority: Annotated[int, Meta(ge=0)] | None = None
 
 
 class Envelope(Struct, gc=False):

@@ -57,8 +57,11 @@ async def infer(request: Request) -> Reply:
             envelope, lifted = await read_document(head, ENVELOPE)
         except Invalid as error:
             raise _advised(error, model, head if length is None else b"") from None
-        if envelope.parameters and envelope.parameters.timeout:
-            call.set_timeout(envelope.parameters.timeout / 1e6)
+        if parameters := envelope.parameters:
+            if parameters.timeout:
+                call.set_timeout(parameters.timeout / 1e6)
+            if parameters.priority:
+                call.priority = parameters.priority
         call.refuse_if_hopeless(model)
         if model.task.reads_parameters:
             call.id = envelope.id or ""

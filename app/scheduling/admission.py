@@ -1,7 +1,7 @@
 """The latency model: when a request that arrives now would finish, and whether to let it in.
 
-Only the model's own backlog counts. Counting the others' would starve the model with the
-tightest deadline, whose lanes take their turns whatever else is queued.
+Only the model's own backlog counts, and of that only what is as urgent. Counting the others' would
+starve the model with the tightest deadline, whose lanes take their turns whatever else is queued.
 """
 
 from app.scheduling.fleet import ModelState, Placement
@@ -27,26 +27,34 @@ def full_queue(model: ModelState, now: float) -> Refusal:
     return Refusal(wait, wait, now, queue_full=True)
 
 
-def judge(model: ModelState, parts: list[Job], now: float) -> Refusal | None:
-    """Refuse what would be late, or mark it as a probe."""
+def judge(model: ModelState, parts: list[Job], share: float, now: float) -> Refusal | None:
+    """Refuse what would be late, or mark it as a probe.
+
+    `share` is the part of the workers' time that more urgent requests will leave.
+    """
     serving = model.serving()
     if not serving or not all(placement.costs.curve for placement in serving):
         return None
     largest = max(parts, key=lambda part: part.weight * part.length)
     rows, length = largest.weight, largest.length or 1
     free = _first_free(serving, now)
-    best = min(serving, key=lambda p: max(p.worker.free_at, now) + p.upper_estimate(rows, length))
+    best = min(serving, key=lambda p: p.worker.free_in(now) + p.upper_estimate(rows, length))
     margin, launch = best.costs.margin, best.costs.launch + best.worker.trip
-    backlog = max(0.0, model.lanes.backlog) / len(serving)
+    backlog = max(0.0, model.lanes.ahead_of(largest.priority)[1]) / len(serving) / share
     several = len(parts) > 1 or largest.members > 1
     own = sum(part.work for part in parts) / len(serving) if several else 0.0
     # Its own length is not added to the backlog, or overload would shut out long rows.
     behind_queue = free + (backlog + own + launch) * margin
-    alone = max(best.worker.free_at - now, 0.0) + best.upper_estimate(rows, length)
+    alone = best.worker.free_in(now) + best.upper_estimate(rows, length)
+    rate = best.rate(length)
+    if free > 2 * (full := rate.launch + rate.rows * rate.row_seconds):
+        # Behind another's long batch a full one gathers, which is not cut down to save one request.
+        behind_queue += full * margin
     wait, allowed = max(behind_queue, alone), parts[0].deadline - now
     if wait <= allowed:
         return None
-    may_probe = allowed > 0 and not model.lanes.backlog and largest.members == 1
+    # A probe tests the model's own cost, and would only wait in vain behind another's long batch.
+    may_probe = 2 * free < allowed and not model.lanes.backlog and largest.members == 1
     if may_probe and _worth_a_try(best, wait / margin, allowed, now):
         for part in parts:
             part.probe = True
@@ -75,4 +83,4 @@ def _worth_a_try(best: Placement, typical: float, allowed: float, now: float) ->
 
 
 def _first_free(serving: list[Placement], now: float) -> float:
-    return max(0.0, min(placement.worker.free_at for placement in serving) - now)
+    return min(placement.worker.free_in(now) for placement in serving)

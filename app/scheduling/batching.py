@@ -1,16 +1,23 @@
 """Which requests a worker gets, once it is a lane's turn."""
 
-from bisect import bisect_left, bisect_right
+from bisect import bisect_right
 from itertools import accumulate
 from math import inf
 from operator import attrgetter
 
-from app.scheduling.fleet import LAUNCHES_PER_BATCH, Placement
+from app.scheduling import mixing
+from app.scheduling.fleet import Placement
 from app.scheduling.lanes import Lane, urgency
+from app.scheduling.neighbours import Neighbours
+from app.scheduling.selection import (
+    SMALLEST_SHARE_SECONDS,
+    is_hopeless,
+    on_time_alone,
+    row_limit,
+    select,
+)
 from app.scheduling.work import Job
 
-# Sharing work among workers makes no piece shorter than this: its messages would cost more.
-_SMALLEST_SHARE_SECONDS = 3e-4
 _MOST_LANES_PASSED = 16
 # A deadline is safe if the whole backlog could run this many times before it.
 _AMPLE_BACKLOGS = 4
@@ -20,15 +27,16 @@ _length_class = attrgetter("length_class")
 
 
 def take(
-    placement: Placement, seconds: float, now: float, expired: list[Job]
+    placement: Placement, neighbours: Neighbours, now: float, expired: list[Job]
 ) -> tuple[list[Job], float]:
-    """Take a batch of at most `seconds` out of a model's lanes, or say when a delay will end."""
+    """Take a batch out of a model's lanes, or say when a delay will end."""
     model, wake_at = placement.model, inf
     lanes = model.lanes
     passed: list[Lane] = []
     # Expiry drops lanes, so the order is walked afresh after each.
     while lanes.count:
-        for lane in lanes.by_wait:
+        order, gathering = mixing.in_turn(placement, now) if lanes.levels else (lanes.by_wait, inf)
+        for lane in order:
             if lane in passed:
                 continue
             if model.policy.delay and (until := _held_until(lane, placement)) > now:
@@ -42,7 +50,9 @@ def take(
         if not lane.jobs:
             continue
         urgent = _most_urgent(lane, placement, now)
-        if batch := _form(urgent or lane, placement, seconds, now):
+        chosen = urgent or lane
+        batch = _form(chosen, placement, min(gathering, neighbours.seconds(chosen.jobs[0])), now)
+        if batch and neighbours.allow(batch):
             lanes.serve(lane, batch, as_one=urgent is not None)
             return batch, wake_at
         # What is late on this worker is left to a faster one.
@@ -68,24 +78,34 @@ def _form(lane: Lane, placement: Placement, seconds: float, now: float) -> list[
     model, worker = placement.model, placement.worker
     if model.lanes.count == 1 and not worker.flights:
         job = lane.jobs[0]
-        if len(model.placements) == 1 or job.probe or _on_time_alone(job, placement, now):
+        if len(model.placements) == 1 or job.probe or on_time_alone(job, placement, now):
             return [job]
-    if not worker.flights and _is_small(lane, placement, seconds, now):
+    has_company = bool(model.lanes.levels) and model.lanes.priorities()[-1] > lane.key[2]
+    if not (worker.flights or model.lanes.levels) and _is_small(lane, placement, seconds, now):
         return lane.jobs[:]
     group = _companions(lane, placement) if len(lane.family) > 1 else [lane]
-    limit = _row_limit(placement, group[-1].longest, seconds)
+    limit = row_limit(placement, group[-1].longest, seconds)
     # A second batch is formed early, and so misses later arrivals. It must be worth a launch.
     enough = min(limit, worker.flights[-1].weight) if worker.flights else 0
     if enough and placement.depth == 1:
         # It overlaps nothing but the round trip, which is worth no smaller batch.
         enough = limit
-    if enough and sum(each.rows for each in group) < enough:
+    if enough and not has_company and sum(each.rows for each in group) < enough:
         return []
-    batch = _select(group, placement, limit, max(now, worker.free_at))
-    if enough and batch and sum(map(_weight, batch)) + batch[-1].weight <= enough:
-        return []
+    start = max(now, worker.free_at)
+    if model.lanes.levels and (riders := mixing.riders_for(group, placement, limit, start)):
+        rows = sum(map(_weight, riders))
+        after = start + rows * placement.rate(group[-1].longest).row_seconds
+        batch = riders + select(group, placement, max(1, limit - rows), after)
+        return batch if mixing.fits(batch, placement, limit, start) else riders
+    batch = select(group, placement, limit, start)
+    rows = sum(map(_weight, batch)) if enough else 0
     if len(batch) > 1 and model.policy.padded:
         batch = _without_waste(batch, placement)
+    if batch and has_company and (company := mixing.company_for(batch, placement, seconds, now)):
+        batch, rows = batch + company, rows + sum(map(_weight, company))
+    if enough and batch and rows + batch[-1].weight <= enough:
+        return []
     if len(batch) > 1 and placement.buckets:
         batch = _without_spare_rows(batch, placement)
     return batch
@@ -100,23 +120,9 @@ def _is_small(lane: Lane, placement: Placement, seconds: float, now: float) -> b
     ample = 4 * (rate.launch + variable)
     return (
         rate.row_seconds > 0
-        and variable < _SMALLEST_SHARE_SECONDS
+        and variable < SMALLEST_SHARE_SECONDS
         and ample < min(seconds, jobs[0].deadline - now)
     )
-
-
-def is_hopeless(job: Job, placement: Placement, now: float) -> bool:
-    """Late even if it ran alone, on this worker or on any other, as soon as that is free."""
-    if job.probe:
-        return job.deadline <= now
-    if _on_time_alone(job, placement, now):
-        return False
-    return not any(_on_time_alone(job, other, now) for other in placement.model.serving())
-
-
-def _on_time_alone(job: Job, placement: Placement, now: float) -> bool:
-    start = max(now, placement.worker.free_at)
-    return start + placement.upper_estimate(job.weight, job.length or 1) <= job.deadline
 
 
 def _expire(lane: Lane, placement: Placement, now: float, expired: list[Job]) -> None:
@@ -166,73 +172,6 @@ def _companions(chosen: Lane, placement: Placement) -> list[Lane]:
     while starts[end - 1] > position:
         end = starts[end - 1]
     return lanes[starts[end - 1] : end]
-
-
-def _row_limit(placement: Placement, length: int, seconds: float) -> int:
-    """The least of a full batch, an even share of the model's work, and what runs in `seconds`."""
-    model = placement.model
-    rows, launch, row_seconds = placement.rate(length)
-    if row_seconds and launch + rows * row_seconds > seconds:
-        rows = int((seconds - launch) / row_seconds)
-    if len(model.placements) > 1 and not model.policy.delay:
-        lanes = model.lanes
-        share = -(-(lanes.rows + model.running_rows) // len(model.serving()))
-        row_seconds += placement.costs.request_seconds * lanes.count / lanes.rows
-        if row_seconds and placement.costs.curve:
-            share = max(share, int(_SMALLEST_SHARE_SECONDS / row_seconds))
-        rows = min(rows, share)
-    return max(1, rows)
-
-
-def _select(group: list[Lane], placement: Placement, limit: int, start: float) -> list[Job]:
-    """The largest batch that is on time: pass over the fewest urgent requests that make it so.
-
-    Shrinking a batch to save its oldest request would spiral: smaller batches serve fewer, so the
-    next request is older still. The result is empty if nothing here is on time on this worker.
-    """
-    costs = placement.costs
-    most = limit
-    if costs.request_seconds and costs.curve:
-        budget = LAUNCHES_PER_BATCH * placement.rate(group[-1].longest).launch
-        most = min(limit, max(1, int(budget / costs.request_seconds)))
-    queue = _candidates(group, placement, limit, most, start)
-    ends = [0, *accumulate(map(_weight, queue))]
-
-    def on_time(first: int) -> list[Job]:
-        last = min(bisect_right(ends, ends[first] + limit) - 1, first + most)
-        batch = queue[first : max(last, first + 1)]
-        rows, length = ends[first + len(batch)] - ends[first], max(map(_length, batch)) or 1
-        fits = start + placement.upper_estimate(rows, length, len(batch)) <= batch[0].deadline
-        return batch if fits or batch[0].probe else []
-
-    batch = on_time(0)
-    if batch:
-        return batch
-    low, high = 1, len(queue)
-    while low < high:
-        middle = (low + high) // 2
-        if found := on_time(middle):
-            batch, high = found, middle
-        else:
-            low = middle + 1
-    # Requests of very unequal size can hide every fit from the bisection.
-    return batch or next(([r] for r in queue if _on_time_alone(r, placement, start)), [])
-
-
-def _candidates(
-    group: list[Lane], placement: Placement, limit: int, most: int, start: float
-) -> list[Job]:
-    """In deadline order: all that a full batch might make late, and one batch beyond them."""
-    queue: list[Job] = []
-    for lane in group:
-        jobs = lane.jobs
-        if len(jobs) > most:
-            safe = start + placement.upper_estimate(limit, group[-1].longest, most)
-            jobs = jobs[: bisect_left(jobs, safe, key=_deadline) + most]
-        queue += jobs
-    if len(group) > 1:
-        queue.sort(key=urgency)
-    return queue
 
 
 def _without_waste(batch: list[Job], placement: Placement) -> list[Job]:

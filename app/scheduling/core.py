@@ -16,12 +16,15 @@ from app.scheduling.costs import Costs
 from app.scheduling.fleet import BatchInFlight, ModelState, Placement, WorkerState
 from app.scheduling.lanes import Lane
 from app.scheduling.load import OfferedWork
+from app.scheduling.neighbours import RECENT_SECONDS, Neighbours
+from app.scheduling.priorities import Priorities
+from app.scheduling.selection import is_hopeless
 from app.scheduling.work import Batch, Job, Policy, Refusal
 
 __all__ = ["Batch", "Job", "Policy", "Refusal", "Scheduler"]
 
-# A model limits its neighbours' batches for this long after its last request.
-_RECENT_SECONDS = 2.0
+# A batch that is this far past its prediction is expected to run as long again.
+_OVERDUE_SECONDS = 0.25
 # However long the round trip, a worker holds no more batches than this.
 MOST_IN_FLIGHT = 4
 
@@ -37,6 +40,7 @@ class Scheduler:
         self._retries: deque[list[Job]] = deque()
         self._expired: list[Job] = []
         self._offered = OfferedWork()
+        self._priorities = Priorities()
         self._turns = count()
         self._batch_ids = count(1)
         # Every batch that a worker holds, by id.
@@ -88,6 +92,14 @@ class Scheduler:
         state.forget()
         self._changed = True
 
+    def displace(self, model: int, worker: int) -> None:
+        """The worker gets no more of the model's batches. Its requests stay queued."""
+        host = self._workers.get(worker)
+        if host and (placement := host.placements.pop(model, None)):
+            placement.model.placements.remove(placement)
+            placement.model.forget()
+            self._changed = True
+
     def add_buckets(self, model: int, worker: int, timings: list[tuple[int, int, float]]) -> None:
         """The worker has further buckets for the model, and has timed them warm."""
         host = self._workers.get(worker)
@@ -129,26 +141,35 @@ class Scheduler:
 
         A group that is refused has not counted as offered: offer its members one by one.
         """
-        deadline, members = jobs[0].deadline, jobs[0].members
+        deadline, members, priority = jobs[0].deadline, jobs[0].members, jobs[0].priority
         model = self._models[jobs[0].model]
-        model.timeout = deadline - now
+        model.timeout = timeout = deadline - now
         if now >= model.stale_at:
             self._refresh(model, now)
         price, alone = self._price(model, jobs, now)
         lanes, most, refusal = model.lanes, model.policy.max_requests, None
         # Most requests are so far from their deadline that a crude bound settles it.
-        bound = 2.0 * (lanes.backlog + alone)
-        if may_refuse and most is not None and lanes.count >= most:
+        mixed, share = priority or now < self._priorities.mixed_until, 1.0
+        if mixed:
+            share = self._priorities.share_left(priority, len(self._workers), now)
+        bound = 2.0 * (lanes.backlog / share + alone)
+        if may_refuse and most is not None and lanes.ahead_of(priority)[0] >= most:
             refusal = admission.full_queue(model, now)
         elif now + bound > deadline or self._all_free_at + bound > deadline:
-            refusal = admission.judge(model, jobs, now)
+            refusal = admission.judge(model, jobs, share, now)
         if refusal and members > 1:
             return refusal
         self._offered.add(price, now)
+        model.offered_requests += members
+        model.offered_work += price
         price /= members
         model.mean_price += (price - model.mean_price) / 32.0 if model.mean_price else price
         if refusal and may_refuse:
             return refusal
+        if mixed:
+            self._priorities.record(priority, sum(job.work for job in jobs), timeout, now)
+        if (timeout < 1.5 * model.shortest or now > model.shortest_until) and not refusal:
+            model.shortest, model.shortest_until = timeout, now + RECENT_SECONDS
         for job in jobs:
             lanes.add(job)
         self._changed = True
@@ -180,6 +201,8 @@ class Scheduler:
         """Count requests that were refused undecoded, at the price of a recent one."""
         if state := self._models.get(model):
             self._offered.add(count * state.mean_price, now)
+            state.offered_requests += count
+            state.offered_work += count * state.mean_price
             if now >= state.stale_at:
                 self._refresh(state, now)
 
@@ -226,6 +249,8 @@ class Scheduler:
         workers = self._workers.values()
         for held in range(MOST_IN_FLIGHT):
             if not self._retries and not self._has_queued():
+                for worker in () if held else workers:
+                    worker.reserved, worker.reserved_at = 0.0, inf
                 break
             for worker in workers:
                 flights = worker.flights
@@ -271,11 +296,19 @@ class Scheduler:
             if placement.costs.learn(*shape, seconds, now) or batch.jobs[0].probe:
                 placement.model.forget()
         host.finished_at = host.free_at = now
+        host.overdue = 0.0
         for flight in host.flights:
             host.free_at += flight.batch.predicted
         self._all_free_at = max(self._all_free_at, host.free_at)
         self._changed = True
         return batch
+
+    def note_overdue(self, now: float) -> None:
+        """Call now and then, so that nothing is admitted behind a batch that does not end."""
+        for worker in self._workers.values():
+            if worker.flights and now > worker.free_at + _OVERDUE_SECONDS:
+                worker.overdue = now - worker.free_at
+                self._all_free_at = max(self._all_free_at, now + 2 * worker.overdue)
 
     def shrink(self, batch: Batch) -> None:
         """The batch ran out of device memory: halve the model's limit, to recover slowly."""
@@ -287,6 +320,24 @@ class Scheduler:
         """Jobs queued or running."""
         state = self._models.get(model)
         return state.lanes.count + state.retrying + state.running if state else 0
+
+    def is_dormant(self, model: int) -> bool:
+        """No worker holds it, and nothing is queued for it."""
+        state = self._models[model]
+        return not (state.placements or state.lanes.count)
+
+    def waiting_since(self, model: int) -> float:
+        """When the oldest job at the front of any of its lanes came; inf if none is queued."""
+        state = self._models[model]
+        if state.retrying:
+            return -inf
+        return min((lane.jobs[0].arrival for lane in state.lanes.by_wait), default=inf)
+
+    def offered(self, model: int) -> tuple[int, float, float]:
+        """All its requests so far, their seconds of work, and the seconds that are queued."""
+        state = self._models[model]
+        queued = state.lanes.backlog + state.lanes.bulk_backlog
+        return state.offered_requests, state.offered_work, max(0.0, queued)
 
     def queue_depth(self, model: int) -> int:
         """Requests queued, each member of a group included."""
@@ -309,7 +360,7 @@ class Scheduler:
         self._active = {
             number: other
             for number, other in self._active.items()
-            if other.lanes.count or now < other.stale_at + _RECENT_SECONDS
+            if other.lanes.count or now < other.stale_at + RECENT_SECONDS
         }
         self._active[model.number] = model
 
@@ -326,7 +377,7 @@ class Scheduler:
             jobs: list[Job] = []
             for job in group:
                 job.place = None
-                hopeless = batching.is_hopeless(job, placement, now)
+                hopeless = is_hopeless(job, placement, now)
                 (self._expired if hopeless else jobs).append(job)
             if jobs:
                 return self._send(placement, jobs, now, alone=True)
@@ -345,24 +396,31 @@ class Scheduler:
             if placement and (_overlaps(placement, held) or worker.would_idle(now)):
                 placements.append(placement)
         if len(placements) > 1:
-            placements.sort(key=lambda placement: next(iter(placement.model.lanes.by_wait)).turn)
+            placements.sort(key=_turn)
+        if not held:
+            worker.reserved = 0.0
+        jobs = self._take(placements, now, patient=True)
+        if not jobs and worker.reserved and not held:
+            jobs = self._take(placements, now, patient=False)
+        if worker.reserved:
+            free_at = max(now, worker.free_at) + worker.reserved
+            self._all_free_at = max(self._all_free_at, free_at + worker.reserved)
+        else:
+            worker.reserved_at = inf
+        if not jobs:
+            return None
+        return self._send(worker.placements[jobs[0].model], jobs, now, alone=False)
+
+    def _take(self, placements: list[Placement], now: float, patient: bool) -> list[Job]:
         for placement in placements:
-            seconds = self._neighbourly_seconds(placement, now)
-            jobs, wake_at = batching.take(placement, seconds, now, self._expired)
+            neighbours = Neighbours(
+                placement, self._active.values(), self._priorities, now, patient
+            )
+            jobs, wake_at = batching.take(placement, neighbours, now, self._expired)
             self._wake_at = min(self._wake_at, wake_at)
             if jobs:
-                return self._send(placement, jobs, now, alone=False)
-        return None
-
-    def _neighbourly_seconds(self, placement: Placement, now: float) -> float:
-        """Half the deadline of any other model that has recent traffic on this worker."""
-        seconds = inf
-        for number, other in self._active.items():
-            recent = now < other.stale_at + _RECENT_SECONDS
-            if recent and other is not placement.model and number in placement.worker.placements:
-                seconds = min(seconds, other.timeout / 2)
-        # A neighbour's one impossible deadline must not end batching altogether.
-        return max(seconds, 3 * placement.costs.launch)
+                return jobs
+        return []
 
     def _send(self, placement: Placement, jobs: list[Job], now: float, alone: bool) -> Batch:
         model, worker, costs = placement.model, placement.worker, placement.costs
@@ -391,6 +449,11 @@ class Scheduler:
         placement.model.running -= len(flight.batch.jobs)
         placement.model.running_rows -= flight.weight
         return flight
+
+
+def _turn(placement: Placement) -> tuple[int, int]:
+    lane = next(iter(placement.model.lanes.in_turn()))
+    return lane.key[2], lane.turn
 
 
 def _overlaps(placement: Placement, held: int) -> bool:

@@ -48,6 +48,15 @@ class WorkerState:
     trip: float = 0.0
     # From a batch's end until another could be there. Batches that wait on the worker hide it.
     round_trip: float = 0.0
+    # How much longer a batch that is well past its prediction is taken to need.
+    overdue: float = 0.0
+    # The seconds of a long batch that is waiting for short work, and since when it has.
+    reserved: float = 0.0
+    reserved_at: float = inf
+
+    def free_in(self, now: float) -> float:
+        """Until it could start on a request that arrives now."""
+        return max(0.0, self.free_at - now) + self.overdue + self.reserved
 
     def learn_round_trip(self, seconds: float) -> None:
         self.round_trip += (min(seconds, 4 * self.round_trip + 5e-4) - self.round_trip) / 10
@@ -135,6 +144,14 @@ class ModelState:
         # The time allowed to its latest request, and the price of a recent one.
         self.timeout = inf
         self.mean_price = 0.0
+        # The least time allowed to a request that was admitted lately, and until when that counts.
+        self.shortest = inf
+        self.shortest_until = -inf
+        # When it last had urgent requests queued beside others.
+        self.urgent_at = -inf
+        # Running totals of the requests offered, and of their seconds of work.
+        self.offered_requests = 0
+        self.offered_work = 0.0
         self.quotes: dict[int, Quote] = {}
         self.stale_at = -inf
         # When an idle server first turned a request away since the last probe.

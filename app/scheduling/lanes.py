@@ -6,7 +6,7 @@ family. No lane or family is ever empty, and `Lanes.by_wait` has the longest-wai
 
 from bisect import bisect_left, insort
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from math import inf
 from operator import attrgetter
 
@@ -15,9 +15,19 @@ from app.scheduling.work import Job
 
 urgency = attrgetter("deadline", "order")
 
-# A key, and whether the work is bulk. Bulk work stays apart because it would fill every batch to
-# the limit, and a request with a tight deadline would be passed over for ever.
-FamilyKey = tuple[int, bool]
+# A key, whether the work is bulk, and its priority. Bulk work stays apart because it would fill
+# every batch to the limit, and a request with a tight deadline would be passed over for ever.
+FamilyKey = tuple[int, bool, int]
+
+
+class Level:
+    """What is queued at one priority."""
+
+    __slots__ = ("backlog", "count")
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.backlog = 0.0
 
 
 class Lane:
@@ -48,10 +58,35 @@ class Lanes:
         # Seconds of work with a deadline, and without.
         self.backlog = 0.0
         self.bulk_backlog = 0.0
+        # By priority, but for the default, which is the rest.
+        self.levels: dict[int, Level] = {}
+
+    def priorities(self) -> list[int]:
+        """Those that are queued, the most urgent first."""
+        has_default = self.count > sum(level.count for level in self.levels.values())
+        return sorted([*self.levels, *[0] * has_default])
+
+    def in_turn(self) -> Iterable[Lane]:
+        """The most urgent first, and then the longest-waiting."""
+        return sorted(self.by_wait, key=lambda lane: lane.key[2]) if self.levels else self.by_wait
+
+    def ahead_of(self, priority: int) -> tuple[int, float]:
+        """The jobs that are at least this urgent, and their backlog."""
+        if priority < 0:
+            levels = [level for each, level in self.levels.items() if each <= priority]
+            return sum(v.count for v in levels), sum(v.backlog for v in levels)
+        count, backlog = self.count, self.backlog
+        for each, level in self.levels.items():
+            if each > priority:
+                count, backlog = count - level.count, backlog - level.backlog
+        return count, backlog
+
+    def family(self, key: FamilyKey) -> list[Lane]:
+        return list(self._families.get(key, {}).values())
 
     def add(self, job: Job) -> None:
         deadline, length = job.deadline, job.length
-        key = (job.key, deadline == inf)
+        key = (job.key, deadline == inf, job.priority)
         size = length_class(length, self.halvings) if self._padded else 0
         family = self._families.get(key)
         if family is None:
@@ -76,6 +111,10 @@ class Lanes:
             self.bulk_backlog += job.work
         else:
             self.backlog += job.work
+        if job.priority:
+            level = self.levels.get(job.priority) or self.levels.setdefault(job.priority, Level())
+            level.count += 1
+            level.backlog += 0.0 if deadline == inf else job.work
 
     def remove(self, run: list[Job]) -> None:
         """Take out requests that stand next to each other in one lane."""
@@ -98,6 +137,12 @@ class Lanes:
             self.bulk_backlog -= work
         else:
             self.backlog -= work
+        if priority := lane.key[2]:
+            level = self.levels[priority]
+            level.count -= len(run)
+            level.backlog -= 0.0 if lane.key[1] else work
+            if not level.count:
+                del self.levels[priority]
         if not jobs:
             del self.by_wait[lane], lane.family[lane.length_class]
             if not lane.family:
@@ -106,7 +151,7 @@ class Lanes:
     def serve(self, chosen: Lane, jobs: list[Job], as_one: bool) -> None:
         """Take out a batch. Its lanes and the chosen one go to the back; `as_one`, all its kin."""
         runs: dict[Lane, list[Job]] = {chosen: []}
-        if len(chosen.family) == 1:
+        if len(chosen.family) == 1 and not self.levels:
             runs[chosen] = jobs
         else:
             for job in jobs:

@@ -21,6 +21,8 @@ class Job(Struct, eq=False):
     members: int = 1
     # The share of its rows x length that is not padding.
     filled: float = 1.0
+    # Lower is more urgent, and 0 is its model's default.
+    priority: int = 0
     # The rest belongs to the scheduler. While queued: the lane or the retry group that holds it.
     place: Any = None
     # Its rows, but at least one: an empty job still takes a place in a batch.

@@ -4,18 +4,21 @@ import asyncio
 import re
 import socket
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import count
 from time import monotonic
 
 import msgspec
 
-from app.errors import NotFound, UserError
+from app.errors import RequestError, UserError
 from app.metrics import exposition, statistics, status
 from app.metrics.ledger import Ledger, Moment, Queue
 from app.scheduling.core import Scheduler
 from app.settings import Settings
 from app.supervision.ingress import Ingress
 from app.supervision.loaded_models import LoadedModels
+from app.supervision.records import index, with_the_unloaded
+from app.supervision.worker import Worker
 from workers.ipc import messages
 from workers.ipc.logs import log
 
@@ -32,7 +35,9 @@ class ControlHandler:
         core: Scheduler,
         loaded_models: LoadedModels,
         ingresses: Sequence[Ingress],
+        workers: Sequence[Worker],
     ) -> None:
+        self._workers = workers
         self._settings = settings
         self._ledger = ledger
         self._core = core
@@ -44,7 +49,8 @@ class ControlHandler:
     def take_tally(self, ingress: Ingress, tally: messages.Tally) -> None:
         self._ledger.record_tally(ingress.index, tally)
         for ended in tally.ended:
-            for model in self._loaded_models.served.get(ended.model, ()) if ended.unseen else ():
+            record = self._loaded_models.records.get(ended.model)
+            for model in record.served if record and ended.unseen else ():
                 if model.entry.version == ended.version:
                     self._core.offer_unseen(model.load_id, ended.unseen, monotonic())
         if flushed := self._flushes.pop((tally.flush, ingress.index), None):
@@ -56,8 +62,8 @@ class ControlHandler:
             reply = messages.ControlReply(
                 request.id, 200, await self._body(request.action, *request.arguments)
             )
-        except (UserError, NotFound) as error:
-            code = 404 if isinstance(error, NotFound) else 400
+        except (UserError, RequestError) as error:
+            code = error.status if isinstance(error, RequestError) else 400
             reply = messages.ControlReply(
                 request.id, code, self.without_paths(str(error)).encode(errors="replace")
             )
@@ -79,9 +85,10 @@ class ControlHandler:
             )
             for model in models
         }
-        return Moment(
-            self._ledger.copy(), self._settings, models, queues, self._core.offered_load(now), now
-        )
+        for account, worker in zip(self._ledger.workers, self._workers, strict=True):
+            account.models, account.model_bytes = len(worker.loads), sum(worker.loads.values())
+        load, rows = self._core.offered_load(now), self._loaded_models.rows()
+        return Moment(self._ledger.copy(), self._settings, models, rows, queues, load, now)
 
     def without_paths(self, text: str) -> str:
         """An operator's message, made fit for a client."""
@@ -98,7 +105,8 @@ class ControlHandler:
                 moment = await self.moment()
                 return await asyncio.to_thread(self._render, action, moment, name, detail)
             case "index":
-                rows = await asyncio.to_thread(self._loaded_models.index)
+                known, catalogue = self._loaded_models.rows(), self._loaded_models.catalogue
+                rows = await asyncio.to_thread(index, known, catalogue)
                 for row in rows:
                     if "reason" in row:
                         row["reason"] = self.without_paths(row["reason"])
@@ -107,12 +115,17 @@ class ControlHandler:
                 await self._loaded_models.load(name, detail or None)
             case "unload":
                 await self._loaded_models.unload(name)
+            case "await":
+                await self._loaded_models.wait_for(name)
         return b""
 
     def _render(self, action: str, moment: Moment, name: str, version: str) -> bytes:
         if action == "metrics":
             return exposition.scrape(moment).text()
         if action == "status":
+            moment = replace(
+                moment, rows=with_the_unloaded(moment.rows, self._loaded_models.catalogue)
+            )
             return msgspec.json.encode(status.describe(moment, self.without_paths))
         return msgspec.json.encode(statistics.describe(moment, name, version))
 

@@ -6,14 +6,14 @@ could still touch its slot. A group stays whole only while nothing goes wrong wi
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from time import monotonic
 from typing import Any
 
 from app.metrics.ledger import Ledger, ModelLedger, WorkerLedger
 from app.models.entry import ServedModel
 from app.scheduling.core import Batch, Job, Policy, Scheduler
-from app.supervision.tickets import Client, Ticket, forget, make_job, rejoined, singly
+from app.supervision.tickets import Client, Ticket, forget, is_abandoned, make_job, rejoined, singly
 from app.supervision.watchdog import Watchdog
 from workers.ipc.logs import log
 from workers.ipc.messages import (
@@ -28,6 +28,9 @@ from workers.ipc.messages import (
 )
 from workers.ipc.pipe import Pipe
 
+# A batch that has run for less is likely to end by itself as soon as it could be stopped.
+STOP_AFTER_SECONDS = 0.1
+
 
 class Dispatcher:
     def __init__(self, ledger: Ledger) -> None:
@@ -36,6 +39,8 @@ class Dispatcher:
         self.worker_pipes: dict[int, Pipe[Any]] = {}
         # While set, requests are rejected with this text instead of waiting for a worker.
         self.outage: str | None = None
+        # Called when a request is queued for a model that no worker holds.
+        self.on_unplaced: Callable[[], None] = lambda: None
         self._ledger = ledger
         self._loop = asyncio.get_running_loop()
         self._models: dict[int, tuple[ServedModel, ModelLedger]] = {}
@@ -59,19 +64,23 @@ class Dispatcher:
 
     def remove_model(self, load_id: int) -> None:
         if self._models.pop(load_id, None):
-            self._reject(self.core.remove_model(load_id), "unavailable", "the model was unloaded")
+            self._reject(self.core.remove_model(load_id), "reloading")
 
     def submit(self, client: Client, submit: Submit, now: float) -> None:
         load_id, summaries = submit.load_id, submit.jobs
         if self.outage or load_id not in self._models:
             ids = [id for summary in summaries for id in _ids(summary)]
-            text = self.outage or "no worker has the model loaded"
-            client.pipe.send(Rejection(ids, "unavailable", text))
-        elif len(summaries[0].deadlines) > 1:
+            kind: RejectionKind = "unavailable" if self.outage else "reloading"
+            client.pipe.send(Rejection(ids, kind, self.outage or ""))
+            return
+        is_first_in_line = self.core.is_dormant(load_id)
+        if len(summaries[0].deadlines) > 1:
             self._admit_group(client, load_id, summaries[0], now, submit.may_refuse)
         else:
             jobs = [make_job(client, load_id, summary, _ids(summary)) for summary in summaries]
             self._admit(jobs, now, submit.may_refuse)
+        if is_first_in_line:
+            self.on_unplaced()
 
     def _admit_group(
         self, client: Client, load_id: int, group: JobSummary, now: float, may_refuse: bool
@@ -153,8 +162,16 @@ class Dispatcher:
 
     def raised(self, batch_id: int, raised: Raised) -> None:
         """Halve the batch until the culprit stands alone."""
-        batch = self.core.finish(batch_id, None, monotonic())
+        batch, now = self.core.batch(batch_id), monotonic()
+        running, seconds = self.core.oldest(batch.worker), None
+        if raised.fault == "stopped" and running and now - running[1] > batch.predicted:
+            # Or a model whose batches are all given up would never be found slower than predicted.
+            seconds = now - running[1]
+        self.core.finish(batch_id, seconds, now)
         jobs = [member for job in batch.jobs for member in singly(job)]
+        if raised.fault == "stopped":
+            self._retry([jobs])
+            return
         if raised.fault == "memory" and len(jobs) > 1:
             log.warning("a batch of %d rows ran out of memory; the limit is lowered", batch.rows)
             self.core.shrink(batch)
@@ -168,11 +185,17 @@ class Dispatcher:
         else:
             self._reject(jobs, "invalid", f"the model rejected the request: {raised.text}")
 
-    def worker_lost(self, worker: int, hung: bool) -> None:
+    def worker_lost(self, worker: int, last_begun: int, hung: bool) -> None:
         """Call only once the process is reaped: until then it could still write to slots."""
         self.worker_pipes.pop(worker, None)
-        lost = [job for batch in self.core.remove_worker(worker) for job in batch.jobs]
-        held = [member for job in lost for member in singly(job)]
+        held, untouched = [], []
+        for batch in self.core.remove_worker(worker):
+            members = [member for job in batch.jobs for member in singly(job)]
+            if batch.id <= last_begun:
+                held += members
+            else:
+                untouched.append(members)
+        self._retry(untouched)
         if len(held) != 1:
             # Each further loss costs a restart, so halving would take too long.
             self._retry([[job] for job in held])
@@ -185,11 +208,18 @@ class Dispatcher:
             self._retry([held], last=True)
         self.decide()
 
+    def abandoned_batch(self, worker: int, now: float) -> int | None:
+        """The batch that it is running, if that is worth stopping and nobody waits for it."""
+        if (oldest := self.core.oldest(worker)) and now - oldest[1] > STOP_AFTER_SECONDS:
+            return oldest[0].id if all(map(is_abandoned, oldest[0].jobs)) else None
+        return None
+
     def is_overdue(self, worker: int, now: float) -> bool:
-        def allowance(batch: Batch) -> tuple[float, bool]:
+        def allowance(batch: Batch) -> tuple[float, bool, float]:
             known = self._models.get(batch.model)
             overrun = known[0].traits.overrun_seconds if known else 0.0
-            return overrun, self.is_suspect(batch.jobs[0])
+            awaited = (job.deadline for job in batch.jobs if not is_abandoned(job))
+            return overrun, self.is_suspect(batch.jobs[0]), max(awaited, default=now)
 
         return self.watchdog.is_overdue(worker, now, allowance)
 
@@ -201,7 +231,7 @@ class Dispatcher:
     def _retry(self, batches: list[list[Job]], last: bool = False) -> None:
         wanted = []
         for jobs in batches:
-            unwanted = [j for j in jobs if j.payload.ids.start in j.payload.client.abandoned]
+            unwanted = list(filter(is_abandoned, jobs))
             wanted.append([job for job in jobs if job not in unwanted])
             self._reject(unwanted, "cancelled")
         self.core.retry(wanted, last)

@@ -7,7 +7,6 @@ import socket
 from collections.abc import Awaitable, Callable
 from time import monotonic
 
-from app.errors import UserError
 from app.http.boot import IngressBoot
 from app.settings import Settings
 from app.supervision.children import Child, backoff
@@ -36,11 +35,10 @@ class Ingress:
         self.child: Child[messages.FromIngress] | None = None
         self._dispatcher = dispatcher
         self._consult = consult
-        self._switched: asyncio.Queue[messages.Switched] = asyncio.Queue()
+        self._switched: dict[int, asyncio.Future[messages.Switched]] = {}
 
     def attach(self, pipe: Pipe[messages.FromIngress]) -> None:
         self.client = Client(pipe)
-        self._switched = asyncio.Queue()
 
     def send(self, message: messages.ToIngress) -> None:
         if self.client:
@@ -66,18 +64,21 @@ class Ingress:
         self.child = child
         self.attach(child.pipe)
 
-    async def publish(self, models: messages.Publish) -> bool:
-        """Returns once no request uses an earlier model; False if the process died instead."""
-        if not self.client:
-            return False
-        self.send(models)
-        switched = asyncio.ensure_future(self._switched.get())
-        await first_of(switched, self.client.pipe.closed.wait())
-        if switched.cancelled():
-            return False
-        if error := switched.result().error:
-            raise UserError(error)
-        return True
+    async def publish(self, message: messages.Publish) -> dict[str, str] | None:
+        """Returns its errors by name once it has done as told, or None if it ended meanwhile."""
+        if not self.is_alive():
+            return {}
+        assert self.client
+        self.send(message)
+        switched = self._switched[message.id] = asyncio.get_running_loop().create_future()
+        try:
+            await first_of(switched, self.client.pipe.closed.wait())
+        finally:
+            del self._switched[message.id]
+        return None if switched.cancelled() else switched.result().errors
+
+    def is_alive(self) -> bool:
+        return self.client is not None and not self.client.pipe.closed.is_set()
 
     async def supervise(self, restart: Callable[["Ingress"], Awaitable[None]]) -> None:
         """Replace the process whenever it ends."""
@@ -124,7 +125,8 @@ class Ingress:
             elif isinstance(message, messages.Cancel):
                 dispatcher.cancel(client, message.ids)
             elif isinstance(message, messages.Switched):
-                self._switched.put_nowait(message)
+                if (switched := self._switched.get(message.id)) and not switched.done():
+                    switched.set_result(message)
             else:
                 self._consult(self, message)
         dispatcher.decide()

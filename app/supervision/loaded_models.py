@@ -1,249 +1,264 @@
-"""Which models are loaded, and the steps that change that while requests keep coming.
+"""What is served under each name, and the steps that change it while requests keep coming.
 
-A new load goes onto one worker at a time, every ingress is switched to it, and only then is the
-old one freed. If any step fails, the old one goes on serving.
+A new load is brought up and prepared, the ingresses are switched to it, and the old one is freed
+once its own requests have ended. If any step fails, the old one goes on serving. Whatever happens
+under one name, no other waits for it or fails with it.
 """
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Hashable, Sequence
+from collections.abc import Callable, Coroutine
 from itertools import count
-from pathlib import Path
-
-from msgspec.structs import replace
+from math import inf
+from time import monotonic
+from typing import Any
 
 from app.catalogue import Catalogue
 from app.catalogue.identity import is_stale_for_ingress
-from app.errors import NotFound, UserError
-from app.metrics.ledger import Ledger
-from app.models.entry import ModelEntry, ServedModel
-from app.models.files import stamp
-from app.models.signature import describe
-from app.models.stamps import FilesChanged, changed, check_unchanged
+from app.catalogue.repository import pins_version
+from app.errors import NotFound, Unavailable, UserError
+from app.metrics.ledger import Ledger, ModelRow
+from app.models.entry import Listing, ModelEntry, ServedModel
+from app.models.signature import served_model
+from app.models.stamps import FilesChanged, changed
 from app.models.text_report import task_report
-from app.supervision.dispatcher import Dispatcher
-from app.supervision.waiting import all_or_none
-from app.supervision.worker import Worker, WorkerLost
+from app.supervision.publisher import Publisher
+from app.supervision.records import Record
+from app.supervision.residents import Resident, Residents
+from app.supervision.worker import LoadFailed
 from workers.ipc.logs import log
-from workers.ipc.messages import Loaded
 from workers.ipc.traits import ModelTraits
 
-WATCH_SECONDS = 1.0
-# How long a load waits for a worker that is being replaced.
-RESTART_SECONDS = 60.0
-# Loading a changed file may be what kills workers, so their restarts try it only this often.
-TRIES_PER_FILE = 2
 # How often one load starts afresh, where the files change under it.
 TRIES_PER_LOAD = 3
+# When a model that lacked memory or a worker is tried again.
+RETRY_SECONDS = 30.0
 
 
 class LoadedModels:
     def __init__(
         self,
         catalogue: Catalogue,
-        workers: Sequence[Worker],
-        dispatcher: Dispatcher,
+        residents: Residents,
+        publisher: Publisher,
         ledger: Ledger,
-        publish: Callable[[list[ServedModel]], Awaitable[None]],
+        spawn: Callable[[Coroutine[Any, Any, None]], object],
     ) -> None:
         self.catalogue = catalogue
-        # What the ingresses serve, by the name that it was loaded under.
-        self.served: dict[str, list[ServedModel]] = {}
-        # Held while what is served changes.
-        self.changing = asyncio.Lock()
-        # Held only while ingresses are told of it, so that a new one need not wait out a load.
-        self.publishing = asyncio.Lock()
-        self._workers = workers
-        self._dispatcher = dispatcher
+        self.records: dict[str, Record] = {}
+        # False until the first models are published.
+        self.serving = False
+        self.on_demand = residents.limit is not None
+        # Makes an operator's message fit for a client, and is told when a listing has changed.
+        self.for_clients: Callable[[str], str] = str
+        self.on_change: Callable[[], None] = lambda: None
+        self._residents = residents
+        self._publisher = publisher
         self._ledger = ledger
-        self._publish = publish
+        self._spawn = spawn
         self._load_ids = count(1)
-        # What workers should hold.
-        self._resident: dict[int, ServedModel] = {}
-        self._fingerprints: dict[str, Hashable] = {}
-        self._configs: dict[str, str] = {}
-        # Why a model is not served, or that it is being loaded.
-        self._states: dict[str, tuple[str, str]] = {}
-        self._reloads: set[asyncio.Task[None]] = set()
-        # For a load whose file has changed: that file's state, and how often it has been tried.
-        self._tried: dict[int, tuple[Hashable, int]] = {}
+        residents.on_problem = self._on_problem
+
+    def record(self, name: str) -> Record:
+        return self.records.get(name) or self.records.setdefault(name, Record(name))
 
     def models(self) -> list[ServedModel]:
-        return [model for models in self.served.values() for model in models]
+        return [model for record in self.records.values() for model in record.served]
 
-    async def load_all(self) -> None:
-        """The first load. Workers study different models, and warm up side by side."""
-        names = self.catalogue.names()
-        self._fingerprints = await asyncio.to_thread(self._scan)
-        # Every mistake in the files is found before the first model is studied.
-        read = await asyncio.to_thread(lambda: [self._read(name, None) for name in names])
-        tasks = [
-            asyncio.ensure_future(self._bring_up_all(name, None, entries, together=True))
-            for name, entries in zip(names, read, strict=True)
-        ]
-        await all_or_none(tasks)
-        self.served = {name: task.result() for name, task in zip(names, tasks, strict=True)}
+    def listings(self) -> list[Listing]:
+        return [record.listing for record in self.records.values()]
+
+    def rows(self) -> list[ModelRow]:
+        copies = self._residents.copies
+        return [row for record in self.records.values() for row in record.rows(copies)]
+
+    def total_failure(self) -> str | None:
+        """Why the server is of no use, if some models have failed and no other takes requests."""
+        listings = self.listings()
+        if any(each.served or each.on_demand for each in listings):
+            return None
+        problems = [each.problem for each in listings if each.problem]
+        return f"no model can be served: {'; '.join(problems[:3])}" if problems else None
 
     async def load(self, name: str, config: str | None = None) -> None:
-        await self._load(name, config)
-        # A pipeline's data changed as the ingresses read it. Once only, as it may be the writer.
-        if await self._is_stale_for_ingress(name):
-            await self._try_load(name)
+        """As a load request asks. Raises UserError or NotFound."""
+        await asyncio.to_thread(self.catalogue.fetch, name)
+        fingerprint = await asyncio.to_thread(self.catalogue.fingerprint, name)
+        if fingerprint is None:
+            raise NotFound(f"there is no model named {name[:200]!r}")
+        record = self.record(name)
+        async with record.lock:
+            # As in Triton, an overriding config lasts until a load finds other files.
+            if config is None and fingerprint == record.config_fingerprint:
+                config = record.config
+            await self.reload(record, config)
+            record.config_fingerprint = record.fingerprint
+            await self._settle(record)
 
-    async def _load(self, name: str, config: str | None) -> None:
-        async with self.changing:
-            fingerprint = await asyncio.to_thread(self.catalogue.fingerprint, name)
-            # As in Triton, an overriding config lasts until the files change.
-            if config is None and fingerprint == self._fingerprints.get(name):
-                config = self._configs.get(name)
-            if fingerprint is not None:
-                self._fingerprints[name] = fingerprint
-                self._states[name] = ("LOADING", "")
-            before = set(self._resident)
-            try:
-                entries = await asyncio.to_thread(self._read, name, config)
-                models = await self._bring_up_all(name, config, entries, together=False)
-                await self._switch({**self.served, name: models})
-            except UserError as error:
-                self._free(set(self._resident) - before)
-                self._states[name] = ("UNAVAILABLE", str(error))
-                log.error("%s was not loaded: %s", name, error)
-                raise
-            self._states.pop(name, None)
-            self._configs.pop(name, None)
-            if config is not None:
-                self._configs[name] = config
+    async def follow(self, record: Record, may_unload: bool) -> None:
+        """Take up whatever its files now say."""
+        async with record.lock:
+            fingerprint = await asyncio.to_thread(self.catalogue.fingerprint, record.name)
+            if fingerprint is None and may_unload:
+                await self._unload(record)
+                record.fingerprint = None
+            elif fingerprint != record.fingerprint or monotonic() > record.retry_at:
+                if pins_version(record.config):
+                    log.warning("%s has changed, and stays pinned to its version", record.name)
+                await self._try_reload(record, lazily=self.on_demand and not record.served)
+                await self._settle(record)
+
+    async def wait_for(self, name: str) -> None:
+        """Returns once the ingresses can take its requests. Raises Unavailable or NotFound."""
+        if (record := self.records.get(name)) is None:
+            return
+        async with record.lock:
+            if record.listing.on_demand or self._has_lost(record):
+                await self._try_reload(record)
+            if record.listing.problem:
+                raise Unavailable(record.listing.problem)
+
+    async def unload(self, name: str) -> None:
+        if record := self.records.get(name):
+            async with record.lock:
+                await self._unload(record)
 
     async def refresh_ingresses(self) -> None:
         """Reload each model of which a new ingress would read other files than its peers did."""
-        for name in list(self.served):
-            if await self._is_stale_for_ingress(name):
-                log.warning("the files of %s have changed since it was loaded; reloading it", name)
-                old = self.served.get(name)
-                await self._try_load(name)
-                # No new ingress can serve it, and one that cannot start holds up every model.
-                if self.served.get(name) is old:
-                    await self.unload(name)
 
-    async def _is_stale_for_ingress(self, name: str) -> bool:
-        entries = [model.entry for model in self.served.get(name, ())]
-        return await asyncio.to_thread(lambda: any(map(is_stale_for_ingress, entries)))
+        async def refresh(record: Record) -> None:
+            async with record.lock:
+                log.warning("the files of %s have changed since it was loaded", record.name)
+                old = record.served
+                await self._try_reload(record)
+                if record.served == old:
+                    await self.withdraw(record)
 
-    async def unload(self, name: str) -> None:
-        async with self.changing:
-            if name in self.served:
-                await self._switch({n: models for n, models in self.served.items() if n != name})
-                self._states[name] = ("UNAVAILABLE", "unloaded")
-                self._configs.pop(name, None)
-                log.info("%s is unloaded", name)
+        stale = [record for record in list(self.records.values()) if await _is_stale(record)]
+        await asyncio.gather(*map(refresh, stale))
 
-    async def restore(self, worker: Worker) -> None:
-        """Give a new process everything that its predecessor held."""
-        tried: set[int] = set()
-        while missing := [load_id for load_id in self._resident if load_id not in tried]:
-            tried.add(load_id := missing[0])
-            served = self._resident[load_id]
-            if not worker.suits(served.entry) or await _restore_unchanged(worker, served):
-                continue
-            # Loading the new files under the old id would let two workers disagree.
-            name = served.entry.owner or served.entry.name
-            stamps = tuple(stamp(Path(path)) for path in served.entry.files.worker)
-            if not any(load_id in other.loads for other in self._workers):
-                if () in stamps:
-                    raise UserError(f"the file of {name} is gone")
-                self._dispatcher.remove_model(load_id)
-            self._reload_changed(load_id, name, stamps)
+    async def withdraw(self, record: Record) -> None:
+        """Serve it no more, for its `problem`, until its files are mended."""
+        record.recovering = True
+        problem = self.for_clients(f"model {record.name!r} is unavailable: {record.problem}")
+        await self._commit(record, Listing(record.name, record.listing.task, problem=problem))
 
-    def _reload_changed(self, load_id: int, name: str, stamps: Hashable) -> None:
-        tried, times = self._tried.get(load_id, (stamps, 0))
-        times = times + 1 if tried == stamps else 1
-        self._tried[load_id] = (stamps, times)
-        if times > TRIES_PER_FILE:
-            log.error("the changed file of %s is not tried again until it is replaced", name)
-            return
-        log.warning("the file of %s has changed since it was loaded; reloading it", name)
-        task = asyncio.create_task(self._try_load(name))
-        self._reloads.add(task)
-        task.add_done_callback(self._reloads.discard)
+    async def withdraw_all(self, errors: dict[str, str]) -> None:
+        """Of the models that an ingress could not prepare as it started."""
+        for name, error in errors.items():
+            async with (record := self.record(name)).lock:
+                self.note_failure(record, UserError(error))
+                await self.withdraw(record)
 
-    def stranded(self) -> list[str]:
-        """Models that are served, but that no worker can load any more."""
-        return [
-            model.entry.name
-            for model in self.models()
-            if model.entry.load_spec and not self._dispatcher.has_model(model.load_id)
-        ]
+    async def read(self, record: Record, config: str | None) -> list[ModelEntry]:
+        """Its entries, with any code among them imported: that error should come first."""
+        record.fingerprint = await asyncio.to_thread(self.catalogue.fingerprint, record.name)
+        entries = await asyncio.to_thread(self._read, record.name, config)
+        # Each instance of a Triton model's code is a process, too dear to start unasked.
+        code = [e for e in entries if not e.load_spec and not (self.on_demand and e.triton)]
+        if code and code != [model.entry for model in record.imported]:
+            imported = list(map(self._of_code, code))
+            await self._publisher.prepare(Listing(record.name, code[-1].task, imported))
+            record.imported = imported
+        return entries
 
-    async def watch(self) -> None:
-        """Follow the files: a model is loaded once they have stopped changing."""
-        seen = dict(self._fingerprints)
-        while True:
-            await asyncio.sleep(WATCH_SECONDS)
-            earlier, seen = seen, await asyncio.to_thread(self._scan)
-            for name, fingerprint in seen.items():
-                if fingerprint == earlier.get(name) != self._fingerprints.get(name):
-                    if fingerprint is None:
-                        del self._fingerprints[name]
-                        await self.unload(name)
-                    else:
-                        with contextlib.suppress(UserError, NotFound):
-                            await self.load(name)
-
-    def index(self) -> list[dict[str, str]]:
-        rows = []
-        for name in sorted({*self.catalogue.names(), *self.served}):
-            if name not in self.served:
-                state, reason = self._states.get(name, ("UNAVAILABLE", "not loaded"))
-                rows.append({"name": name, "state": state, "reason": reason})
-                continue
-            rows += [
-                {"name": name, "version": model.entry.version, "state": "READY"}
-                for model in self.served[name]
-                if not model.entry.owner
-            ]
-            rows += [
-                {"name": name, "version": version, "state": "UNAVAILABLE", "reason": "not loaded"}
-                for version in self.catalogue.unselected_versions(name)
-            ]
-        return rows
-
-    def _scan(self) -> dict[str, Hashable]:
-        names = {*self.catalogue.names(), *list(self._fingerprints)}
-        return {name: self.catalogue.fingerprint(name) for name in names}
-
-    async def _try_load(self, name: str) -> None:
-        with contextlib.suppress(UserError, NotFound):  # `_load` has logged it.
-            await self._load(name, None)
-
-    async def _switch(self, served: dict[str, list[ServedModel]]) -> None:
-        async with self.publishing:
-            before = self.served
-            self.served = served
-            try:
-                await self._publish(self.models())
-            except UserError:
-                self.served = before
-                await self._switch_back(served)
-                raise
-        self._free(set(self._resident) - {model.load_id for model in self.models()})
-
-    async def _switch_back(self, failed: dict[str, list[ServedModel]]) -> None:
+    async def reload(
+        self,
+        record: Record,
+        config: str | None,
+        lazily: bool = False,
+        entries: list[ModelEntry] | None = None,
+    ) -> None:
+        """Hold the record's lock. `lazily` leaves all but the reading to its first request."""
+        record.loading, record.retry_at = True, inf
         try:
-            await self._publish(self.models())
-        except UserError:
-            # An ingress had let the old model go, and its files are no longer there to read.
-            self.served = {n: old for n, old in self.served.items() if failed.get(n) is old}
-            with contextlib.suppress(UserError):
-                await self._publish(self.models())
-            self._free(set(self._resident) - {model.load_id for model in self.models()})
+            entries = entries or await self.read(record, config)
+            if lazily:
+                listing = Listing(record.name, entries[-1].task, on_demand=True)
+            else:
+                listing = await self._bring_up_afresh(record, config, entries)
+                entries, record.imported = [model.entry for model in listing.served], []
+        except (UserError, NotFound) as error:
+            self.note_failure(record, error)
+            raise
+        finally:
+            record.loading = False
+        record.entries, record.config = entries, config
+        record.problem = record.problem_version = ""
+        record.unloaded = record.recovering = False
+        await self._commit(record, listing)
 
-    def _free(self, loads: set[int]) -> None:
-        for load_id in loads:
-            del self._resident[load_id]
-            self._tried.pop(load_id, None)
-            self._dispatcher.remove_model(load_id)
-            for worker in self._workers:
-                worker.unload(load_id)
+    def note_failure(self, record: Record, error: Exception) -> None:
+        record.problem = "its files are gone" if isinstance(error, NotFound) else str(error)
+        record.problem_version, record.imported = "", []
+        if isinstance(error, LoadFailed):
+            record.problem_version = "" if error.entry.owner else error.entry.version
+            record.retry_at = monotonic() + RETRY_SECONDS if error.passing else inf
+        self._ledger.loads(record.name).failures += 1
+        log.error("%s was not loaded: %s", record.name, record.problem)
+
+    async def _try_reload(self, record: Record, lazily: bool = False) -> None:
+        """A pin outlasts a change of files, since it is there to keep a bad version out."""
+        now = await asyncio.to_thread(self.catalogue.fingerprint, record.name)
+        lasts = pins_version(record.config) or now == record.config_fingerprint
+        try:
+            await self.reload(record, record.config if lasts else None, lazily)
+        except (UserError, NotFound):
+            if record.listing.on_demand or record.listing.problem:
+                await self.withdraw(record)
+            elif self._has_lost(record):
+                await self._drop_lost(record)
+
+    async def _settle(self, record: Record) -> None:
+        """A pipeline's data changed as the ingresses read it. Once only: it may be the writer."""
+        if not record.problem and await _is_stale(record):
+            await self._try_reload(record)
+
+    def _has_lost(self, record: Record) -> bool:
+        return any(m.entry.load_spec and self._residents.is_lost(m.load_id) for m in record.served)
+
+    async def _drop_lost(self, record: Record) -> None:
+        """Its other versions go on. A pipeline cannot, without one of its own models."""
+        left = [model for model in record.served if not self._residents.is_lost(model.load_id)]
+        if left and not left[-1].entry.owner:
+            await self._commit(record, Listing(record.name, record.listing.task, left))
+        else:
+            await self.withdraw(record)
+
+    def _on_problem(self, resident: Resident) -> None:
+        record = self.records[resident.entry.owner or resident.entry.name]
+
+        async def recover() -> None:
+            async with record.lock:
+                if any(model.load_id == resident.id for model in record.served):
+                    log.warning("%s; loading it again", resident.problem)
+                    record.recovering = True
+                    await self._try_reload(record)
+
+        self._spawn(recover())
+
+    async def _unload(self, record: Record) -> None:
+        if record.listing != Listing(record.name):
+            await self._commit(record, Listing(record.name))
+            log.info("%s is unloaded", record.name)
+        record.problem = record.problem_version = ""
+        record.config, record.unloaded, record.recovering, record.retry_at = None, True, False, inf
+
+    async def _commit(self, record: Record, listing: Listing) -> None:
+        retired = _ids(record.served) - _ids(listing.served)
+        record.listing = listing
+        self.on_change()
+        error = await self._publisher.commit(listing) if self.serving else None
+        for load_id in retired:
+            self._residents.free(load_id)
+        if error and listing.served:
+            # An ingress has started since it was prepared, and found other files.
+            self.note_failure(record, UserError(error))
+            await self.withdraw(record)
+
+    def _of_code(self, entry: ModelEntry) -> ServedModel:
+        """No worker loads it."""
+        return served_model(next(self._load_ids), entry, ModelTraits(inputs=(), outputs=()), [], 1)
 
     def _read(self, name: str, config: str | None) -> list[ModelEntry]:
         for _ in range(TRIES_PER_LOAD - 1):
@@ -251,103 +266,77 @@ class LoadedModels:
                 return self.catalogue.read(name, config)
         return self.catalogue.read(name, config)
 
-    async def _bring_up_all(
-        self, name: str, config: str | None, entries: list[ModelEntry], *, together: bool
-    ) -> list[ServedModel]:
-        """Starts afresh if a file changed meanwhile, since workers may then have read two."""
-        for tries in range(1, TRIES_PER_LOAD + 1):
-            if together:
-                tasks = [asyncio.ensure_future(self._bring_up(e, together)) for e in entries]
-                await all_or_none(tasks)
-                models = [task.result() for task in tasks]
-            else:
-                models = [await self._bring_up(entry, together) for entry in entries]
-            stale = [path for e in entries for path in changed(e.files.worker | e.files.ingress)]
-            if not stale:
-                return models
-            self._free({model.load_id for model in models} & self._resident.keys())
-            if tries < TRIES_PER_LOAD:
-                log.warning("%s; loading it again", FilesChanged(name, stale[0].name))
-                entries = await asyncio.to_thread(self._read, name, config)
-        raise FilesChanged(name, stale[0].name)
+    async def _bring_up_afresh(
+        self, record: Record, config: str | None, entries: list[ModelEntry]
+    ) -> Listing:
+        """Starts again if a file changed meanwhile, since workers may then have read two."""
+        for _ in range(TRIES_PER_LOAD - 1):
+            try:
+                return await self._bring_up(record, entries)
+            except FilesChanged as error:
+                log.warning("%s; loading it again", error)
+                entries = await self.read(record, config)
+        return await self._bring_up(record, entries)
 
-    async def _bring_up(self, entry: ModelEntry, together: bool) -> ServedModel:
-        load_id = next(self._load_ids)
+    async def _bring_up(self, record: Record, entries: list[ModelEntry]) -> Listing:
+        # Where nothing at all has changed, whoever asks for a load wants new sessions.
+        reusable = [] if entries == record.entries and not record.recovering else record.served
+        outcomes = await asyncio.gather(
+            *(self._bring_up_one(record, entry, reusable) for entry in entries),
+            return_exceptions=True,
+        )
+        models = [outcome for outcome in outcomes if isinstance(outcome, ServedModel)]
+        listing = Listing(record.name, entries[-1].task, models)
+        try:
+            for path in (p for e in entries for p in changed(e.files.worker | e.files.ingress)):
+                raise FilesChanged(record.name, path.name)
+            for error in (outcome for outcome in outcomes if isinstance(outcome, BaseException)):
+                raise error
+            await self._publisher.prepare(listing)
+        except BaseException:
+            for load_id in _ids(models) - _ids(record.served):
+                self._residents.free(load_id)
+            raise
+        for model in models:
+            _announce(model)
+        return listing
+
+    async def _bring_up_one(
+        self, record: Record, entry: ModelEntry, reusable: list[ServedModel]
+    ) -> ServedModel:
         for warning in entry.warnings:
             log.warning("%s: %s", entry.name, warning)
         if not entry.load_spec:
-            empty = ModelTraits(inputs=(), outputs=())
             self._ledger.model(entry.name, entry.version)
-            return ServedModel(
-                load_id=load_id, entry=entry, traits=empty, signature=describe(entry, empty)
+            return next((m for m in record.imported if m.entry == entry), None) or self._of_code(
+                entry
             )
-        hosts = [worker for worker in self._workers if worker.suits(entry)]
-        if not hosts:
-            raise UserError(
-                f"{entry.name} asks for {', '.join(entry.devices)}, and no worker has it"
-            )
-        student = await _one_running(hosts[load_id % len(hosts) :] + hosts)
-
-        def register(loaded: Loaded) -> None:
-            try:
-                signature = describe(entry, loaded.traits)
-            except UserError:
-                student.unload(load_id)
-                raise
-            settings = task_report(entry, loaded.traits)
-            served = ServedModel(
-                load_id=load_id,
-                entry=entry,
-                traits=replace(loaded.traits, report=(*settings, *loaded.traits.report)),
-                signature=signature,
-                timings=tuple(loaded.timings),
-                workers=len(hosts),
-            )
-            self._resident[load_id] = served
-            self._dispatcher.add_model(served)
-
-        await student.load(load_id, entry, None, register)
-        served = self._resident[load_id]
-        if together:
-            await all_or_none([asyncio.ensure_future(host.restore(served)) for host in hosts])
-        else:
-            for host in hosts:
-                with contextlib.suppress(WorkerLost):  # Its successor loads what is resident.
-                    await host.restore(served)
-        for finding in served.traits.report:
-            if finding.warning:
-                log.warning(
-                    "%s: %s %s: %s", entry.name, finding.question, finding.answer, finding.reason
-                )
-        for line in task_report(entry, served.traits):
-            log.info("%s: %s %s (%s)", entry.name, line.question, line.answer, line.reason)
-        log.info("%s version %s is loaded", entry.name, entry.version)
-        return served
+        for old in reusable:
+            if kept := self._residents.keep(old.load_id, entry):
+                return kept
+        return await self._residents.bring_up(next(self._load_ids), entry, self.serving)
 
 
-async def _one_running(workers: Sequence[Worker]) -> Worker:
-    for _ in range(int(RESTART_SECONDS / 0.05)):
-        for worker in workers:
-            if worker.running:
-                return worker
-        await asyncio.sleep(0.05)
-    raise UserError("no worker is running")
+def _ids(models: list[ServedModel]) -> set[int]:
+    return {model.load_id for model in models}
 
 
-async def _restore_unchanged(worker: Worker, served: ServedModel) -> bool:
-    """False, with nothing loaded, if the files have changed by the time that the worker is done."""
-    entry = served.entry
+async def _is_stale(record: Record) -> bool:
+    entries = [model.entry for model in record.served]
+    return bool(entries) and await asyncio.to_thread(
+        lambda: any(map(is_stale_for_ingress, entries))
+    )
 
-    def check(_: Loaded) -> None:
-        check_unchanged(entry.name, entry.files.worker)
 
-    if changed(entry.files.worker):
-        return False
-    try:
-        await worker.load(served.load_id, entry, served.traits, check)
-    except UserError as error:
-        if isinstance(error, WorkerLost) or not changed(entry.files.worker):
-            raise
-        worker.unload(served.load_id)
-        return False
-    return True
+def _announce(model: ServedModel) -> None:
+    entry = model.entry
+    if not entry.load_spec:
+        return
+    settings = task_report(entry, model.traits)
+    for line in model.traits.report:
+        if line.warning:
+            log.warning("%s: %s %s: %s", entry.name, line.question, line.answer, line.reason)
+    for line in settings:
+        log.info("%s: %s %s (%s)", entry.name, line.question, line.answer, line.reason)
+    share = "" if entry.traffic is None else f", for {entry.traffic:.0%} of the traffic"
+    log.info("%s version %s is loaded%s", entry.name, entry.version, share)

@@ -49,7 +49,13 @@ def serve(models: Sequence[str], settings: Settings) -> None:
         reserved = reserve(settings.host, settings.grpc_port, "--grpc-port")
         settings = replace(settings, grpc_port=reserved.getsockname()[1])
     may_fill = settings.allow_model_control or settings.watch
-    catalogue = Catalogue(models, settings.precision, allow_empty=may_fill)
+    catalogue = Catalogue(
+        models,
+        settings.precision,
+        allow_empty=may_fill,
+        allow_bucket_code=settings.allow_bucket_code,
+        keep_going=settings.keep_going,
+    )
     share.record(seat.device for seat in placement.workers)
     if sys.platform == "linux":
         os.sched_setaffinity(0, placement.front_cores)
@@ -97,7 +103,7 @@ async def _run(
 
 def _log_ready(service: Service, settings: Settings, placement: ProcessPlan, port: int) -> None:
     grpc = f" and gRPC at {settings.address(settings.grpc_port)}" if settings.grpc_port else ""
-    names = list(service.loaded_models.served)
+    names = [each.name for each in service.loaded_models.listings() if not each.problem]
     log.info(
         "ready at %s://%s%s, serving %s on %s",
         "https" if settings.tls else "http",

@@ -6,19 +6,21 @@ from collections.abc import Coroutine, Sequence
 from time import monotonic
 from typing import Any
 
-import msgspec
-
 from app.catalogue import Catalogue
 from app.errors import UserError
 from app.machine.placement import ProcessPlan
 from app.metrics.ledger import Ledger
-from app.models.entry import ServedModel
 from app.settings import Settings
 from app.supervision.control import ControlHandler
 from app.supervision.dispatcher import Dispatcher
 from app.supervision.ingress import Ingress
 from app.supervision.loaded_models import LoadedModels
+from app.supervision.publisher import Publisher
+from app.supervision.residents import Residents
+from app.supervision.startup import load_all
+from app.supervision.studies import Studies
 from app.supervision.waiting import all_or_none
+from app.supervision.watching import watch_bucket, watch_files
 from app.supervision.worker import Worker
 from workers.ipc import messages
 from workers.ipc.logs import log
@@ -51,37 +53,53 @@ class Service:
             Ingress(index, arena_size, dispatcher, self._consult)
             for index in range(placement.ingresses)
         ]
+        self._studies = Studies(placement.workers, settings, placement.front_cores)
+        self._residents = Residents(
+            self.workers, dispatcher, self._studies, ledger, settings.model_memory, self._spawn
+        )
+        self._publisher = Publisher(self.ingresses)
         self.loaded_models = LoadedModels(
-            catalogue, self.workers, dispatcher, ledger, self._publish
+            catalogue, self._residents, self._publisher, ledger, self._spawn
         )
         self.control = ControlHandler(
-            settings, ledger, dispatcher.core, self.loaded_models, self.ingresses
+            settings, ledger, dispatcher.core, self.loaded_models, self.ingresses, self.workers
         )
+        self.loaded_models.for_clients = self.control.without_paths
+        self.loaded_models.on_change = self._announce
 
     async def start(self, listeners: Sequence[socket.socket] = ()) -> None:
-        """Returns once every model is loaded, warm and served. One listener for each ingress."""
+        """Returns once the models are served. One listener for each ingress."""
         self._listeners = listeners
         self._spawn(self._check())
         starts = [asyncio.ensure_future(self._start_worker(worker)) for worker in self.workers]
         for ingress, listener in zip(self.ingresses, listeners, strict=False):
             await ingress.start(self._settings, listener, self._placement.front_cores)
         await all_or_none(starts)
-        async with self.loaded_models.changing:
-            await self.loaded_models.load_all()
-            for worker in self.workers:
-                worker.open()
-                self._spawn(worker.supervise(self._restart_worker, self._announce))
-            if not all(await self._publish_each(self.loaded_models.models())):
-                raise UserError("an ingress process ended while it was starting")
+        for worker in self.workers:
+            self._spawn(worker.supervise(self._restart_worker, self._worker_changed))
+        models, settings = self.loaded_models, self._settings
+        await load_all(models, settings.keep_going)
+        if (problem := models.total_failure()) and not (
+            settings.watch or settings.allow_model_control
+        ):
+            raise UserError(problem)
+        for worker in self.workers:
+            worker.open()
+        models.serving = True
+        errors = await self._publisher.first(self.ingresses, models.listings())
+        if not all(ingress.is_alive() for ingress in self.ingresses):
+            raise UserError("an ingress process ended while it was starting")
+        await models.withdraw_all(errors)
         if len(self.ingresses) > 1:
-            await self.loaded_models.refresh_ingresses()
+            await models.refresh_ingresses()
         self.started = True
         self._announce()
         self._supervising = [
             self._spawn(i.supervise(self._restart_ingress)) for i in self.ingresses
         ]
-        if self._settings.watch:
-            self._spawn(self.loaded_models.watch())
+        self._spawn(watch_files(models, settings.watch, self._spawn))
+        for mirror in models.catalogue.mirrors if settings.watch else ():
+            self._spawn(watch_bucket(mirror, self._spawn))
 
     async def drain(self) -> None:
         """Returns once every ingress has answered all that it received, and has left."""
@@ -103,13 +121,17 @@ class Service:
         await asyncio.gather(*tasks, return_exceptions=True)
         await asyncio.gather(
             *(worker.stop() for worker in self.workers),
+            self._studies.stop(),
             *(ingress.child.reap() for ingress in self.ingresses if ingress.child),
         )
         for ingress in self.ingresses:
             ingress.close()
+        for worker in self.workers:
+            worker.side_channel.close()
 
     def kill(self) -> None:
-        for child in [w.child for w in self.workers] + [i.child for i in self.ingresses]:
+        seats: list[Any] = [*self.workers, *self.ingresses, *self._studies.helpers]
+        for child in (seat.child for seat in seats):
             if child:
                 child.kill()
 
@@ -128,37 +150,23 @@ class Service:
     async def _start_worker(self, worker: Worker) -> None:
         arenas = [ingress.arena for ingress in self.ingresses]
         fd_sockets = [ingress.fd_sender.fileno() for ingress in self.ingresses]
-        await worker.start(arenas, fd_sockets, self._settings.logs)
+        await worker.start(arenas, fd_sockets, self._settings)
 
     async def _restart_worker(self, worker: Worker) -> None:
         await self._start_worker(worker)
-        await self.loaded_models.restore(worker)
+        await self._residents.restore(worker)
         worker.open()
 
     async def _restart_ingress(self, ingress: Ingress) -> None:
         await self.loaded_models.refresh_ingresses()
-        async with self.loaded_models.publishing:
-            listener = self._listeners[ingress.index]
-            await ingress.start(self._settings, listener, self._placement.front_cores)
-            ingress.send(self._readiness)
-            try:
-                await ingress.publish(_publication(self.loaded_models.models()))
-            except UserError as error:
-                log.error("ingress %d cannot serve: %s", ingress.index, error)
-                await ingress.stop()
+        listener = self._listeners[ingress.index]
+        await ingress.start(self._settings, listener, self._placement.front_cores)
+        ingress.send(self._readiness)
+        errors = await self._publisher.first([ingress], self.loaded_models.listings())
+        self._spawn(self.loaded_models.withdraw_all(errors))
 
-    async def _publish_each(self, models: list[ServedModel]) -> list[bool]:
-        message = _publication(models)
-        outcomes = await asyncio.gather(
-            *(ingress.publish(message) for ingress in self.ingresses), return_exceptions=True
-        )
-        for outcome in outcomes:
-            if isinstance(outcome, BaseException):
-                raise outcome
-        return [outcome is True for outcome in outcomes]
-
-    async def _publish(self, models: list[ServedModel]) -> None:
-        await self._publish_each(models)
+    def _worker_changed(self) -> None:
+        self._residents.reconcile()
         self._announce()
 
     def _announce(self) -> None:
@@ -171,8 +179,8 @@ class Service:
             readiness = messages.Readiness(f"the workers keep failing to start: {cause}", True)
         elif not any(worker.account.ready for worker in self.workers):
             readiness = messages.Readiness("the workers are restarting", False)
-        elif stranded := self.loaded_models.stranded():
-            readiness = messages.Readiness(f"no worker can load {', '.join(stranded)}", False)
+        elif problem := self.loaded_models.total_failure():
+            readiness = messages.Readiness(problem, False)
         if readiness == self._readiness:
             return
         self._readiness = readiness
@@ -198,9 +206,8 @@ class Service:
             if now - before > 1 + CHECK_SECONDS:
                 # This process was stopped, and its workers probably with it: they have not hung.
                 self._dispatcher.watchdog.excuse(now)
+            else:
+                self._dispatcher.core.note_overdue(now)
             for worker in self.workers:
                 worker.check(now)
-
-
-def _publication(models: list[ServedModel]) -> messages.Publish:
-    return messages.Publish(msgspec.Raw(msgspec.msgpack.encode(models)))
+            self._residents.sample(now)

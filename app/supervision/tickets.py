@@ -39,6 +39,7 @@ def make_job(client: Client, load_id: int, summary: JobSummary, ids: range) -> J
     job = Job(
         load_id, summary.key, rows, summary.length, deadline, ticket, len(ids), summary.filled
     )
+    job.priority = summary.priority
     jobs = client.jobs
     for id in ids:
         jobs[id] = job
@@ -64,6 +65,11 @@ def rejoined(jobs: Iterable[Job]) -> list[Ticket]:
         else:
             tickets.append(ticket)
     return tickets
+
+
+def is_abandoned(job: Job) -> bool:
+    ticket: Ticket = job.payload
+    return ticket.client.abandoned.issuperset(ticket.ids)
 
 
 def forget(ticket: Ticket) -> None:

@@ -11,14 +11,16 @@ TIMES_PREDICTED = 10
 LONGEST_SECONDS = 3600.0
 
 
-def patience(batch: Batch, started: float, overrun: float, second_try: bool) -> float:
-    """How long a batch may run.
+def patience(
+    batch: Batch, started: float, overrun: float, second_try: bool, awaited_until: float
+) -> float:
+    """How long a batch may run. Only the deadlines of those who still wait for it count.
 
     Cost can follow the data in ways that no prediction sees, and a long deadline is the caller's
     word that long work is expected. A sixth of it leaves time for a second try, which gets half
     of what remains.
     """
-    time_left = min(LONGEST_SECONDS, max(r.deadline for r in batch.jobs) - started)
+    time_left = min(LONGEST_SECONDS, awaited_until - started)
     share = 1 if not batch.timed else 2 if second_try else 6
     return max(LEAST_SECONDS, TIMES_PREDICTED * batch.predicted + overrun, time_left / share)
 
@@ -33,7 +35,7 @@ class Watchdog:
         self._excused_until = now
 
     def is_overdue(
-        self, worker: int, now: float, allowance: Callable[[Batch], tuple[float, bool]]
+        self, worker: int, now: float, allowance: Callable[[Batch], tuple[float, bool, float]]
     ) -> bool:
         if (oldest := self._core.oldest(worker)) is None:
             return False

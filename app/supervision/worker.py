@@ -8,21 +8,52 @@ from time import monotonic
 from app.errors import UserError
 from app.machine.placement import Seat
 from app.metrics.ledger import WorkerLedger
-from app.models.entry import ModelEntry, ServedModel
+from app.models.entry import ModelEntry
+from app.settings import Settings
 from app.supervision.children import Child, backoff
 from app.supervision.dispatcher import Dispatcher
 from app.supervision.waiting import first_of
 from app.supervision.watchdog import LEAST_SECONDS
 from workers.ipc import messages
 from workers.ipc.boot import WorkerBoot
-from workers.ipc.logs import LogStyle, log
-from workers.ipc.traits import ModelTraits
+from workers.ipc.logs import log
+from workers.ipc.side_channel import SideChannel
+from workers.ipc.traits import ModelTraits, Timing
 
-Reply = messages.Started | messages.Loaded | messages.NotLoaded
+Reply = messages.Started | messages.Loaded | messages.Studied | messages.NotLoaded
 
 
-class WorkerLost(UserError):
-    pass
+class LoadFailed(UserError):
+    def __init__(self, entry: ModelEntry, problem: str, passing: bool = False) -> None:
+        super().__init__(f"{entry.name} version {entry.version}: {problem}")
+        self.entry = entry
+        # The same files might load later.
+        self.passing = passing
+
+
+class WorkerLost(LoadFailed):
+    # False where it was running a batch, or had ended before.
+    is_the_loads = False
+
+
+def suits(seat: Seat, entry: ModelEntry) -> bool:
+    names = {seat.device, seat.device.partition(":")[0]}
+    return not entry.devices or not names.isdisjoint(entry.devices)
+
+
+def boot_for(name: str, seat: Seat, settings: Settings) -> WorkerBoot:
+    return WorkerBoot(
+        name=name,
+        parent=os.getpid(),
+        cores=seat.cores,
+        logs=settings.logs,
+        cuda=seat.device != "cpu",
+        threads=seat.threads,
+        arenas=[],
+        fd_sockets=[],
+        model_memory=settings.model_memory,
+        cache_size=settings.cache_size,
+    )
 
 
 class Worker:
@@ -33,93 +64,95 @@ class Worker:
         self.seat = seat
         self.account = account
         self.name = f"worker {index} ({seat.device})"
-        # The loads that the present process holds.
-        self.loads: set[int] = set()
+        # The loads that the present process holds, with the bytes of each.
+        self.loads: dict[int, int] = {}
         # Starts that have failed in a row, and why the last one did.
         self.failures = 0
         self.problem = ""
+        # How the last process ended that was asked for a load.
+        self.last_loss = ""
+        self.side_channel = SideChannel()
         self._dispatcher = dispatcher
         self.child: Child[messages.FromWorker] | None = None
         self._reply: asyncio.Future[Reply] | None = None
-        self._one_at_a_time = asyncio.Lock()
         self._frozen_since: float | None = None
         self._reason = "crash"
-        self.running = False
+        self._running = False
+        self._lost_in_batch = False
 
-    def suits(self, entry: ModelEntry) -> bool:
-        names = {self.seat.device, self.seat.device.partition(":")[0]}
-        return not entry.devices or not names.isdisjoint(entry.devices)
+    def is_alive(self) -> bool:
+        return self._running and self.child is not None and not self.child.pipe.closed.is_set()
 
-    async def start(self, arenas: Sequence[int], fd_sockets: Sequence[int], logs: LogStyle) -> None:
+    async def start(
+        self, arenas: Sequence[int], fd_sockets: Sequence[int], settings: Settings
+    ) -> None:
         """Returns once the process has said that its device works."""
-        boot = WorkerBoot(
-            name=f"worker {self.index}",
-            parent=os.getpid(),
-            cores=self.seat.cores,
-            logs=logs,
-            cuda=self.seat.device != "cpu",
-            threads=self.seat.threads,
-            arenas=list(arenas),
-            fd_sockets=list(fd_sockets),
-        )
+        boot = boot_for(f"worker {self.index}", self.seat, settings)
+        boot.arenas, boot.fd_sockets = list(arenas), list(fd_sockets)
+        boot.side_channel = self.side_channel.descriptors
         child = Child[messages.FromWorker](messages.FromWorker, self._receive)
-        self._reason = "crash"
+        self._reason, self._lost_in_batch = "crash", False
         self._reply = asyncio.get_running_loop().create_future()
-        await child.start("workers", boot, [*arenas, *fd_sockets], self.seat.environment)
+        shared = [*arenas, *fd_sockets, *boot.side_channel]
+        await child.start("workers", boot, shared, self.seat.environment)
         self.child = child
         self.account.pid = child.pid
-        started = await self._await_reply("starting")
+        if (started := await self._await_reply()) is None:
+            raise UserError(f"{self.name} {await child.reap()} while starting")
         if isinstance(started, messages.Started) and started.problem:
             raise UserError(started.problem)
         self._dispatcher.core.add_worker(self.index)
         self._dispatcher.worker_pipes[self.index] = child.pipe
-        self.running = True
+        self._running = True
 
     def open(self) -> None:
-        """Take batches, now that every model is loaded and warm."""
-        self.account.ready = True
-        self.failures = 0
-        self._resume()
+        """Take batches, now that it holds the models that it should."""
+        if self.is_alive():
+            self.account.ready = True
+            self.failures = 0
+            self._dispatcher.core.resume(self.index, monotonic())
+            self._dispatcher.decide()
 
     async def load(
         self,
         load_id: int,
         entry: ModelEntry,
         traits: ModelTraits | None,
-        register: Callable[[messages.Loaded], None] = lambda _: None,
+        timings: list[Timing] | None,
+        size: int,
+        accept: Callable[[messages.Loaded], bool],
     ) -> None:
-        """`register` must make the model known to the dispatcher, if it is not yet."""
-        async with self._one_at_a_time:
-            if load_id in self.loads or not entry.load_spec:
-                return
-            if not (self.child and self.running):
-                raise WorkerLost(f"{self.name} ended before it could load {entry.name}")
-            self._dispatcher.core.pause(self.index)
+        """One at a time, while it serves. `accept` says whether the dispatcher knows the model."""
+        assert entry.load_spec and self.child
+        child, loaded = self.child, None
+        if was_alive := self.is_alive():
             self._reply = asyncio.get_running_loop().create_future()
-            self.child.pipe.send(messages.Load(load_id, entry.load_spec, traits))
-            try:
-                loaded = await self._await_reply(f"loading {entry.name}")
-                if not isinstance(loaded, messages.Loaded):
-                    raise UserError(f"{entry.name} version {entry.version}: {loaded.problem}")
-                self.loads.add(load_id)
-                register(loaded)
-                timings = [(t.rows, t.length, t.seconds) for t in loaded.timings]
-                if self._dispatcher.has_model(load_id):
-                    self._dispatcher.core.place(
-                        load_id, self.index, timings, loaded.depth, loaded.buckets
-                    )
-                else:
-                    self.unload(load_id)
-            finally:
-                if self.account.ready:
-                    self._resume()
-
-    async def restore(self, served: ServedModel) -> None:
-        await self.load(served.load_id, served.entry, served.traits)
+            child.pipe.send(messages.Load(load_id, entry.load_spec, traits, timings))
+            loaded = await self._await_reply()
+        if loaded is None:
+            in_batch = self._lost_in_batch or self._dispatcher.core.oldest(self.index)
+            self.last_loss = f"{self.name} {await child.reap()} while loading {entry.name}"
+            lost = WorkerLost(entry, self.last_loss)
+            lost.is_the_loads = was_alive and not in_batch
+            raise lost
+        if isinstance(loaded, messages.NotLoaded):
+            raise LoadFailed(entry, loaded.problem, passing=loaded.out_of_memory)
+        assert isinstance(loaded, messages.Loaded)
+        self.loads[load_id], accepted = size, False
+        try:
+            accepted = accept(loaded) and self.is_alive()
+        finally:
+            if not accepted:
+                self.unload(load_id)
+        if accepted:
+            measured = [(t.rows, t.length, t.seconds) for t in loaded.timings]
+            self._dispatcher.core.place(load_id, self.index, measured, loaded.depth, loaded.buckets)
+            self._dispatcher.decide()
 
     def unload(self, load_id: int) -> None:
-        if self.child and load_id in self.loads:
-            self.loads.remove(load_id)
+        """The batches that it already has are run first."""
+        if self.child and self.loads.pop(load_id, None) is not None:
+            self._dispatcher.core.displace(load_id, self.index)
             self.child.pipe.send(messages.Unload(load_id))
 
     async def supervise(
@@ -148,20 +181,25 @@ class Worker:
             changed()
 
     async def stop(self) -> str:
-        self.running = self.account.ready = False
+        self._running = self.account.ready = False
         self.loads.clear()
         if self._dispatcher.worker_pipes.get(self.index):
             self._dispatcher.core.pause(self.index)
         if not self.child:
             return "never started"
         ending = await self.child.reap()
-        self._dispatcher.worker_lost(self.index, hung=self._reason == "hang")
+        self._lost_in_batch |= self._dispatcher.core.oldest(self.index) is not None
+        self._dispatcher.worker_lost(
+            self.index, self.side_channel.last_begun(), self._reason == "hang"
+        )
         return ending
 
     def check(self, now: float) -> None:
         """Kill the process if it hangs. Loading may take any time, as long as it is not frozen."""
         if not self.child or self.child.pipe.closed.is_set():
             return
+        if (batch_id := self._dispatcher.abandoned_batch(self.index, now)) is not None:
+            self.side_channel.stop(batch_id)
         frozen = self._reply is not None and self.child.is_frozen()
         self._frozen_since = (self._frozen_since or now) if frozen else None
         stuck = self._frozen_since and now - self._frozen_since > LEAST_SECONDS
@@ -170,12 +208,8 @@ class Worker:
             self._reason = "hang"
             self.child.kill()
 
-    def _resume(self) -> None:
-        if self.child and not self.child.pipe.closed.is_set():
-            self._dispatcher.core.resume(self.index, monotonic())
-            self._dispatcher.decide()
-
-    async def _await_reply(self, doing: str) -> Reply:
+    async def _await_reply(self) -> Reply | None:
+        """None if the process ends instead."""
         child, reply = self.child, self._reply
         assert child and reply
         try:
@@ -183,9 +217,7 @@ class Worker:
         finally:
             if self._reply is reply:
                 self._reply = None
-        if reply.cancelled():
-            raise WorkerLost(f"{self.name} {await child.reap()} while {doing}")
-        return reply.result()
+        return None if reply.cancelled() else reply.result()
 
     def _receive(self, received: list[messages.FromWorker]) -> None:
         for message in received:
@@ -194,6 +226,8 @@ class Worker:
             elif isinstance(message, messages.BucketsAdded):
                 timings = [(t.rows, t.length, t.seconds) for t in message.timings]
                 self._dispatcher.core.add_buckets(message.load_id, self.index, timings)
+                if message.load_id in self.loads:
+                    self.loads[message.load_id] += message.size
             elif not isinstance(message, messages.Raised):
                 if self._reply and not self._reply.done():
                     self._reply.set_result(message)

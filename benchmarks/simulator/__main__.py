@@ -47,6 +47,16 @@ def overload(scenario: Scenario, goodput: float, over_window: float) -> Iterator
     yield Check(f"{name}, 2x and 3x: % of answers late", late, most=1)
 
 
+def priorities(scenario: Scenario) -> Iterator[Check]:
+    name = f"{scenario.table.name.partition(' (')[0]}, {scenario.deadline * 1e3:g} ms"
+    plain, mixed = simulate(scenario), simulate(replace(scenario, urgent=0.2))
+    on_time = 100 * mixed.urgent_on_time / mixed.urgent_sent
+    yield Check(f"{name}, 2x, a fifth urgent: % of those on time", on_time, 99)
+    yield Check(
+        f"{name}, 2x, a fifth urgent: goodput over none", mixed.goodput / plain.goodput, 0.9
+    )
+
+
 def light_load(table: CostTable) -> Iterator[Check]:
     scenario = Scenario(table, deadline=0.01, load=0.3, duration=1)
     windows = [
@@ -87,6 +97,8 @@ def assumed_checks() -> Iterator[Check]:
         yield from overload(Scenario(MINILM, deadline, load=2), goodput, over_window=2)
     for table in (RESNET, MINILM):
         yield from light_load(table)
+        for deadline in (0.01, 0.05):
+            yield from priorities(Scenario(table, deadline, load=2))
     yield from closed_loop(RESNET, clients=16, workers=1)
     yield from closed_loop(RESNET, clients=64, workers=4)
     yield from closed_loop(MINILM, clients=256, workers=1)
@@ -98,6 +110,7 @@ def measured_checks(table: CostTable, deadline: float) -> Iterator[Check]:
     scenario = Scenario(table, deadline, load=2, duration=300 * deadline)
     yield from overload(scenario, goodput=0.85, over_window=0.95)
     yield from scaling(scenario)
+    yield from priorities(replace(scenario, deadline=2.5 * deadline))
     ratio = statistics.median(simulate(scenario).ratios)
     yield Check("Actual over predicted batch time, median", ratio, 0.85, 1.15)
     for load in (0.3, 1, 2):

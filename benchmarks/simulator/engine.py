@@ -13,7 +13,7 @@ from benchmarks.simulator.scenario import NOISE, Scenario, Score
 def simulate(scenario: Scenario, one_lane_a_batch: bool = False) -> Score:
     table, score = scenario.table, Score(scenario)
     draw, lengths = random.Random(scenario.seed + 2), cycle(scenario.lengths)
-    scheduler = _scheduler(scenario)
+    scheduler, choose = _scheduler(scenario), random.Random(scenario.seed + 3)
     arrivals = [*scenario.arrivals, inf]
     running: list[tuple[float, int, float]] = [(inf, -1, 0.0)]
     while (now := min(arrivals[0], running[0][0])) < scenario.duration:
@@ -23,6 +23,9 @@ def simulate(scenario: Scenario, one_lane_a_batch: bool = False) -> Score:
             length = next(lengths)
             key = length_class(length) if one_lane_a_batch else 0
             job = Job(0, key, 1, length, now + scenario.deadline, now)
+            if scenario.urgent and choose.random() < scenario.urgent:
+                job.priority = -1
+                score.urgent_sent += _is_scored(scenario, now)
             ended += scheduler.admit([job], now, may_refuse=True) is not None
         else:
             _, batch_id, seconds = heappop(running)
@@ -59,5 +62,10 @@ def _record(score: Score, batch: Batch, seconds: float, now: float) -> None:
         score.latencies.append(now - job.payload)
         if now <= job.deadline:
             score.on_time_work += score.scenario.table.work(job.length)
+            score.urgent_on_time += job.priority < 0 and _is_scored(score.scenario, job.payload)
         else:
             score.late += 1
+
+
+def _is_scored(scenario: Scenario, arrival: float) -> bool:
+    return scenario.scored_from <= arrival < scenario.duration - scenario.deadline

@@ -26,6 +26,8 @@ class Scenario:
     # A client sends its next request within this range of time after an answer.
     turnaround: tuple[float, float] = (2e-4, 4e-4)
     workers: int = 1
+    # The share of requests that are more urgent than the rest.
+    urgent: float = 0.0
     duration: float = 2.0
     seed: int = 1
 
@@ -60,6 +62,9 @@ class Score:
     scenario: Scenario
     on_time_work: float = 0.0
     late: int = 0
+    # Of the urgent requests that arrived in time to be scored.
+    urgent_sent: int = 0
+    urgent_on_time: int = 0
     latencies: list[float] = field(default_factory=list)
     # Only the scheduler has these: actual over predicted batch times, and its last load figure.
     ratios: list[float] = field(default_factory=list)

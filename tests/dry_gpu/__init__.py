@@ -46,14 +46,14 @@ class DryGpu:
             **{f"DRY_{name.upper()}": str(value) for name, value in settings.items()},
         }
 
-    def counts(self):
-        return counts(self._counts)
+    def counts(self, pid="*"):
+        return counts(self._counts, pid)
 
 
-def counts(folder=None):
-    """What all processes have asked of the device so far; by default, on this one's dry GPU."""
+def counts(folder=None, pid="*"):
+    """What all processes, or one, have asked of the device; by default, on this one's dry GPU."""
     total = Counter()
-    for path in Path(folder or os.environ["DRY_COUNTS"]).iterdir():
+    for path in Path(folder or os.environ["DRY_COUNTS"]).glob(str(pid)):
         if content := path.read_bytes():
             total.update(dict(zip(COUNTS, struct.unpack(f"{len(COUNTS)}q", content), strict=True)))
     return total

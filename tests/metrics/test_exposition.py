@@ -59,6 +59,10 @@ def test_every_public_metric_is_there(server):
         *("requests_total", "request_seconds", "stage_seconds", "batch_rows", "padding_ratio"),
         *("queue_depth", "predicted_wait_seconds", "prediction_ratio", "load", "workers_ready"),
         *("worker_busy_seconds_total", "worker_restarts_total"),
+        *("version_requests_total", "version_request_seconds", "version_traffic_ratio"),
+        *("version_workers", "model_load_seconds", "model_load_failures_total", "model_failed"),
+        *("model_evictions_total", "worker_model_bytes", "model_memory_bytes"),
+        "priority_requests_total",
         *("gpu_utilization_ratio", "gpu_memory_used_bytes"),
     }
 

@@ -66,7 +66,7 @@ def test_a_renamed_triton_model_keeps_its_config(tmp_path):
         (["x=gone.onnx"], "^gone.onnx does not exist"),
         (["x="], "'' does not exist"),
         (["Xenova/all-MiniLM-L6-v2"], "write hf://Xenova/all-MiniLM-L6-v2"),
-        (["s3://bucket/models"], "only local paths and hf://"),
+        (["ftp://host/models"], "only local paths, hf://, s3://"),
         (["hf://name"], "not of the form"),
         (["dangling.onnx"], "is a link to nowhere, which does not exist"),
         (["empty"], "empty holds no model"),

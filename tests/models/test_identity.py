@@ -88,7 +88,10 @@ def test_ingresses_run_the_same_code_before_and_after_one_restarts(server, root)
         """On many connections, so that both ingresses get some."""
         options = {"json": {"instances": [{"x": x}]}, "headers": {"Connection": "close"}}
         replies = (server.http.post("/v1/models/code:predict", **options) for _ in range(30))
-        return {reply.json()["predictions"][0] if reply.is_success else 404 for reply in replies}
+        return {
+            reply.json()["predictions"][0] if reply.is_success else reply.status_code
+            for reply in replies
+        }
 
     write(root / "code", {"early.py": "VALUE = 2", "late.py": "VALUE = 2"})
     assert answers(0) == answers(1) == {1}
@@ -98,8 +101,8 @@ def test_ingresses_run_the_same_code_before_and_after_one_restarts(server, root)
 
     write(root / "code", {"early.py": "VALUE ="})
     kill(server.children("app.http")[0])
-    wait_until(lambda: "code is unloaded" in server.log())
-    assert answers(0) == {404}
+    wait_until(lambda: "code was not loaded" in server.log())
+    wait_until(lambda: answers(0) == {503}, 20)
     assert server.infer("net", x=ONES[:1])["y"].shape == (1, 4)
 
 
@@ -134,7 +137,7 @@ async def test_weights_that_change_between_two_workers_loads_are_loaded_afresh(
 async def test_an_ingress_serves_no_code_that_changed_during_the_load(tmp_path, monkeypatch):
     folder = write(tmp_path / "code", PIPELINE)
     monkeypatch.setattr(
-        loaded_models, "describe", _after(loaded_models.describe, folder / "early.py")
+        loaded_models, "served_model", _after(loaded_models.served_model, folder / "early.py")
     )
     with pytest.raises(UserError, match=r"early\.py changed while the model was being loaded"):
         async with local_inference([str(folder)], Settings(device="cpu", workers=1)):

@@ -28,7 +28,7 @@ def test_the_policy_selects_versions_by_number(tmp_path, policy, served, left):
     folder = triton_model(tmp_path / "net", policy, versions=(0, 2, 9, 10))
     write(folder, {"011/model.onnx": scale(1), "v12/model.onnx": scale(1)})
     catalogue = Catalogue([str(tmp_path)], "fp32")
-    assert catalogue.unselected_versions("net") == left
+    assert catalogue.versions("net") == sorted([*served, *left], key=int)
     found = catalogue.read("net")
     assert [(e.version, e.load_spec.path) for e in found] == [
         (version, str(folder / version / "model.onnx")) for version in served
@@ -127,7 +127,6 @@ def test_onnx_runtime_settings(tmp_path, level, name):
 IGNORED = {
     "preferred_batch_size": "dynamic_batching { preferred_batch_size: [4, 8] }",
     "preserve_ordering": "dynamic_batching { preserve_ordering: true }",
-    "priority_levels": "dynamic_batching { priority_levels: 2 default_priority_level: 1 }",
     "priority_queue_policy": "dynamic_batching { priority_queue_policy { key: 1 value {} } }",
     "timeout_action": "dynamic_batching { default_queue_policy { timeout_action: DELAY } }",
     "model_warmup": 'model_warmup { inputs { key: "x" value { dims: 4 zero_data: true } } }',
@@ -235,7 +234,6 @@ def test_an_override_replaces_the_file(tmp_path):
     override = {"max_batch_size": 3, "version_policy": {"specific": {"versions": ["1"]}}}
     (found,) = catalogue.read("net", json.dumps(override))
     assert (found.version, found.load_spec.declared.max_rows, found.warnings) == ("1", 3, ())
-    assert catalogue.unselected_versions("net") == ["2"]
 
 
 @pytest.mark.parametrize("config", IGNORED.values())

@@ -39,9 +39,12 @@ class Server(RuleBasedStateMachine):
         shapes=st.lists(st.tuples(st.integers(0, 9), st.integers(0, 300)), min_size=1, max_size=8),
         timeout=st.sampled_from([-1, 0.001, 0.005, 0.05, 2, inf]),
         may_refuse=st.booleans(),
+        priority=st.sampled_from([0, 0, 0, -2, -1, 3]),
     )
-    def arrive(self, model, key, shapes, timeout, may_refuse):
+    def arrive(self, model, key, shapes, timeout, may_refuse, priority):
         parts = [self.rig.job(timeout, r, 1 if model == 1 else n, key, model) for r, n in shapes]
+        for part in parts:
+            part.priority = priority
         self.seen += parts
         if self.scheduler.admit(parts, self.rig.now, may_refuse) is None:
             self.queued.update(parts)

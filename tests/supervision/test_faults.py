@@ -192,17 +192,29 @@ async def test_a_dead_ingress_is_replaced_once_its_batches_are_back(server):
 
 
 def test_workers_that_keep_failing_to_start_fail_readiness_and_say_why(tmp_path):
-    model = save(scale(3), tmp_path / "triple.onnx")
-    away = tmp_path / "away"
-    with serving(model) as server:
-        model.rename(away)
+    model, broken = save(scale(3), tmp_path / "triple.onnx"), tmp_path / "broken"
+    (tmp_path / "sitecustomize.py").write_text(
+        f"import os\nif os.path.exists({str(broken)!r}):\n    os._exit(7)\n"
+    )
+    with serving(model, env={"PYTHONPATH": str(tmp_path)}) as server:
+        broken.touch()
         server.children("workers")[0].kill()
         wait_until(lambda: "keep failing" in server.http.get("/v2/health/ready").text)
         response = server.http.post("/v2/models/triple/infer", json={})
         assert response.status_code == 503
-        assert response.json()["error"].endswith("to start: the file of triple is gone")
+        assert response.json()["error"].endswith("exited with status 7 while starting")
         assert server.http.get("/v2/health/live").status_code == 200
-        away.rename(model)
+        broken.unlink()
+        wait_until(server.is_ready)
+
+        # With its only model gone, a server is of no use until the file is back.
+        model.rename(broken.with_name("away"))
+        server.children("workers")[0].kill()
+        wait_until(lambda: "no model can be served" in server.http.get("/v2/health/ready").text)
+        response = server.http.post("/v2/models/triple/infer", json={})
+        assert response.status_code == 503
+        assert response.json()["error"].endswith("triple.onnx does not exist")
+        broken.with_name("away").rename(model)
         wait_until(server.is_ready)
 
 

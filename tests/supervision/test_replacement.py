@@ -99,7 +99,10 @@ def test_a_new_file_that_crashes_workers_does_not_take_other_models_down(tmp_pat
     with serving(sound, changed) as server:
         save(fatal, changed)
         server.children("workers")[0].kill()
-        wait_until(lambda: "changed is not tried again" in server.log(), 40)
+        wait_until(lambda: "changed was not loaded" in server.log())
+        wait_until(server.is_ready)
         assert server.infer("sound", x=np.ones((1, 4), "f4"))["y"].tolist() == [[3] * 4]
-        assert metric(server, "ortserve_worker_restarts_total") == 3
-        assert server.http.get("/v2/health/ready").json()["error"] == "no worker can load changed"
+        assert metric(server, "ortserve_worker_restarts_total") == 1
+        response = server.http.get("/v2/models/changed/ready")
+        assert response.status_code == 503
+        assert "the process that studied it was ended by signal 8" in response.json()["error"]

@@ -25,7 +25,7 @@ def batch(predicted=0.01, deadline=30.0, timed=True):
     ],
 )
 def test_patience(running, overrun, second_try, seconds):
-    assert patience(running, 0.0, overrun, second_try) == seconds
+    assert patience(running, 0.0, overrun, second_try, running.jobs[0].deadline) == seconds
 
 
 def test_a_batch_is_timed_from_when_the_one_before_it_returned():
@@ -36,7 +36,7 @@ def test_a_batch_is_timed_from_when_the_one_before_it_returned():
     first, second = rig.schedule()
     watchdog = Watchdog(rig.scheduler)
     rig.scheduler.finish(first.id, None, 4.0)
-    assert not watchdog.is_overdue(0, 8.9, lambda _: (0, False))
-    assert watchdog.is_overdue(0, 9.1, lambda _: (0, False))
+    assert not watchdog.is_overdue(0, 8.9, lambda _: (0, False, 30))
+    assert watchdog.is_overdue(0, 9.1, lambda _: (0, False, 30))
     rig.scheduler.finish(second.id, None, 9.2)
-    assert not watchdog.is_overdue(0, 100.0, lambda _: (0, False))
+    assert not watchdog.is_overdue(0, 100.0, lambda _: (0, False, 30))

@@ -16,14 +16,17 @@ import contextlib, sys
 from multiprocessing.connection import Connection
 from workers import faults, loading
 from workers.loop import Loop
+from workers.ipc.side_channel import SideChannel
 from workers.runner import Device
+from workers.stopping import CurrentBatch
 
 def load(*_):
     raise getattr(faults, sys.argv[2], RuntimeError)(sys.argv[3])
 
 loading.load = load
+current = CurrentBatch(SideChannel().descriptors)
 with contextlib.suppress(EOFError):
-    Loop(Connection(int(sys.argv[1])), Device("cpu", 1), []).run()
+    Loop(Connection(int(sys.argv[1])), Device("cpu", 1), [], current).run()
 """
 ILLEGAL_ACCESS = CUDA_CALL.format("CUDA failure 700: an illegal memory access was encountered")
 

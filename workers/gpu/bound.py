@@ -51,6 +51,8 @@ class BoundRunner:
         self.late_form: LateForm | None = None
         # What its buckets have taken of the device, and the rows x length of the largest.
         self.bytes_held = self._largest = 0
+        # A further limit on that, where models share --model-memory.
+        self.most_bytes: int | None = None
         # The longest that making one of them took.
         self.slowest_capture = 0.0
         self._name = name
@@ -141,6 +143,10 @@ class BoundRunner:
         allowed = max(1, traits.max_units // self.shapes.measure(row))
         return min(allowed, self._most_rows.get(row, allowed))
 
+    def set_stopped(self, stopped: bool) -> None:
+        """A bucket's run has a fixed cost, so only `run()` need ever be stopped."""
+        self._unbound.set_stopped(stopped)
+
     def close(self) -> None:
         self.capturer.close()
         self.table.clear()
@@ -172,7 +178,8 @@ class BoundRunner:
         self._demand.pop((row, rows), None)
         free, total = self.card.api.memory()
         try:
-            return self.add(row, rows, min(total // 4, self.bytes_held + free // 2))
+            budget = min(total // 4, self.bytes_held + free // 2, self.most_bytes or total)
+            return self.add(row, rows, budget)
         except TooLarge as error:
             self._most_rows[row] = step_up(rows, coarse=True) // 2
             self._cramped_until = monotonic() + _CRAMPED_SECONDS

@@ -3,6 +3,7 @@
 import threading
 from time import monotonic
 
+from workers import meanwhile
 from workers.gpu.pages import Pages
 
 # While a worker serves, making buckets may take this share of its time, and this much at once.
@@ -14,11 +15,12 @@ class Card:
         self.pages = pages
         self.api = pages.api
         # Builds a slow form. Its allocations would ruin a capture, so none is made meanwhile.
+        # The same goes for a model that is being loaded.
         self.builder: threading.Thread | None = None
         self._rested_at = 0.0
 
     def may_capture(self) -> bool:
-        if self.builder and self.builder.is_alive():
+        if meanwhile.is_loading() or (self.builder and self.builder.is_alive()):
             return False
         return (self._rested_at - monotonic()) * _SHARE < _BURST_SECONDS
 
@@ -26,5 +28,5 @@ class Card:
         self._rested_at = max(self._rested_at, started) + (monotonic() - started) / _SHARE
 
     def wait_for_builder(self) -> None:
-        if self.builder:
-            self.builder.join()
+        if self.builder and self.builder.is_alive():
+            meanwhile.aside(self.builder.join)

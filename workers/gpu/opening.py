@@ -5,12 +5,14 @@ In order: a CUDA graph for each bucket, IO binding alone, and `run()`.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
+from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
 from workers import rewrites
+from workers.cache import stamp
 from workers.faults import DeviceError, LoadError, classify, plain_words
 from workers.gpu import forms
 from workers.gpu.bound import BoundRunner
@@ -21,6 +23,7 @@ from workers.gpu.shapes import Shapes, Unbindable
 from workers.gpu.unbound import UnboundRunner
 from workers.ipc.load_spec import LoadSpec
 from workers.ipc.traits import Finding, ModelTraits
+from workers.meanwhile import aside
 from workers.rewrites import graphs, host_values, mask_lengths
 from workers.runner import Device
 from workers.sessions import run_options
@@ -56,8 +59,8 @@ class Opener:
         self, path: str, load_spec: LoadSpec, traits: ModelTraits, device: Device, card: Card
     ) -> None:
         self._load_spec, self._traits, self._device, self._card = load_spec, traits, device, card
-        self._file = forms.file_of(path, traits)
-        self._graph = _read_graph(self._file)
+        self._file = aside(partial(forms.file_of, path, traits))
+        self._graph = aside(partial(_read_graph, self._file, stamp(Path(self._file))))
 
     def best(
         self, prepare: Callable[[BoundRunner], object]
@@ -87,7 +90,7 @@ class Opener:
         self._check_graph(with_graphs)
         file, options = self._file, self._card.api.provider_options(with_graphs)
         if self._graph.has_host_values and "tensorrt" not in self._traits.form:
-            file = _without_host_copies(file)
+            file = aside(partial(_without_host_copies, file))
         session = self._open(file, options)
         self._check_places(session)
         parts = session.get_provider_graph_assignment_info()
@@ -106,6 +109,8 @@ class Opener:
             shapes.takes_lengths, session = False, None
             runner = self._prepared(self._open(file, options), shapes, prepare, with_graphs)
         tries_forms = load_spec.forms != "none" and self._device.kind == "cuda"
+        # Its second session would take memory that nothing counts.
+        tries_forms = tries_forms and not self._device.model_memory
         if with_graphs and tries_forms and "Conv" in self._graph.operators:
             fused_bias = partial(self._open, file, options | {"fuse_conv_bias": "1"})
             runner.late_form = LateForm(load_spec.name, fused_bias, runner.capturer, self._card)
@@ -121,6 +126,8 @@ class Opener:
         load_spec, card = self._load_spec, self._card
         capturer = Capturer(shapes, card.pages, with_graphs, _TOLERANCE[load_spec.precision])
         runner = BoundRunner(load_spec.name, session, shapes, capturer, card, self._graph.convolves)
+        if self._device.model_memory:
+            runner.most_bytes = self._device.model_memory // 2
         try:
             prepare(runner)
         except DeviceError:
@@ -174,7 +181,9 @@ def _without_host_copies(file: str) -> str:
         raise Unbindable(f"its rewritten copy cannot be made: {error}") from error
 
 
-def _read_graph(file: str) -> _Graph:
+@lru_cache(maxsize=4096)
+def _read_graph(file: str, version: tuple[int, ...]) -> _Graph:
+    """Remembered, because a model that was evicted should come back quickly."""
     model = read_model(file)
     graph, sources = model.graph, graphs.value_sources(model.graph)
     nodes = [node for each in graphs_within(graph) for node in each.node]

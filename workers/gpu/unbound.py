@@ -58,6 +58,9 @@ class UnboundRunner:
         shapes = max([a.shape[regular:] for a in item.inputs.values()] for item in items)
         return FinishedBatch(self._is_new((rows, *shapes)))
 
+    def set_stopped(self, stopped: bool) -> None:
+        self._plain.set_stopped(stopped)
+
     def close(self) -> None:
         self._plain.close()
         self.session = None

@@ -2,6 +2,7 @@
 
 from time import monotonic
 
+from workers import meanwhile
 from workers.expected import expected_shapes
 from workers.faults import DeviceError, plain_words
 from workers.gpu.bound import BoundRunner
@@ -20,33 +21,39 @@ _SLOW_SECONDS = 0.05
 _MOST_BYTES, _SHARE_OF_CARD = 512 << 20, 32
 
 
-def warm_up(runner: BoundRunner, load_spec: LoadSpec) -> None:
-    """Raises Unbindable if no bucket can be made, or one is wrong."""
+def warm_up(runner: BoundRunner, load_spec: LoadSpec, hurried: bool = False) -> None:
+    """Raises Unbindable if no bucket can be made, or one is wrong.
+
+    A load is `hurried` where requests wait for it. Traffic then earns all buckets but the first.
+    """
     shapes = runner.shapes
     expected = _row_shapes(shapes, expected_shapes(shapes.traits, load_spec))
     row_shapes = list(dict.fromkeys(expected + _padded_rows(shapes)))
-    failures = _add_all(
-        runner, row_shapes, promised=len(expected) if load_spec.declared.shapes else 0
-    )
+    promised = len(expected) if load_spec.declared.shapes else 0
+    failures = _add_all(runner, row_shapes, promised, hurried)
     if load_spec.declared.shapes:
         for row in failures.keys() & set(expected):
             log.warning("%s: one of its `shapes` gets no bucket: %s", load_spec.name, failures[row])
     if not runner.table:
         example = _row_shapes(shapes, [make_shapes(shapes.traits, 1, None)])
-        failures |= _add_all(runner, example, promised=0)
+        failures |= _add_all(runner, example, 0, hurried)
     if not runner.table:
         raise Unbindable(next(iter(failures.values()), "random inputs cannot run it"))
 
 
-def _add_all(runner: BoundRunner, row_shapes: list[RowShape], promised: int) -> dict[RowShape, str]:
+def _add_all(
+    runner: BoundRunner, row_shapes: list[RowShape], promised: int, hurried: bool
+) -> dict[RowShape, str]:
     """The first `promised` get a bucket however long it takes. Returns why any has none."""
     free, total = runner.card.api.memory()
     budget, end = min(_MOST_BYTES, total // _SHARE_OF_CARD, free // 4), monotonic() + SECONDS
     limits, failures, last = dict.fromkeys(row_shapes, _MOST_ROWS), {}, 0.0
     for place, (row, rows) in enumerate(_plan(runner, row_shapes)):
-        started = monotonic()
-        if rows > limits[row] or (started + last > end and place >= promised and runner.table):
+        late = hurried or monotonic() + last > end
+        if rows > limits[row] or (late and place >= promised and runner.table):
             continue
+        meanwhile.pause()
+        started = monotonic()
         try:
             if runner.add(row, rows, budget).compute_seconds > _SLOW_SECONDS:
                 limits[row] = rows

@@ -14,6 +14,7 @@ from workers.ipc.logs import LogStyle, configure_logging
 # In the environment, where other users cannot read an API key as they could in the arguments.
 VARIABLE = "_ORTSERVE_BOOT"
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+CACHE_SIZE = 20 << 30
 _PR_SET_PDEATHSIG = 1
 
 
@@ -31,6 +32,11 @@ class WorkerBoot(Boot, kw_only=True):
     # For each ingress: its arena, and the socket on which it takes one-off mappings.
     arenas: list[int]
     fd_sockets: list[int]
+    # In bytes: the limits of its models, and of the rewritten ones on disk.
+    model_memory: int | None
+    cache_size: int
+    # The descriptors of its SideChannel. The study's helper has none.
+    side_channel: tuple[int, int] | None = None
 
 
 B = TypeVar("B", bound=Boot)

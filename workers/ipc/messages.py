@@ -74,6 +74,8 @@ class JobSummary(Record):
     deadlines: list[float]
     # The share of its rows x length that is not padding.
     filled: float = 1.0
+    # Lower is more urgent, and 0 is its model's default.
+    priority: int = 0
 
 
 class Submit(Message):
@@ -101,6 +103,8 @@ class Ended(Record):
     # For the whole request and for each stage: the count in each bucket, and the sum.
     seconds: dict[str, tuple[list[int], float]]
     failed_seconds: float
+    # Of the outcomes, those of requests that are more and less urgent than the model's default.
+    by_priority: dict[str, dict[str, int]] = {}
 
 
 class Tally(Message):
@@ -113,7 +117,10 @@ class Tally(Message):
     flush: int = 0
 
 
-ControlAction: TypeAlias = Literal["metrics", "status", "statistics", "index", "load", "unload"]
+# "await" is answered once a model that loads on demand is published.
+ControlAction: TypeAlias = Literal[
+    "metrics", "status", "statistics", "index", "load", "unload", "await"
+]
 
 
 class ControlRequest(Message):
@@ -123,9 +130,11 @@ class ControlRequest(Message):
 
 
 class Switched(Message):
-    """The published models are being served, and no request uses an earlier one any more."""
+    """The reply to Publish. After a commit, no request uses a model that it retired."""
 
-    error: str | None = None
+    id: int
+    # By name: why the ingress cannot serve a model.
+    errors: dict[str, str]
 
 
 FromIngress: TypeAlias = Submit | Cancel | Tally | ControlRequest | Switched
@@ -141,8 +150,10 @@ class Answers(Message):
 
 
 RejectionKind: TypeAlias = Literal[
-    "invalid", "too_large", "memory", "refused", "expired", "cancelled", "failed", "unavailable"
-]
+    "invalid", "too_large", "memory", "refused", "expired", "cancelled", "failed", "unavailable",
+    # The load is gone, and the model may be about to get another.
+    "reloading",
+]  # fmt: skip
 
 
 class Rejection(Message):
@@ -156,8 +167,12 @@ class Rejection(Message):
 
 
 class Publish(Message):
-    # A list of the service's ServedModel, which workers have no need to know.
-    models: Raw
+    # A later one overrules an earlier one, whichever is prepared first.
+    id: int
+    # A list of the service's Listing, which workers have no need to know.
+    listings: Raw
+    # "prepare" changes nothing that requests see. "first" is a commit of every model.
+    step: Literal["prepare", "commit", "first"]
 
 
 class Readiness(Message):
@@ -192,6 +207,8 @@ class Load(Message):
     load_spec: LoadSpec
     # None asks this worker to study the model.
     traits: ModelTraits | None
+    # Given where requests wait for the load, which then times and warms as little as it can.
+    timings: list[Timing] | None = None
 
 
 class Unload(Message):
@@ -220,8 +237,19 @@ class Loaded(Message):
     buckets: Sequence[tuple[int, int]]
 
 
+class Studied(Message):
+    """The study's helper answers a Load with this, and keeps nothing."""
+
+    traits: ModelTraits
+    timings: list[Timing]
+    # The bytes that it takes when it is loaded. 0 without --model-memory.
+    size: int
+
+
 class NotLoaded(Message):
     problem: str
+    # The same load might succeed later.
+    out_of_memory: bool = False
 
 
 class Ran(Message):
@@ -240,12 +268,15 @@ class BucketsAdded(Message):
 
     load_id: int
     timings: list[Timing]
+    # What they took of the device.
+    size: int
 
 
 # "rejected": the model refused some input. "memory": the batch did not fit.
 # "device": the process can no longer be trusted, and is about to exit.
 # "internal": the server's own code failed, and the worker has logged why.
-Fault: TypeAlias = Literal["rejected", "memory", "device", "internal"]
+# "stopped": the scheduler asked for that.
+Fault: TypeAlias = Literal["rejected", "memory", "device", "internal", "stopped"]
 
 
 class Raised(Message):
@@ -256,4 +287,4 @@ class Raised(Message):
     text: str
 
 
-FromWorker: TypeAlias = Started | Loaded | NotLoaded | Ran | BucketsAdded | Raised
+FromWorker: TypeAlias = Started | Loaded | Studied | NotLoaded | Ran | BucketsAdded | Raised

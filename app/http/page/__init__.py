@@ -45,7 +45,7 @@ async def example(request: Request, model: str, version: str | None = None) -> R
     from app.http.page.example import example_for
 
     state = request.app.state
-    described = example_for(state.inference.find(model, version), version)
+    described = example_for(await state.inference.find_loaded(model, version), version)
     body = msgspec.json.encode({"secured": state.secured, **msgspec.structs.asdict(described)})
     return Response(body, headers=_HEADERS, media_type="application/json")
 

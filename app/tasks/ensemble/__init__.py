@@ -99,7 +99,7 @@ class Ensemble(ConfiguredTask):
                 for step in list(waiting):
                     if all(name in tensors or name in absent for name in step.inputs.values()):
                         waiting.remove(step)
-                        if self.decoupled and _model_of(call, step).task.decoupled:
+                        if self.decoupled and (await _model_of(call, step)).task.decoupled:
                             streams = step
                         else:
                             running.add(asyncio.create_task(self._run(call, step, tensors)))
@@ -121,7 +121,7 @@ class Ensemble(ConfiguredTask):
         self, outer: Call, step: Step, tensors: Tensors
     ) -> AsyncGenerator[Tensors, None]:
         with inner_call(outer, outer.id, outer.parameters) as call:
-            model = _model_of(call, step)
+            model = await _model_of(call, step)
             inputs = {
                 own: self._fitted(name, tensors[name], model.signature.inputs.get(own))
                 for own, name in step.inputs.items()
@@ -146,9 +146,9 @@ class Ensemble(ConfiguredTask):
         return array
 
 
-def _model_of(call: Call, step: Step) -> Model:
+async def _model_of(call: Call, step: Step) -> Model:
     try:
-        return call.model(step.model, step.version)
+        return await call.loaded_model(step.model, step.version)
     except NotFound as error:
         raise Invalid(f"a step of the ensemble is not loaded: {error}") from None
 

@@ -1,13 +1,14 @@
 """The `models` that a pipeline's `predict` is given."""
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from app.errors import Invalid, NotFound
+from app.errors import Invalid, NotFound, NotLoaded
 from app.inference.call import Call
 from app.inference.model import Model
 from app.inference.plans import SMALL_BYTES
@@ -31,13 +32,16 @@ class NoSuchModel(Misuse, KeyError):
 
 
 class Models(Mapping[str, Caller]):
-    """One request's view: the folder's own models by stem, then every served model by name."""
+    """One request's view: the folder's own models by stem, then every served model by name.
+
+    `models["name", 2]` is that version.
+    """
 
     def __init__(self, call: Call, own: dict[str, Model], depth: int) -> None:
         self._call = call
         self._own = own
         self._depth = depth
-        self._found = dict(own)
+        self._found: dict[tuple[str, str | None], Model] = {(n, None): m for n, m in own.items()}
         self._ended = False
 
     def __enter__(self) -> "Models":
@@ -46,31 +50,45 @@ class Models(Mapping[str, Caller]):
     def __exit__(self, *error: object) -> None:
         self._ended = True
 
-    def __getitem__(self, name: str) -> Caller:
-        if name not in self._found:
-            self._found[name] = self._find(name)
-        return partial(self._run, name)
+    def __getitem__(self, key: str | tuple[str, int | str]) -> Caller:
+        name, version = (key[0], str(key[1])) if isinstance(key, tuple) else (key, None)
+        with contextlib.suppress(NotLoaded):  # The call will wait for it.
+            self._find(name, version)
+        return partial(self._run, name, version)
 
     def __iter__(self) -> Iterator[str]:
-        served = (model.name for model in self._call.inference.models())
-        return iter(dict.fromkeys([*self._own, *served]))
+        return iter(dict.fromkeys([*self._own, *self._call.inference.directory.tasks()]))
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
 
-    def _find(self, name: str) -> Model:
-        try:
-            return self._call.inference.find(name)
-        except NotFound:
-            raise NoSuchModel(f"there is no models[{name!r}], only {', '.join(self)}") from None
+    def _find(self, name: str, version: str | None) -> Model:
+        """One run of `predict` never meets two versions of a model, unless it names them."""
+        if (name, version) not in self._found:
+            try:
+                self._found[name, version] = self._call.model(name, version)
+            except NotFound as error:
+                if version and name in self._call.inference.directory.tasks():
+                    raise NoSuchModel(str(error)) from None
+                asked = repr(name) if version is None else f"{name!r}, {version}"
+                raise NoSuchModel(f"there is no models[{asked}], only {', '.join(self)}") from None
+        return self._found[name, version]
 
-    async def _run(self, name: str, /, *unnamed: Any, **values: Any) -> Any:
-        if self._ended:
-            # `gather` leaves the other branches running when one fails.
-            raise asyncio.CancelledError
+    async def _run(self, name: str, version: str | None, /, *unnamed: Any, **values: Any) -> Any:
         if unnamed:
             raise Misuse(f"models[{name!r}] takes its inputs by name")
-        model = self._found[name]
+        while not self._ended:
+            try:
+                return await self._call_model(name, self._find(name, version), values)
+            except NotLoaded as error:
+                if error.name != name:
+                    raise
+            self._call.let_go(self._found.pop((name, version), None))
+            await self._call.inference.loaded(name)
+        # `gather` leaves the other branches running when one fails.
+        raise asyncio.CancelledError
+
+    async def _call_model(self, name: str, model: Model, values: dict[str, Any]) -> Any:
         if model.entry.load_spec is None:
             if self._depth >= MAX_DEPTH:
                 raise Misuse(f"pipelines call each other more than {MAX_DEPTH} deep")

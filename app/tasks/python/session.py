@@ -146,7 +146,7 @@ class Session:
         self.pipe.send_now(messages.Response(message.id, self.leases.pack({"": slot})))
 
     async def _find(self, message: messages.IsReady) -> None:
-        self._inference.find(message.model, message.version)
+        await self._inference.find_loaded(message.model, message.version)
         self.pipe.send(messages.Response(message.id))
 
     async def _call(self, request: messages.Request, inputs: Tensors) -> None:
@@ -157,7 +157,7 @@ class Session:
         # The model is already at work, which a refusal would waste.
         outer.answered = monotonic()
         with inner_call(outer, request.request_id, request.parameters) as call:
-            model = call.model(request.model, request.version)
+            model = await call.loaded_model(request.model, request.version)
             if timeout := request.parameters.get("timeout"):
                 call.set_timeout(min(timeout / 1e6, call.deadline - call.started))
             last = None

@@ -89,7 +89,7 @@ def read_only(array: Array) -> Array:
 @contextlib.contextmanager
 def inner_call(outer: Call, request_id: str, parameters: Parameters | None) -> Iterator[Call]:
     """Counted under the model that it reaches, as Triton does, and due when `outer` is."""
-    call = Call(outer.inference, monotonic(), outer.deadline)
+    call = Call(outer.inference, monotonic(), outer.deadline, priority=outer.priority)
     # Once some of the request's work is done, a refusal would waste it.
     call.id, call.parameters, call.answered = request_id, parameters, outer.answered
     with call:

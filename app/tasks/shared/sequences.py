@@ -85,9 +85,9 @@ async def tei_predict(request: Request) -> Reply:
     """As in Text Embeddings Inference, a list of strings is one text or pair, and no batch."""
     call = request.call
     body = await _READER.read(request.body)
-    models = [model for model in call.inference.models() if model.entry.task in _TASKS]
-    named = [m for m in models if m.name == (body.model or "").rpartition("/")[2]] or models
-    kind = min((model.entry.task for model in named), key=_TASKS.index, default=_TASKS[0])
+    tasks = {name: its for name, its in call.inference.directory.tasks().items() if its in _TASKS}
+    asked = (body.model or "").rpartition("/")[2]
+    kind = tasks.get(asked) or min(tasks.values(), key=_TASKS.index, default=_TASKS[0])
     model = text_routes.choose_model(call, kind, body.model)
     if not isinstance(task := model.task, SequenceTask):
         raise Invalid(f"model {model.name!r} serves only its tensors; the server's log says why")

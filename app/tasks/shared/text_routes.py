@@ -40,8 +40,8 @@ def choose_model(call: Call, task: str, asked: str | None) -> Model:
     """
     if asked and (model := call.inference.get(asked)) and model.entry.task == task:
         return call.model(asked)
-    models = call.inference.models()
-    names = sorted({model.name for model in models if model.entry.task == task})
+    tasks = call.inference.directory.tasks()
+    names = [name for name, its in tasks.items() if its == task]
     if not asked and len(names) == 1:
         return call.model(names[0])
     served = f"served for {task}: {', '.join(names)}" if names else f"no {task} model is served"
@@ -51,7 +51,7 @@ def choose_model(call: Call, task: str, asked: str | None) -> Model:
     for name in (asked, last_part):
         if name in names:
             return call.model(name)
-    if any(model.name == last_part for model in models):
+    if last_part in tasks:
         raise Invalid(f"model {last_part!r} does not do {task}; {served}")
     try:
         # A model that is still loading is Unavailable, which tells the client to retry.

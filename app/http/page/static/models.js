@@ -42,6 +42,7 @@ async function copy(code, button) {
 }
 
 async function request(model, versioned) {
+  if (!model.task) return [];
   if (model.pipeline) return [make("p", "quiet", `Only the pipeline ${model.pipeline} calls this model.`)];
   const query = new URLSearchParams({ model: model.name, ...(versioned && { version: model.version }) });
   let example;
@@ -62,13 +63,19 @@ function findings(model) {
     make("dt", "", question),
     make("dd", warning ? "warn" : "", answer, make("small", "", reason)),
   ]);
-  const none = make("p", "quiet", "A pipeline has none of its own: see the models that it calls.");
+  const why = model.state === "ready" ? "A pipeline has none of its own: see the models that it calls." : "It has not been loaded.";
+  const none = make("p", "quiet", why);
   return make("div", "", make("h3", "", "Findings"), lines.length ? make("dl", "", ...lines) : none);
 }
 
 function makeRow(model, versioned) {
-  const title = make("span", "", make("bdi", "name", model.name), make("span", "pill", model.task));
-  if (versioned) title.append(make("span", "pill", `version ${model.version}`));
+  const title = make("span", "", make("bdi", "name", model.name));
+  if (model.task) title.append(make("span", "pill", model.task));
+  if (versioned && model.version) title.append(make("span", "pill", `version ${model.version}`));
+  if (model.traffic !== null) title.append(make("span", "pill", `${+(100 * model.traffic).toFixed(1)}%`));
+  if (model.pinned) title.append(make("span", "pill", "pinned"));
+  const state = make("span", model.reason && model.state !== "unloaded" ? "pill warn" : "pill");
+  title.append(state);
   if (model.findings.some((finding) => finding.warning)) title.append(make("span", "pill warn", "warning"));
   const cells = Array.from({ length: 5 }, () => make("span"));
   const about = make("div", "about");
@@ -77,9 +84,10 @@ function makeRow(model, versioned) {
     if (!element.open) return;
     const example = make("div");
     about.replaceChildren(findings(model), example);
+    if (model.reason) about.prepend(make("p", "warn", model.reason));
     example.append(...(await request(model, versioned)));
   };
-  return { element, cells, name: model.name };
+  return { element, cells, state, name: model.name };
 }
 
 function update(row, model) {
@@ -91,6 +99,9 @@ function update(row, model) {
     write(row.cells[index], text),
   );
   row.cells[1].title = Object.entries(others).map(([outcome, count]) => `${count} ${outcome}`).join(", ");
+  const state = model.state !== "ready" ? model.state : model.reason ? "reload failed" : "";
+  write(row.state, state);
+  row.state.hidden = !state;
   row.last = model;
 }
 
@@ -107,8 +118,9 @@ export function showModels(models) {
   rows = new Map();
   for (const model of models) {
     const versioned = models.some((other) => other !== model && other.name === model.name);
-    // A reload that changes the findings makes a new row.
-    const key = JSON.stringify([model.name, model.version, model.task, versioned, model.findings]);
+    // A reload that changes any of these makes a new row.
+    const { name, version, task, findings, traffic, pinned, reason } = model;
+    const key = JSON.stringify([name, version, task, versioned, findings, traffic, pinned, reason]);
     rows.set(key, before.get(key) ?? makeRow(model, versioned));
     update(rows.get(key), model);
   }

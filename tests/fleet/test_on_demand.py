@@ -1,0 +1,137 @@
+"""More models than fit, under --model-memory."""
+
+import asyncio
+import shutil
+
+import numpy as np
+import pytest
+
+from tests.graphs import build, constant, node, save, scale, tensor
+from tests.models.layouts import triton_model, write
+from tests.models.test_reloading import put
+from tests.serving import infer_body, outputs_of, serving, wait_until
+from tests.traps import metric
+
+MIB = 1 << 20
+X = np.ones((1, 1), np.int64)
+CALLER = """
+import numpy as np
+
+async def predict(models, name: str) -> float:
+    return float((await models[name](x=np.ones((1, 1), np.int64)))["y"][0, 0])
+"""
+
+
+def table(value, mebibytes=8):
+    """Large, quick to study, and known by its answer."""
+    return build(
+        [node("Gather", ["table", "x"], ["y"])],
+        [tensor("x", "INT64", ["batch", 1])],
+        [tensor("y", "FP32", ["batch", 1])],
+        [constant("table", np.full(mebibytes * MIB // 4, value, np.float32))],
+    )
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("on_demand")
+    for number in range(5):
+        save(table(number), folder / f"m{number}/model.onnx")
+    save(table(0, 30), folder / "huge/model.onnx")
+    write(folder, {"corrupt/model.onnx": b"not a model", "caller/pipeline.py": CALLER})
+    triton_model(folder / "versions", versions=(1, 2))
+    write(folder, {"versions/model.yaml": "traffic: {1: 1, 2: 0}"})
+    yield folder
+    shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="module")
+def server(root):
+    """Two tables fit."""
+    with serving(root, "--model-memory", "22MiB", "--deadline-ms", 120_000) as started:
+        yield started
+
+
+def states(server):
+    return {model["name"]: model for model in server.http.get("/status").json()["models"]}
+
+
+def value(server, name):
+    return server.infer(name, x=X)["y"].item()
+
+
+def test_every_model_is_listed_and_ready_and_none_is_loaded(server):
+    assert server.http.get("/v2/models/m0/ready").status_code == 200
+    assert "m4" in server.http.get("/v1/models").json()["models"]
+    assert {row["state"] for row in server.http.post("/v2/repository/index").json()} == {"READY"}
+    assert {model["state"] for model in states(server).values()} == {"standby"}
+
+
+def test_a_request_waits_for_its_model_no_longer_than_its_deadline(server):
+    options = {"json": infer_body(x=X), "headers": {"X-Deadline-Ms": "1"}}
+    assert server.http.post("/v2/models/m0/infer", **options).status_code == 504
+    wait_until(lambda: states(server)["m0"]["state"] == "ready")
+
+
+def test_metadata_a_pipeline_and_a_version_each_have_their_model_loaded(server):
+    assert server.http.get("/v2/models/m1").json()["inputs"][0]["datatype"] == "INT64"
+    reply = server.http.post("/v1/models/caller:predict", json={"instances": [{"name": "m2"}]})
+    assert reply.json() == {"predictions": [2]}
+    body = infer_body(x=np.ones((1, 4), "f4"))
+    reply = server.http.post("/v2/models/versions/versions/2/infer", json=body)
+    assert outputs_of(reply)["y"][0, 0] == 2
+
+
+async def test_models_that_take_turns_in_memory_give_their_own_answers(server):
+    async def ask(client, number):
+        for _ in range(15):
+            reply = await client.post(f"/v2/models/m{number}/infer", json=infer_body(x=X))
+            assert outputs_of(reply)["y"].item() == number
+
+    async with server.async_client() as client:
+        await asyncio.gather(*(ask(client, number % 5) for number in range(10)))
+    assert metric(server, "ortserve_model_evictions_total") >= 3
+    assert 16 * MIB <= metric(server, "ortserve_worker_model_bytes") <= 22 * MIB
+    assert server.log().count("m3 version 1 is loaded") == 1
+
+
+def test_evictions_give_the_memory_back_and_spare_the_model_that_is_asked_for_most(server):
+    (worker,) = server.children("workers")
+    for _ in range(200):
+        value(server, "m0")
+    before, loads = worker.memory_info().rss, None
+    for turn in range(24):
+        assert (value(server, f"m{1 + turn % 4}"), value(server, "m0")) == (1 + turn % 4, 0)
+        if turn == 11:
+            loads = metric(server, "ortserve_model_load_seconds_count", model="m0")
+    assert metric(server, "ortserve_model_load_seconds_count", model="m0") == loads
+    assert worker.memory_info().rss < before + 40 * MIB
+
+
+def test_a_file_that_changed_while_its_model_was_evicted_is_studied_afresh(server, root):
+    assert states(server)["m1"]["state"] == "standby"
+    put(root / "m1/model.onnx", table(11))
+    assert value(server, "m1") == 11
+    assert server.log().count("m1 version 1 is loaded") == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"), [("corrupt", "not an ONNX model"), ("huge", "--model-memory is 22 MiB")]
+)
+def test_a_model_that_cannot_load_fails_alone_until_it_is_mended(server, root, name, reason):
+    for _ in range(2):
+        reply = server.http.post(f"/v2/models/{name}/infer", json=infer_body(x=X))
+        assert (reply.status_code, reason in reply.json()["error"]) == (503, True)
+    assert metric(server, "ortserve_model_load_failures_total", model=name) == 1
+    assert states(server)[name]["state"] == "failed"
+    assert (value(server, "m0"), server.is_ready()) == (0, True)
+    put(root / name / "model.onnx", scale(7))
+    wait_until(lambda: states(server)[name]["state"] == "standby")
+    assert server.infer(name, x=np.ones((1, 4), "f4"))["y"][0, 0] == 7
+
+
+def test_a_new_worker_loads_only_what_is_asked_for(server):
+    server.children("workers")[0].kill()
+    assert value(server, "m2") == 2
+    assert [name for name, model in states(server).items() if model["workers"]] == ["m2"]
+    assert "Traceback" not in server.log()
