@@ -1,0 +1,1 @@
+"""The tasks that take text or an image, beside transformers and Infinity."""
