@@ -25,7 +25,7 @@ from tests.images.files import saved
 from tests.models.layouts import write
 from tests.serving import serving
 
-TARGET, ROUNDS, IMAGES, CLIENTS = 1.3, 5, 200, 8
+TARGET, ROUNDS, IMAGES, CLIENTS = 1.3, 5, 200, 32
 
 
 def write_model(folder: Path, pixel_bytes: bool) -> Path:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import HfApi, constants, hf_hub_url
 
 from app.errors import UserError
 from app.models import exports
@@ -20,6 +20,9 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        # A release of the client that ignored these would ask the real Hub.
+        assert hf_hub_url("team/net", "file").startswith(server.url)
+        assert HfApi().endpoint == server.url
         yield server
 
 
