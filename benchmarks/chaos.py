@@ -1,9 +1,11 @@
 """Mixed load, checked against plain ONNX Runtime, while workers are killed and frozen at random.
 
-python -m benchmarks.chaos [--seconds 600] [--seed 1] [--without-minilm]
+python -m benchmarks.chaos [--seconds 600] [--seed 1] [--without-minilm] [--all-resident]
 
-A third of the clients use gRPC. They also send bad requests and hang up. It fails on any wrong
-answer, hang or failed good request, and if memory, descriptors or free slots have drifted.
+A third of the clients use gRPC. They also send bad requests and hang up, and some are urgent. One
+model is reloaded with other shares of its traffic. Unless --all-resident, not all the models fit in
+memory, so they are loaded and evicted throughout. It fails on any wrong answer, hang or failed good
+request, and if memory, descriptors or free slots have drifted.
 """
 
 import argparse
@@ -30,10 +32,11 @@ from app.bench.inputs import encode
 from benchmarks.answers import are_right, is_right
 from benchmarks.hardware import describe
 from tests import rpc, traps
-from tests.graphs import build, constant, node, save, tensor
+from tests.graphs import build, constant, lookup_table, node, save, scale, tensor
 from tests.serving import MINILM, serving, wait_until
 
 CLIENTS = 12
+TABLE_MIB, MINILM_MIB = 16, 90
 # The server's own deadline is 30 s, so a reply that takes longer than this is a hang.
 HANG_SECONDS = 40
 
@@ -76,7 +79,13 @@ def write_models(root):
         [tensor("x", "FP32", ["size"])],
         [tensor("where", "INT64", [1, None])],
     )
-    return {
+    tables = {
+        f"table{n}": save(lookup_table(n, TABLE_MIB), root / f"table{n}.onnx") for n in range(3)
+    }
+    for version in (1, 2):
+        save(scale(2), root / f"split/{version}/model.onnx")
+    return tables | {
+        "split": root / "split/1/model.onnx",
         "trap": traps.write_trap(root) / "model.onnx",
         "masked": save(masked, root / "masked.onnx"),
         "sparse": save(sparse, root / "sparse.onnx"),
@@ -88,6 +97,10 @@ def make_inputs(model, rng, bad):
         rows = int(rng.choice([1, 1, 1, 7, 5000]))
         code = traps.RAISE if bad else rng.choice([traps.FINE, traps.BRIEF])
         return {"x": rng.random((rows, 4), "f4"), "code": np.full((rows, 1), code, "i4")}
+    if model.startswith("table"):
+        return {"x": np.full((1, 1), 10**9 if bad else rng.integers(1000))}
+    if model == "split":
+        return {"x": rng.random((1, 5 if bad else 4), "f4")}
     if model == "sparse":
         x = (rng.random(int(rng.choice([3, 400, 60_000]))) < 0.5).astype("f4")
         return {"x": x[None] if bad else x}
@@ -106,12 +119,15 @@ def make_cases(paths, seed):
     for model, path in paths.items():
         session = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
         names = [output.name for output in session.get_outputs()]
-        for number in range(80):
+        # A load takes as long as many answers.
+        for number in range(10 if model.startswith("table") else 80):
             bad = number % 10 == 0
             inputs = make_inputs(model, rng, bad)
             expected = None if bad else dict(zip(names, session.run(names, inputs), strict=True))
             message = rpc.request(model, number % 3 == 0, **inputs)
-            cases.append(Case(model, *encode(inputs, binary=number % 3 > 0), expected, message))
+            body, headers = encode(inputs, binary=number % 3 > 0)
+            urgency = {"X-Priority": "1"} if number % 7 == 0 else {}
+            cases.append(Case(model, body, headers | urgency, expected, message))
     return cases
 
 
@@ -172,6 +188,19 @@ async def strike(server, rng, until, report):
             await asyncio.sleep(0.5)
 
 
+async def reload(session, url, manifest, rng, until, report):
+    while time.monotonic() < until - 3:
+        await asyncio.sleep(rng.uniform(1, 3))
+        shares = rng.choice(["{1: 1}", "{2: 1}", "{1: 1, 2: 1}", "{1: 9, 2: 1}"])
+        manifest.with_name(".new").write_text(f"traffic: {shares}")
+        manifest.with_name(".new").replace(manifest)
+        async with session.post(f"{url}/v2/repository/models/split/load") as response:
+            if response.status == 200:
+                report.counts["reloads"] += 1
+            else:
+                report.faults.append(f"a reload: {response.status} {await response.text()}")
+
+
 def all_well(server):
     with contextlib.suppress(psutil.NoSuchProcess):
         if all(w.status() != psutil.STATUS_STOPPED for w in server.children("workers")):
@@ -179,7 +208,7 @@ def all_well(server):
     return False
 
 
-async def run_round(server, cases, rng, seconds, report):
+async def run_round(server, manifest, cases, rng, seconds, report):
     until = time.monotonic() + seconds
     async with (
         aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(HANG_SECONDS)) as session,
@@ -190,7 +219,8 @@ async def run_round(server, cases, rng, seconds, report):
             client(ways[number % 3], cases, random.Random(rng.random()), until, report)
             for number in range(CLIENTS)
         ]
-        await asyncio.gather(strike(server, rng, until, report), *clients)
+        reloading = reload(session, server.url, manifest, rng, until, report)
+        await asyncio.gather(strike(server, rng, until, report), reloading, *clients)
 
 
 def level(server):
@@ -199,6 +229,10 @@ def level(server):
         with contextlib.suppress(psutil.NoSuchProcess):
             worker.resume()
     wait_until(lambda: all_well(server))
+    # The study's helper has a pipe until it leaves.
+    for helper in server.children("workers.study_process"):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            helper.kill()
     time.sleep(0.5)
     held = sum(each["bytes_held"] for each in server.http.get("/status").json()["ingresses"])
     lasting = [psutil.Process(server.process.pid), *server.children("app.http")]
@@ -206,20 +240,30 @@ def level(server):
     return memory, sum(process.num_fds() for process in lasting), held
 
 
-def run(seconds, seed, minilm):
+def run(seconds, seed, minilm, all_resident=False):
     report, rng = Report(), random.Random(seed)
     rounds = max(2, round(seconds / 60))
     with tempfile.TemporaryDirectory() as folder:
         paths = write_models(Path(folder))
-        arguments = [paths["trap"].parent, paths["masked"], paths["sparse"]]
+        arguments = [paths["trap"].parent, paths["masked"], paths["sparse"], Path(folder, "split")]
+        arguments += [path for name, path in paths.items() if name.startswith("table")]
+        arguments.append("--allow-model-control")
+        if not all_resident:
+            # On each worker one table fits beside the other models, and two do not.
+            arguments += ["--model-memory", f"{TABLE_MIB * 3 // 2 + MINILM_MIB * minilm}MiB"]
         if minilm:
             paths["minilm"] = hf_hub_download(MINILM.removeprefix("hf://"), "onnx/model.onnx")
             arguments.append(f"minilm={MINILM}")
         cases = make_cases(paths, seed)
         with serving(*arguments, "--workers", 2, "--http-workers", 2, grpc=True) as server:
+            # Their studies take turns, so the last would be late for its first request.
+            for name in paths:
+                server.http.get(f"/v2/models/{name}").raise_for_status()
+            manifest = Path(folder, "split/model.yaml")
             for _ in range(rounds):
-                asyncio.run(run_round(server, cases, rng, seconds / rounds, report))
+                asyncio.run(run_round(server, manifest, cases, rng, seconds / rounds, report))
                 report.levels.append(level(server))
+            report.counts["evictions"] = int(traps.metric(server, "ortserve_model_evictions_total"))
             if "Traceback" in server.log():
                 report.faults.append(f"the log holds a traceback:\n{server.log()[-3000:]}")
     memory, descriptors, held = zip(*report.levels, strict=True)
@@ -237,8 +281,11 @@ def main():
     parser.add_argument("--seconds", type=float, default=600)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--without-minilm", action="store_true")
+    parser.add_argument("--all-resident", action="store_true")
     arguments = parser.parse_args()
-    report = run(arguments.seconds, arguments.seed, not arguments.without_minilm)
+    report = run(
+        arguments.seconds, arguments.seed, not arguments.without_minilm, arguments.all_resident
+    )
     print(f"{describe()}: {dict(report.counts)}")
     for memory, descriptors, held in report.levels:
         print(f"  {memory:.1f} MiB, {descriptors} descriptors, {held} bytes of slots held")

@@ -38,3 +38,13 @@ def scale(factor, shape=("batch", 4)):
         [tensor("y", "FP32", shape)],
         [constant("factor", factor)],
     )
+
+
+def lookup_table(value, mebibytes=8):
+    """Large, quick to study, and known by its answer."""
+    return build(
+        [node("Gather", ["table", "x"], ["y"])],
+        [tensor("x", "INT64", ["batch", 1])],
+        [tensor("y", "FP32", ["batch", 1])],
+        [constant("table", np.full(mebibytes << 18, value, np.float32))],
+    )

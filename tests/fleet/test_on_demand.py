@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 
-from tests.graphs import build, constant, node, save, scale, tensor
+from tests.graphs import lookup_table, save, scale
 from tests.models.layouts import triton_model, write
 from tests.models.test_reloading import put
 from tests.serving import infer_body, outputs_of, serving, wait_until
@@ -22,22 +22,12 @@ async def predict(models, name: str) -> float:
 """
 
 
-def table(value, mebibytes=8):
-    """Large, quick to study, and known by its answer."""
-    return build(
-        [node("Gather", ["table", "x"], ["y"])],
-        [tensor("x", "INT64", ["batch", 1])],
-        [tensor("y", "FP32", ["batch", 1])],
-        [constant("table", np.full(mebibytes * MIB // 4, value, np.float32))],
-    )
-
-
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
     folder = tmp_path_factory.mktemp("on_demand")
     for number in range(5):
-        save(table(number), folder / f"m{number}/model.onnx")
-    save(table(0, 30), folder / "huge/model.onnx")
+        save(lookup_table(number), folder / f"m{number}/model.onnx")
+    save(lookup_table(0, 30), folder / "huge/model.onnx")
     write(folder, {"corrupt/model.onnx": b"not a model", "caller/pipeline.py": CALLER})
     triton_model(folder / "versions", versions=(1, 2))
     write(folder, {"versions/model.yaml": "traffic: {1: 1, 2: 0}"})
@@ -110,7 +100,7 @@ def test_evictions_give_the_memory_back_and_spare_the_model_that_is_asked_for_mo
 
 def test_a_file_that_changed_while_its_model_was_evicted_is_studied_afresh(server, root):
     assert states(server)["m1"]["state"] == "standby"
-    put(root / "m1/model.onnx", table(11))
+    put(root / "m1/model.onnx", lookup_table(11))
     assert value(server, "m1") == 11
     assert server.log().count("m1 version 1 is loaded") == 2
 
