@@ -8,6 +8,7 @@ import os
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ import uvloop
 from app.bench.generator import Load, http_request
 from app.bench.inputs import encode
 from benchmarks.exports import write_export
+from benchmarks.fleet import write_fleet
 from benchmarks.networks import resnet50
 from tests.dry_gpu import DryGpu, lack
 from tests.graphs import save, scale, tensor
@@ -155,3 +157,22 @@ def test_the_status_tells_the_devices_time_from_the_workers(folder, slowdown, id
         share = status["recent"]["gpu_busy"] / status["workers"][0]["busy"]
         assert (share < 0.5) == idle
         assert not idle or "Add GPUs" not in status["bottleneck"]["advice"]
+
+
+def test_models_take_turns_within_their_share_of_the_device_and_spoil_no_capture(folder):
+    write_fleet(folder / "fleet", 4, megabytes=16)
+    feed = {"x": np.ones((1, 256), np.float32)}
+    with dry_server(folder, folder / "fleet", "--model-memory", "50MiB") as (server, gpu):
+
+        def ask(number):
+            for rows in (1, 2, 2, 2, 2, 4, 4, 4, 4):
+                server.infer(f"m{number}", x=feed["x"].repeat(rows, 0))
+
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(ask, [0, 1, 2, 3] * 3))
+        assert_replays(server, gpu, "m0", feed)
+        (worker,) = server.children("workers")
+        assert metric(server, "ortserve_model_evictions_total") >= 2
+        counted = metric(server, "ortserve_worker_model_bytes")
+        assert gpu.counts(worker.pid)["bytes"] == pytest.approx(counted, abs=4 * MIB)
+        assert 30e6 < gpu.counts(worker.pid)["peak_bytes"] < 54 * MIB

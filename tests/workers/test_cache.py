@@ -1,12 +1,14 @@
 import subprocess
 import sys
 import tempfile
+import time
 
 import numpy as np
 import onnx
 import pytest
 
 from tests import graphs
+from workers import cache as entries
 from workers.cache import cached
 
 
@@ -27,6 +29,27 @@ def test_an_entry_follows_the_content_and_the_key_but_not_the_name(tmp_path):
     assert derive(first, "three", "other key") == "three"
     graphs.save(graphs.scale(3), tmp_path / "new.onnx").replace(first)
     assert derive(first, "four") == "four"
+
+
+def test_beyond_the_limit_the_entries_used_longest_ago_go_unless_they_are_in_use(
+    tmp_path, monkeypatch
+):
+    def get(key, size=100_000):
+        time.sleep(0.01)  # Past the tick of the file system's clock.
+        return cached(source, key, build=lambda target: target.write_bytes(bytes(size)))
+
+    source = graphs.save(graphs.scale(2), tmp_path / "a.onnx")
+    monkeypatch.setattr(entries, "limit", 250_000)
+    verdict, first, second = get("verdict", 10), get(1), get(2)
+    get(1)
+    entries.release()
+    third = get(3)
+    assert [path.exists() for path in (verdict, first, second, third)] == [1, 1, 0, 1]
+    fourth, fifth = get(4), get(5)
+    assert [path.exists() for path in (first, third, fourth, fifth)] == [0, 1, 1, 1]
+    entries.release()
+    assert get(2).stat().st_size == 100_000
+    assert [path.exists() for path in (third, fourth, fifth)] == [0, 0, 1]
 
 
 def test_external_weights_are_part_of_the_content(tmp_path):
