@@ -67,3 +67,22 @@ groups:
         annotations:
           summary: '{{ $value | humanizePercentage }} of requests to {{ $labels.model }} fail.'
           description: The log has the cause of each 500, under the request's id.
+
+      - alert: OrtserveModelFailed
+        expr: max by (namespace, job, model) (ortserve_model_failed{job="ortserve"}) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The last load of {{ $labels.model }} failed.
+          description: /status has the reason, and says whether an older version still serves.
+
+      - alert: OrtserveModelsThrashing
+        expr: |
+          sum by (namespace, job, instance) (
+            rate(ortserve_model_load_seconds_sum{job="ortserve"}[5m])
+          ) / count by (namespace, job, instance) (ortserve_workers_ready{job="ortserve"}) > 0.5
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Workers of {{ $labels.instance }} are loading models most of the time.
+          description: Raise --model-memory, or divide the models among several releases.

@@ -1,4 +1,4 @@
-# As on the command line: hf://owner/name, a path under /models, or name=either.
+# As on the command line: hf://owner/name, s3://, gs:// or az://, a path under /models, or name=any.
 models:
   - hf://Xenova/all-MiniLM-L6-v2
 
@@ -53,6 +53,16 @@ server:
   deadlineMs: 30000
   # For requests in flight. By default a quarter of the memory limit; the models need the rest.
   memory: ""
+  # For each worker's models, which then load on demand. By default every worker holds them all.
+  modelMemory: ""
+  # For rewritten models in cacheVolume. By default 20Gi.
+  cacheSize: ""
+  # Start though some models cannot load.
+  keepGoing: false
+  # Follow the models' files, and any bucket that `models` names.
+  watch: false
+  # Run a pipeline.py or model.py from a bucket that `models` names.
+  allowBucketCode: false
   logFormat: json
   # Further flags, such as [--triton-metrics, --max-body=64MiB].
   args: []
@@ -135,6 +145,8 @@ serviceAccount:
   annotations: {}
 # Environment variables by name, such as OTEL_EXPORTER_OTLP_ENDPOINT.
 env: {}
+# A Secret of further ones, such as the keys of a bucket that `models` names.
+envSecret: ""
 podAnnotations: {}
 podLabels: {}
 # Set these to null where the platform assigns them, as OpenShift does.

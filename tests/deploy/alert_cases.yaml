@@ -101,3 +101,27 @@ tests:
             exp_annotations:
               summary: 2% of requests to m fail.
               description: The log has the cause of each 500, under the request's id.
+
+  - name: a load that stays failed, and loads that never end
+    interval: 1m
+    input_series:
+      - {series: 'ortserve_model_failed{job="ortserve", model="m"}', values: 0 1 1 0x16 1x20}
+      - {series: 'ortserve_workers_ready{job="ortserve", instance="a", worker="0"}', values: 1x60}
+      - {series: 'ortserve_model_load_seconds_sum{job="ortserve", instance="a", model="m"}', values: 0+6x20 170+50x39}
+    alert_rule_test:
+      - {alertname: OrtserveModelFailed, eval_time: 10m}
+      - {alertname: OrtserveModelsThrashing, eval_time: 20m}
+      - alertname: OrtserveModelFailed
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: ortserve, model: m}
+            exp_annotations:
+              summary: The last load of m failed.
+              description: /status has the reason, and says whether an older version still serves.
+      - alertname: OrtserveModelsThrashing
+        eval_time: 50m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: ortserve, instance: a}
+            exp_annotations:
+              summary: Workers of a are loading models most of the time.
+              description: Raise --model-memory, or divide the models among several releases.

@@ -49,6 +49,7 @@ def test_the_chart_names_this_version():
         ({"server": {"replica": 3}}, "replica"),
         ({"resources": {"limits": {"memory": "4GB"}}}, "memory"),
         ({"server": {"memory": "4096Mi"}}, "must be below resources.limits.memory"),
+        ({"server": {"modelMemory": "2Gi"}, "workers": 2}, "must together be below"),
         ({"bucket": {"url": "store/live"}}, "url"),
         (VARIANTS["bucket"] | {"modelVolume": {"emptyDir": {}}}, "both fill /models"),
         ({"autoscaling": {"kind": "keda"}}, "needs autoscaling.prometheusUrl"),
@@ -77,6 +78,13 @@ def test_requests_get_a_quarter_of_the_memory_limit(limit, share):
 )
 def test_the_grace_period_covers_the_pause_and_the_last_deadline(server, seconds):
     assert pod_of(render({"server": server}))["terminationGracePeriodSeconds"] == seconds
+
+
+def test_a_fleet_gets_its_flags_and_its_buckets_keys():
+    [container] = pod_of(render(VARIANTS["fleet"]))["containers"]
+    flags = f"--model-memory={1 << 30}", "--cache-size=5000000000", "--keep-going", "--watch"
+    assert {*flags, "--allow-bucket-code", "s3://store/live"} <= set(container["args"])
+    assert container["envFrom"] == [{"secretRef": {"name": "store"}}]
 
 
 def test_a_gpu_brings_its_image_device_and_toleration():

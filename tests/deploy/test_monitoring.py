@@ -17,7 +17,7 @@ CASES = Path(__file__).with_name("alert_cases.yaml")
 @pytest.fixture(scope="module")
 def metrics(tmp_path_factory):
     model = graphs.save(graphs.scale(2), tmp_path_factory.mktemp("models") / "double.onnx")
-    with serving(model) as server:
+    with serving(model, "--model-memory", "1GiB") as server:
         server.infer("double", x=np.ones((1, 4), np.float32))
         return server.http.get("/metrics").text
 

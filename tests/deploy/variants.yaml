@@ -24,6 +24,10 @@ bucket:
   models: [/models/double.onnx]
   bucket: {url: s3://store/live, secret: store}
   serviceAccount: {annotations: {example.com/role: reader}}
+fleet:
+  models: [s3://store/live]
+  envSecret: store
+  server: {modelMemory: 1Gi, cacheSize: 5G, keepGoing: true, watch: true, allowBucketCode: true}
 exposed:
   apiKey: {secret: key}
   hubToken: {secret: hub}

@@ -74,6 +74,11 @@ securityContext:
 image: {{ printf "%s:%s" .Values.image.repository $tag | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 resources: {{- toYaml $resources | nindent 2 }}
+{{- with .Values.envSecret }}
+envFrom:
+  - secretRef:
+      name: {{ quote . }}
+{{- end }}
 {{ include "ortserve.confinement" . }}
 {{- end }}
 

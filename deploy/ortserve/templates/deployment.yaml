@@ -6,6 +6,12 @@
 {{- if ge $memory $limit }}
 {{- fail (printf "server.memory (%s) must be below resources.limits.memory (%s), which also holds the models" $server.memory .Values.resources.limits.memory) }}
 {{- end }}
+{{- if and $server.modelMemory (not .Values.gpu.count) }}
+{{- $models := mul (include "ortserve.bytes" $server.modelMemory | int64) (max 1 .Values.workers) }}
+{{- if ge (add $models $memory) $limit }}
+{{- fail (printf "server.modelMemory (%s) for each worker and server.memory must together be below resources.limits.memory (%s)" $server.modelMemory .Values.resources.limits.memory) }}
+{{- end }}
+{{- end }}
 {{- $drain := max $server.drainSeconds (divf $server.deadlineMs 1000 | ceil) }}
 apiVersion: apps/v1
 kind: Deployment
@@ -48,6 +54,16 @@ spec:
             - --deadline-ms={{ toJson $server.deadlineMs }}
             - --memory={{ div $memory 1048576 }}MiB
             - --log-format={{ $server.logFormat }}
+            {{- range $flag, $size := dict "model-memory" $server.modelMemory "cache-size" $server.cacheSize }}
+            {{- with $size }}
+            - --{{ $flag }}={{ include "ortserve.bytes" . }}
+            {{- end }}
+            {{- end }}
+            {{- range $flag, $on := dict "keep-going" $server.keepGoing "watch" $server.watch "allow-bucket-code" $server.allowBucketCode }}
+            {{- if $on }}
+            - --{{ $flag }}
+            {{- end }}
+            {{- end }}
             {{- include "ortserve.deviceFlags" . | nindent 12 }}
             {{- range concat $server.args .Values.models }}
             - {{ include "ortserve.literal" . }}
