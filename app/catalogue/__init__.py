@@ -22,6 +22,7 @@ from app.models.folder import Precision
 from app.models.manifest import FILENAME, Manifest, read_manifest
 from app.models.stamps import FilesChanged
 from app.models.tokenizer_files import TOKENIZER
+from app.models.triton_config import Config
 from app.tasks import all_tasks
 from app.tasks.shared.configured import ConfiguredTask
 
@@ -153,6 +154,17 @@ class Catalogue:
             return repository.versions_on_disk(source.path) if _is_triton(source) else []
         except (NotFound, UserError, OSError):
             return []
+
+    def triton_config(self, name: str, override: str | None = None) -> Config | None:
+        """None where it has none, or one that `read` will find fault with."""
+        with contextlib.suppress(NotFound, UserError, OSError):
+            if _is_triton(source := self._find(name)):
+                return triton_config.read_config(source.path, override)[0]
+        return None
+
+    def has_python_models(self) -> bool:
+        configs = filter(None, map(self.triton_config, self.names()))
+        return "python" in map(triton_config.backend, configs)
 
     def roots(self) -> list[str]:
         """The folders that messages may name, links resolved and not, the longest first."""

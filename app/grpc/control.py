@@ -1,6 +1,7 @@
 """Every method but inference. Each asks the HTTP route of the same meaning, in this process."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 from urllib.parse import quote
 
@@ -62,7 +63,8 @@ class Control:
         return {"config": await self._ask("GET", f"{_model(request)}/config")}
 
     async def _statistics(self, request: Any) -> Any:
-        return await self._ask("GET", f"{_model(request) if request.name else '/models'}/stats")
+        with _missing_as(errors.Invalid):
+            return await self._ask("GET", f"{_model(request) if request.name else '/models'}/stats")
 
     async def _index(self, request: Any) -> dict[str, Any]:
         _check_repository(request)
@@ -73,8 +75,18 @@ class Control:
         given = read_parameters(request.parameters).items()
         # A file is refused by its name alone.
         parameters = {name: True if isinstance(value, bytes) else value for name, value in given}
-        path = f"/repository/models/{_segment(request.model_name)}/{verb}"
-        return await self._ask("POST", path, {"parameters": parameters})
+        with _missing_as(errors.Failed):
+            path = f"/repository/models/{_segment(request.model_name)}/{verb}"
+            return await self._ask("POST", path, {"parameters": parameters})
+
+
+@contextmanager
+def _missing_as(kind: type[errors.RequestError]) -> Iterator[None]:
+    """Where Triton's code for an unknown model is not NOT_FOUND."""
+    try:
+        yield
+    except errors.NotFound as error:
+        raise kind(str(error)) from None
 
 
 def _check_repository(request: Any) -> None:

@@ -74,6 +74,7 @@ async def _answer(front: Front, context: Any, data: bytes, part: _Streamed | Non
             if part:
                 part.id = request.id
             del data
+            _read_metadata(context, call)
             try:
                 return await call.when_loaded(partial(_infer, front, call, request, size, part))
             except asyncio.CancelledError:
@@ -91,6 +92,19 @@ async def _answer(front: Front, context: Any, data: bytes, part: _Streamed | Non
         if front.tracing or front.log_all:
             _record(front, context, call, "ModelStreamInfer" if part else "ModelInfer", ending)
         ending = None
+
+
+def _read_metadata(context: Any, call: Call) -> None:
+    """The headers of HTTP, which a proxy sets alike on both ports."""
+    for key, value in context.invocation_metadata():
+        if key == "x-model-version":
+            call.version = value.strip() or None
+        elif key == "x-priority":
+            if not (value.strip().isdecimal() and len(value) <= 20):
+                raise Invalid(
+                    f"x-priority: expected a whole number, 1 the most urgent, got {quoted(value)}"
+                )
+            call.priority = int(value)
 
 
 async def _infer(
@@ -116,7 +130,7 @@ async def _infer(
         call.parameters = given = codec.read_parameters(request.parameters)
         if timeout := codec.whole_number(given, "timeout"):
             call.set_timeout(timeout / 1e6)
-        call.priority = codec.whole_number(given, "priority")
+        call.priority = codec.whole_number(given, "priority") or call.priority
     call.refuse_if_hopeless(model)
     wanted = codec.read_wanted(request, model)
     inputs = await codec.read_inputs(request, model)

@@ -228,8 +228,12 @@ async def load_model(name: str, request: Request, inference: Served) -> Response
 
 
 @router.post("/v2/repository/models/{name}/unload", dependencies=[Depends(_controlled)])
-async def unload_model(name: str, inference: Served) -> Response:
-    await inference.request_control("unload", name)
+async def unload_model(name: str, request: Request, inference: Served) -> Response:
+    asked, _ = await read_document(await request.body() or b"{}", _LOAD, lift=False)
+    with_steps = (asked.parameters or {}).get("unload_dependents", False)
+    if not isinstance(with_steps, bool):
+        raise Invalid("the parameter unload_dependents must be true or false")
+    await inference.request_control("unload", name, "with steps" if with_steps else "")
     return _json({})
 
 

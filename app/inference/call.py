@@ -56,6 +56,8 @@ class Call(Lifetime):
     reply_parameters: Parameters | None = None
     # Asked for beside the route, which may have no place for it.
     version: str | None = None
+    # By name: the version that its ensemble or Python model got of a model with shared traffic.
+    drawn: dict[str, str] | None = None
 
     def model(self, name: str, version: str | None = None) -> Model:
         """The version given, or the one whose turn it is. It stays loaded until the call ends."""

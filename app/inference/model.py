@@ -71,7 +71,8 @@ class Model:
 
 def _time_limit(served: ServedModel) -> float:
     """Triton's timeout is for waiting alone, so there must be ample time left for a full batch."""
-    if not (timeout := served.entry.queue.timeout):
+    # A Python model's queue is in the ingress, which times the wait itself.
+    if not (timeout := served.entry.queue.timeout) or not served.entry.load_spec:
         return 0.0
     rows = served.signature.max_rows or 1
     timings = [timing for timing in served.timings if timing.rows <= rows]

@@ -82,8 +82,6 @@ class ModelEntry(Struct, frozen=True, kw_only=True):
     task_report: tuple[Finding, ...] = ()
     # By output name.
     labels: dict[str, LabelFile] = {}
-    # The models that an ensemble's steps name.
-    needs: tuple[str, ...] = ()
     # Where there is no graph: the tensors that model.yaml or config.pbtxt declares.
     inputs: tuple[Port, ...] = ()
     outputs: tuple[Port, ...] = ()

@@ -121,6 +121,12 @@ def backend(config: Config) -> str:
     return "python" if config["backend"] == "python" else BACKEND
 
 
+def step_names(config: Config | None) -> tuple[str, ...]:
+    """The models that an ensemble's steps name."""
+    steps = (config or {}).get("ensemble_scheduling", {}).get("step", ())
+    return tuple(dict.fromkeys(step["model_name"] for step in steps))
+
+
 def instance_group() -> Config:
     return as_json(new_config().instance_group.add())
 

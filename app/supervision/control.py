@@ -15,6 +15,7 @@ from app.metrics import exposition, statistics, status
 from app.metrics.ledger import Ledger, Moment, Queue
 from app.scheduling.core import Scheduler
 from app.settings import Settings
+from app.supervision.ensembles import Ensembles
 from app.supervision.ingress import Ingress
 from app.supervision.loaded_models import LoadedModels
 from app.supervision.records import index, with_the_unloaded
@@ -42,6 +43,7 @@ class ControlHandler:
         self._ledger = ledger
         self._core = core
         self._loaded_models = loaded_models
+        self._ensembles = Ensembles(loaded_models)
         self._ingresses = ingresses
         self._flush_ids = count(1)
         self._flushes: dict[tuple[int, int], asyncio.Future[None]] = {}
@@ -112,9 +114,9 @@ class ControlHandler:
                         row["reason"] = self.without_paths(row["reason"])
                 return msgspec.json.encode(rows)
             case "load":
-                await self._loaded_models.load(name, detail or None)
+                await self._ensembles.load(name, detail or None)
             case "unload":
-                await self._loaded_models.unload(name)
+                await self._ensembles.unload(name, with_steps=bool(detail))
             case "await":
                 await self._loaded_models.wait_for(name)
         return b""

@@ -145,7 +145,7 @@ def test_readiness_of_other_models_and_a_call_from_a_pipeline(server):
 def test_finalize_runs_on_unloading_and_at_shutdown(server, notes):
     assert server.http.post("/v2/repository/models/second/unload").is_success
     wait_until((notes / "finalized second").exists, 15)
-    assert "a step of the ensemble is not loaded" in post(server, "echo", model="both").text
+    assert post(server, "echo", model="both").status_code == 404
     (instance,) = wait_until(
         lambda: (c := server.children("app.http")[0].children())[1:] == [] and c
     )

@@ -13,6 +13,7 @@ from workers.python.link import Link
 from workers.python.model_config import ModelConfig
 from workers.python.requests import FINAL, InferenceRequest, InferenceResponse
 from workers.python.tensor import (
+    TRITON_STRING_TO_NUMPY,
     Tensor,
     numpy_to_triton_type,
     triton_string_to_numpy,
@@ -20,6 +21,7 @@ from workers.python.tensor import (
 )
 
 __all__ = [
+    "TRITON_STRING_TO_NUMPY",
     "InferenceRequest",
     "InferenceResponse",
     "ModelConfig",
@@ -102,7 +104,7 @@ def is_model_ready(model_name: str, model_version: str = "") -> bool:
 
 
 def serialize_byte_tensor(input_tensor: Array) -> bytes:
-    return pack_strings(Tensor("bytes", input_tensor).as_numpy())
+    return pack_strings(Tensor("bytes", input_tensor)._array)
 
 
 def deserialize_bytes_tensor(encoded_tensor: bytes) -> Array:

@@ -90,7 +90,7 @@ class ResponseSender(Partial):
             elif response:
                 # Copied, since the model may write its next response into the same array.
                 message.outputs = [
-                    link.pack(tensor.name(), tensor.as_numpy(), kept, copy=True)
+                    link.pack(tensor.name(), tensor._array, kept, copy=True)
                     for tensor in response.output_tensors()
                     if tensor.name() in self._wanted
                 ]
@@ -103,6 +103,13 @@ class ResponseSender(Partial):
 
 def _sendable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
+
+
+class Trace(Partial):
+    """As on a Triton that traces nothing."""
+
+    def get_context(self, mode: str = "") -> None:
+        return None
 
 
 class InferenceRequest(Partial):
@@ -154,17 +161,20 @@ class InferenceRequest(Partial):
     def flags(self) -> int:
         return self._flags
 
+    def set_flags(self, flags: int) -> None:
+        self._flags = flags
+
     def timeout(self) -> int:
         return self._timeout
 
     def parameters(self) -> str:
         return json.dumps(self._parameters, separators=(",", ":"), ensure_ascii=False)
 
-    def requested_output_names(self) -> list[str]:
-        return list(self._wanted)
+    def requested_output_names(self) -> set[str]:
+        return set(self._wanted)
 
-    def trace(self) -> None:
-        """Only to be handed to another request."""
+    def trace(self) -> Trace:
+        return Trace()
 
     def is_cancelled(self) -> bool:
         return self.get_response_sender().is_cancelled()
@@ -195,7 +205,7 @@ class InferenceRequest(Partial):
         if not link.serving:
             raise Unsupported("InferenceRequest.exec in initialize or finalize")
         kept: list[Array] = []
-        inputs = [link.pack(t.name(), t.as_numpy(), kept, copy=False) for t in self._inputs]
+        inputs = [link.pack(t.name(), t._array, kept, copy=False) for t in self._inputs]
         parameters = self._parameters | ({"timeout": self._timeout} if self._timeout else {})
         message = messages.Request(0, self._request_id, inputs, self._wanted, parameters)
         (message.model, message.version), message.decoupled = self._model, decoupled

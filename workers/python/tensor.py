@@ -10,6 +10,9 @@ from workers.python.errors import Partial, TritonModelException, Unsupported
 # In the order of TRITONSERVER_DataType, which counts from 1.
 _NUMBERED = list(DTYPES)[:12] + ["BYTES", "BF16"]  # noqa: RUF005
 _DLPACK_CPU = 1
+TRITON_STRING_TO_NUMPY = {
+    f"TYPE_{'STRING' if name == 'BYTES' else name}": dtype.type for name, dtype in DTYPES.items()
+}
 
 
 class Tensor(Partial):
@@ -18,19 +21,20 @@ class Tensor(Partial):
             raise TritonModelException("Tensor name cannot be an empty string.")
         if not isinstance(numpy_array, np.ndarray | np.generic):
             raise TypeError(f"tensor {name!r} must be a NumPy array")
-        array = np.asarray(numpy_array)
+        array = self._given = np.asarray(numpy_array)
         if array.dtype.kind in "OSU":
             items = [i if isinstance(i, bytes) else str(i).encode() for i in array.ravel().tolist()]
             array = np.array(list(map(bytes, items)), object).reshape(array.shape)
         elif array.dtype not in DATATYPES:
             raise TritonModelException(f"tensor {name!r}: NumPy's {array.dtype} is not supported")
+        # What is sent, in which every string is bytes.
         self._name, self._array = name, array
 
     def name(self) -> str:
         return self._name
 
     def as_numpy(self) -> Array:
-        return self._array
+        return self._given
 
     def shape(self) -> list[int]:
         return list(self._array.shape)
@@ -70,8 +74,7 @@ class _Capsule:
 
 
 def triton_string_to_numpy(triton_type_string: str) -> Any:
-    datatype = triton_type_string.removeprefix("TYPE_")
-    return DTYPES["BYTES" if datatype == "STRING" else datatype].type
+    return TRITON_STRING_TO_NUMPY[triton_type_string]
 
 
 def triton_to_numpy_type(data_type: int) -> Any:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections import Counter
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator
 from contextvars import ContextVar
 from time import monotonic
 
@@ -15,7 +15,14 @@ from app.inference.model import Model
 from app.models.entry import ModelEntry, Port, ServedModel
 from app.protocol.ports import fits
 from app.tasks.ensemble.steps import Step, check_graph, check_models, read_steps
-from app.tasks.shared.configured import ConfiguredTask, Reader, ask, inner_call, read_only
+from app.tasks.shared.configured import (
+    ConfiguredTask,
+    Reader,
+    ask,
+    inner_call,
+    inner_model,
+    read_only,
+)
 from app.tasks.shared.task import Response
 from workers.ipc.tensors import Array, Tensors
 
@@ -44,8 +51,7 @@ class Ensemble(ConfiguredTask):
         assert entry.triton
         policy = {"model_transaction_policy": {"decoupled": bool(streams)}}
         options = {"decoupled": bool(streams)}
-        needs = tuple(dict.fromkeys(step.model for step in steps))
-        return replace(entry, triton=entry.triton | policy, task_options=options, needs=needs)
+        return replace(entry, triton=entry.triton | policy, task_options=options)
 
     def __init__(self, served: ServedModel) -> None:
         super().__init__(served)
@@ -99,7 +105,7 @@ class Ensemble(ConfiguredTask):
                 for step in list(waiting):
                     if all(name in tensors or name in absent for name in step.inputs.values()):
                         waiting.remove(step)
-                        if self.decoupled and (await _model_of(call, step)).task.decoupled:
+                        if self.decoupled and await _is_decoupled(call, step):
                             streams = step
                         else:
                             running.add(asyncio.create_task(self._run(call, step, tensors)))
@@ -121,7 +127,8 @@ class Ensemble(ConfiguredTask):
         self, outer: Call, step: Step, tensors: Tensors
     ) -> AsyncGenerator[Tensors, None]:
         with inner_call(outer, outer.id, outer.parameters) as call:
-            model = await _model_of(call, step)
+            with _as_a_step():
+                model = await inner_model(call, step.model, step.version)
             inputs = {
                 own: self._fitted(name, tensors[name], model.signature.inputs.get(own))
                 for own, name in step.inputs.items()
@@ -146,9 +153,15 @@ class Ensemble(ConfiguredTask):
         return array
 
 
-async def _model_of(call: Call, step: Step) -> Model:
+async def _is_decoupled(call: Call, step: Step) -> bool:
+    with _as_a_step():
+        return bool((await call.inference.find_loaded(step.model, step.version)).task.decoupled)
+
+
+@contextlib.contextmanager
+def _as_a_step() -> Iterator[None]:
     try:
-        return await call.loaded_model(step.model, step.version)
+        yield
     except NotFound as error:
         raise Invalid(f"a step of the ensemble is not loaded: {error}") from None
 

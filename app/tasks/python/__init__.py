@@ -80,7 +80,8 @@ class PythonModel(ConfiguredTask):
         rows = len(next(iter(inputs.values()))) if inputs and model.signature.batched else 1
         key = {n: None if n in self._ragged else a.shape[1:] for n, a in inputs.items()}
         placed = await in_arena(call.inference.slots, inputs, wait=bool(call.answered))
-        job = Job(call, placed, wanted, rows, tuple(sorted(key.items())))
+        level = model.level(call.priority)
+        job = Job(call, placed, wanted, rows, tuple(sorted(key.items())), level)
         del placed
         call.submitted = call.submitted or job.queued
         call.rows += rows

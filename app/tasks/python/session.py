@@ -17,14 +17,14 @@ from app.inference.client import Inference
 from app.tasks.python.leases import Leases, allocate, in_arena
 from app.tasks.python.process import Process
 from app.tasks.python.waiting import Job
-from app.tasks.shared.configured import ask, inner_call
+from app.tasks.shared.configured import ask, inner_call, inner_model
 from app.tasks.shared.task import Response
 from workers.ipc import python_model as messages
 from workers.ipc.logs import log
 from workers.ipc.pipe import Pipe
 from workers.ipc.tensors import Tensors
 
-# By the name of a TritonError's code. The other way round, the first class that fits decides.
+# By the name of a TritonError's code.
 _ERRORS: dict[str, type[RequestError]] = {
     "ALREADY_EXISTS": errors.AlreadyExists,
     "CANCELLED": errors.Cancelled,
@@ -137,8 +137,8 @@ class Session:
         if not isinstance(error, RequestError):
             log.error("%s: a call of another model failed", self._process.name, exc_info=error)
             error = Failed("internal error; the server's log has the cause")
-        code = next((c for c, kind in _ERRORS.items() if isinstance(error, kind)), "UNAVAILABLE")
-        self.pipe.send(messages.Response(id, error=(code, str(error))))
+        # As on Triton, where a model that passes the error on gives its client this code.
+        self.pipe.send(messages.Response(id, error=("INTERNAL", str(error))))
         error.__traceback__ = None
 
     async def _allocate(self, message: messages.Allocate) -> None:
@@ -150,14 +150,17 @@ class Session:
         self.pipe.send(messages.Response(message.id))
 
     async def _call(self, request: messages.Request, inputs: Tensors) -> None:
-        # The code does not say on whose behalf it calls, so the most patient request decides.
+        # The code does not say on whose behalf it calls, so the most patient request gives the
+        # deadline, and the most urgent the priority.
         calls = [job.call for job in self.jobs.values()]
         outer = max(calls, key=lambda call: call.deadline, default=None)
         outer = outer or Call(self._inference, monotonic(), math.inf)
         # The model is already at work, which a refusal would waste.
         outer.answered = monotonic()
         with inner_call(outer, request.request_id, request.parameters) as call:
-            model = await call.loaded_model(request.model, request.version)
+            if self.jobs:
+                call.priority = min(self.jobs.values(), key=lambda job: job.level).call.priority
+            model = await inner_model(call, request.model, request.version)
             if timeout := request.parameters.get("timeout"):
                 call.set_timeout(min(timeout / 1e6, call.deadline - call.started))
             last = None

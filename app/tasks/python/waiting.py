@@ -2,11 +2,12 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 from time import monotonic
 
-from app.errors import Refused, RequestError
+from app.errors import Refused, RequestError, Unavailable
 from app.inference.call import Call
 from app.models.entry import ServedModel
 from app.tasks.shared.task import Response
@@ -21,6 +22,8 @@ class Job:
     rows: int
     # Equal for requests that may share a batch.
     key: Hashable
+    # Its priority: the lowest is the most urgent.
+    level: int
     queued: float = field(default_factory=monotonic)
     started: float = 0.0
     responses: asyncio.Queue[Response | RequestError] = field(default_factory=asyncio.Queue)
@@ -33,43 +36,64 @@ class Waiting:
         config = served.entry.triton or {}
         self._policy = served.entry.queue
         self._most_rows = config["max_batch_size"] if "dynamic_batching" in config else 0
-        self._jobs: dict[Job, None] = {}
+        # By level, the oldest first, each with the timer of the queue's timeout.
+        self._levels: dict[int, dict[Job, asyncio.TimerHandle | None]] = {}
         self._arrived = asyncio.Event()
         # One instance gathers at a time, or several would share out a batch between them.
         self._gathering = asyncio.Lock()
 
     def add(self, job: Job) -> None:
-        if (most := self._policy.max_requests) and len(self._jobs) >= most:
+        ahead = sum(len(jobs) for level, jobs in self._levels.items() if level <= job.level)
+        if (most := self._policy.max_requests) and ahead >= most:
             raise Refused(f"the model's queue is full: its max_queue_size is {most}", 1)
-        self._jobs[job] = None
+        timer = None
+        if timeout := self._policy.timeout:
+            timer = asyncio.get_running_loop().call_later(timeout, self._time_out, job, timeout)
+        self._levels.setdefault(job.level, {})[job] = timer
         self._arrived.set()
 
     def discard(self, job: Job) -> None:
-        self._jobs.pop(job, None)
+        jobs = self._levels.get(job.level, {})
+        if timer := jobs.pop(job, None):
+            timer.cancel()
+        if not jobs:
+            self._levels.pop(job.level, None)
 
     def take_all(self) -> list[Job]:
-        jobs, self._jobs = list(self._jobs), {}
+        jobs = list(self._in_order())
+        for job in jobs:
+            self.discard(job)
         return jobs
 
     async def take_batch(self) -> list[Job]:
         async with self._gathering:
             while True:
                 batch, full = self._batch()
-                delay = batch[0].queued + self._policy.delay - monotonic() if batch else None
+                oldest = min((job.queued for job in batch), default=None)
+                delay = None if oldest is None else oldest + self._policy.delay - monotonic()
                 if delay is not None and (full or delay <= 0):
                     for job in batch:
-                        del self._jobs[job]
+                        self.discard(job)
                     return batch
                 self._arrived.clear()
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(delay):
                         await self._arrived.wait()
 
+    def _time_out(self, job: Job, timeout: float) -> None:
+        self.discard(job)
+        job.responses.put_nowait(
+            Unavailable(f"the model's queue timeout of {timeout * 1e3:.10g} ms passed")
+        )
+
+    def _in_order(self) -> Iterator[Job]:
+        return chain.from_iterable(map(self._levels.__getitem__, sorted(self._levels)))
+
     def _batch(self) -> tuple[list[Job], bool]:
-        """The oldest request and those like it, and whether there is no room for more."""
+        """The first request and those like it, and whether there is no room for more."""
         batch: list[Job] = []
         rows = 0
-        for job in self._jobs:
+        for job in self._in_order():
             if not batch or job.key == batch[0].key:
                 if batch and rows + job.rows > self._most_rows:
                     return batch, True

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from app.errors import Invalid, Unavailable, Unimplemented, UserError
+from app.errors import Invalid, NotLoaded, Unavailable, Unimplemented, UserError
 from app.inference.call import Call, Parameters
 from app.inference.model import Model
 from app.models.entry import ModelEntry, ServedModel
@@ -92,8 +92,22 @@ def inner_call(outer: Call, request_id: str, parameters: Parameters | None) -> I
     call = Call(outer.inference, monotonic(), outer.deadline, priority=outer.priority)
     # Once some of the request's work is done, a refusal would waste it.
     call.id, call.parameters, call.answered = request_id, parameters, outer.answered
+    call.drawn = outer.drawn = {} if outer.drawn is None else outer.drawn
     with call:
         yield call
+
+
+async def inner_model(call: Call, name: str, version: str | None) -> Model:
+    """For an `inner_call`. One request never meets two versions of a model unless it names them."""
+    assert call.drawn is not None
+    call.version = version
+    await call.inference.find_loaded(name, version)
+    if version is None and (name, call.drawn.get(name, "")) in call.inference.directory.by_name:
+        return call.model(name, call.drawn[name])
+    model = call.model(name)
+    if version is None:
+        call.drawn[name] = model.version
+    return model
 
 
 async def ask(
@@ -121,6 +135,17 @@ async def ask(
             async for outputs, parameters, final in responses:
                 yield Response(shown(outputs), parameters, final)
     else:
-        outputs = await model.task.infer(call, model, given, wanted)
+        try:
+            outputs = await model.task.infer(call, model, given, wanted)
+        except NotLoaded as error:
+            if error.name != model.name:
+                raise
+            # A worker has restarted and found other files. The reload must not wait for this call.
+            call.label = None
+            await call.inference.loaded(model.name)
+            model = await inner_model(call, model.name, call.version)
+            async for response in ask(call, model, inputs, names, streamed=streamed):
+                yield response
+            return
         call.rows = rows or call.rows
         yield Response(shown(outputs), call.reply_parameters or {}, True)

@@ -14,6 +14,7 @@ class TritonPythonModel:
         self.notes = Path(os.environ["NOTES"])
         self.name = args["model_name"]
         self.kept = None
+        self.numbered = 0
 
     def execute(self, requests):
         self.batch = len(requests)
@@ -45,6 +46,17 @@ class TritonPythonModel:
         while not request.is_cancelled():
             time.sleep(0.01)
         (self.notes / "cancelled").touch()
+
+    def number(self, request, x):
+        self.numbered += 1
+        return [[self.numbered]]
+
+    def call_twice(self, request, x):
+        for _ in range(2):
+            inputs = [pb_utils.Tensor("x", x)]
+            response = pb_utils.InferenceRequest(model_name="split", inputs=inputs).exec()
+            x = pb_utils.get_output_tensor_by_name(response, "y").as_numpy()
+        return x
 
     def crash(self, request, x):
         os._exit(3)

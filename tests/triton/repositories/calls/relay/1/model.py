@@ -15,7 +15,8 @@ class TritonPythonModel:
                 ],
             ).exec()
             if inner.has_error():
-                raise pb_utils.TritonModelException(inner.error().message())
+                responses.append(pb_utils.InferenceResponse(error=inner.error()))
+                continue
             y = pb_utils.get_output_tensor_by_name(inner, "y").as_numpy()
             responses.append(pb_utils.InferenceResponse([pb_utils.Tensor("Y", y + 1)]))
         return responses

@@ -24,7 +24,10 @@ class TritonPythonModel:
             facts = self.facts | {
                 "id": request.request_id(),
                 "parameters": json.loads(request.parameters()),
-                "wanted": sorted(request.requested_output_names()),
+                "wanted": sorted(request.requested_output_names() & {"FACTS", "OTHER"}),
+                "trace": request.trace().get_context(),
+                "text": pb_utils.Tensor("T", np.array(["é"], object)).as_numpy().tolist(),
+                "type": pb_utils.TRITON_STRING_TO_NUMPY["TYPE_FP16"].__name__,
                 "input": [x.name(), x.is_cpu(), list(x.shape())],
                 "sequence": [request.correlation_id(), request.flags()],
                 "cancelled": request.is_cancelled(),
