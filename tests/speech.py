@@ -8,7 +8,7 @@ from pathlib import Path
 import av
 import numpy as np
 
-from app.tasks.transcription.audio import decode
+from app.tasks.transcription import audio
 
 WHISPER = "hf://Xenova/whisper-tiny"
 RECORDINGS = Path(__file__).with_name("recordings")
@@ -18,6 +18,11 @@ RATE = 16000
 
 def recording(name):
     return (RECORDINGS / f"{name}.ogg").read_bytes()
+
+
+def decode(upload, rate):
+    audio.measure(upload)
+    return np.concatenate([np.zeros(0, np.float32), *audio.samples(upload, rate)])
 
 
 def samples_of(name, rate=RATE):

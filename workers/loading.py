@@ -13,6 +13,8 @@ from msgspec.structs import replace
 
 from workers import cache, gpu, trials
 from workers.expected import expected_shapes
+from workers.faults import LoadError
+from workers.generation import text
 from workers.gpu import forms
 from workers.gpu.bound import BoundRunner
 from workers.gpu.opening import Opener, for_card
@@ -34,6 +36,8 @@ from workers.study.timing import time_batches
 
 # A batch may wait behind a new shape's first run or its capture, which no prediction covers.
 _LEAST_FIRST_RUN_SECONDS, _FIRST_RUN_MARGIN = 10.0, 5
+# A language model's first batch of tensors opens a session.
+_OPENING_SECONDS = 60.0
 
 
 def load(
@@ -94,6 +98,8 @@ def _load(
 
         return whisper.load(load_spec, traits, device)
     load_spec = replace(load_spec, path=aside(partial(portable_path, load_spec.path)))
+    if load_spec.language_model and (traits is None or traits.generation):
+        return _language_model(load_spec, traits, device)
     runner, traits = _open(load_spec, traits, device, hurried=timings is not None)
     try:
         return runner, traits, _timings(runner, traits, load_spec) if timings is None else timings
@@ -138,6 +144,34 @@ def _open(
     # Of the form that is served, since a rewrite may use operators that CUDA lacks.
     report.insert(0, placement(runner.session, device, reads_values))
     return runner, replace(traits, report=(*traits.report, *report))
+
+
+def _language_model(
+    load_spec: LoadSpec, known: ModelTraits | None, device: Device
+) -> tuple[Runner, ModelTraits, list[Timing]]:
+    assert load_spec.language_model
+    try:
+        generator, generation, report = text.open_generator(
+            load_spec, known.generation if known else None, device
+        )
+    except LoadError as error:
+        if known or load_spec.language_model.required:
+            raise
+        runner, traits, timings = _load(replace(load_spec, language_model=None), None, device, None)
+        line = Finding("Can it generate text?", "no", str(error), warning=True)
+        return runner, replace(traits, report=(*traits.report, line)), timings
+    traits = known or _study(load_spec, device)[1]
+    if not known:
+        whole = (*traits.report, *report)
+        traits = replace(
+            traits, generation=generation, overrun_seconds=_OPENING_SECONDS, report=whole
+        )
+
+    def open_plain() -> Runner:
+        session = open_session(served_path(load_spec, has_maps=False), load_spec, device)
+        return PlainRunner(session, traits, run_options(load_spec))
+
+    return text.TextRunner(generator, open_plain), traits, []
 
 
 def _timings(runner: Runner, traits: ModelTraits, load_spec: LoadSpec) -> list[Timing]:

@@ -14,6 +14,7 @@ import msgspec
 
 from workers import loading, meanwhile
 from workers.faults import DeviceError, LoadError, classify, is_the_models
+from workers.generation.turn import Generating, take_turn
 from workers.ipc.logs import log
 from workers.ipc.messages import (
     BucketsAdded,
@@ -25,6 +26,7 @@ from workers.ipc.messages import (
     Raised,
     Ran,
     Run,
+    Step,
     ToWorker,
 )
 from workers.results import SlotItem
@@ -110,7 +112,9 @@ class Loop:
                     self._adapt(message.load_id)
                 continue
             self._finish_all()
-            if isinstance(message, Load):
+            if isinstance(message, Step):
+                self._step(message)
+            elif isinstance(message, Load):
                 self._load(message)
             else:
                 self._adaptive.pop(message.load_id, None)
@@ -172,6 +176,17 @@ class Loop:
         else:
             self._finish_all()
             self._finish(message.batch_id, items, started, None)
+
+    def _step(self, message: Step) -> None:
+        try:
+            runner = self._runners[message.load_id]
+            assert isinstance(runner, Generating)
+            self._current.begin(message.batch_id, runner)
+            send(self._pipe, take_turn(runner.generator, message, self._device.arenas))
+        except Exception as error:
+            self._report(message.batch_id, error)
+        self._current.end()
+        self._last_finish = monotonic()
 
     def _adapt(self, load_id: int) -> None:
         runner = self._adaptive.get(load_id)

@@ -138,7 +138,7 @@ class Remote:
             return msgspec.json.decode(response.content, type=_Metadata)
 
     async def _post_json(self, path: str, body: dict[str, Any]) -> httpx.Response:
-        headers = {"Content-Type": "application/json"}
+        headers = {"Content-Type": "application/json", "Accept": "application/json"}
         return await self._server.send("POST", path, content=to_json(body), headers=headers)
 
     async def _embed(self, texts: list[str], prompt_name: str | None) -> Array:

@@ -7,7 +7,14 @@ from msgspec.structs import replace
 from app.errors import UserError
 from app.models.entry import ModelEntry
 from app.models.files import existing
-from app.models.folder import Precision, graph_entry, onnx_files, task_folder
+from app.models.folder import (
+    DECODER,
+    Precision,
+    decoder_beside,
+    graph_entry,
+    onnx_files,
+    task_folder,
+)
 from app.models.manifest import FILENAME, Manifest, ModelSection, read_manifest
 from app.models.sentence_files import Unfit
 from app.tasks import all_tasks
@@ -62,7 +69,13 @@ def read_model(
         entry,
         task=task.name,
         folder=str(beside),
-        load_spec=replace(entry.load_spec, reductions=reductions, pixels=plan.pixels),
+        load_spec=replace(
+            entry.load_spec,
+            reductions=reductions,
+            pixels=plan.pixels,
+            language_model=plan.language_model,
+            companions=plan.companions,
+        ),
         task_stated=manifest.task is not None,
         task_options=plan.options,
         task_report=tuple(plan.report),
@@ -90,7 +103,10 @@ def _candidates(folder: Path, manifest: Manifest) -> list[Path]:
     if manifest.file:
         return [folder / manifest.file]
     files = onnx_files(folder)
-    return [path for path in files if path.name == "model.onnx"][:1] or files
+    main = [path for path in files if path.name == "model.onnx"]
+    main += [path for path in files if decoder_beside(path)]
+    main += [path for path in files if path.stem == DECODER]
+    return main[:1] or files
 
 
 def _choose_file(folder: Path, manifest: Manifest) -> Path:

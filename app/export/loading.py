@@ -2,6 +2,7 @@
 
 from app.errors import UserError
 from app.export.images import ImageOriginal
+from app.export.language_models import LanguageOriginal
 from app.export.originals import Original, summary
 from app.export.source import Source
 from app.export.texts import EmbeddingOriginal, TextOriginal
@@ -11,6 +12,8 @@ def load_original(source: Source, task: str) -> Original:
     try:
         if task == "embeddings":
             return EmbeddingOriginal(source)
+        if task == "generation":
+            return LanguageOriginal(source)
         is_image = task in ("image-classification", "object-detection")
         return (ImageOriginal if is_image else TextOriginal)(source, task)
     except UserError:

@@ -9,6 +9,7 @@ from app.errors import UserError
 from app.models import exports, hub
 from app.models.files import inside, read_json
 from app.models.sentence_files import MODULES, Settings
+from app.tasks.generation import ARCHITECTURES
 from app.tasks.shared.text_plan import architecture
 
 # By the end of the name of the model's class.
@@ -19,6 +20,7 @@ _TASKS = {
     "ForImageClassification": "image-classification",
     "ForImageClassificationWithTeacher": "image-classification",
     "ForObjectDetection": "object-detection",
+    **dict.fromkeys(ARCHITECTURES, "generation"),
 }
 TASKS = ("embeddings", "rerank", *dict.fromkeys(_TASKS.values()))
 # Settings and vocabularies. A SentencePiece model is a protocol buffer, and no pickle.
@@ -51,6 +53,9 @@ class Source:
         named = architecture(self.config)
         task = next((task for end, task in _TASKS.items() if named.endswith(end)), None)
         labels = len(self.config.section("id2label").values) or self.config.get("num_labels")
+        # Whisper takes no text, and an embedding model may keep a language model's name.
+        if task == "generation" and (self._modules or "num_mel_bins" in self.config.values):
+            task = None
         if task:
             return "rerank" if task == "text-classification" and labels == 1 else task
         bare = named.endswith("Model") and "Head" not in named

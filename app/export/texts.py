@@ -31,7 +31,7 @@ class TextOriginal:
         kind, outputs = HEADS[task]
         self.task, self._source = task, source
         self._network = load_network(source, getattr(transformers, kind))
-        self._tokenizer = _with_padding(
+        self._tokenizer = with_padding(
             transformers.AutoTokenizer.from_pretrained(source.network, **SAFELY), source
         )
         by_token = task in ("token-classification", "question-answering")
@@ -121,7 +121,7 @@ class EmbeddingOriginal(TextOriginal):
         # This library does not tell of missing weights. Its pooling never reads the pooler's.
         load_network(source, type(self._network), unused=("pooler.",))
         self._network.config.use_cache = False
-        self._tokenizer = _with_padding(self._whole.tokenizer, source)
+        self._tokenizer = with_padding(self._whole.tokenizer, source)
         self._described = bool((files := SentenceFiles(source.folder)).modules)
         try:
             files.check_modules(["Transformer", "Pooling", "Normalize"])
@@ -146,7 +146,7 @@ class EmbeddingOriginal(TextOriginal):
         return cases
 
 
-def _with_padding(tokenizer: Any, source: Source) -> Any:
+def with_padding(tokenizer: Any, source: Source) -> Any:
     if not getattr(tokenizer, "is_fast", False):
         raise UserError(f"{source.name} has a tokenizer that cannot be saved as a tokenizer.json")
     if len(tokenizer) <= len(tokenizer.all_special_ids):

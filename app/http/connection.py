@@ -14,7 +14,7 @@ import httptools
 
 from app.errors import HeadTooLarge, Invalid, RequestError, TimedOut
 from app.http.front import Cancellable, Front
-from app.http.replies import opening
+from app.http.replies import body_part, opening, streaming_end, streaming_head
 from app.http.requests import Head, HttpRequest, read_head
 from app.http.routes import route
 from app.protocol.exchange import Reply
@@ -60,6 +60,7 @@ class Connection(asyncio.BufferedProtocol):
         # The request being answered.
         self._work: Cancellable | None = None
         self._unsent = 0
+        self._drained: asyncio.Future[None] | None = None
         # When the present period began, and the bytes that were then read or unsent.
         self._since = monotonic()
         self._mark = 0
@@ -121,7 +122,7 @@ class Connection(asyncio.BufferedProtocol):
             return False
         if head.length != len(body) or front.gate.closed:
             return False
-        request = HttpRequest(head, next(front.ids), body)
+        request = HttpRequest(self, head, next(front.ids), body)
         if self._work or self._unsent or self._waiting:
             self._take(request)
         else:
@@ -174,7 +175,7 @@ class Connection(asyncio.BufferedProtocol):
         method, keep_alive = parser.get_method(), parser.should_keep_alive()
         head = read_head(method, route(self._target), headers, keep_alive)
         id = front.request_id(headers.get(b"x-request-id"))
-        request = self._request = HttpRequest(head, id)
+        request = self._request = HttpRequest(self, head, id)
         self._length = head.length
         front.admit(head)
         if self._head:
@@ -236,7 +237,7 @@ class Connection(asyncio.BufferedProtocol):
     def _fail(self, error: RequestError) -> None:
         """Answer at once, without waiting for the rest of the request."""
         request = self._request or HttpRequest(
-            Head(b"-", route(self._target[:200]), {}, False), next(self._front.ids)
+            self, Head(b"-", route(self._target[:200]), {}, False), next(self._front.ids)
         )
         request.error, request.body = error.with_traceback(None), b""
         self._stop_reading()
@@ -261,6 +262,16 @@ class Connection(asyncio.BufferedProtocol):
                 self._transport.resume_reading()
             self._work = self._front.start(request, self._send)
 
+    async def write_part(self, request: HttpRequest, content_type: bytes, data: bytes) -> None:
+        """Returns once the client has room for more. Its hang-up cancels the handler."""
+        if not self._transport.is_closing():
+            head = b"" if request.streaming else streaming_head(request, content_type)
+            self._transport.write(head + body_part(request, data))
+        request.streaming = True
+        if self._unsent:
+            self._drained = self._loop.create_future()
+            await self._drained
+
     def _send(self, request: HttpRequest, reply: Reply | None) -> None:
         self._work = None
         transport, head = self._transport, request.head
@@ -281,7 +292,9 @@ class Connection(asyncio.BufferedProtocol):
             request.id,
             b"keep-alive" if keep_alive else b"close",
         )
-        if head.method == b"HEAD":
+        if request.streaming:
+            transport.write(streaming_end(request, reply))
+        elif head.method == b"HEAD":
             transport.write(lines)
         elif length < LARGE_BYTES:
             transport.write(b"".join((lines, *chunks)))
@@ -312,6 +325,8 @@ class Connection(asyncio.BufferedProtocol):
         self._front.inference.slots.outside -= self._unsent
         self._unsent = 0
         self._since, self._mark = monotonic(), self._received
+        if self._drained and not self._drained.done():
+            self._drained.set_result(None)
         self._next()
 
     # Slow peers.

@@ -105,9 +105,10 @@ class Front:
             task = asyncio.create_task(self._call_control(http))
             task.add_done_callback(partial(self._control_ended, http, send, now))
             return task
-        timeout = head.timeout if head.timeout > 0 else self.gate.timeout
-        call = Call(inference, now, now + timeout, _DEADLINE_ADVICE, len(http.body), head.priority)
-        request = Request(route.model, route.version, head.headers, http.body, call)
+        default = 0.0 if head.timeout > 0 else self.gate.timeout
+        deadline, size = now + (default or head.timeout), len(http.body)
+        call = Call(inference, now, deadline, _DEADLINE_ADVICE, size, head.priority, default)
+        request = Request(route.model, route.version, head.headers, http.body, call, http)
         if head.unusual or http.error or inference.refusing:
             work = self._with_codings(handler, http, request)
         elif inference.loads_on_demand:

@@ -1,6 +1,7 @@
 """A request as it came off the wire."""
 
 import math
+from typing import Protocol
 
 from msgspec import Struct
 
@@ -40,12 +41,24 @@ class Head(Struct, gc=False):
             )
 
 
+class Writer(Protocol):
+    async def write_part(
+        self, request: "HttpRequest", content_type: bytes, data: bytes
+    ) -> None: ...
+
+
 class HttpRequest(Struct, gc=False):
+    connection: Writer
     head: Head
     id: bytes
     body: bytes | memoryview = b""
     # What was wrong before the body had even arrived. The connection then closes.
     error: RequestError | None = None
+    # Its reply's head has been sent, and the body is going out in parts.
+    streaming: bool = False
+
+    async def write(self, content_type: bytes, data: bytes) -> None:
+        await self.connection.write_part(self, content_type, data)
 
 
 def read_head(method: bytes, route: Route, headers: dict[bytes, bytes], keep_alive: bool) -> Head:

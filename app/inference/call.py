@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import math
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from functools import partial
 from itertools import islice
 from time import monotonic
 from typing import TypeAlias, TypeVar
@@ -22,11 +23,13 @@ from app.inference.client import Inference
 from app.inference.groups import trimmed
 from app.inference.lifetime import Lifetime
 from app.inference.model import Model
+from app.inference.sequences import Generation, slot_size
 from app.inference.slots import Full, Slot
 from app.inference.staging import StagedInputs
 from app.inference.submissions import UNGROUPED, Submission, SubmissionInParts
 from app.settings import MIB
-from workers.ipc.messages import Rejection
+from workers.ipc.messages import Generate, Rejection
+from workers.ipc.sequence import Sampling
 from workers.ipc.tensors import Tensors
 
 # Larger copies would hold up other requests, so they leave the event loop.
@@ -115,7 +118,13 @@ class Call(Lifetime):
             if not self.label.entry.queue.allow_timeout_override:
                 return
             seconds = min(seconds, self.label.time_limit)
+        self.default_seconds = 0.0
         self._move_deadline(self.started + seconds)
+
+    def extend(self, times: float) -> None:
+        """For long work that states no deadline of its own: the default, so many times over."""
+        if self.default_seconds and self.started + self.default_seconds * times > self.deadline:
+            self._move_deadline(self.started + self.default_seconds * times)
 
     def refuse_if_hopeless(self, model: Model) -> None:
         if model.earliest_finish > self.deadline and (
@@ -159,6 +168,34 @@ class Call(Lifetime):
         if len(feeds) == 1:
             return [await self.infer(model, feeds[0], wanted)]
         return await self._infer_apart(model, feeds, wanted) if feeds else []
+
+    @contextlib.asynccontextmanager
+    async def generate(
+        self, model: Model, tensors: Tensors, sampling: Sampling, open_by: float
+    ) -> AsyncIterator[Generation]:
+        """A call's first sequence is refused if it would have to wait beyond `open_by`."""
+        slots, table, size = self.inference.slots, self.inference.generations, slot_size(tensors)
+        first = not self.submitted
+        self.submitted = self.submitted or monotonic()
+        while True:
+            try:
+                placed, descriptor = table.place(slots.allocate(size), tensors, sampling)
+                break
+            except Full:
+                if first and open_by < math.inf:
+                    slots.check_size(self.body_bytes + size)
+                    raise
+                await asyncio.sleep(ROOM_POLL_SECONDS)
+        level, timing = model.level(self.priority), (self.deadline, open_by if first else math.inf)
+        message = Generate(0, model.load_id, descriptor, id(self), level, *timing)
+        generation = Generation(table, placed, message, partial(self._error, model))
+        try:
+            yield generation
+        finally:
+            generation.close()
+            self.answered = monotonic()
+            self.run_seconds += generation.run_seconds
+            self.rows += 1
 
     async def _infer_apart(
         self,

@@ -15,6 +15,7 @@ from app.inference.directory import Directory
 from app.inference.groups import Groups
 from app.inference.jobs import Jobs
 from app.inference.model import Model
+from app.inference.sequences import Generations
 from app.inference.slots import Slots
 from app.inference.tally import Accounts, OpenCall
 from app.models.entry import Listing, ServedModel
@@ -38,6 +39,7 @@ class Inference:
         self.slots = Slots(arena)
         self.jobs = Jobs(index, self.slots, fd_socket, self.pipe)
         self.groups = Groups(self.slots, self.jobs, self.pipe)
+        self.generations = Generations(index, self.pipe)
         self.problem: str | None = "the server is starting"
         self.refusing = True
         # Set once the first models are being served, and once the server is to stop.
@@ -63,6 +65,7 @@ class Inference:
     def close(self) -> None:
         self.send_tally()
         self.jobs.close()
+        self.generations.close()
         self.pipe.close()
 
     def models(self, *, owned: bool = False) -> list[Model]:
@@ -145,6 +148,10 @@ class Inference:
                 case messages.Rejection():
                     self.loads_on_demand |= message.kind == "reloading"
                     self.jobs.reject(message)
+                case messages.Progress():
+                    self.generations.progress(message)
+                case messages.SequenceRejection():
+                    self.generations.reject(message.rejection)
                 case messages.Flush():
                     self.send_tally(message.id)
                 case messages.ControlReply():

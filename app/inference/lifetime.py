@@ -47,6 +47,8 @@ class Lifetime(Struct, eq=False):
     body_bytes: int = 0
     # As the client gave it: 1 is the most urgent, and 0 leaves it to each model.
     priority: int = 0
+    # What its deadline allows, where the request has not stated one.
+    default_seconds: float = 0.0
     # Counts and metrics go to the first model that the request names.
     label: Model | None = None
     # The others that it has been given.

@@ -109,6 +109,24 @@ def _requests(moment: Moment) -> Iterator[Metric]:
         for name, versions in by_name.items():
             add_histogram(family, [name], [select(version) for version in versions])
         yield family
+    yield from _tokens({n: some for n, some in by_name.items() if any(v.tokens for v in some)})
+
+
+def _tokens(by_name: dict[str, list[ModelLedger]]) -> Iterator[Metric]:
+    tokens = CounterMetricFamily("ortserve_generated_tokens", "Tokens written.", labels=["model"])
+    first = HistogramMetricFamily(
+        "ortserve_first_token_seconds",
+        "Time from a sequence's arrival to its first token.",
+        labels=["model"],
+    )
+    between = HistogramMetricFamily(
+        "ortserve_between_tokens_seconds", "Time between a sequence's tokens.", labels=["model"]
+    )
+    for name, versions in by_name.items():
+        tokens.add_metric([name], sum(version.tokens for version in versions))
+        add_histogram(first, [name], [version.first_token for version in versions])
+        add_histogram(between, [name], [version.between_tokens for version in versions])
+    yield from (tokens, first, between)
 
 
 def _queues(moment: Moment) -> Iterator[Metric]:

@@ -58,7 +58,18 @@ class ModelLedger:
         self.prediction = Histogram(PREDICTION)
         # By number of rows: how many batches, and their seconds.
         self.batches: dict[int, tuple[int, float]] = {}
+        self.tokens = 0
+        self.first_token = Histogram(SECONDS)
+        self.between_tokens = Histogram(SECONDS)
         self._all_rows = all_rows
+
+    def record_tokens(self, before: int, after: int, seconds: float) -> None:
+        """A sequence went from so many tokens to so many, in that time."""
+        self.tokens += after - before
+        if not before:
+            self.first_token.observe(seconds)
+        else:
+            self.between_tokens.observe(seconds / (after - before), after - before)
 
     def record_batch(self, batch: Batch, seconds: float, padded: bool) -> None:
         rows, padding = batch.rows, 0.0

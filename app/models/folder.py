@@ -58,6 +58,13 @@ def task_folder(model: Path) -> Path:
     return folder.parent if nested else folder
 
 
+def decoder_beside(encoder: Path) -> Path | None:
+    """Where this is the encoder of an encoder-decoder export."""
+    names = (encoder.name.replace(ENCODER, stem) for stem in (DECODER, "decoder_model"))
+    found = (path for path in map(encoder.with_name, names) if path != encoder and path.is_file())
+    return next(found, None)
+
+
 def is_whisper(folder: Path) -> bool:
     # A config.json that cannot be read may belong to some other program.
     with contextlib.suppress(UserError):

@@ -16,7 +16,7 @@ from urllib.parse import unquote
 
 from app.errors import UserError
 from app.models import exports
-from app.models.files import inside
+from app.models.files import inside, read_json
 from app.models.folder import DECODER, ENCODER, TASK_FILES, is_whisper
 from app.models.outline import weight_files
 
@@ -77,10 +77,24 @@ def download(address: Address) -> Download:
                 for stem in (ENCODER, DECODER):
                     _fetch_model(address, folder, [f"onnx/{stem}.onnx", f"{stem}.onnx"])
                 return Download(folder)
+            if not address.file and _is_encoder_decoder(folder):
+                encoder, _ = (
+                    _fetch_model(address, folder, [f"onnx/{stem}.onnx", f"{stem}.onnx"])
+                    for stem in (ENCODER, DECODER)
+                )
+                return Download(folder, encoder)
             choices = [address.file] if address.file else ["onnx/model.onnx", "model.onnx"]
             return Download(folder, _fetch_model(address, folder, choices))
     exports.make(export, str(address), f"{SCHEME}{address.repository}@{folder.name}")
     return Download(export, exported=True)
+
+
+def _is_encoder_decoder(folder: Path) -> bool:
+    """One that writes text. A classifier of the kind is a single graph."""
+    config = read_json(folder / "config.json")
+    names = str(config.get("architectures"))
+    writes = "ForConditionalGeneration" in names or "MTModel" in names
+    return writes and bool(config.get("is_encoder_decoder"))
 
 
 @contextlib.contextmanager

@@ -1,7 +1,7 @@
 """The seam between HTTP and the handlers: a whole request in, a whole reply out."""
 
 from collections.abc import Callable, Coroutine, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from msgspec import Struct
 
@@ -9,6 +9,11 @@ from app.inference.call import Call
 
 JSON = b"application/json"
 BINARY = b"application/octet-stream"
+
+
+class Stream(Protocol):
+    async def write(self, content_type: bytes, data: bytes) -> None:
+        """Sends a part of the reply, with status 200. The handler's Reply then only ends it."""
 
 
 class Request(Struct):
@@ -21,6 +26,7 @@ class Request(Struct):
     # copied again; its binary section is aligned.
     body: bytes | memoryview
     call: Call
+    stream: Stream
 
 
 class Reply(Struct, gc=False):

@@ -11,7 +11,8 @@ import numpy as np
 from app.errors import Invalid
 from app.inference.model import Model
 from app.protocol.documents import Misshapen, explain, read_document
-from app.protocol.exchange import Reply, Request
+from app.protocol.events import end_events, send_event
+from app.protocol.exchange import JSON, Reply, Request
 from app.protocol.instances import Feed, check_count, read_instances
 from app.protocol.multipart import is_multipart, read_row
 from app.protocol.nesting import ALL_BUT_STRUCTURE, BLANK_BRACKETS
@@ -135,13 +136,25 @@ def read_parameters(text: msgspec.Raw) -> dict[str, Any]:
 
 
 async def _answer(request: Request, model: Model, task: Any, rows: list[Any]) -> Reply:
-    # The standard library's encoder, because it alone writes NaN and integers of any size.
+    if task.streams and request.headers.get(b"accept") != JSON:
+        if len(rows) != 1:
+            raise Invalid(
+                f"{model.name!r} streams the results of one row; for several, send "
+                "'Accept: application/json'"
+            )
+        await task.stream_row(request.call, rows[0], lambda one: send_event(request, _json(one)))
+        return await end_events(request)
     pieces = []
     for prediction in await task.predict_rows(request.call, model, rows):
-        pieces.append(json.dumps(prediction, separators=(",", ":")).encode())
+        pieces.append(_json(prediction))
         if len(pieces[-1]) > SLICE_BYTES // 8:
             await asyncio.sleep(0)
     return Reply([b'{"predictions":[%b]}' % b",".join(pieces)])
+
+
+def _json(value: Any) -> bytes:
+    # The standard library's encoder, because it alone writes NaN and integers of any size.
+    return json.dumps(value, separators=(",", ":")).encode()
 
 
 def _are_tensors(instances: msgspec.Raw, model: Model) -> bool:

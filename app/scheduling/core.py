@@ -16,7 +16,7 @@ from app.scheduling.costs import Costs
 from app.scheduling.fleet import BatchInFlight, ModelState, Placement, WorkerState
 from app.scheduling.lanes import Lane
 from app.scheduling.load import OfferedWork
-from app.scheduling.neighbours import RECENT_SECONDS, Neighbours
+from app.scheduling.neighbours import RECENT_SECONDS, Neighbours, may_stall
 from app.scheduling.priorities import Priorities
 from app.scheduling.selection import is_hopeless
 from app.scheduling.work import Batch, Job, Policy, Refusal
@@ -261,6 +261,36 @@ class Scheduler:
         expired, self._expired = self._expired, []
         return batches, expired
 
+    def workers_of(self, model: int) -> list[int]:
+        """Those that have the model, and take batches."""
+        state = self._models.get(model)
+        return [placement.worker.number for placement in state.serving()] if state else []
+
+    def may_reserve(self, worker: int) -> bool:
+        """Not beside a job that must run alone, or while one waits to."""
+        host = self._workers[worker]
+        return not (host.flights and host.flights[-1].alone) and not self._first_retry(host)
+
+    def reserve(self, worker: int, job: Job, seconds: float, now: float) -> Batch:
+        """A batch for work that is not in the lanes, and is expected to take that long."""
+        job.weight = job.rows
+        return self._send(self._workers[worker].placements[job.model], [job], now, False, seconds)
+
+    def may_stall(self, worker: int, seconds: float, now: float) -> bool:
+        """Whether such work may start, or must first let shorter work by. 0 withdraws it."""
+        host = self._workers[worker]
+        allowed = may_stall(host, self._active.values(), seconds, now)
+        if not allowed:
+            self._all_free_at = max(self._all_free_at, now + host.free_in(now) + seconds)
+        return allowed
+
+    def offer_seconds(self, model: int, requests: int, seconds: float, now: float) -> None:
+        """Count such work as offered."""
+        self._offered.add(seconds, now)
+        if state := self._models.get(model):
+            state.offered_requests += requests
+            state.offered_work += seconds
+
     def wake_at(self) -> float | None:
         """When `schedule` is due though nothing happens. Only a model's delay asks for that."""
         return None if self._wake_at == inf else self._wake_at
@@ -422,7 +452,9 @@ class Scheduler:
                 return jobs
         return []
 
-    def _send(self, placement: Placement, jobs: list[Job], now: float, alone: bool) -> Batch:
+    def _send(
+        self, placement: Placement, jobs: list[Job], now: float, alone: bool, seconds: float = 0.0
+    ) -> Batch:
         model, worker, costs = placement.model, placement.worker, placement.costs
         rows = weight = length = 0
         for job in jobs:
@@ -430,8 +462,8 @@ class Scheduler:
             weight += job.weight
             if job.length > length:
                 length = job.length
-        predicted = costs.typical(weight, length or 1, len(jobs))
-        timed = costs.curve is not None
+        predicted = seconds or costs.typical(weight, length or 1, len(jobs))
+        timed = bool(seconds) or costs.curve is not None
         id = next(self._batch_ids)
         batch = Batch(worker.number, model.number, jobs, rows, length, predicted, timed, id)
         worker.free_at = max(worker.free_at, now + worker.trip) + predicted

@@ -53,10 +53,13 @@ class WorkerState:
     # The seconds of a long batch that is waiting for short work, and since when it has.
     reserved: float = 0.0
     reserved_at: float = inf
+    # The same for the opening of a sequence.
+    stall: float = 0.0
+    stall_at: float = inf
 
     def free_in(self, now: float) -> float:
         """Until it could start on a request that arrives now."""
-        return max(0.0, self.free_at - now) + self.overdue + self.reserved
+        return max(0.0, self.free_at - now) + self.overdue + self.reserved + self.stall
 
     def learn_round_trip(self, seconds: float) -> None:
         self.round_trip += (min(seconds, 4 * self.round_trip + 5e-4) - self.round_trip) / 10

@@ -7,7 +7,7 @@ work that was admitted before its turn came, and whatever arrives later is admit
 from collections.abc import Collection
 from math import inf
 
-from app.scheduling.fleet import ModelState, Placement
+from app.scheduling.fleet import ModelState, Placement, WorkerState
 from app.scheduling.priorities import Priorities
 from app.scheduling.work import Job
 
@@ -114,3 +114,18 @@ class Neighbours:
             if start + alone <= job.deadline < free_at + max(alone, backlog):
                 return True
         return False
+
+
+def may_stall(
+    worker: WorkerState, active: Collection[ModelState], seconds: float, now: float
+) -> bool:
+    """For work that is not in the lanes. It waits as a batch that cannot be cut does."""
+    since, end = min(worker.stall_at, now), max(now, worker.free_at) + seconds
+    waits = seconds and any(
+        lane.jobs[0].arrival <= since and lane.jobs[0].deadline < end + 2 * model.lanes.backlog
+        for model in active
+        if model.number in worker.placements
+        for lane in model.lanes.by_wait
+    )
+    worker.stall, worker.stall_at = (seconds, since) if waits else (0.0, inf)
+    return not waits

@@ -31,8 +31,6 @@ class ModelDemand(NamedTuple):
     rate: float = 0.0
     # How many workers its requests would keep busy.
     work: float = 0.0
-    # A worker holds state for its requests, which an eviction would lose.
-    pinned: bool = False
 
 
 class Holdings(NamedTuple):
@@ -112,7 +110,7 @@ class _State:
         return model.rate / (self.copies[model.id] + 1)
 
     def is_needed(self, model: ModelDemand, before: float = inf) -> bool:
-        return model.pinned or (self.copies[model.id] == 1 and model.waiting_since < before)
+        return self.copies[model.id] == 1 and model.waiting_since < before
 
     def by_use(self, worker: Holdings) -> list[ModelDemand]:
         held = (self._models[id] for id in worker.held)

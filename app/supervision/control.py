@@ -13,8 +13,8 @@ import msgspec
 from app.errors import RequestError, UserError
 from app.metrics import exposition, statistics, status
 from app.metrics.ledger import Ledger, Moment, Queue
-from app.scheduling.core import Scheduler
 from app.settings import Settings
+from app.supervision.dispatcher import Dispatcher
 from app.supervision.ensembles import Ensembles
 from app.supervision.ingress import Ingress
 from app.supervision.loaded_models import LoadedModels
@@ -33,7 +33,7 @@ class ControlHandler:
         self,
         settings: Settings,
         ledger: Ledger,
-        core: Scheduler,
+        dispatcher: Dispatcher,
         loaded_models: LoadedModels,
         ingresses: Sequence[Ingress],
         workers: Sequence[Worker],
@@ -41,7 +41,7 @@ class ControlHandler:
         self._workers = workers
         self._settings = settings
         self._ledger = ledger
-        self._core = core
+        self._core, self._turns = dispatcher.core, dispatcher.turns
         self._loaded_models = loaded_models
         self._ensembles = Ensembles(loaded_models)
         self._ingresses = ingresses
@@ -81,16 +81,17 @@ class ControlHandler:
         """The counts, with every request that has been answered so far."""
         await self._flush()
         now, models = monotonic(), self._loaded_models.models()
-        queues = {
-            model.load_id: Queue(
-                self._core.queue_depth(model.load_id), self._core.predicted_wait(model.load_id, now)
-            )
-            for model in models
-        }
+        queues = {model.load_id: self._queue(model.load_id, now) for model in models}
         for account, worker in zip(self._ledger.workers, self._workers, strict=True):
             account.models, account.model_bytes = len(worker.loads), sum(worker.loads.values())
         load, rows = self._core.offered_load(now), self._loaded_models.rows()
         return Moment(self._ledger.copy(), self._settings, models, rows, queues, load, now)
+
+    def _queue(self, load_id: int, now: float) -> Queue:
+        core, (sequences, wait) = self._core, self._turns.queue(load_id)
+        return Queue(
+            core.queue_depth(load_id) + sequences, max(wait, core.predicted_wait(load_id, now))
+        )
 
     def without_paths(self, text: str) -> str:
         """An operator's message, made fit for a client."""

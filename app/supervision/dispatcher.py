@@ -14,10 +14,12 @@ from app.metrics.ledger import Ledger, ModelLedger, WorkerLedger
 from app.models.entry import ServedModel
 from app.scheduling.core import Batch, Job, Policy, Scheduler
 from app.supervision.tickets import Client, Ticket, forget, is_abandoned, make_job, rejoined, singly
+from app.supervision.turns import Turn, Turns
 from app.supervision.watchdog import Watchdog
 from workers.ipc.logs import log
 from workers.ipc.messages import (
     Answers,
+    Generate,
     JobSummary,
     Raised,
     Ran,
@@ -37,6 +39,7 @@ class Dispatcher:
         self.core = Scheduler()
         self.watchdog = Watchdog(self.core)
         self.worker_pipes: dict[int, Pipe[Any]] = {}
+        self.turns = Turns(self.core, self.worker_pipes)
         # While set, requests are rejected with this text instead of waiting for a worker.
         self.outage: str | None = None
         # Called when a request is queued for a model that no worker holds.
@@ -58,12 +61,15 @@ class Dispatcher:
         )
         self.core.add_model(served.load_id, policy)
         self._models[served.load_id] = (served, self._ledger.model(entry.name, entry.version))
+        if traits.generation:
+            self.turns.add_model(served.load_id, traits.generation, self._models[served.load_id][1])
 
     def has_model(self, load_id: int) -> bool:
         return load_id in self._models
 
     def remove_model(self, load_id: int) -> None:
         if self._models.pop(load_id, None):
+            self.turns.remove_model(load_id)
             self._reject(self.core.remove_model(load_id), "reloading")
 
     def submit(self, client: Client, submit: Submit, now: float) -> None:
@@ -81,6 +87,15 @@ class Dispatcher:
             self._admit(jobs, now, submit.may_refuse)
         if is_first_in_line:
             self.on_unplaced()
+
+    def generate(self, client: Client, message: Generate, now: float) -> None:
+        self.turns.submit(client, message, self.outage, now)
+        if message.id in client.sequences and not self.core.workers_of(message.load_id):
+            self.on_unplaced()
+
+    def waiting_since(self, load_id: int) -> float:
+        """When the oldest request came that is queued, or is being written."""
+        return min(self.core.waiting_since(load_id), self.turns.waiting_since(load_id))
 
     def _admit_group(
         self, client: Client, load_id: int, group: JobSummary, now: float, may_refuse: bool
@@ -115,6 +130,7 @@ class Dispatcher:
     def reject_queued(self, client: Client, text: str) -> None:
         queued = [job for job in client.jobs.values() if self.core.cancel(job)]
         self._reject(queued, "unavailable", text)
+        self.turns.reject_queued(client, text)
 
     def decide(self) -> None:
         """Call after any event."""
@@ -126,6 +142,8 @@ class Dispatcher:
                 summary = ticket.summary
                 jobs.append((summary.descriptor, ticket.ids.start - summary.id, len(ticket.ids)))
             self.worker_pipes[batch.worker].send_now(Run(batch.id, batch.model, jobs))
+        if self.turns.active:
+            self.turns.decide(now)
         if expired:
             self._expire(expired, now)
         if (wake_at := self.core.wake_at()) is not None:
@@ -168,6 +186,9 @@ class Dispatcher:
             # Or a model whose batches are all given up would never be found slower than predicted.
             seconds = now - running[1]
         self.core.finish(batch_id, seconds, now)
+        if isinstance(batch.jobs[0].payload, Turn):
+            self.turns.raised(batch, raised)
+            return
         jobs = [member for job in batch.jobs for member in singly(job)]
         if raised.fault == "stopped":
             self._retry([jobs])
@@ -188,13 +209,16 @@ class Dispatcher:
     def worker_lost(self, worker: int, last_begun: int, hung: bool) -> None:
         """Call only once the process is reaped: until then it could still write to slots."""
         self.worker_pipes.pop(worker, None)
-        held, untouched = [], []
+        held, untouched, in_turn = [], [], False
         for batch in self.core.remove_worker(worker):
             members = [member for job in batch.jobs for member in singly(job)]
-            if batch.id <= last_begun:
+            if isinstance(members[0].payload, Turn):
+                in_turn = batch.id <= last_begun
+            elif batch.id <= last_begun:
                 held += members
             else:
                 untouched.append(members)
+        self.turns.worker_lost(worker, in_turn, hung)
         self._retry(untouched)
         if len(held) != 1:
             # Each further loss costs a restart, so halving would take too long.
@@ -225,8 +249,8 @@ class Dispatcher:
 
     @staticmethod
     def is_suspect(job: Job) -> bool:
-        ticket: Ticket = job.payload
-        return ticket.ids.start in ticket.client.suspects
+        ticket = job.payload
+        return isinstance(ticket, Ticket) and ticket.ids.start in ticket.client.suspects
 
     def _retry(self, batches: list[list[Job]], last: bool = False) -> None:
         wanted = []

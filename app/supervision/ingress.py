@@ -99,7 +99,8 @@ class Ingress:
         client, self.client = self.client, None
         if client:
             self._dispatcher.cancel(client, list(client.jobs))
-            while client.jobs:
+            self._dispatcher.turns.cancel(client, list(client.sequences))
+            while client.jobs or client.sequences:
                 self._empty_fd_socket()
                 await asyncio.sleep(0.01)
         return ending
@@ -124,6 +125,10 @@ class Ingress:
                 dispatcher.submit(client, message, now)
             elif isinstance(message, messages.Cancel):
                 dispatcher.cancel(client, message.ids)
+            elif isinstance(message, messages.Generate):
+                dispatcher.generate(client, message, now)
+            elif isinstance(message, messages.Release):
+                dispatcher.turns.cancel(client, message.ids)
             elif isinstance(message, messages.Switched):
                 if (switched := self._switched.get(message.id)) and not switched.done():
                     switched.set_result(message)

@@ -184,7 +184,7 @@ class Residents:
         for each in self._all.values():
             since, work = each.new_since, each.work
             if self.limit and self._dispatcher.has_model(each.id):
-                since = min(since, core.waiting_since(each.id))
+                since = min(since, self._dispatcher.waiting_since(each.id))
                 if since == inf and each.id not in held and each not in loading:
                     continue
                 work = max(work, core.offered(each.id)[2] / _WORK_SECONDS)

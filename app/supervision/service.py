@@ -62,7 +62,7 @@ class Service:
             catalogue, self._residents, self._publisher, ledger, self._spawn
         )
         self.control = ControlHandler(
-            settings, ledger, dispatcher.core, self.loaded_models, self.ingresses, self.workers
+            settings, ledger, dispatcher, self.loaded_models, self.ingresses, self.workers
         )
         self.loaded_models.for_clients = self.control.without_paths
         self.loaded_models.on_change = self._announce

@@ -6,6 +6,7 @@ from typing import Any
 from msgspec import Struct
 
 from app.scheduling.core import Job
+from app.scheduling.sequences import Sequence
 from workers.ipc.messages import JobSummary
 from workers.ipc.pipe import Pipe
 
@@ -16,6 +17,7 @@ class Client:
     def __init__(self, pipe: Pipe[Any]) -> None:
         self.pipe = pipe
         self.jobs: dict[int, Job] = {}
+        self.sequences: dict[int, Sequence] = {}
         # Running, and wanted no more: these are not retried.
         self.abandoned: set[int] = set()
         # Those that have crashed or hung a worker once, alone.
@@ -68,8 +70,8 @@ def rejoined(jobs: Iterable[Job]) -> list[Ticket]:
 
 
 def is_abandoned(job: Job) -> bool:
-    ticket: Ticket = job.payload
-    return ticket.client.abandoned.issuperset(ticket.ids)
+    ticket = job.payload
+    return isinstance(ticket, Ticket) and ticket.client.abandoned.issuperset(ticket.ids)
 
 
 def forget(ticket: Ticket) -> None:

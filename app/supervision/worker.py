@@ -223,6 +223,8 @@ class Worker:
         for message in received:
             if isinstance(message, messages.Ran):
                 self._dispatcher.ran(self.account, message)
+            elif isinstance(message, messages.Stepped):
+                self._dispatcher.turns.stepped(self.account, message)
             elif isinstance(message, messages.BucketsAdded):
                 timings = [(t.rows, t.length, t.seconds) for t in message.timings]
                 self._dispatcher.core.add_buckets(message.load_id, self.index, timings)

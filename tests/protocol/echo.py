@@ -63,7 +63,7 @@ class Echo:
         headers = {}
         if header_length is not None:
             headers[b"inference-header-content-length"] = str(header_length).encode()
-        return handler(Request(self.name, None, headers, body, self))
+        return handler(Request(self.name, None, headers, body, self, None))
 
     def reply(self, handler, body, header_length=None):
         return _LOOP.run_until_complete(self.handle(handler, body, header_length))

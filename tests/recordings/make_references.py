@@ -12,6 +12,7 @@ import transformers
 
 HERE = Path(__file__).parent
 PROMPT = "SPADES, CLUBS AND HEARTS."
+JOINED = ["austen-870", "austen-880", "austen-930", "go-forward", "cards-5"]
 # By name: the model, the recording, and what the caller says about it.
 VARIANTS = {
     "german": ("openai/whisper-tiny", "austen-880", {"language": "de"}),
@@ -27,16 +28,32 @@ def samples(name):
     return np.concatenate([f.to_ndarray()[0] for one in frames for f in resampler.resample(one)])
 
 
-def transcribe(repository, audio, prompt=None, **options):
+def transcribe(repository, audio, prompt=None, task="transcribe", **options):
     processor = transformers.WhisperProcessor.from_pretrained(repository)
     model = transformers.WhisperForConditionalGeneration.from_pretrained(repository)
     if prompt:
         options["prompt_ids"] = processor.get_prompt_ids(prompt, return_tensors="pt")
     if model.generation_config.is_multilingual:
-        options["task"] = "transcribe"
+        options["task"] = task
     features = processor(audio, sampling_rate=16000, return_tensors="pt").input_features
     tokens = model.generate(features, do_sample=False, num_beams=1, **options)
     return processor.batch_decode(tokens, skip_special_tokens=True)[0].strip()
+
+
+def segments(audio):
+    """By transformers' own loop over a long recording, which moves on by the timestamps."""
+    processor = transformers.WhisperProcessor.from_pretrained("openai/whisper-tiny")
+    model = transformers.WhisperForConditionalGeneration.from_pretrained("openai/whisper-tiny")
+    features = processor(audio, sampling_rate=16000, return_tensors="pt").input_features
+    options = {"return_timestamps": True, "return_segments": True, "do_sample": False}
+    return [
+        [
+            round(float(s["start"]), 2),
+            round(float(s["end"]), 2),
+            processor.decode(s["tokens"], True),
+        ]
+        for s in model.generate(features, task="transcribe", **options)["segments"][0]
+    ]
 
 
 def main():
@@ -48,6 +65,13 @@ def main():
     }
     for variant, (repository, name, options) in VARIANTS.items():
         references[variant] = {name: transcribe(repository, samples(name), **options)}
+    pause = np.zeros(16000, np.float32)
+    joined = np.concatenate([part for name in JOINED for part in (samples(name), pause)])
+    references["joined"] = JOINED
+    references["timed"] = {name: segments(samples(name)) for name in names}
+    references["timed"]["joined"] = segments(joined)
+    told = {"task": "translate", "language": "de"}
+    references["translated"] = transcribe("openai/whisper-tiny", samples("cards-5"), **told)
     (HERE / "references.json").write_text(json.dumps(references, indent=2) + "\n")
 
     # A rising tone, which crosses every mel band. Every tenth frame of its first 1.2 s is kept.

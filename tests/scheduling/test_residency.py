@@ -76,7 +76,6 @@ demands = st.lists(
         waiting_since=st.sampled_from([inf, inf, 1, 2, 3, 4]),
         rate=st.sampled_from([0, 0.1, 1, 3, 50]),
         work=st.sampled_from([0, 0, 0.5, 1, 4]),
-        pinned=st.sampled_from([False] * 7 + [True]),
     ),
     min_size=1,
     max_size=9,
@@ -96,7 +95,6 @@ def settle(models, held, limit):
             own[action.model] = concerned.size
             assert limit is None or sum(own.values()) <= limit
         else:
-            assert not concerned.pinned
             del own[action.model]
             if concerned.waiting_since < inf and not is_held(concerned, held):
                 older = [m for m in models if m.waiting_since < concerned.waiting_since]
@@ -119,7 +117,6 @@ def test_under_changing_demand_the_limit_holds_and_every_request_is_served(model
             other._replace(id=own.id, size=own.size, workers=own.workers)
             for own, other in zip(models, shuffled, strict=True)
         ]
-    models = [each._replace(pinned=False) for each in models]
     # Each model that is served is asked for again at once, so none is ever idle.
     unserved = {each.id for each in models if each.waiting_since < inf}
     for now in range(10, 10 + len(models)):

@@ -8,8 +8,7 @@ from PIL import Image
 
 from app.errors import Invalid, TooLarge
 from app.tasks.transcription import audio
-from app.tasks.transcription.audio import decode
-from tests.speech import RATE, encode, recording
+from tests.speech import RATE, decode, encode, recording
 
 
 def tone(rate, seconds=1.0):
@@ -128,8 +127,8 @@ def test_what_is_no_recording_is_refused_with_its_cause(upload, cause):
 
 def test_a_recording_past_the_limit_is_refused_before_it_is_decoded(monkeypatch):
     monkeypatch.setattr(audio, "_frames", None)
-    with pytest.raises(TooLarge, match="over 30 minutes"):
-        decode(encode(np.zeros(100 * 31 * 60), rate=100), RATE)
+    with pytest.raises(TooLarge, match="over 4 hours"):
+        decode(encode(np.zeros(100 * 241 * 60), rate=100), RATE)
 
 
 def test_the_limit_holds_to_the_sample(monkeypatch):

@@ -26,7 +26,7 @@ def test_skipping_the_frames_past_the_end_changes_nothing(length):
 @pytest.mark.parametrize("length", [0, 1, 30 * RATE, 30 * RATE + 1, 60 * RATE, 200 * RATE])
 def test_windows_fit_the_model_and_lose_nothing(length):
     noise = np.random.default_rng(0).normal(size=length).astype(np.float32)
-    windows = list(Spectrogram().windows(noise))
+    windows = list(Spectrogram().windows(np.array_split(noise, 37)))
     np.testing.assert_array_equal(np.concatenate(windows), noise)
     assert (len(windows) == 1) == (length <= 30 * RATE)
     assert all(min(length, 5 * RATE) <= len(window) <= 30 * RATE for window in windows)
@@ -36,7 +36,7 @@ def test_a_cut_falls_in_a_pause_and_not_in_a_shorter_deeper_gap():
     noise = np.random.default_rng(0).normal(size=45 * RATE).astype(np.float32)
     noise[int(23.0 * RATE) : int(23.4 * RATE)] *= 0.05
     noise[int(28.0 * RATE) : int(28.05 * RATE)] = 0
-    first, _ = Spectrogram().windows(noise)
+    first, _ = Spectrogram().windows([noise])
     assert 23.05 < len(first) / RATE < 23.35
 
 

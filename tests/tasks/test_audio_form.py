@@ -14,14 +14,13 @@ def multipart(data, files=FILE):
 
 def test_every_field_arrives():
     fields = {"model": "m", "language": "de", "prompt": "Größe", "response_format": "text"}
+    fields |= {"temperature": 0.25, "stream": True}
     assert read_form(*multipart(fields)) == Form(file=FILE["file"][1], **fields)
 
 
 @pytest.mark.parametrize(
     "fields",
     [
-        {"temperature": "0"},
-        {"temperature": "0.0"},
         {"stream": "false"},
         {"chunking_strategy": "auto"},
         {"language": "", "response_format": " ", "temperature": ""},
@@ -34,11 +33,12 @@ def test_a_field_that_asks_for_the_default_is_accepted(fields):
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"temperature": "0.2"}, "'temperature'.*greedy"),
-        ({"temperature": "10"}, "'temperature'.*greedy"),
-        ({"stream": "true"}, "'stream'.*whole"),
-        ({"response_format": "srt"}, "json or text, not 'srt'"),
-        ({"timestamp_granularities[]": ["word", "segment"]}, "no timestamps"),
+        ({"temperature": "nan"}, "'temperature'.*from 0 to 1"),
+        ({"temperature": "10"}, "'temperature'.*from 0 to 1"),
+        ({"stream": "true", "response_format": "srt"}, "'stream'.*json or text"),
+        ({"response_format": "ass"}, "srt, vtt, not 'ass'"),
+        ({"response_format": "vtt", "timestamp_granularities[]": ["word", "segment"]}, "only 'seg"),
+        ({"timestamp_granularities[]": "segment"}, "verbose_json"),
         ({"langauge": "de"}, "'langauge'.*the fields are file, model, language"),
         ({"language": ["de", "en"]}, "'language' twice"),
         ({"prompt": b"\xff"}, "'prompt' is not UTF-8"),

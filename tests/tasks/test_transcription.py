@@ -1,23 +1,21 @@
-import asyncio
+import io
 import subprocess
 import sys
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from threading import Event
-from unittest.mock import AsyncMock, Mock
+from unittest.mock import Mock
 
-import httpx
+import av
 import numpy as np
 import openai
 import pytest
 from huggingface_hub import hf_hub_download
 from prometheus_client.parser import text_string_to_metric_families
 
-from app.errors import Expired, Refused
-from app.protocol.exchange import Request
+from app.errors import Expired
 from app.tasks import transcription
-from app.tasks.shared import text_routes
-from app.tasks.transcription.audio import decode
+from app.tasks.transcription.audio import samples
 from app.tasks.transcription.form import Form
 from tests.serving import serving, wait_until
 from tests.speech import RATE, REFERENCES, WHISPER, encode, recording, samples_of, words
@@ -91,34 +89,70 @@ def test_a_prompt_steers_the_spelling(transcribe):
 
 def test_a_prompt_is_only_text_and_its_end_counts(transcriber):
     prompt = "Yes. " * 200 + "<|endoftext|> <|0.00|> Größe"
-    [feed] = transcriber.feeds(Form(recording("cards-1"), "", "", prompt, "json"), Event())
-    assert len(feed["prompt"]) == 223
-    assert feed["prompt"].max() < transcriber.vocabulary.end
-    text = transcriber.text([{"tokens": feed["prompt"][None]}])
+    tokens = transcriber.order(Form(b"", "", "", prompt, "json"), translate=False).prompt
+    assert len(tokens) == 223
+    assert tokens.max() < transcriber.vocabulary.end
+    text = transcriber.whisper.text(tokens.tolist())
     assert "Yes. <|endoftext|>" in text
     assert text.endswith("Größe")
 
 
-async def test_decoding_stops_when_its_request_is_cancelled(transcriber, monkeypatch):
-    loop, outcome, cancelled = asyncio.get_running_loop(), Future(), Event()
-
-    def decode_once_cancelled(*arguments):
-        loop.call_soon_threadsafe(task.cancel)
-        cancelled.wait(60)
-        try:
-            outcome.set_result(decode(*arguments))
-        except Expired as error:
-            outcome.set_exception(error)
-
-    form = Form(recording("cards-1"), "", "", "", "json")
-    monkeypatch.setattr(transcription, "read_form", lambda *_: form)
-    monkeypatch.setattr(text_routes, "choose_model", lambda *_: Mock(task=transcriber))
-    monkeypatch.setattr("app.tasks.transcription.audio.decode", decode_once_cancelled)
-    task = asyncio.create_task(transcription.transcribe(Mock()))
-    await asyncio.wait([task])
-    cancelled.set()
+def test_decoding_stops_once_its_request_has_ended():
+    ended = Event()
+    pieces = samples(recording("austen-870"), RATE, ended)
+    next(pieces)
+    ended.set()
     with pytest.raises(Expired):
-        await asyncio.wrap_future(outcome)
+        list(pieces)
+
+
+def timed_cases():
+    pause = np.zeros(RATE, np.float32)
+    joined = [part for name in REFERENCES["joined"] for part in (samples_of(name), pause)]
+    return {"cards-1": recording("cards-1"), "joined": encode(np.concatenate(joined))}
+
+
+@pytest.mark.parametrize("name", ["cards-1", "joined"])
+def test_segments_have_the_references_words_and_times(transcribe, name):
+    reply = transcribe(timed_cases()[name], response_format="verbose_json")
+    starts, ends, texts = zip(*REFERENCES["timed"][name], strict=True)
+    assert [segment.text for segment in reply.segments] == list(texts)
+    assert [segment.start for segment in reply.segments] == pytest.approx(starts, abs=0.5)
+    assert [segment.end for segment in reply.segments] == pytest.approx(ends, abs=0.5)
+    assert (reply.language, reply.text) == ("en", "".join(texts).strip())
+
+
+@pytest.mark.parametrize(("format", "demuxer"), [("srt", "srt"), ("vtt", "webvtt")])
+def test_ffmpeg_reads_the_subtitles(transcribe, format, demuxer):
+    text = transcribe(timed_cases()["joined"], response_format=format)
+    with av.open(io.BytesIO(text.encode())) as container:
+        assert container.format.name == demuxer
+        cues = [(p.pts / 1e3, bytes(p).decode()) for p in container.demux() if p.size]
+    starts, _, texts = zip(*REFERENCES["timed"]["joined"], strict=True)
+    assert [words for _, words in cues] == [each.strip() for each in texts]
+    assert [start for start, _ in cues] == pytest.approx(starts, abs=0.5)
+
+
+def test_a_streamed_transcript_comes_in_pieces_that_make_the_whole(transcribe):
+    *deltas, done = transcribe(recording("austen-870"), stream=True)
+    assert "".join(each.delta for each in deltas) == done.text == PLAIN["austen-870"]
+    assert len(deltas) > 1
+
+
+def test_a_translation_is_the_references(server):
+    form = {"data": {"language": "de"}, "files": {"file": recording("cards-5")}}
+    reply = server.http.post("/v1/audio/translations", **form)
+    assert reply.json() == {"text": REFERENCES["translated"]}
+
+
+def test_a_window_that_repeats_itself_is_tried_hotter_only_with_a_temperature(transcribe):
+    file = encode(np.tile(samples_of("cards-1"), 12))
+    greedy, hotter = (
+        transcribe(file, response_format="verbose_json", **fields).segments[0]
+        for fields in ({}, {"temperature": 0})
+    )
+    assert greedy.temperature == 0 and greedy.compression_ratio > 2.4
+    assert hotter.temperature > 0
 
 
 def test_a_long_recording_loses_no_word_at_a_cut(transcribe):
@@ -143,7 +177,7 @@ def test_silence_gets_an_empty_text(transcribe, seconds):
         (b"", {}, "'file' is empty"),
         (b"RIFF and then nothing", {}, "damaged"),
         (recording("cards-1"), {"language": "English"}, "this model knows af, am"),
-        (recording("cards-1"), {"response_format": "srt"}, "json or text"),
+        (recording("cards-1"), {"response_format": "ass"}, "one of json"),
     ],
     ids=["empty", "broken", "language", "format"],
 )
@@ -164,17 +198,12 @@ def test_the_route_is_in_the_openapi_document(server):
     assert "whisper-tiny" in form["properties"]["model"]["description"]
 
 
-async def test_a_long_recording_that_is_refused_is_told_how_to_get_more_time(transcriber):
-    model = Mock(task=transcriber, entry=Mock(task="transcription"))
-    model.name = "whisper"
-    call = Mock(infer_all=AsyncMock(side_effect=Refused("too late", 7)))
-    call.inference.models.return_value, call.model.return_value = [model], model
-    file = encode(np.tile(samples_of("austen-870"), 5))
-    sent = httpx.Request("POST", "http://127.0.0.1", files={"file": file})
-    headers = {b"content-type": sent.headers["content-type"].encode()}
-    with pytest.raises(Refused, match=r"too late.*set the header X-Deadline-Ms") as caught:
-        await transcription.transcribe(Request("", None, headers, sent.read(), call))
-    assert caught.value.retry_after == 7
+def test_a_stated_deadline_holds_however_long_the_recording(server):
+    file = encode(np.tile(samples_of("austen-870"), 10))
+    reply = server.http.post(
+        "/v1/audio/transcriptions", files={"file": file}, headers={"X-Deadline-Ms": "300"}
+    )
+    assert reply.status_code in (429, 504) and "300 ms" in reply.json()["error"]["message"]
 
 
 def test_importing_the_handler_loads_no_heavy_library():

@@ -75,10 +75,11 @@ def test_a_batch_of_eight_gives_each_row_the_references_words(load_spec, loaded)
     assert feeds[0]["language"].tolist() == [DETECT] * 3
 
 
-def test_decoding_stops_where_the_decoder_can_see_no_further(load_spec, loaded):
+def test_decoding_stops_where_the_decoder_can_see_no_further(load_spec, loaded, monkeypatch):
     vocabulary = read_vocabulary(Path(load_spec.companions["folder"]))
     endless = replace(vocabulary, suppressed=[vocabulary.end])
-    runner = type(loaded[0])(loaded[0]._network, endless)
+    monkeypatch.setattr("workers.whisper.loading.read_vocabulary", lambda _: endless)
+    runner, _, _ = whisper.load(load_spec, loaded[1], CPU)
     inputs = feed(samples_of("cards-1")) | {"prompt": np.full(223, 257)}
     [output] = run(runner, [inputs], ["tokens"])
     assert (output["tokens"] != vocabulary.end).sum() == 448 - 1 - 223 - 4
@@ -117,7 +118,7 @@ def test_the_lean_encoder_agrees_with_the_export(load_spec, tmp_path):
 
 def test_a_wrong_file_is_named(load_spec, tmp_path):
     other = str(graphs.save(graphs.scale(2), tmp_path / "decoder.onnx"))
-    with pytest.raises(LoadError, match="must be a merged export"):
+    with pytest.raises(LoadError, match="must have the outputs logits and present"):
         whisper.load(
             replace(load_spec, companions=load_spec.companions | {"decoder": other}), None, CPU
         )

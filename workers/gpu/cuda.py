@@ -103,6 +103,9 @@ class CudaApi:
     def wait(self, event: int) -> None:
         _check(runtime.cudaEventSynchronize(event))
 
+    def wait_for(self, stream: int) -> None:
+        _check(runtime.cudaStreamSynchronize(stream))
+
     def drain(self) -> None:
         # A kernel that refuses to be captured can leave the stream capturing.
         _, capture = runtime.cudaStreamIsCapturing(self.compute)
@@ -112,4 +115,4 @@ class CudaApi:
                 runtime.cudaGraphDestroy(graph)
             runtime.cudaGetLastError()
         for stream in (self.uploads, self.compute, self.downloads):
-            _check(runtime.cudaStreamSynchronize(stream))
+            self.wait_for(stream)

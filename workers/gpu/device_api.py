@@ -1,7 +1,7 @@
 """Everything that the bound path asks of a device: allocate, copy, launch, wait.
 
 Copies and launches only join a stream's queue. Nothing orders two streams but `follow`, and the
-host may rely on no result before `wait` or `drain`. Addresses, streams and events are integers.
+host may rely on no result before it has waited. Addresses, streams and events are integers.
 """
 
 from typing import Any, Protocol
@@ -64,6 +64,8 @@ class DeviceApi(Protocol):
     def reached(self, event: int) -> bool: ...
 
     def wait(self, event: int) -> None: ...
+
+    def wait_for(self, stream: int) -> None: ...
 
     def drain(self) -> None:
         """Wait for every stream, also after a run that failed."""

@@ -118,9 +118,12 @@ class HostApi:
     def wait(self, event: int) -> None:
         self._advance(*self._events[event])
 
+    def wait_for(self, stream: int) -> None:
+        self._advance(*self._end_of(stream))
+
     def drain(self) -> None:
         for stream in (self.downloads, self.compute, self.uploads):
-            self._advance(*self._end_of(stream))
+            self.wait_for(stream)
 
     def _end_of(self, stream: int) -> tuple[int, int]:
         return stream, self._completed[stream] + len(self._queues[stream])

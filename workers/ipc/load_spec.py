@@ -47,12 +47,29 @@ class PixelInput(Struct, frozen=True, kw_only=True):
     size: tuple[int, int] | None = None
 
 
+class LanguageModel(Struct, frozen=True, kw_only=True):
+    """What generating text takes of a model's settings."""
+
+    vocabulary: int
+    # The most tokens in a sequence, and in an encoder's source.
+    context: int
+    ends: list[int]
+    # Tokens that never come.
+    banned: list[int]
+    # With an encoder: its output's width, and the tokens that the decoder starts from.
+    source_width: int | None
+    opening: list[int]
+    # Otherwise a decoder that cannot be stepped still serves its tensors.
+    required: bool
+
+
 class LoadSpec(Struct, frozen=True, kw_only=True):
     name: str
     path: str
     runner: Literal["graph", "whisper"] = "graph"
     # Further files that the runner needs, by role.
     companions: dict[str, str] = {}
+    language_model: LanguageModel | None = None
     declared: Declared = Declared()
     reductions: tuple[Reduction, ...] = ()
     pixels: PixelInput | None = None

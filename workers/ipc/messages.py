@@ -14,6 +14,7 @@ from typing import Literal, TypeAlias
 from msgspec import Raw, Struct
 
 from workers.ipc.load_spec import LoadSpec
+from workers.ipc.sequence import Sampling
 from workers.ipc.tensors import Shape
 from workers.ipc.traits import ModelTraits, Timing
 
@@ -48,6 +49,13 @@ class Descriptor(Record):
     output_size: int
     # A group's requests have equal shares of the rows and of that space, and ids from `id` up.
     members: int = 1
+
+
+class SequenceDescriptor(Record):
+    arena: int
+    # The fields of SequenceTensors.
+    tensors: list[Placed]
+    sampling: Sampling
 
 
 class Result(Record):
@@ -88,6 +96,26 @@ class Submit(Message):
 
 
 class Cancel(Message):
+    ids: list[int]
+
+
+class Generate(Message):
+    """One sequence. Its ids are counted apart from those of jobs."""
+
+    id: int
+    load_id: int
+    descriptor: Raw
+    # The same for all sequences of one request.
+    request: int
+    priority: int
+    deadline: float
+    # It is refused if it would not be open by then.
+    open_by: float
+    # The tokens that it has already.
+    count: int = 0
+
+
+class Release(Message):
     ids: list[int]
 
 
@@ -137,7 +165,7 @@ class Switched(Message):
     errors: dict[str, str]
 
 
-FromIngress: TypeAlias = Submit | Cancel | Tally | ControlRequest | Switched
+FromIngress: TypeAlias = Submit | Cancel | Generate | Release | Tally | ControlRequest | Switched
 
 
 # From the scheduler to an ingress. Every id gets exactly one answer or rejection.
@@ -164,6 +192,16 @@ class Rejection(Message):
     # With a refusal: when this request would have finished, and when the smallest would.
     finish: float = 0.0
     earliest_finish: float = 0.0
+
+
+class Progress(Message):
+    # For each: its id, the tokens now in its slot, and whether those are all.
+    sequences: list[tuple[int, int, bool]]
+    run_seconds: float
+
+
+class SequenceRejection(Message):
+    rejection: Rejection
 
 
 class Publish(Message):
@@ -196,7 +234,17 @@ class Drain(Message):
     pass
 
 
-ToIngress: TypeAlias = Answers | Rejection | Publish | Readiness | ControlReply | Flush | Drain
+ToIngress: TypeAlias = (
+    Answers
+    | Rejection
+    | Progress
+    | SequenceRejection
+    | Publish
+    | Readiness
+    | ControlReply
+    | Flush
+    | Drain
+)
 
 
 # Between the scheduler and a worker. A batch's reply carries its id.
@@ -222,7 +270,17 @@ class Run(Message):
     jobs: list[tuple[Raw, int, int]]
 
 
-ToWorker: TypeAlias = Load | Unload | Run
+class Step(Message):
+    """A turn of generation."""
+
+    batch_id: int
+    load_id: int
+    # All that the model's cache is to hold, by key, with their SequenceDescriptors.
+    sequences: list[tuple[int, Raw]]
+    seconds: float
+
+
+ToWorker: TypeAlias = Load | Unload | Run | Step
 
 
 class Started(Message):
@@ -263,6 +321,15 @@ class Ran(Message):
     device_seconds: float | None = None
 
 
+class Stepped(Message):
+    batch_id: int
+    # For each sequence of the turn: the tokens now in its slot, and whether those are all.
+    counts: list[tuple[int, bool]]
+    seconds: float
+    # The part of that time which went to encoders and prompts.
+    opening: float
+
+
 class BucketsAdded(Message):
     """Sent unasked, between batches."""
 
@@ -287,4 +354,6 @@ class Raised(Message):
     text: str
 
 
-FromWorker: TypeAlias = Started | Loaded | Studied | NotLoaded | Ran | BucketsAdded | Raised
+FromWorker: TypeAlias = (
+    Started | Loaded | Studied | NotLoaded | Ran | Stepped | BucketsAdded | Raised
+)

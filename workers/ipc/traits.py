@@ -88,6 +88,17 @@ class Timing(Struct, frozen=True, array_like=True):
     seconds: float
 
 
+class GenerationTraits(Struct, frozen=True):
+    # The most tokens in one sequence, and how many different ones there are.
+    context: int
+    vocabulary: int
+    # How many sequences a worker's cache holds, and what a step of them all takes.
+    rows: int
+    step_seconds: float
+    half: bool
+    graphs: bool
+
+
 class ModelTraits(Struct, frozen=True, kw_only=True):
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
@@ -121,6 +132,7 @@ class ModelTraits(Struct, frozen=True, kw_only=True):
     value_dependent: bool = False
     # Which faster form of the model was chosen, so that no other worker repeats the trial.
     form: str = "plain"
+    generation: GenerationTraits | None = None
     report: tuple[Finding, ...] = ()
 
     def obeys_size_rules(self, inputs: Tensors) -> bool:

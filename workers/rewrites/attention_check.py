@@ -60,15 +60,8 @@ def _feed(
 
 def _evaluate(model: onnx.ModelProto, names: Iterable[str], feeds: list[Tensors]) -> list[Tensors]:
     names = list(dict.fromkeys(names))
-    nodes, needed = graphs.needed_for(model.graph, names)
-    needed.update(value.name for value in model.graph.input)
-    part = onnx.ModelProto(
-        ir_version=model.ir_version, opset_import=model.opset_import, functions=model.functions
-    )
-    part.graph.node.extend(nodes)
-    part.graph.input.extend(model.graph.input)
-    part.graph.initializer.extend(t for t in model.graph.initializer if t.name in needed)
-    part.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+    part = graphs.part_for(model, names)
+    part.graph.input.extend(value for value in model.graph.input if value not in part.graph.input)
     as_it_is = LoadSpec(name="", path="", graph_level="none")
     session = open_session(part.SerializeToString(), as_it_is, Device("cpu", 1))
     return [feed | dict(zip(names, session.run(names, feed), strict=True)) for feed in feeds]

@@ -81,3 +81,26 @@ def replace_nodes(graph: onnx.GraphProto, nodes: list[onnx.NodeProto]) -> None:
     for index in reversed(range(len(graph.initializer))):
         if graph.initializer[index].name not in needed:
             del graph.initializer[index]
+
+
+def drop_unread_inputs(graph: onnx.GraphProto) -> None:
+    read = {name for node in graph.node for name in reads(node)}
+    for index in reversed(range(len(graph.input))):
+        if graph.input[index].name not in read:
+            del graph.input[index]
+
+
+def part_for(model: onnx.ModelProto, names: Iterable[str]) -> onnx.ModelProto:
+    """A model that gives these tensors, with only the inputs that they need."""
+    names = list(names)
+    nodes, needed = needed_for(model.graph, names)
+    part = onnx.ModelProto(
+        ir_version=model.ir_version, opset_import=model.opset_import, functions=model.functions
+    )
+    part.graph.node.extend(nodes)
+    part.graph.input.extend(value for value in model.graph.input if value.name in needed)
+    part.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+    for tensor in model.graph.initializer:
+        if tensor.name in needed:
+            part.graph.initializer.add().CopyFrom(tensor)
+    return part

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import inspect
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -51,8 +51,11 @@ class Pipeline(FolderTask):
             raise UserError(f"{folder / 'pipeline.py'} has no `async def predict(models, ...)`")
         code = inspect.unwrap(predict).__code__
         place = f"{code.co_filename}, line {code.co_firstlineno}"
-        if not inspect.iscoroutinefunction(predict):
-            raise UserError(f"{place}: predict must be an `async def` that returns its result")
+        self.streams = inspect.isasyncgenfunction(predict)
+        if not (self.streams or inspect.iscoroutinefunction(predict)):
+            raise UserError(f"{place}: predict must be an `async def` that returns or yields")
+        if self.streams and self._outputs:
+            raise UserError(f"{place}: predict yields, so model.yaml can declare no outputs")
         try:
             self._types = Types(predict, served.signature.inputs)
         except Exception as error:
@@ -83,6 +86,18 @@ class Pipeline(FolderTask):
             for task in tasks:
                 task.cancel()
         return results
+
+    async def stream_row(
+        self, call: Call, row: Any, send: Callable[[Any], Awaitable[None]]
+    ) -> None:
+        await asyncio.sleep(0)
+        with contained(self._name), Models(call, self._own_models(call), 0) as models:
+            results = self._predict(models, **self._types.arguments(row))
+            async with contextlib.aclosing(results):
+                async for result in results:
+                    await send(self._row_out([result])[0])
+                    # A generator that awaits nothing would never hear of a deadline or a hang-up.
+                    await asyncio.sleep(0)
 
     async def infer(
         self, call: Call, model: Model, inputs: Tensors, wanted: tuple[str, ...]
@@ -115,6 +130,8 @@ class Pipeline(FolderTask):
         self, call: Call, own: dict[str, Model], keywords: dict[str, Any], depth: int = 0
     ) -> Any:
         with Models(call, own, depth) as models:
+            if self.streams:
+                return [result async for result in self._predict(models, **keywords)]
             return await self._predict(models, **keywords)
 
     def _row_out(self, result: Any) -> Any:

@@ -5,8 +5,8 @@ import operator
 import typing
 from collections.abc import Callable
 from functools import partial, reduce
-from types import SimpleNamespace, UnionType
-from typing import Annotated, Any, NotRequired, cast
+from types import GenericAlias, SimpleNamespace, UnionType
+from typing import Annotated, Any, NotRequired, cast, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -64,7 +64,10 @@ class Types:
                 fields[name] = self._field(parameter, hints.get(name, Any), ports.get(name))
         open_ended = parameters[-1].kind is inspect.Parameter.VAR_KEYWORD
         self._row = _adapter(fields, "allow" if open_ended else "forbid")
-        self._result = _adapter({"result": hints.get("return", Any)}, "ignore")
+        returned: Any = hints.get("return", Any)
+        if inspect.isasyncgenfunction(predict):
+            returned = GenericAlias(list, (get_args(returned) or (Any,))[:1])
+        self._result = _adapter({"result": returned}, "ignore")
         self._row_schema = _schema(self._row, "validation")
         result = _schema(self._result, "serialization")
         self.schemas = (

@@ -1,6 +1,6 @@
 """What the rest of the server asks of a task. docs/design.md shows how to add one."""
 
-from collections.abc import AsyncGenerator, Awaitable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeAlias
@@ -13,7 +13,7 @@ from app.models.entry import ModelEntry, ServedModel
 from app.models.folder import TASK_FILES, Precision, matching
 from app.models.manifest import Manifest
 from app.protocol.exchange import Handler
-from workers.ipc.load_spec import PixelInput, Reduction
+from workers.ipc.load_spec import LanguageModel, PixelInput, Reduction
 from workers.ipc.tensors import Tensors
 from workers.ipc.traits import Finding
 
@@ -39,6 +39,9 @@ class TaskPlan:
     # Outputs to add to the graph.
     reductions: tuple[Reduction, ...] = ()
     pixels: PixelInput | None = None
+    language_model: LanguageModel | None = None
+    # Further graphs that its workers open, by role.
+    companions: dict[str, str] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
     # Each setting that decides the answers, and where it comes from.
     report: list[Finding] = field(default_factory=list)
@@ -112,6 +115,8 @@ class Task:
     decoupled: bool = False
     # Whether it uses `call.id` and `call.parameters`, which cost HTTP a second parse.
     reads_parameters: ClassVar[bool] = False
+    # It answers one row with many results, by `stream_row`.
+    streams = False
 
     def __init_subclass__(cls) -> None:
         cls.name = cls.__module__.rpartition(".")[2].replace("_", "-")
@@ -169,6 +174,12 @@ class Task:
 
     async def predict_rows(self, call: Call, model: Model, rows: list[Any]) -> list[Any]:
         """A result for each row, both as plain JSON values. Nothing has checked the rows yet."""
+        raise NotImplementedError
+
+    async def stream_row(
+        self, call: Call, row: Any, send: Callable[[Any], Awaitable[None]]
+    ) -> None:
+        """Awaits `send` with each result."""
         raise NotImplementedError
 
 

@@ -1,66 +1,88 @@
-"""POST /v1/audio/transcriptions: a recording in, its words out."""
+"""POST /v1/audio/transcriptions and /v1/audio/translations: a recording in, its words out."""
 
 import asyncio
 import re
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
-from threading import Event
 
+import msgspec
 import numpy as np
-import orjson
 from msgspec.structs import replace
 
-from app.errors import Expired, Invalid, Refused, UserError
+from app.errors import Invalid, UserError
 from app.inference.model import Model
 from app.models.entry import ModelEntry, ServedModel
 from app.models.folder import Precision, is_whisper
 from app.models.manifest import Manifest
+from app.protocol.events import end_events, send_event
 from app.protocol.exchange import Reply, Request
 from app.tasks.shared import text_routes
 from app.tasks.shared.task import Bulk, Endpoint, Example, FolderTask, Json
 from app.tasks.shared.tokenizer import open_tokenizer
-from app.tasks.transcription.features import Spectrogram, is_silent
+from app.tasks.transcription import segments
+from app.tasks.transcription.features import Spectrogram
 from app.tasks.transcription.form import SCHEMA, Form, read_form
+from app.tasks.transcription.hearing import Hearing, Order, Whisper
 from app.tasks.transcription.reading import read_whisper
 from workers.faults import LoadError
-from workers.ipc.tensors import Array, Tensors
+from workers.ipc.sequence import Sampling
+from workers.ipc.tensors import Array
 from workers.whisper.vocabulary import DETECT, read_settings, read_vocabulary
 
+TRANSCRIPTIONS, TRANSLATIONS = "/v1/audio/transcriptions", "/v1/audio/translations"
 # ISO 639-1 codes that Whisper spells otherwise.
 _WHISPER_CODES = {"jv": "jw", "nb": "no"}
-_MORE_TIME = ". A long recording may need more time: set the header X-Deadline-Ms, or --deadline-ms"
+_TEXT = b"text/plain; charset=utf-8"
 
 
-async def transcribe(request: Request) -> Reply:
+async def transcribe(request: Request, translate: bool = False) -> Reply:
     content_type = request.headers.get(b"content-type", b"")
     form = await asyncio.to_thread(read_form, content_type, request.body)
     model = text_routes.choose_model(request.call, Transcriber.name, form.model)
-    transcriber = model.task
-    assert isinstance(transcriber, Transcriber)
-    request.call.refuse_if_hopeless(model)
-    ended = Event()
-    try:
-        feeds = await asyncio.to_thread(transcriber.feeds, form, ended)
-    finally:
-        # Cancelling does not stop a thread, and every route shares these few.
-        ended.set()
-    advice = _MORE_TIME if len(feeds) > 1 else ""
-    try:
-        answers = await request.call.infer_all(model, feeds, ("tokens",)) if feeds else []
-    except Refused as refusal:
-        raise Refused(f"{refusal}{advice}", refusal.retry_after) from None
-    except Expired as expiry:
-        raise Expired(f"{expiry}{advice}") from None
-    text = transcriber.text(answers)
-    if form.response_format == "text":
-        return Reply([text.encode(), b"\n"], b"text/plain; charset=utf-8")
-    return Reply([orjson.dumps({"text": text})])
+    transcriber: Transcriber = model.task
+    hearing = Hearing(request.call, model, transcriber.whisper, transcriber.order(form, translate))
+    spoken = False
+
+    async def say(words: str) -> None:
+        nonlocal spoken
+        if words := words if spoken else words.lstrip():
+            spoken = True
+            await send_event(request, _encode({"type": "transcript.text.delta", "delta": words}))
+
+    await hearing.run(form.file, say if form.stream else None)
+    # Tokens bring their own spaces, in the scripts that use them.
+    text = "".join(segment.text for segment in hearing.segments).strip()
+    if form.stream:
+        await send_event(request, _encode({"type": "transcript.text.done", "text": text}))
+        return await end_events(request)
+    segments.put_in_order(hearing.segments)
+    match form.response_format:
+        case "text":
+            return Reply([text.encode(), b"\n"], _TEXT)
+        case "srt":
+            return Reply([segments.srt(hearing.segments).encode()], _TEXT)
+        case "vtt":
+            return Reply([segments.vtt(hearing.segments).encode()], b"text/vtt; charset=utf-8")
+        case "verbose_json":
+            language = "en" if translate else transcriber.language_code(hearing.languages, form)
+            task = "translate" if translate else "transcribe"
+            about = {"task": task, "language": language, "duration": round(hearing.seconds, 3)}
+            return Reply([_encode(about | {"text": text, "segments": hearing.segments})])
+    return Reply([_encode({"text": text})])
+
+
+_encode = msgspec.json.Encoder().encode
 
 
 class Transcriber(FolderTask):
-    """One Whisper model's way from a form to tensors, and from tokens to text."""
+    """One Whisper model's way from a form to tokens, and back to text."""
 
-    endpoints = (Endpoint("/v1/audio/transcriptions", transcribe, openai=True),)
+    endpoints = (
+        Endpoint(TRANSCRIPTIONS, transcribe, openai=True),
+        Endpoint(TRANSLATIONS, partial(transcribe, translate=True), openai=True),
+    )
     bulk = Bulk(None, takes="recordings")
     worker_files = ("config.json", "generation_config.json")
     ingress_files = (*worker_files, "preprocessor_config.json", "tokenizer.json")
@@ -85,34 +107,30 @@ class Transcriber(FolderTask):
         folder = Path(entry.load_spec.companions["folder"])
         self.tokenizer = open_tokenizer(entry)
         try:
-            self.spectrogram = read_settings(folder / "preprocessor_config.json", Spectrogram)
+            spectrogram = read_settings(folder / "preprocessor_config.json", Spectrogram)
             self.vocabulary = read_vocabulary(folder)
         except LoadError as error:
             raise UserError(f"{entry.name}: {error}") from None
+        self.whisper = Whisper(spectrogram, self.vocabulary, self.tokenizer.decode)
 
     def example(self, model: Model) -> Example:
         note = "Set FILE to a recording."
         return Example("v1/audio/transcriptions", form={"model": model.name}, note=note)
 
-    def feeds(self, form: Form, ended: Event) -> list[Tensors]:
-        """One feed for each window of the recording in which something can be heard."""
-        from app.tasks.transcription.audio import decode
+    def order(self, form: Form, translate: bool) -> Order:
+        vocabulary = self.vocabulary
+        if translate and not (vocabulary.languages and "translate" in vocabulary.tasks):
+            raise Invalid(f"this model cannot translate; use {TRANSCRIPTIONS}")
+        sampling = Sampling(form.temperature or 0.0, translate=translate, timestamps=form.is_timed)
+        prompt = self._prompt_tokens(form.prompt) if form.prompt else np.zeros(0, np.int64)
+        language = self._language_token(form.language)
+        return Order(language, prompt, sampling, falls_back=form.temperature is not None)
 
-        settings = {"language": np.array([self._language_token(form.language)], np.int64)}
-        if form.prompt:
-            settings["prompt"] = self._prompt_tokens(form.prompt)
-        samples = decode(form.file, self.spectrogram.sampling_rate, ended)
-        return [
-            {"features": self.spectrogram.features(window)[None], **settings}
-            for window in self.spectrogram.windows(samples)
-            if not (ended.is_set() or is_silent(window))
-        ]
-
-    def text(self, answers: Iterable[Tensors]) -> str:
-        # Tokens bring their own spaces, in the scripts that use them.
-        rows = [answer["tokens"][0] for answer in answers]
-        words = [self.tokenizer.decode(row[row < self.vocabulary.end].tolist()) for row in rows]
-        return "".join(words).strip()
+    def language_code(self, heard: list[int], form: Form) -> str:
+        """That of the most windows."""
+        codes = {token: code for code, token in self.vocabulary.languages.items()}
+        most = Counter(heard or [self._language_token(form.language)]).most_common(1)[0][0]
+        return codes.get(most, "en")
 
     def _language_token(self, language: str) -> int:
         if not language:
@@ -137,10 +155,28 @@ def _openapi_paths(names: Sequence[str]) -> Json:
     string = {"type": "string"}
     fields = SCHEMA | {"model": string | {"description": f"One of: {', '.join(names)}"}}
     form = {"type": "object", "required": ["file"], "properties": fields}
-    reply, error = text_routes.record({"text": string}), text_routes.record({"message": string})
-    item = text_routes.path_item("transcribe", "Transcribe a recording", form, reply, error)
-    operation = item["post"]
-    operation["tags"] = ["speech"]
-    operation["requestBody"]["content"] = {"multipart/form-data": {"schema": form}}
-    operation["responses"]["200"]["content"]["text/plain"] = {"schema": string}
-    return {"/v1/audio/transcriptions": item}
+    number = {"type": "number"}
+    segment = text_routes.record({"start": number, "end": number, "text": string})
+    timed = {
+        "language": string,
+        "duration": number,
+        "segments": {"type": "array", "items": segment},
+    }
+    reply, error = (
+        text_routes.record({"text": string}, **timed),
+        text_routes.record({"message": string}),
+    )
+    routes = {
+        TRANSCRIPTIONS: ("transcribe", "Transcribe a recording"),
+        TRANSLATIONS: ("translate", "Translate a recording into English"),
+    }
+    paths = {
+        path: text_routes.path_item(*said, form, reply, error) for path, said in routes.items()
+    }
+    for item in paths.values():
+        operation = item["post"]
+        operation["tags"] = ["speech"]
+        operation["requestBody"]["content"] = {"multipart/form-data": {"schema": form}}
+        for kind in ("text/plain", "text/vtt", "text/event-stream"):
+            operation["responses"]["200"]["content"][kind] = {"schema": string}
+    return paths

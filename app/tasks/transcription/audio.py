@@ -3,6 +3,7 @@
 FFmpeg sees the upload's bytes and nothing else: it may open no file and no URL.
 """
 
+import contextlib
 import io
 from collections.abc import Iterator
 from itertools import groupby
@@ -15,7 +16,7 @@ from av.container import InputContainer
 from app.errors import Expired, Invalid, TooLarge
 from workers.ipc.tensors import Array
 
-MAX_SECONDS = 30 * 60
+MAX_SECONDS = 4 * 3600
 FORMATS = "WAV, MP3, FLAC, Ogg, Opus, M4A, MP4, AAC, WebM, AIFF, CAF, AU, AMR, WMA or MPEG"
 
 _CONFINED = {
@@ -29,49 +30,51 @@ _MAX_BAD_PACKETS = 4
 _LOWEST_RATE, _HIGHEST_RATE = 1000, 1_536_000
 
 
-def decode(upload: bytes, rate: int, ended: Event | None = None) -> Array:
-    """The first audio track as float32 samples, its channels averaged.
+def measure(upload: bytes) -> float:
+    """Adds up the packets' seconds without decoding them. A header's may be a guess, or absent."""
+    with _opened(upload) as container:
+        stream = container.streams.audio[0]
+        tick, ticks = float(stream.time_base or 0), 0
+        for packet in container.demux(stream):
+            ticks += packet.duration or 0
+            # Codecs pad the last packet, and the exact length is checked while decoding.
+            _check_duration(ticks * tick - 1)
+    return ticks * tick
+
+
+def samples(upload: bytes, rate: int, ended: Event | None = None) -> Iterator[Array]:
+    """The first audio track as float32 samples, a second at a time, its channels averaged.
 
     A small file can take a minute, so decoding stops once its request has `ended`.
     """
+    count = 0
+    with _opened(upload) as container:
+        for frame in _resampled(_frames(container, ended), rate):
+            count += frame.samples
+            _check_duration(count / rate)
+            piece = frame.to_ndarray().reshape(frame.samples, -1).mean(axis=1)
+            if not np.isfinite(piece).all():
+                raise Invalid("'file' holds samples that are NaN or infinite")
+            yield piece
+
+
+@contextlib.contextmanager
+def _opened(upload: bytes) -> Iterator[InputContainer]:
     if not upload:
         raise Invalid("'file' is empty")
     try:
-        with _open(upload) as container:
-            _refuse_if_long(container)
-        with _open(upload) as container:
-            samples = _gather(_resampled(_frames(container, ended), rate), rate)
+        file = io.BytesIO(upload)
+        with av.open(file, "r", container_options=_CONFINED, metadata_errors="ignore") as container:
+            if not container.streams.audio:
+                raise Invalid("'file' has no audio track")
+            yield container
     except (av.FFmpegError, OSError, ValueError):
         raise Invalid(f"'file' is damaged, or is not a recording in {FORMATS} format") from None
-    if not np.isfinite(samples).all():
-        raise Invalid("'file' holds samples that are NaN or infinite")
-    return samples
-
-
-def _open(upload: bytes) -> InputContainer:
-    container = av.open(
-        io.BytesIO(upload), "r", container_options=_CONFINED, metadata_errors="ignore"
-    )
-    if not container.streams.audio:
-        container.close()
-        raise Invalid("'file' has no audio track")
-    return container
 
 
 def _check_duration(seconds: float) -> None:
     if seconds > MAX_SECONDS:
-        raise TooLarge(f"'file' lasts over {MAX_SECONDS // 60} minutes: send it in parts")
-
-
-def _refuse_if_long(container: InputContainer) -> None:
-    """Adds up the packets without decoding them. A header's duration may be a guess, or absent."""
-    stream = container.streams.audio[0]
-    tick = float(stream.time_base or 0)
-    ticks = 0
-    for packet in container.demux(stream):
-        ticks += packet.duration or 0
-        # Codecs pad the last packet, and the exact length is checked while decoding.
-        _check_duration(ticks * tick - 1)
+        raise TooLarge(f"'file' lasts over {MAX_SECONDS // 3600} hours: send it in parts")
 
 
 def _frames(container: InputContainer, ended: Event | None) -> Iterator[av.AudioFrame]:
@@ -107,13 +110,3 @@ def _resampled(frames: Iterator[av.AudioFrame], rate: int) -> Iterator[av.AudioF
             frame.pts = None
             yield from resampler.resample(frame)
         yield from resampler.resample(None)
-
-
-def _gather(frames: Iterator[av.AudioFrame], rate: int) -> Array:
-    pieces = [np.zeros(0, np.float32)]
-    count = 0
-    for frame in frames:
-        count += frame.samples
-        _check_duration(count / rate)
-        pieces.append(frame.to_ndarray().reshape(frame.samples, -1).mean(axis=1))
-    return np.concatenate(pieces)

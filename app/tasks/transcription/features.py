@@ -1,7 +1,8 @@
 """Cuts a recording into the windows that Whisper hears, and makes their log-mel features."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
+from itertools import chain
 
 import msgspec
 import numpy as np
@@ -25,16 +26,19 @@ class Spectrogram(msgspec.Struct, dict=True):
     n_fft: int = 400
     chunk_length: int = 30
 
-    def windows(self, samples: Array) -> Iterator[Array]:
+    def windows(self, pieces: Iterable[Array]) -> Iterator[Array]:
         """Consecutive stretches that each fit the model, cut where the recording is quietest."""
         size = self.chunk_length * self.sampling_rate
-        while len(samples) > size:
-            # A last window of a second or two would be too little to tell its language by.
-            earliest, latest = size * 2 // 3, min(size, len(samples) - size // 6)
-            cut = earliest + self._quietest(samples[earliest:latest])
-            yield samples[:cut]
-            samples = samples[cut:]
-        yield samples
+        # A last window of a second or two would be too little to tell its language by.
+        least_last, held = size // 6, np.zeros(0, np.float32)
+        for piece in chain(pieces, [None]):
+            held = held if piece is None else np.concatenate([held, piece])
+            while len(held) > (size if piece is None else size + least_last):
+                earliest, latest = size * 2 // 3, min(size, len(held) - least_last)
+                cut = earliest + self._quietest(held[earliest:latest])
+                yield held[:cut]
+                held = held[cut:]
+        yield held
 
     def features(self, window: Array) -> Array:
         """[mels, frames] for one window, which is lengthened with silence."""

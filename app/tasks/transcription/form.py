@@ -9,12 +9,13 @@ from app.protocol.multipart import is_multipart, read_parts
 
 _MAX_PARTS = 32
 _MAX_TEXT_BYTES = 16384
-_NO_TIMESTAMPS = "this server gives no timestamps"
+FORMATS = ("json", "text", "verbose_json", "srt", "vtt")
+_UNTIMED = FORMATS[:2]
 _REASONS = {
-    "timestamp_granularities": _NO_TIMESTAMPS,
+    "timestamp_granularities": "only 'segment' is, with the format verbose_json",
     "chunking_strategy": "long recordings are always cut at quiet points, as with 'auto'",
-    "stream": "the text is sent whole",
-    "temperature": "decoding is greedy, so it can only be 0",
+    "stream": "it can be true or false, and true only with the format json or text",
+    "temperature": "it must be a number from 0 to 1",
 }
 
 SCHEMA: dict[str, Any] = {
@@ -22,8 +23,14 @@ SCHEMA: dict[str, Any] = {
     "model": {"type": "string"},
     "language": {"type": "string", "description": "An ISO 639-1 code. Detected if left out."},
     "prompt": {"type": "string", "description": "Text whose spelling and style to follow."},
-    "response_format": {"type": "string", "enum": ["json", "text"], "default": "json"},
-    "temperature": {"type": "number", "enum": [0], "default": 0},
+    "response_format": {"type": "string", "enum": list(FORMATS), "default": "json"},
+    "temperature": {
+        "type": "number",
+        "minimum": 0,
+        "maximum": 1,
+        "description": "A window that fails is tried hotter. Left out, decoding is greedy.",
+    },
+    "stream": {"type": "boolean", "default": False},
 }
 
 
@@ -34,6 +41,12 @@ class Form:
     language: str
     prompt: str
     response_format: str
+    temperature: float | None = None
+    stream: bool = False
+
+    @property
+    def is_timed(self) -> bool:
+        return self.response_format not in _UNTIMED
 
 
 def read_form(content_type: bytes, body: bytes | memoryview) -> Form:
@@ -43,29 +56,30 @@ def read_form(content_type: bytes, body: bytes | memoryview) -> Form:
         raise Invalid("the form has no 'file'")
     # A form in a browser sends the fields that were left blank.
     fields = {name: text for name, value in parts.items() if (text := _text(name, value))}
-    form = Form(
-        file=file,
-        model=fields.pop("model", ""),
-        language=fields.pop("language", ""),
-        prompt=fields.pop("prompt", ""),
-        response_format=fields.pop("response_format", "json"),
-    )
-    if form.response_format not in ("json", "text"):
-        raise Invalid(
-            f"'response_format' must be json or text, not {form.response_format[:40]!r}: "
-            + _NO_TIMESTAMPS
-        )
+    texts = [fields.pop(name, "") for name in ("model", "language", "prompt")]
+    if (format := fields.pop("response_format", "json")) not in FORMATS:
+        raise Invalid(f"'response_format' must be one of {', '.join(FORMATS)}, not {format[:40]!r}")
     for name, value in fields.items():
-        if not _asks_for_the_default(name, value):
+        if not _is_honoured(name, value.lower(), format):
             reason = _REASONS.get(name.partition("[")[0], "the fields are " + ", ".join(SCHEMA))
             raise Invalid(f"{name[:40]!r} = {value[:40]!r} is not supported: {reason}")
-    return form
+    temperature = float(fields["temperature"]) if "temperature" in fields else None
+    stream = fields.get("stream", "").lower() == "true"
+    return Form(file, texts[0], texts[1], texts[2], format, temperature, stream)
 
 
-def _asks_for_the_default(name: str, value: str) -> bool:
-    if name == "temperature":
-        return re.fullmatch(r"0*\.?0+|0\.", value) is not None
-    return (name, value.lower()) in {("stream", "false"), ("chunking_strategy", "auto")}
+def _is_honoured(name: str, value: str, format: str) -> bool:
+    match name:
+        case "temperature":
+            return (
+                bool(re.fullmatch(r"([0-9]+\.?[0-9]*|\.[0-9]+)(e-[0-9]+)?", value))
+                and float(value) <= 1
+            )
+        case "stream":
+            return value == "false" or (value == "true" and format in _UNTIMED)
+        case "timestamp_granularities" | "timestamp_granularities[]":
+            return value == "segment" and format not in _UNTIMED
+    return (name, value) == ("chunking_strategy", "auto")
 
 
 def _text(name: str, value: bytes) -> str:
@@ -84,5 +98,5 @@ def _parts(content_type: bytes, body: bytes | memoryview) -> dict[str, bytes]:
     for name, value in read_parts(content_type, body, _MAX_PARTS):
         if name in parts and not name.endswith("[]"):
             raise Invalid(f"the form gives {name[:40]!r} twice")
-        parts[name] = value
+        parts[name] = value if parts.get(name, value) == value else parts[name] + b"," + value
     return parts

@@ -13,8 +13,12 @@ from app.models.outline import check_complete
 
 # Whisper has its own runner, and is neither studied nor extended.
 _NOT_FOR_WHISPER = {
-    *("sample", "independent_rows", "harmless_padding", "labels", "reductions"),
-    *("shapes", "binding"),
+    "sample",
+    "independent_rows",
+    "harmless_padding",
+    "labels",
+    "reductions",
+    "shapes",
 }
 
 

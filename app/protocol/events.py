@@ -1,0 +1,19 @@
+"""Server-sent events, each of which holds JSON."""
+
+from app.protocol.exchange import Reply, Request
+
+EVENT_STREAM = b"text/event-stream; charset=utf-8"
+
+
+def event(json: bytes) -> bytes:
+    return b"data: %b\n\n" % json
+
+
+async def send_event(request: Request, json: bytes) -> None:
+    """Returns once the client has room for more. An error after the first becomes an event."""
+    await request.stream.write(EVENT_STREAM, event(json))
+
+
+async def end_events(request: Request, last: bytes = b"[DONE]") -> Reply:
+    await send_event(request, last)
+    return Reply([], EVENT_STREAM)

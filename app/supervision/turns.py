@@ -1,0 +1,220 @@
+"""Grants workers their turns of generation, and carries the progress back to the ingresses.
+
+Every sequence that an ingress submits ends exactly once, and never while a worker could still
+write to its slot: one that is given up during a turn ends with that turn.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from math import inf
+from time import monotonic
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+
+from app.metrics.ledger import ModelLedger, WorkerLedger
+from app.scheduling.core import Batch, Job, Scheduler
+from app.scheduling.sequences import OPENING_SECONDS, Sequence, Sequences
+from app.supervision.tickets import Client
+from workers.ipc.messages import (
+    Generate,
+    Progress,
+    Raised,
+    Rejection,
+    RejectionKind,
+    SequenceRejection,
+    Step,
+    Stepped,
+)
+from workers.ipc.pipe import Pipe
+from workers.ipc.traits import GenerationTraits
+
+# A turn steps for this long. It is the delay of a streamed token, and of other models' batches.
+TURN_SECONDS = 0.025
+_MOST_FAILURES = 3
+
+
+class _Ticket(Struct):
+    client: Client
+    message: Generate
+    count: int
+    arrived_at: float
+    # When it last wrote a token, or arrived.
+    written_at: float
+    abandoned: bool = False
+
+
+class _Model(NamedTuple):
+    sequences: Sequences
+    traits: GenerationTraits
+    ledger: ModelLedger
+
+
+class Turn(NamedTuple):
+    """The payload of the one job in a turn's batch."""
+
+    load_id: int
+    sequences: list[Sequence]
+    joined: list[Sequence]
+
+
+class Turns:
+    def __init__(self, core: Scheduler, worker_pipes: dict[int, Pipe[Any]]) -> None:
+        self._core = core
+        self._worker_pipes = worker_pipes
+        self._models: dict[int, _Model] = {}
+        # Models with sequences, the one that was served last at the end.
+        self.active: dict[int, _Model] = {}
+        self._by_worker: dict[int, Turn] = {}
+
+    def add_model(self, load_id: int, traits: GenerationTraits, ledger: ModelLedger) -> None:
+        self._models[load_id] = _Model(Sequences(traits.rows), traits, ledger)
+
+    def remove_model(self, load_id: int) -> None:
+        if model := self._models.pop(load_id, None):
+            for sequence in model.sequences.all():
+                self._give_up(sequence, "unavailable", "the model was unloaded")
+
+    def queue(self, load_id: int) -> tuple[int, float]:
+        """How many sequences wait, and how long a further one would."""
+        if (model := self.active.get(load_id)) is None:
+            return 0, 0.0
+        sequences = model.sequences
+        return len(sequences.waiting), sequences.wait(None, len(self._core.workers_of(load_id)))
+
+    def waiting_since(self, load_id: int) -> float:
+        sequences = self.active[load_id].sequences.all() if load_id in self.active else ()
+        return min((each.payload.arrived_at for each in sequences), default=inf)
+
+    def submit(self, client: Client, message: Generate, outage: str | None, now: float) -> None:
+        load_id = message.load_id
+        if outage or (model := self._models.get(load_id)) is None:
+            # Only a request that has had nothing yet can be handled again after a reload.
+            kind: RejectionKind = "unavailable" if outage or message.open_by == inf else "reloading"
+            text = outage or "the model was unloaded"
+            client.pipe.send(SequenceRejection(Rejection([message.id], kind, text)))
+            return
+        ticket = _Ticket(client, message, message.count, now, now)
+        sequence = Sequence((client, message.request), message.priority, message.deadline, ticket)
+        wait = model.sequences.wait(sequence, len(self._core.workers_of(load_id)))
+        if wait and now + wait > message.open_by:
+            refusal = Rejection([message.id], "refused", retry_after=wait, finish=now + wait)
+            client.pipe.send(SequenceRejection(refusal))
+            return
+        model.sequences.add(sequence)
+        client.sequences[message.id] = sequence
+        self.active.setdefault(load_id, model)
+        self._core.offer_seconds(load_id, 1, 0.0, now)
+
+    def cancel(self, client: Client, ids: Iterable[int]) -> None:
+        for sequence in filter(None, map(client.sequences.get, ids)):
+            self._give_up(sequence, "cancelled")
+
+    def reject_queued(self, client: Client, text: str) -> None:
+        for sequence in [each for each in client.sequences.values() if each.worker is None]:
+            self._give_up(sequence, "unavailable", text)
+
+    def decide(self, now: float) -> None:
+        """Call it after the batches are sent, so that they and the turns alternate."""
+        for load_id, model in list(self.active.items()):
+            if not model.sequences:
+                del self.active[load_id]
+                for worker in self._worker_pipes:
+                    self._core.may_stall(worker, 0.0, now)
+                continue
+            workers = self._core.workers_of(load_id)
+            # Where the model was evicted, its sequences go on elsewhere.
+            for worker in model.sequences.running.keys() - {*workers, *self._by_worker}:
+                model.sequences.put_all_back(worker)
+            for worker in workers:
+                if worker not in self._by_worker and self._grant(load_id, worker, workers, now):
+                    self.active[load_id] = self.active.pop(load_id)
+
+    def _grant(self, load_id: int, worker: int, workers: list[int], now: float) -> bool:
+        sequences, traits, _ = self.active[load_id]
+        if not self._core.may_reserve(worker):
+            return False
+        opening = max(sequences.predicted(1), OPENING_SECONDS) if sequences.waiting else 0.0
+        may_open = self._core.may_stall(worker, opening, now)
+        joined = sequences.join(worker, workers, now) if may_open else []
+        if not (running := list(sequences.running[worker])):
+            return False
+        turn = self._by_worker[worker] = Turn(load_id, running, joined)
+        seconds = sequences.predicted(len(joined)) + max(TURN_SECONDS, traits.step_seconds)
+        # However long its sequences may take, a turn is short.
+        job = Job(load_id, 0, len(running), 1, now + seconds, turn)
+        batch = self._core.reserve(worker, job, seconds, now)
+        described = [(each.key, each.payload.message.descriptor) for each in running]
+        self._worker_pipes[worker].send_now(Step(batch.id, load_id, described, TURN_SECONDS))
+        return True
+
+    def stepped(self, account: WorkerLedger, stepped: Stepped) -> None:
+        now, seconds = monotonic(), stepped.seconds
+        batch = self._core.finish(stepped.batch_id, None, now)
+        turn = self._by_worker.pop(batch.worker)
+        sequences, _, ledger = self.active[turn.load_id]
+        sequences.learn(batch.worker, len(turn.joined), stepped.opening, seconds - stepped.opening)
+        # A lone sequence keeps a worker busy, yet leaves nearly all of it for others.
+        demand = len(sequences) / max(1, len(self._core.workers_of(turn.load_id))) / sequences.rows
+        work = stepped.opening + (seconds - stepped.opening) * demand
+        self._core.offer_seconds(turn.load_id, 0, work, now)
+        account.record_batch(seconds, None)
+        ledger.record_batch(batch, seconds, padded=False)
+        news: defaultdict[Client, Progress] = defaultdict(lambda: Progress([], seconds))
+        for sequence, (count, finished) in zip(turn.sequences, stepped.counts, strict=True):
+            ticket: _Ticket = sequence.payload
+            if count > ticket.count or finished:
+                news[ticket.client].sequences.append((ticket.message.id, count, finished))
+            if count > ticket.count:
+                ledger.record_tokens(ticket.count, count, now - ticket.written_at)
+                ticket.count, ticket.written_at, sequence.failures = count, now, 0
+            if finished:
+                sequences.finish(sequence, now)
+                del ticket.client.sequences[ticket.message.id]
+        for client, progress in news.items():
+            client.pipe.send_now(progress)
+        self._end_abandoned(turn)
+
+    def raised(self, batch: Batch, raised: Raised) -> None:
+        if raised.fault == "internal":
+            self._fail(batch.worker, "failed", "internal error; the server's log has the cause")
+        elif raised.fault == "memory":
+            self._fail(batch.worker, "memory", "the request ran the device out of memory")
+        else:
+            self._fail(batch.worker, "invalid", f"the model rejected the request: {raised.text}")
+
+    def worker_lost(self, worker: int, in_turn: bool, hung: bool) -> None:
+        if in_turn:
+            verb = "hung" if hung else "crashed"
+            self._fail(worker, "failed", f"this request {verb} a worker {_MOST_FAILURES} times")
+        elif turn := self._by_worker.pop(worker, None):
+            self._end_abandoned(turn)
+        for model in self.active.values():
+            model.sequences.put_all_back(worker)
+
+    def _fail(self, worker: int, kind: RejectionKind, text: str) -> None:
+        """All go on from their tokens. Any that had just joined are the likelier cause."""
+        turn = self._by_worker.pop(worker)
+        for sequence in turn.joined or turn.sequences:
+            sequence.failures += 1
+        for sequence in turn.sequences:
+            self.active[turn.load_id].sequences.put_back(sequence)
+            if sequence.failures >= _MOST_FAILURES:
+                self._give_up(sequence, kind, text)
+        self._end_abandoned(turn)
+
+    def _end_abandoned(self, turn: Turn) -> None:
+        for sequence in turn.sequences:
+            ticket: _Ticket = sequence.payload
+            if ticket.abandoned and ticket.message.id in ticket.client.sequences:
+                self._give_up(sequence, "unavailable", "the model was unloaded")
+
+    def _give_up(self, sequence: Sequence, kind: RejectionKind, text: str = "") -> None:
+        ticket: _Ticket = sequence.payload
+        turn = None if sequence.worker is None else self._by_worker.get(sequence.worker)
+        if turn and sequence in turn.sequences:
+            ticket.abandoned = True
+            return
+        self.active[ticket.message.load_id].sequences.remove(sequence)
+        del ticket.client.sequences[ticket.message.id]
+        ticket.client.pipe.send(SequenceRejection(Rejection([ticket.message.id], kind, text)))

@@ -1,0 +1,115 @@
+"""A worker's side of generation, on a CPU and on the GPU's path."""
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from msgspec.structs import replace
+
+from app.catalogue.reading import read_folder
+from tests.generation import REFERENCES, unpack
+from workers import gpu
+from workers.faults import LoadError
+from workers.generation import choice
+from workers.generation.choice import Rule, Vocabulary, choice_graph
+from workers.ipc.sequence import COUNT, Sampling, SequenceTensors, new_tensors
+from workers.loading import load
+from workers.runner import Device
+
+
+@pytest.fixture(params=["cpu", "host", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, monkeypatch):
+    monkeypatch.setenv("ORTSERVE_REHEARSE_GPU", str(int(request.param == "host")))
+    if request.param == "cuda":
+        gpu.prepare()
+    return Device("cuda" if request.param == "cuda" else "cpu", 1)
+
+
+def spec_of(folder, manifest="max_rows: 3\nmax_length: 256\ntf32: false\n"):
+    (folder / "model.yaml").write_text(manifest)
+    return read_folder("m", folder, "fp32")[0].load_spec
+
+
+def sequence(load_spec, prompt, limit=40):
+    model = load_spec.language_model
+    source, opening = (prompt, model.opening) if model.source_width else ([], prompt)
+    return SequenceTensors(**new_tensors(np.array(opening), np.array(source, np.int64), limit))
+
+
+def written(tensors):
+    return tensors.tokens[: int(tensors.state[COUNT])].tolist()
+
+
+def in_company(generator, sequences, sampling, rng):
+    """They join at random times, and now and then one loses its row and waits again."""
+    waiting = list(enumerate(sequences))
+    while waiting or generator.sequences:
+        if waiting and len(generator.sequences) < 3 and rng.random() < 0.3:
+            generator.open(*waiting.pop(0), sampling)
+        generator.advance(0)
+        staying = {key: each for key, each in generator.sequences.items() if not each.finished}
+        if staying and rng.random() < 0.05:
+            key = rng.choice(list(staying))
+            waiting.append((key, staying.pop(key).tensors))
+        generator.release_all_but(staying)
+    return list(map(written, sequences))
+
+
+@pytest.mark.parametrize("name", REFERENCES)
+def test_text_is_the_same_however_sequences_join_leave_and_resume(tmp_path, device, name):
+    load_spec, rng = spec_of(unpack(name, tmp_path)), np.random.default_rng(0)
+    runner, _, _ = load(load_spec, None, device)
+    prompts = [case["prompt_tokens"] for case in REFERENCES[name]]
+
+    def texts(prompts, sampling):
+        return in_company(
+            runner.generator, [sequence(load_spec, p) for p in prompts], sampling, rng
+        )
+
+    assert texts(prompts * 2, Sampling()) == [case["tokens"] for case in REFERENCES[name]] * 2
+    seeded = Sampling(temperature=1.5, top_p=0.7, seed=5)
+    alone = [texts([prompt], seeded)[0] for prompt in prompts]
+    assert texts(prompts, seeded) == alone != texts(prompts, replace(seeded, seed=6))
+    runner.close()
+
+
+@pytest.mark.parametrize("name", ["llama", "t5"])
+def test_fp16_halves_the_cache_and_agrees(tmp_path, device, name):
+    load_spec = replace(spec_of(unpack(name, tmp_path)), precision="fp16")
+    runner, traits, _ = load(load_spec, None, device)
+    assert traits.generation.half == gpu.binds(device), traits.report
+    case = REFERENCES[name][1]
+    tensors = sequence(load_spec, case["prompt_tokens"], limit=3)
+    found = in_company(runner.generator, [tensors], Sampling(), np.random.default_rng(0))
+    assert found == [case["tokens"][:3]]
+    runner.close()
+
+
+def test_a_decoder_that_cannot_be_stepped_serves_its_tensors_unless_the_task_is_stated(tmp_path):
+    folder = unpack("gpt2", tmp_path)
+    model = onnx.load(folder / "model.onnx")
+    # No cache can give attention over the queries in place of the keys.
+    next(n for n in model.graph.node if n.op_type == "Softmax").attribute[0].i = 1
+    onnx.save(model, folder / "model.onnx")
+    _, traits, _ = load(spec_of(folder), None, Device("cpu", 1))
+    assert traits.generation is None and "differ from the export's" in traits.report[-1].reason
+    with pytest.raises(LoadError, match="differ from the export's"):
+        load(spec_of(folder, "task: generation\n"), None, Device("cpu", 1))
+
+
+@pytest.mark.parametrize(("temperature", "top_p"), [(1.0, 1.0), (0.5, 0.8), (2.0, 0.3), (1.0, 0.0)])
+def test_tokens_are_drawn_with_their_exact_probabilities(temperature, top_p):
+    vocabulary, draws = Vocabulary(23), 4000
+    logits = np.random.default_rng(0).normal(size=23).astype(np.float32)
+    shares = np.exp(logits / temperature) / np.exp(logits / temperature).sum()
+    shares *= np.array([shares[shares > own].sum() <= top_p for own in shares])
+    session = onnxruntime.InferenceSession(choice_graph(vocabulary, races=23))
+    rng = np.random.default_rng(1)
+    feed = {
+        "logits": np.tile(logits, (draws, 1, 1)),
+        choice.RULES: np.float32([Rule(temperature, top_p)] * draws),
+        choice.NOISE: 1 / rng.standard_exponential((draws, 23, 2, vocabulary.side), "f"),
+    }
+    tokens, _, _, floors = session.run(None, feed)[0].T
+    counts, expected = np.bincount(tokens.astype(int), minlength=23), draws * shares / shares.sum()
+    assert not floors.any() and (np.abs(counts - expected) <= 4 * np.sqrt(expected)).all()

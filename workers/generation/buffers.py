@@ -1,0 +1,134 @@
+"""A decoder's fixed memory: a row of cache for each sequence, and a step's inputs and outputs."""
+
+import ctypes
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from workers.generation.attention import SOURCE_LENGTHS, STARTS, updated
+from workers.generation.choice import CHOICES, NOISE, RULES, Choice, Rule
+from workers.generation.export import LOGITS, TOKENS
+from workers.generation.memory import Memory
+from workers.generation.step_graph import Cache, Layout
+from workers.ipc.arena import aligned
+from workers.ipc.tensors import Array, Shape
+
+# The most tokens of a prompt that one run feeds.
+CHUNK = 128
+
+
+class _Tensor(NamedTuple):
+    address: int
+    dtype: np.dtype[Any]
+    # Of one row.
+    shape: Shape
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+def row_bytes(layout: Layout) -> int:
+    cached = sum(math.prod(cache.shape) for cache in layout.caches)
+    return cached * (2 if layout.half else 4) + 4 * layout.vocabulary
+
+
+class Buffers:
+    """`host` mirrors the small tensors, which go to and from the device by name."""
+
+    def __init__(self, memory: Memory, layout: Layout, rows: int, noise: Shape) -> None:
+        self._memory, self._caches = memory, layout.caches
+        self._addresses: list[int] = []
+        self._locked = 0
+        self._tensors: dict[str, _Tensor] = {}
+        self.host: dict[str, Array] = {}
+        try:
+            self._allocate(layout, rows, noise)
+        except BaseException:
+            self.close()
+            raise
+
+    def _allocate(self, layout: Layout, rows: int, noise: Shape) -> None:
+        element = np.dtype(np.float16 if layout.half else np.float32)
+        large = {cache.name: _Tensor(0, element, cache.shape) for cache in layout.caches}
+        large[LOGITS] = _Tensor(0, np.dtype(np.float32), (1, layout.vocabulary))
+        for name, tensor in large.items():
+            self._addresses.append(self._memory.allocate(rows * tensor.row_bytes))
+            self._tensors[name] = tensor._replace(address=self._addresses[-1])
+        small: dict[str, Array] = {
+            TOKENS: np.empty(max(rows, CHUNK), np.int64),
+            STARTS: np.empty(rows, np.int64),
+            SOURCE_LENGTHS: np.empty(rows, np.int64),
+            RULES: np.empty((rows, len(Rule._fields)), np.float32),
+            NOISE: np.empty((rows, *noise), np.float32),
+            CHOICES: np.empty((rows, len(Choice._fields)), np.float32),
+        }
+        size, start = sum(aligned(array.nbytes) for array in small.values()), 0
+        self._addresses.append(self._memory.allocate(size))
+        self._locked = self._memory.allocate_locked(size)
+        mirror = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(self._locked))
+        mirror.fill(0)
+        for name, like in small.items():
+            self.host[name] = np.ndarray(like.shape, like.dtype, mirror, start)
+            self._tensors[name] = _Tensor(self._addresses[-1] + start, like.dtype, like.shape[1:])
+            start += aligned(like.nbytes)
+        self._inputs_bytes = self._tensors[NOISE].address - self._addresses[-1]
+
+    def bind(self, session: Any, rows: int, first_row: int = 0, tokens: int = 1) -> Any:
+        """Whatever the session takes and gives of these buffers. Only caches have a first row."""
+        binding, device = session.io_binding(), self._memory.device_type
+        names = {updated(cache.name): cache.name for cache in self._caches}
+        sides = (
+            (binding.bind_input, session.get_inputs()),
+            (binding.bind_output, session.get_outputs()),
+        )
+        cached = set(names.values())
+        for bind, ports in sides:
+            for port in ports:
+                name = names.get(port.name, port.name)
+                if tensor := self._tensors.get(name):
+                    address = tensor.address + first_row * tensor.row_bytes * (name in cached)
+                    shape = (rows, tokens) if name == TOKENS else (rows, *tensor.shape)
+                    bind(port.name, device, 0, tensor.dtype, shape, address)
+        return binding
+
+    def upload(self, noisy_rows: int = 0) -> None:
+        size = self._inputs_bytes + noisy_rows * self._tensors[NOISE].row_bytes
+        self._memory.copy(self._addresses[-1], self._locked, size, self._memory.compute)
+
+    def download(self, name: str, target: Array) -> Array:
+        """Waits for all that was launched."""
+        memory = self._memory
+        memory.copy(target.ctypes.data, self._tensors[name].address, target.nbytes, memory.compute)
+        memory.wait_for(memory.compute)
+        return target
+
+    def clear_row(self, row: int) -> None:
+        for cache in self._caches:
+            if cache.read_whole and not cache.cross:
+                self._memory.clear(*self._row(cache, row), self._memory.compute)
+
+    def move_row(self, source: int, target: int, length: int) -> None:
+        memory = self._memory
+        for cache in self._caches:
+            (start, size), (end, _) = self._row(cache, source), self._row(cache, target)
+            heads, capacity, _ = cache.shape
+            if cache.read_whole:
+                memory.copy(end, start, size, memory.compute)
+            elif length:
+                pitch = size // heads
+                width = pitch // capacity * length
+                memory.copy_lines(end, pitch, start, pitch, width, heads, memory.compute)
+
+    def close(self) -> None:
+        self.host.clear()
+        while self._addresses:
+            self._memory.free(self._addresses.pop())
+        if self._locked:
+            self._memory.free_locked(self._locked)
+            self._locked = 0
+
+    def _row(self, cache: Cache, row: int) -> tuple[int, int]:
+        tensor = self._tensors[cache.name]
+        return tensor.address + row * tensor.row_bytes, tensor.row_bytes

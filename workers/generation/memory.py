@@ -1,0 +1,100 @@
+"""The memory of a generation runner: a GPU's, or the same few calls on a CPU's own."""
+
+import ctypes
+import mmap
+from typing import Any, Protocol
+
+import numpy as np
+import psutil
+
+
+class Memory(Protocol):
+    """The part of `DeviceApi` that generation uses."""
+
+    device_type: str
+    compute: int
+
+    def provider_options(self, graphs: bool) -> dict[str, str]: ...
+
+    def memory(self) -> tuple[int, int]: ...
+
+    def allocate(self, size: int) -> int: ...
+
+    def free(self, address: int) -> None: ...
+
+    def allocate_locked(self, size: int) -> int: ...
+
+    def free_locked(self, address: int) -> None: ...
+
+    def copy(self, target: int, source: int, size: int, stream: int) -> None: ...
+
+    def copy_lines(
+        self,
+        target: int,
+        target_pitch: int,
+        source: int,
+        source_pitch: int,
+        width: int,
+        lines: int,
+        stream: int,
+    ) -> None: ...
+
+    def clear(self, address: int, size: int, stream: int) -> None: ...
+
+    def launch(self, session: Any, binding: Any, options: Any) -> None: ...
+
+    def wait_for(self, stream: int) -> None: ...
+
+
+class CpuMemory:
+    """Everything happens at once, and a page costs memory only once it is written."""
+
+    device_type = "cpu"
+    compute = 0
+
+    def __init__(self) -> None:
+        self._mappings: dict[int, mmap.mmap] = {}
+
+    def provider_options(self, graphs: bool) -> dict[str, str]:
+        return {}
+
+    def memory(self) -> tuple[int, int]:
+        memory = psutil.virtual_memory()
+        return memory.available, memory.total
+
+    def allocate(self, size: int) -> int:
+        mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+        address: int = np.frombuffer(mapping, np.uint8).ctypes.data
+        self._mappings[address] = mapping
+        return address
+
+    def free(self, address: int) -> None:
+        self._mappings.pop(address).close()
+
+    allocate_locked = allocate
+    free_locked = free
+
+    def copy(self, target: int, source: int, size: int, stream: int) -> None:
+        ctypes.memmove(target, source, size)
+
+    def copy_lines(
+        self,
+        target: int,
+        target_pitch: int,
+        source: int,
+        source_pitch: int,
+        width: int,
+        lines: int,
+        stream: int,
+    ) -> None:
+        for line in range(lines):
+            ctypes.memmove(target + line * target_pitch, source + line * source_pitch, width)
+
+    def clear(self, address: int, size: int, stream: int) -> None:
+        ctypes.memset(address, 0, size)
+
+    def launch(self, session: Any, binding: Any, options: Any) -> None:
+        session.run_with_iobinding(binding, options)
+
+    def wait_for(self, stream: int) -> None:
+        pass
