@@ -23,7 +23,7 @@ bucket:
 # Holds downloads and derived models. By default an emptyDir, which each new pod fills again.
 cacheVolume: {}
 
-# The Secret that holds the bearer token. Without one, the routes are open.
+# The Secret that holds the bearer tokens, one on each line. Without one, the routes are open.
 apiKey:
   secret: ""
   key: api-key
@@ -31,6 +31,14 @@ apiKey:
 hubToken:
   secret: ""
   key: token
+
+tls:
+  # A kubernetes.io/tls Secret. With one, HTTP and gRPC speak TLS alone, and follow its renewals.
+  secret: ""
+  # The Secret that holds the authorities of which clients need a certificate.
+  clientCa:
+    secret: ""
+    key: ca.crt
 
 # The server counts its cores from the CPU limit. Requests default to the limits.
 resources:
@@ -96,6 +104,16 @@ service:
   type: ClusterIP
   port: 80
   annotations: {}
+
+grpc:
+  enabled: false
+  # On the Service.
+  port: 8001
+  # A second Ingress, of the class below, since controllers take the protocol from an annotation.
+  ingress:
+    host: ""
+    tlsSecret: ""
+    annotations: {}
 
 ingress:
   enabled: false

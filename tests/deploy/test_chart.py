@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 import yaml
 
-from tests import graphs
+from tests import graphs, rpc
+from tests.certificates import Authority
 from tests.deploy.chart import CHART, VARIANTS, arguments_of, helm, only, pod_of, render
 from tests.deploy.programs import ROOT
-from tests.serving import free_port, ortserve, serving
+from tests.serving import free_port, ortserve, serving, wait_until
 
 
 @pytest.mark.parametrize("name", VARIANTS)
@@ -56,6 +57,9 @@ def test_the_chart_names_this_version():
         ({"autoscaling": {"kind": "hpa", "minReplicas": 11}}, "above autoscaling.maxReplicas"),
         ({"autoscaling": {"targetLoad": 70}}, "targetLoad"),
         ({"ingress": {"enabled": True}}, "needs ingress.host"),
+        ({"tls": {"clientCa": {"secret": "clients"}}}, "needs tls.secret"),
+        ({"grpc": {"ingress": {"host": "example.com"}}}, "needs grpc.enabled"),
+        ({"grpc": {"enabled": True, "port": 80}}, "must differ"),
         ({"bulk": {"enabled": True}}, "needs bulk.volume"),
         (VARIANTS["bulk"] | {"models": ["a", "b"]}, "bulk.model must say"),
     ],
@@ -139,6 +143,52 @@ def test_the_server_runs_with_the_pods_arguments_and_its_probes_need_no_key(tmp_
         assert "ortserve_load" in httpx.get(f"http://127.0.0.1:{metrics}", trust_env=False).text
         server.http.headers["Authorization"] = "Bearer sesame"
         assert server.infer("double", x=np.ones((1, 4), np.float32))["y"].tolist() == [[2] * 4]
+
+
+def test_grpc_is_reached_by_the_service_its_own_ingress_and_the_clients_policy():
+    documents = render(VARIANTS["triton"])
+    public, _, pods = (d["spec"] for d in documents if d["kind"] == "Service")
+    assert [(port["targetPort"], port["port"]) for port in public["ports"]] == [
+        ("http", 80),
+        ("grpc", 8001),
+    ]
+    assert (pods["clusterIP"], pods["ports"][0]["targetPort"]) == ("None", "grpc")
+    [rule] = only(documents, "Ingress")["spec"]["rules"]
+    assert rule["http"]["paths"][0]["backend"]["service"]["port"] == {"name": "grpc"}
+    clients, _ = only(documents, "NetworkPolicy")["spec"]["ingress"]
+    assert clients["ports"] == [{"port": "http"}, {"port": "grpc"}]
+
+
+def test_values_without_grpc_and_tls_still_render_and_probes_follow_the_scheme():
+    assert render({"grpc": None, "tls": None}) == render({})
+    [container] = pod_of(render({"tls": {"secret": "own"}}))["containers"]
+    assert container["livenessProbe"]["httpGet"]["scheme"] == "HTTPS"
+
+
+def test_the_pods_secrets_secure_both_ports_and_its_probes_need_no_certificate(tmp_path):
+    model, authority = graphs.save(graphs.scale(2), tmp_path / "double.onnx"), Authority(tmp_path)
+    pod = pod_of(render(VARIANTS["triton"] | {"models": [str(model)]}))
+    [container], [volume] = pod["containers"], [v for v in pod["volumes"] if v["name"] == "tls"]
+    secrets = {
+        "own": {"tls.crt": authority.cert, "tls.key": authority.key},
+        "clients": {"ca.crt": authority.ca},
+    }
+    for secret in (source["secret"] for source in volume["projected"]["sources"]):
+        for item in secret["items"]:
+            (tmp_path / item["path"]).symlink_to(secrets[secret["name"]][item["key"]])
+    arguments = [each.replace("=/tls/", f"={tmp_path}/") for each in arguments_of(container)[1:]]
+    assert "--grpc-port=8001" in arguments
+    here = ["--host=127.0.0.1", f"--metrics-port={(metrics := free_port())}"]
+    with serving(*arguments, *here, wait=False, grpc=True) as server:
+        wait_until(lambda: "ready at https" in server.log() or server.process.poll())
+        for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
+            asked = container[probe]["httpGet"]
+            assert asked["port"] == "metrics"
+            assert server.http.get(f"http://127.0.0.1:{metrics}{asked['path']}").is_success
+        message = rpc.request("double", x=np.ones((1, 4), np.float32))
+        for certificate, code in ((True, "OK"), (False, "UNAVAILABLE")):
+            with authority.channel(server.grpc_address, certificate) as channel:
+                assert rpc.status_of(channel, "ModelInfer", message)[0] == code
 
 
 def test_the_jobs_arguments_give_every_rows_answer(tmp_path):

@@ -44,6 +44,12 @@ exposed:
   podLabels: {team: search}
   podAnnotations: {example.com/owner: search}
   server: {args: [--triton-metrics], deadlineMs: 2000000, memory: 1.5Gi}
+triton:
+  grpc:
+    enabled: true
+    ingress: {host: grpc.example.com, tlsSecret: edge, annotations: {example.com/protocol: GRPCS}}
+  tls: {secret: own, clientCa: {secret: clients}}
+  networkPolicy: {enabled: true}
 hpa:
   autoscaling: {kind: hpa, minReplicas: 2, maxReplicas: 5, scaleDownSeconds: 0}
 operators:

@@ -12,6 +12,16 @@
 {{- fail (printf "server.modelMemory (%s) for each worker and server.memory must together be below resources.limits.memory (%s)" $server.modelMemory .Values.resources.limits.memory) }}
 {{- end }}
 {{- end }}
+{{- /* In brackets, as an upgrade with --reuse-values may lack them. */}}
+{{- $grpc := (.Values.grpc).enabled }}
+{{- $tls := (.Values.tls).secret }}
+{{- $clientCa := ((.Values.tls).clientCa).secret }}
+{{- if and $clientCa (not $tls) }}
+{{- fail "tls.clientCa.secret needs tls.secret" }}
+{{- end }}
+{{- /* The kubelet has no client certificate. */}}
+{{- $probed := "port: http" }}
+{{- if $clientCa }}{{ $probed = "port: metrics" }}{{ else if $tls }}{{ $probed = "port: http, scheme: HTTPS" }}{{ end }}
 {{- $drain := max $server.drainSeconds (divf $server.deadlineMs 1000 | ceil) }}
 apiVersion: apps/v1
 kind: Deployment
@@ -51,6 +61,16 @@ spec:
             - --host=0.0.0.0
             - --port=8000
             - --metrics-port=9090
+            {{- if $grpc }}
+            - --grpc-port=8001
+            {{- end }}
+            {{- if $tls }}
+            - --tls-cert=/tls/tls.crt
+            - --tls-key=/tls/tls.key
+            {{- end }}
+            {{- if $clientCa }}
+            - --tls-client-ca=/tls/client-ca.crt
+            {{- end }}
             - --deadline-ms={{ toJson $server.deadlineMs }}
             - --memory={{ div $memory 1048576 }}MiB
             - --log-format={{ $server.logFormat }}
@@ -72,20 +92,23 @@ spec:
           ports:
             - {name: http, containerPort: 8000}
             - {name: metrics, containerPort: 9090}
+            {{- if $grpc }}
+            - {name: grpc, containerPort: 8001}
+            {{- end }}
           startupProbe:
-            httpGet: {path: /v2/health/ready, port: http}
+            httpGet: {path: /v2/health/ready, {{ $probed }}}
             periodSeconds: 2
             timeoutSeconds: 2
             failureThreshold: {{ div (add $server.startupSeconds 1) 2 }}
           # Overload leaves a pod ready: taking it out would only overload the others.
           readinessProbe:
-            httpGet: {path: /v2/health/ready, port: http}
+            httpGet: {path: /v2/health/ready, {{ $probed }}}
             periodSeconds: 3
             timeoutSeconds: 3
             failureThreshold: 2
           # The server replaces its own workers, so this is the last resort.
           livenessProbe:
-            httpGet: {path: /v2/health/live, port: http}
+            httpGet: {path: /v2/health/live, {{ $probed }}}
             periodSeconds: 10
             timeoutSeconds: 5
             failureThreshold: 6
@@ -94,7 +117,24 @@ spec:
               exec:
                 command: [sleep, {{ int $server.preStopSeconds | quote }}]
           volumeMounts: {{- include "ortserve.mounts" . | nindent 12 }}
+            {{- if $tls }}
+            # Whole, since the kubelet never renews a file that is mounted by subPath.
+            - {name: tls, mountPath: /tls, readOnly: true}
+            {{- end }}
       volumes: {{- include "ortserve.volumes" . | nindent 8 }}
+        {{- if $tls }}
+        - name: tls
+          projected:
+            sources:
+              - secret:
+                  name: {{ quote $tls }}
+                  items: [{key: tls.crt, path: tls.crt}, {key: tls.key, path: tls.key}]
+              {{- if $clientCa }}
+              - secret:
+                  name: {{ quote $clientCa }}
+                  items: [{key: {{ quote .Values.tls.clientCa.key }}, path: client-ca.crt}]
+              {{- end }}
+        {{- end }}
 {{- if .Values.disruptionBudget.enabled }}
 ---
 apiVersion: policy/v1
