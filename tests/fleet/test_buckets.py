@@ -14,9 +14,14 @@ from tests.graphs import scale
 from tests.models.layouts import entries, save_with_external_weights
 from tests.models.test_reloading import factor, is_served, load, under_load
 from tests.serving import free_port, serving, wait_until
+from tests.triton.cases import HERE
 
 KEY, SECRET = "tests", "not-a-secret"
 PIPELINE = b"async def predict(models, x: int) -> int:\n    return x + 1\n"
+ENSEMBLE = b"""platform: "ensemble"
+input { name: "X" data_type: TYPE_FP64 dims: -1 } output { name: "Y" data_type: TYPE_FP64 dims: -1 }
+ensemble_scheduling { step { model_name: "halve" model_version: -1
+  input_map { key: "X" value: "X" } output_map { key: "Y" value: "Y" } } }"""
 
 
 class Bucket:
@@ -141,6 +146,19 @@ def test_code_from_a_bucket_runs_only_if_that_is_allowed(bucket):
         entries("s3://models/code")
     (found,) = Catalogue(["s3://models/code"], allow_bucket_code=True).read("code")
     assert found.task == "pipeline"
+
+
+def test_nor_does_a_model_py_run_to_complete_its_config_or_as_a_step(bucket, tmp_path):
+    folder, mark = HERE / "repositories" / "completed" / "halve", tmp_path / "imported"
+    code = (folder / "1" / "model.py").read_text() + f"\nopen({str(mark)!r}, 'w')\n"
+    bucket.put("triton/halve/1/model.py", code.encode())
+    bucket.put("triton/steps/config.pbtxt", ENSEMBLE)
+    for name in ("halve", "steps"):
+        with pytest.raises(UserError, match=r"halve is Python code .* --allow-bucket-code"):
+            Catalogue(["s3://models/triton"]).read(name)
+    assert not mark.exists()
+    (found,) = Catalogue(["s3://models/triton"], allow_bucket_code=True).read("steps")
+    assert (found.task, mark.exists()) == ("ensemble", True)
 
 
 @pytest.mark.parametrize(

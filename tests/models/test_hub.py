@@ -38,6 +38,7 @@ def test_only_what_the_task_needs_is_fetched_and_never_python(hub):
         "1_Pooling/config.json": {"pooling_mode_cls_token": True},
     }
     others = ["onnx/model_int8.onnx", "model.safetensors", "pipeline.py", "model.yaml"]
+    others += ["1/model.py", "config.pbtxt"]
     write(hub.folder, needed | dict.fromkeys(others, "unwanted"))
     found = entry("hf://team/net")
     assert fetched(found) == set(needed)
@@ -45,6 +46,7 @@ def test_only_what_the_task_needs_is_fetched_and_never_python(hub):
     assert found.load_spec.reductions[0].kind == "first_token"
     # Another program may fetch the rest into the same cache.
     write(Path(found.folder), {"pipeline.py": "", "model.yaml": "task: pipeline"})
+    write(Path(found.folder), {"1/model.py": "", "config.pbtxt": 'backend: "python"'})
     assert entry("hf://team/net") == found
 
 
