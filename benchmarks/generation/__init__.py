@@ -1,0 +1,1 @@
+"""Language models and Whisper, beside optimum, llama.cpp and faster-whisper."""
