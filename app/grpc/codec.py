@@ -8,11 +8,12 @@ from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2 as pb
 
 from app.errors import Invalid
-from app.inference.call import Parameters
+from app.inference.call import Call, Parameters
 from app.inference.model import Model
 from app.models.entry import Port
 from app.protocol.binary import read_numbers, read_strings
 from app.protocol.envelope import Input, Output, OutputParameters
+from app.protocol.footprint import COUNTED_BYTES, hold_strings
 from app.protocol.infer import NO_SHARED_MEMORY, Wanted, check_form, shown_output, wanted_outputs
 from app.protocol.ports import check_complete
 from app.protocol.wording import clip, quoted, shown
@@ -74,7 +75,7 @@ def read_wanted(request: Any, model: Model) -> Wanted:
     return wanted_outputs(outputs, True, model.signature)
 
 
-async def read_inputs(request: Any, model: Model) -> Tensors:
+async def read_inputs(call: Call, request: Any, model: Model) -> Tensors:
     tensors, blobs = request.inputs, request.raw_input_contents
     raw = len(blobs)
     if raw and raw != len(tensors):
@@ -89,11 +90,11 @@ async def read_inputs(request: Any, model: Model) -> Tensors:
         if "shared_memory_region" in tensor.parameters:
             raise Invalid(f"input {quoted(name)} {NO_SHARED_MEMORY}")
         if not raw:
-            values = await _read_typed(tensor.contents, port)
+            values = await _read_typed(call, tensor.contents, port, count)
         elif tensor.HasField("contents") and tensor.contents.ListFields():
             raise Invalid(f"input {quoted(name)} has contents, and so has raw_input_contents")
         elif datatype == "BYTES":
-            values = await read_strings(memoryview(blobs[index]), port)
+            values = await read_strings(call, memoryview(blobs[index]), port, count)
         else:
             values = read_numbers(blobs[index], port, count)
         if len(values) != count:
@@ -107,7 +108,7 @@ async def read_inputs(request: Any, model: Model) -> Tensors:
     return inputs
 
 
-async def _read_typed(contents: Any, port: Port) -> Array:
+async def _read_typed(call: Call, contents: Any, port: Port, count: int) -> Array:
     field, carrier = _CONTENTS.get(port.datatype, ("raw_input_contents", ""))
     for given, _ in contents.ListFields():
         if given.name != field:
@@ -119,8 +120,11 @@ async def _read_typed(contents: Any, port: Port) -> Array:
     if not carrier:
         return np.empty(0, dtype)
     if port.datatype == "BYTES":
+        hold_strings(call, contents.ByteSize(), len(contents.bytes_contents))
         packed = pack_strings(np.array(contents.bytes_contents[:], object))
-        return await read_strings(memoryview(packed), port)
+        return await read_strings(call, memoryview(packed), port, count)
+    if (size := len(getattr(contents, field)) * 8) > COUNTED_BYTES:
+        call.hold(size)
     carried = np.array(getattr(contents, field), carrier)
     values = carried.astype(dtype, copy=False)
     if values is not carried and (unfit := carried[values != carried]).size:

@@ -133,7 +133,7 @@ async def _infer(
         call.priority = codec.whole_number(given, "priority") or call.priority
     call.refuse_if_hopeless(model)
     wanted = codec.read_wanted(request, model)
-    inputs = await codec.read_inputs(request, model)
+    inputs = await codec.read_inputs(call, request, model)
     rows = prepare_inputs(inputs, model)
     reply: Pieces = []
     if part and model.task.decoupled:

@@ -14,6 +14,7 @@ import httptools
 
 from app.errors import HeadTooLarge, Invalid, RequestError, TimedOut
 from app.http.front import Cancellable, Front
+from app.http.pace import STALL_SECONDS, ReadingPace, least_progress, undelivered
 from app.http.replies import body_part, opening, streaming_end, streaming_head
 from app.http.requests import Head, HttpRequest, read_head
 from app.http.routes import route
@@ -21,10 +22,11 @@ from app.protocol.exchange import Reply
 from app.settings import size_text
 
 HEAD_BYTES = 64 * 1024
+_HEAD_TOO_LARGE = f"the request's head is over {size_text(HEAD_BYTES)}"
 # Bodies from this size go to the arena.
 LARGE_BYTES = 32 * 1024
-# In each such period a transfer must move a sixtieth of its size, or a kilobyte if that is more.
-STALL_SECONDS = 10.0
+# At a shutdown, a client has this long to send its first request, or to read why it was refused.
+PARTING_SECONDS = 1.0
 # Longer than load balancers keep a connection, so that they close it first.
 IDLE_SECONDS = 620.0
 
@@ -51,6 +53,7 @@ class Connection(asyncio.BufferedProtocol):
         self._pieces: list[bytes] = []
         self._unfilled: memoryview | None = None
         self._length = 0
+        self._head_bytes = 0
         self._unparsed = 0
         self._counted = 0
         # After an error that leaves the stream unreadable, input is thrown away.
@@ -61,8 +64,9 @@ class Connection(asyncio.BufferedProtocol):
         self._work: Cancellable | None = None
         self._unsent = 0
         self._drained: asyncio.Future[None] | None = None
-        # When the present period began, and the bytes that were then read or unsent.
-        self._since = monotonic()
+        self._pace: ReadingPace | None = None
+        # When the present period began, and the bytes that had then been read.
+        self._since = self._opened = monotonic()
         self._mark = 0
         self._received = 0
 
@@ -88,6 +92,11 @@ class Connection(asyncio.BufferedProtocol):
         unsent = self._transport.get_write_buffer_size()
         return bool(self._work or self._request or self._waiting or unsent)
 
+    def would_be_reset(self, now: float) -> bool:
+        """Closing a socket to which the client then writes resets it."""
+        unused = self._since == self._opened
+        return (unused or self._deaf) and now - self._since < PARTING_SECONDS
+
     # Reading.
 
     def get_buffer(self, sizehint: int) -> memoryview:
@@ -105,7 +114,7 @@ class Connection(asyncio.BufferedProtocol):
             self._unparsed += nbytes
             self._parse(_scratch[:nbytes])
             if self._unparsed > HEAD_BYTES:
-                self._fail(HeadTooLarge(f"the request's head is over {size_text(HEAD_BYTES)}"))
+                self._fail(HeadTooLarge(_HEAD_TOO_LARGE))
             return
         self._unfilled = self._unfilled[nbytes:]
         if not self._unfilled:
@@ -150,7 +159,7 @@ class Connection(asyncio.BufferedProtocol):
                 return
             lines = b"".join(b"%s: %s\r\n" % header for header in headers.items())
             head = b"%s %s HTTP/1.1\r\n%s\r\n" % (method, self._target, lines)
-            self._head, self._target, self._headers = b"", b"", {}
+            self._head, self._target, self._headers, self._head_bytes = b"", b"", {}, 0
             self._parser = httptools.HttpRequestParser(self)
             self._parse(head + bytes(data[upgrade.args[0] :]))
         except httptools.HttpParserCallbackError as error:
@@ -166,9 +175,13 @@ class Connection(asyncio.BufferedProtocol):
     def on_header(self, name: bytes, value: bytes) -> None:
         if self._request is None:
             self._headers[name.lower()] = value
+            self._head_bytes += len(name) + len(value) + len(b": \r\n")
 
     def on_headers_complete(self) -> None:
         parser, headers, front = self._parser, self._headers, self._front
+        # `_unparsed` stops only a head that is still incomplete after a read.
+        if len(self._target) + self._head_bytes > HEAD_BYTES:
+            raise HeadTooLarge(_HEAD_TOO_LARGE)
         if parser.should_upgrade():
             return
         self._unparsed = 0
@@ -228,7 +241,7 @@ class Connection(asyncio.BufferedProtocol):
             self._front.inference.slots.outside -= self._counted
         self._target, self._headers, self._pieces = b"", {}, []
         self._request = self._unfilled = None
-        self._unparsed = self._counted = self._length = 0
+        self._unparsed = self._counted = self._length = self._head_bytes = 0
 
     def _stop_reading(self) -> None:
         self._deaf = True
@@ -300,7 +313,9 @@ class Connection(asyncio.BufferedProtocol):
             transport.write(b"".join((lines, *chunks)))
         else:
             transport.writelines((lines, *chunks))
-        self._since = monotonic()
+        self._since, self._pace = monotonic(), None
+        if self._unsent:
+            self._pace = ReadingPace(undelivered(transport))
         if not keep_alive:
             self._close()
         elif self._waiting:
@@ -318,7 +333,7 @@ class Connection(asyncio.BufferedProtocol):
             self._transport.write_eof()
 
     def pause_writing(self) -> None:
-        self._mark = self._unsent = self._transport.get_write_buffer_size()
+        self._unsent = self._transport.get_write_buffer_size()
         self._front.inference.slots.outside += self._unsent
 
     def resume_writing(self) -> None:
@@ -334,19 +349,17 @@ class Connection(asyncio.BufferedProtocol):
     def check(self, now: float) -> None:
         if self._work or now - self._since < STALL_SECONDS:
             return
-        if unsent := self._transport.get_write_buffer_size():
-            if not self._unsent or self._mark - unsent < _least_progress(self._unsent):
+        if left := undelivered(self._transport):
+            if self._pace is None:
+                self._pace = ReadingPace(left)
+            elif not self._pace.is_kept(left):
                 self._transport.abort()
-            self._since, self._mark = now, unsent
+            self._since = now
         elif self._deaf:
             self._transport.close()
         elif self._target or self._unparsed:
-            if self._received - self._mark < _least_progress(self._length or self._counted):
+            if self._received - self._mark < least_progress(self._length or self._counted):
                 self._fail(TimedOut(f"the request stalled for {STALL_SECONDS:.0f} s"))
             self._since, self._mark = now, self._received
         elif now - self._since > IDLE_SECONDS:
             self._transport.close()
-
-
-def _least_progress(size: int) -> int:
-    return max(1024, size // 60)

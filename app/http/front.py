@@ -24,6 +24,9 @@ from app.inference.client import Inference
 from app.inference.gate import Gate
 from app.inference.tracing import Tracing, start_tracing
 from app.protocol.exchange import Handler, Reply, Request
+from app.protocol.footprint import COUNTED_BYTES, hold_objects
+from app.protocol.infer import infer
+from app.protocol.rows import predict
 from app.settings import MIB, Settings, size_text
 from workers.ipc.arena import ALIGNMENT
 from workers.ipc.logs import log
@@ -32,6 +35,8 @@ from workers.ipc.logs import log
 CONTROL_BODY_BYTES = MIB
 _REQUEST_ID = re.compile(rb"[!-~]{1,128}")
 _DEADLINE_ADVICE = "; X-Deadline-Ms sets another"
+# Their JSON becomes tensors, which take far less memory than Python's objects.
+_COUNT_THEIR_OWN = (infer, predict)
 
 # Takes a request and its reply, or None where it was cancelled.
 Send: TypeAlias = Callable[[HttpRequest, Reply | None], None]
@@ -109,7 +114,7 @@ class Front:
         deadline, size = now + (default or head.timeout), len(http.body)
         call = Call(inference, now, deadline, _DEADLINE_ADVICE, size, head.priority, default)
         request = Request(route.model, route.version, head.headers, http.body, call, http)
-        if head.unusual or http.error or inference.refusing:
+        if head.unusual or http.error or inference.refusing or size > COUNTED_BYTES:
             work = self._with_codings(handler, http, request)
         elif inference.loads_on_demand:
             work = call.when_loaded(partial(handler, request))
@@ -128,6 +133,8 @@ class Front:
         if self.inference.refusing:
             raise Unavailable(self.inference.problem)
         request.body, request.call.body_bytes = http.body, len(http.body)
+        if handler not in _COUNT_THEIR_OWN:
+            await hold_objects(request.call, request.body)
         reply = await request.call.when_loaded(partial(handler, request))
         if chosen := coding.chosen_coding(request.headers.get(b"accept-encoding", b"")):
             reply.chunks = await asyncio.to_thread(coding.deflate, reply.chunks, chosen)

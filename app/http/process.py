@@ -17,8 +17,9 @@ import uvloop
 from starlette.types import ASGIApp
 
 from app.certificates import Certificates
+from app.http.backlog import turn_newcomers_away
 from app.http.boot import IngressBoot
-from app.http.connection import Connection
+from app.http.connection import PARTING_SECONDS, Connection
 from app.http.control import create_app
 from app.http.front import Front
 from app.inference.client import Inference
@@ -27,6 +28,9 @@ from workers.ipc.arena import Arena
 
 if TYPE_CHECKING:
     from app.grpc.server import GrpcServer
+
+# Long enough for a handshake that has begun to end, and to be accepted.
+HANDSHAKE_SECONDS = 0.1
 
 
 class _Server(uvicorn.Server):
@@ -85,7 +89,7 @@ async def _serve(boot: IngressBoot) -> None:
         for work in (
             accept(),
             inference.pipe.closed.wait(),
-            _drain(front, connections, grpc),
+            _drain(front, listener, connections, grpc),
             _sweep(connections),
             *([certificates.follow(announce=boot.index == 0)] if certificates else []),
         )
@@ -108,10 +112,20 @@ def _grpc_server(front: Front, control: ASGIApp) -> "GrpcServer":
     return GrpcServer(front.settings, own, control)
 
 
-async def _drain(front: Front, connections: set[Connection], grpc: "GrpcServer | None") -> None:
+async def _drain(
+    front: Front, listener: socket.socket, connections: set[Connection], grpc: "GrpcServer | None"
+) -> None:
     await front.inference.draining.wait()
     draining = front.gate.drain(lambda: any(each.is_busy() for each in connections))
     await asyncio.gather(draining, *([grpc.drain()] if grpc else []))
+    turn_newcomers_away(listener)
+    await asyncio.sleep(HANDSHAKE_SECONDS)
+    # Inference is refused by now, so a client that never pauses is owed no more than this.
+    last = monotonic() + 2 * PARTING_SECONDS
+    while (now := monotonic()) < last and any(
+        each.is_busy() or each.would_be_reset(now) for each in connections
+    ):
+        await asyncio.sleep(0.01)
 
 
 async def _sweep(connections: set[Connection]) -> None:

@@ -105,6 +105,7 @@ class Call(Lifetime):
                 if label and label.name != name:
                     raise
             self.label = None
+            self._release()
             await self.inference.loaded(name)
 
     def count_under(self, name: str, version: str | None) -> None:
@@ -133,6 +134,16 @@ class Call(Lifetime):
             self.unseen = True
             wait = model.earliest_finish - self.started
             raise Refused(self._refusal_text(f"at least {wait * 1e3:.0f} ms"), wait)
+
+    def hold(self, size: int) -> None:
+        """Count memory that the handler is about to use against the ingress's share."""
+        slots = self.inference.slots
+        slots.check_size(self.body_bytes + self.held_bytes + size)
+        if self._may_refuse() and not slots.has_room(size):
+            self.unseen = True
+            raise slots.full()
+        slots.outside += size
+        self.held_bytes += size
 
     async def infer(
         self, model: Model, inputs: Tensors, wanted: tuple[str, ...] | None = None
@@ -240,16 +251,18 @@ class Call(Lifetime):
 
     async def _fill(self, staged: list[StagedInputs]) -> None:
         slots = self.inference.slots
+        needed = sum(each.size() for each in staged)
         if len(staged) > 1:
-            slots.check_size(sum(each.size() for each in staged))
+            slots.check_size(needed)
         try:
             taken = [slots.allocate(each.size()) for each in staged]
         except Full:
             if self._may_refuse():
                 self.unseen = True
                 # Where its own body is what is in the way, retrying would not help.
-                slots.check_size(self.body_bytes + sum(each.size() for each in staged))
+                slots.check_size(self.body_bytes + self.held_bytes + needed)
                 raise
+            slots.check_size(self.held_bytes + needed)
             taken = await self._wait_for_room(staged)
         for each in staged:
             if each.copied_bytes < THREAD_BYTES:

@@ -60,6 +60,8 @@ class Lifetime(Struct, eq=False):
     rows: int = 0
     # Refused without a word to the scheduler, which must still count the work as offered.
     unseen: bool = False
+    # What it holds outside the arena, until it ends: see `Call.hold`.
+    held_bytes: int = 0
     _handler: Coroutine[Any, Any, Any] | None = None
     _done: Done | None = None
     _stepping: bool = False
@@ -166,6 +168,8 @@ class Lifetime(Struct, eq=False):
     def _end(self, error: BaseException | None) -> BaseException | None:
         """Counts the call, and returns what it ended with."""
         self._task = None
+        if self.held_bytes:
+            self._release()
         if self._timer:
             self._timer.cancel()
             self._timer = None
@@ -180,6 +184,10 @@ class Lifetime(Struct, eq=False):
             outcome, error = "cancelled", self._expiry() if self._expired else error
         self.inference.end(self, error.outcome if isinstance(error, RequestError) else outcome)
         return error
+
+    def _release(self) -> None:
+        self.inference.slots.outside -= self.held_bytes
+        self.held_bytes = 0
 
     def _expiry(self) -> Expired:
         advice = "" if self._is_models_limit() else self.deadline_advice

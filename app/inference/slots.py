@@ -54,7 +54,8 @@ class Slots:
         self._next_collection = 0.0
 
     def held(self) -> int:
-        self._reclaim()
+        if self._released:
+            self._reclaim()
         return self._held + self.outside
 
     def allocate(self, size: int) -> Slot:
@@ -82,6 +83,9 @@ class Slots:
                 f"--memory leaves at most {size_text(self.largest)} for one"
             )
 
+    def has_room(self, size: int) -> bool:
+        return self.held() + size <= (self.arena.size if size < MIB else self.largest)
+
     def full(self) -> Full:
         return Full(self.arena.size)
 
@@ -92,9 +96,7 @@ class Slots:
         return offset if usable and 0 <= offset < self.arena.size else None
 
     def _take(self, size: int) -> int | None:
-        if self._released:
-            self._reclaim()
-        if self._held + self.outside + size > (self.arena.size if size < MIB else self.largest):
+        if not self.has_room(size):
             return None
         edges = self._edges
         for index in range(0, len(edges), 2):

@@ -6,16 +6,19 @@ import math
 import numpy as np
 
 from app.errors import Invalid
+from app.inference.call import Call
 from app.models.entry import Port, Signature
+from app.protocol.footprint import hold_strings
 from app.protocol.wording import listed, quoted, shown
 from workers.ipc.tensors import DTYPES, Array, Tensors, unpack_strings
 
 
-async def read_strings(packed: memoryview, port: Port) -> Array:
+async def read_strings(call: Call, packed: memoryview, port: Port, count: int) -> Array:
+    hold_strings(call, len(packed), count)
     try:
         if len(packed) < 1 << 14:
             return unpack_strings(packed, any_bytes=port.any_bytes)
-        return await asyncio.to_thread(unpack_strings, packed, any_bytes=port.any_bytes)
+        return await asyncio.to_thread(unpack_strings, packed, any_bytes=port.any_bytes, most=count)
     except ValueError as error:
         raise Invalid(f"input {quoted(port.name)}: {error}") from None
 

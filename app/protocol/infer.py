@@ -8,7 +8,7 @@ import numpy as np
 import orjson
 
 from app.errors import Invalid
-from app.inference.call import Parameters
+from app.inference.call import Call, Parameters
 from app.inference.model import Model
 from app.models.entry import Port, Signature
 from app.protocol.binary import read_numbers, read_raw, read_strings
@@ -16,6 +16,7 @@ from app.protocol.classification import classify
 from app.protocol.documents import Lifted, Misshapen, read_document, resolve
 from app.protocol.envelope import ALL_PARAMETERS, ENVELOPE, Input, Output
 from app.protocol.exchange import BINARY, Reply, Request
+from app.protocol.footprint import COUNTED_BYTES, hold_json_of, hold_tensors
 from app.protocol.ports import check_complete, count_values, from_graph, to_graph, unknown_input
 from app.protocol.reading import MISFITS, SHORT_BYTES, Packer, packer, read_long_values
 from app.protocol.wording import clip, listed, quoted, shown
@@ -52,6 +53,8 @@ async def infer(request: Request) -> Reply:
         request_id, inputs = None, read_raw(tail, signature)
         wanted = dict.fromkeys(signature.outputs, (True, 0))
     else:
+        if len(head) > COUNTED_BYTES:
+            await hold_tensors(call, head, signature)
         # No value is parsed yet, so a refusal is still cheap, and it knows the timeout.
         try:
             envelope, lifted = await read_document(head, ENVELOPE)
@@ -68,13 +71,13 @@ async def infer(request: Request) -> Reply:
             call.parameters = await _all_parameters(head) if envelope.parameters else None
         binary = bool(envelope.parameters and envelope.parameters.binary_data_output)
         request_id, wanted = envelope.id, wanted_outputs(envelope.outputs, binary, signature)
-        inputs = await _read_inputs(envelope.inputs, lifted, tail, model)
+        inputs = await _read_inputs(call, envelope.inputs, lifted, tail, model)
     rows = prepare_inputs(inputs, model)
     outputs = await model.task.infer(call, model, inputs, tuple(wanted))
     if rows:
         # Triton's statistics count these rows, also where the scheduler sees one indivisible job.
         call.rows = rows
-    return await _reply(model, request_id, outputs, wanted, call.reply_parameters)
+    return await _reply(call, model, request_id, outputs, wanted)
 
 
 async def _all_parameters(head: bytes | memoryview) -> Parameters | None:
@@ -141,7 +144,7 @@ def _form(output: Output, port: Port, binary: bool) -> tuple[bool, int]:
 
 
 async def _read_inputs(
-    tensors: list[Input], lifted: Lifted, tail: memoryview, model: Model
+    call: Call, tensors: list[Input], lifted: Lifted, tail: memoryview, model: Model
 ) -> Tensors:
     inputs: Tensors = {}
     for tensor in tensors:
@@ -161,7 +164,7 @@ async def _read_inputs(
         if size is None:
             values = await read_long_values(resolve(data, lifted), name, port.datatype, count)
         elif port.datatype == "BYTES":
-            values, tail = await read_strings(tail[:size], port), tail[size:]
+            values, tail = await read_strings(call, tail[:size], port, count), tail[size:]
         else:
             values, tail = read_numbers(tail[:size], port, count), tail[size:]
         if len(values) != count:
@@ -237,13 +240,13 @@ def _count_rows(inputs: Tensors, model: Model, most: int) -> int:
 
 
 async def _reply(
+    call: Call,
     model: Model,
     request_id: str | None,
     outputs: Tensors,
     wanted: Wanted,
-    parameters: Parameters | None,
 ) -> Reply:
-    signature = model.signature
+    signature, parameters = model.signature, call.reply_parameters
     start = b'{"id":%b,' % orjson.dumps(request_id) if request_id else b"{"
     if parameters:
         start += b'"parameters":%b,' % orjson.dumps(parameters)
@@ -261,6 +264,7 @@ async def _reply(
         elif array.size <= SLICE_VALUES:
             text += about, b'"data":', write_values(array.ravel()), b"},"
         else:
+            hold_json_of(call, {name: array})
             text += about, b'"data":', *await write_long_values(array.ravel()), b"},"
     text[-1] = b"}]}" if len(text) > 2 else bytes(text[-1]) + b"]}"
     if not blobs:

@@ -95,16 +95,16 @@ async def read_long_values(text: Text, name: str, datatype: str, most: float = m
     if datatype == "BYTES":
         # A comma may lie inside a string, so there is no cheap place to cut.
         return await asyncio.to_thread(read_values, text, name, datatype)
-    parts = []
+    # Room for as many as the text could hold. Pages that stay unwritten cost no memory.
+    values, end = np.empty(int(min(len(text) // 2, most + SLICE_BYTES)), DTYPES[datatype]), 0
     for piece in _slices(memoryview(text), name):
-        if most < 0:
+        part = read_values(piece, name, datatype)
+        if end > most or end + len(part) > len(values):
             raise Invalid(f"input {quoted(name)} has more values than its shape holds")
-        parts.append(read_values(piece, name, datatype))
-        most -= len(parts[-1])
+        values[end : end + len(part)] = part
+        end += len(part)
         await asyncio.sleep(0)
-    if len(parts) < 16:
-        return np.concatenate(parts)
-    return await asyncio.to_thread(np.concatenate, parts)
+    return values[:end]
 
 
 def _slices(text: memoryview, name: str) -> Iterator[bytes]:

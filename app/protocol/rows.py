@@ -13,6 +13,7 @@ from app.inference.model import Model
 from app.protocol.documents import Misshapen, explain, read_document
 from app.protocol.events import end_events, send_event
 from app.protocol.exchange import JSON, Reply, Request
+from app.protocol.footprint import COUNTED_BYTES, hold_json_of, hold_objects, hold_tensors
 from app.protocol.instances import Feed, check_count, read_instances
 from app.protocol.multipart import is_multipart, read_row
 from app.protocol.nesting import ALL_BUT_STRUCTURE, BLANK_BRACKETS
@@ -45,6 +46,8 @@ async def predict(request: Request) -> Reply:
     if model.task.row_schemas and (reply := await _predict_with_task(request, model)):
         return reply
     signature = model.signature
+    if len(request.body) > COUNTED_BYTES:
+        await hold_tensors(call, request.body, signature, copies=1)
     try:
         body, lifted = await read_document(request.body, _BODY)
     except Misshapen as error:
@@ -74,6 +77,8 @@ async def predict(request: Request) -> Reply:
         return Reply([b'{"predictions":[]}'])
     if signature.max_rows:
         call.rows = sum(len(feed.rows) for feed in feeds)
+    for outputs in results:
+        hold_json_of(call, outputs)
     return Reply([b'{"predictions":', *await write_predictions(feeds, results, signature), b"}"])
 
 
@@ -112,6 +117,7 @@ async def _predict_with_task(request: Request, model: Model) -> Reply | None:
     if model.entry.load_spec and _are_tensors(body.instances, model):
         return None
     await check_count(body.instances)
+    await hold_objects(request.call, body.instances)
     try:
         if len(body.instances) <= SLICE_BYTES:
             rows = read_plain(body.instances)

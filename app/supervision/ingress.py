@@ -5,6 +5,7 @@ import contextlib
 import os
 import socket
 from collections.abc import Awaitable, Callable
+from math import inf
 from time import monotonic
 
 from app.http.boot import IngressBoot
@@ -17,6 +18,10 @@ from workers.ipc import messages
 from workers.ipc.arena import create_memory
 from workers.ipc.logs import log
 from workers.ipc.pipe import Pipe
+
+# An ingress that has said nothing for this long is asked to, and gets at least that long to answer.
+QUIET_SECONDS = 1.0
+LEAST_PATIENCE = 10.0
 
 
 class Ingress:
@@ -36,9 +41,12 @@ class Ingress:
         self._dispatcher = dispatcher
         self._consult = consult
         self._switched: dict[int, asyncio.Future[messages.Switched]] = {}
+        # When it last spoke, and when it was asked a question that it has not answered.
+        self._heard = self._asked = inf
 
     def attach(self, pipe: Pipe[messages.FromIngress]) -> None:
         self.client = Client(pipe)
+        self._heard = self._asked = inf
 
     def send(self, message: messages.ToIngress) -> None:
         if self.client:
@@ -80,6 +88,27 @@ class Ingress:
     def is_alive(self) -> bool:
         return self.client is not None and not self.client.pipe.closed.is_set()
 
+    def excuse(self, now: float) -> None:
+        """The time until now does not count against it."""
+        self._asked = max(self._asked, now)
+
+    def check(self, now: float, deadline: float) -> None:
+        """Kill a process whose loop has stood for so long that its requests have expired."""
+        if not self.child or not self.is_alive():
+            return
+        if now - self._asked > max(LEAST_PATIENCE, deadline):
+            log.error(
+                "ingress %d has hung for %.0f s; if a pipeline blocks it, "
+                "give that work to asyncio.to_thread",
+                self.index,
+                now - self._asked,
+            )
+            self._heard = self._asked = inf
+            self.child.kill()
+        elif self._asked == inf and now - self._heard > QUIET_SECONDS:
+            self._asked = now
+            self.send(messages.Flush(0))
+
     async def supervise(self, restart: Callable[["Ingress"], Awaitable[None]]) -> None:
         """Replace the process whenever it ends."""
         failures = 0
@@ -120,6 +149,7 @@ class Ingress:
         client, dispatcher, now = self.client, self._dispatcher, monotonic()
         if client is None:
             return
+        self._heard, self._asked = now, inf
         for message in received:
             if isinstance(message, messages.Submit):
                 dispatcher.submit(client, message, now)

@@ -8,6 +8,7 @@ from typing import Any
 
 from app.catalogue import Catalogue
 from app.errors import UserError
+from app.machine import limits
 from app.machine.placement import ProcessPlan
 from app.metrics.ledger import Ledger
 from app.settings import Settings
@@ -48,7 +49,7 @@ class Service:
             Worker(index, seat, dispatcher, ledger.workers[index])
             for index, seat in enumerate(placement.workers)
         ]
-        arena_size = settings.arena_size(placement.ingresses)
+        arena_size = limits.arena_size(settings, placement.ingresses)
         self.ingresses = [
             Ingress(index, arena_size, dispatcher, self._consult)
             for index in range(placement.ingresses)
@@ -206,8 +207,12 @@ class Service:
             if now - before > 1 + CHECK_SECONDS:
                 # This process was stopped, and its workers probably with it: they have not hung.
                 self._dispatcher.watchdog.excuse(now)
+                for ingress in self.ingresses:
+                    ingress.excuse(now)
             else:
                 self._dispatcher.core.note_overdue(now)
             for worker in self.workers:
                 worker.check(now)
+            for ingress in self.ingresses:
+                ingress.check(now, self._settings.deadline)
             self._residents.sample(now)

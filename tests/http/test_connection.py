@@ -4,7 +4,9 @@ import gzip
 import http.client
 import json
 import socket
+import time
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
@@ -107,6 +109,10 @@ def test_a_client_that_waits_for_100_continue_gets_it(server):
         (head(10**12), 413, "is over --max-body, 32 MiB"),
         (head(2 * MIB, path="/v2/repository/index"), 413, "this route's limit, 1 MiB"),
         (head(0, "X-Long: " + "a" * 200_000), 431, "head is over 64 KiB"),
+        (head(0, "X-Long: " + "a" * 120_000), 431, "head is over 64 KiB"),
+        (head(0, *["X-Same: " + "a" * 990] * 66), 431, "head is over 64 KiB"),
+        (head(0, path="/" + "a" * 66_000), 431, "head is over 64 KiB"),
+        (head(0, "X-Long: " + "a" * 65_000), 400, "the body is empty"),
         (b"\x16\x03\x01 hello", 400, "not valid HTTP/1.1"),
         (head(5, "Transfer-Encoding: chunked"), 400, "not valid HTTP/1.1"),
         (b"CONNECT localhost:1 HTTP/1.1\r\n\r\n", 400, "tunnel"),
@@ -166,8 +172,22 @@ def test_compression_works_both_ways(server, name, pack):
     assert outputs_of(response)["y"].tolist() == [[3] * 4]
 
 
-def test_stalled_peers_are_dropped_and_their_memory_comes_back(server):
-    with connect(server) as reader, connect(server) as half_head:
+def read_slowly(server, rows):
+    """At 100 kB/s for more than a period, which frees too little to wake the server's writer."""
+    with connect(server) as connection:
+        connection.sendall(raw_request(rows))
+        stream = connection.makefile("rb")
+        stream.readline()
+        length, got = int(http.client.parse_headers(stream)["content-length"]), 0
+        for _ in range(120):
+            got += len(stream.read(10_000))
+            time.sleep(0.1)
+        return got + len(stream.read(length - got))
+
+
+def test_stalled_peers_are_dropped_and_slow_ones_are_not(server):
+    with connect(server) as reader, connect(server) as half_head, ThreadPoolExecutor() as pool:
+        slow = pool.submit(read_slowly, server, 500_000)
         reader.sendall(raw_request(1_000_000))
         wait_until(lambda: reader.recv(1, socket.MSG_PEEK))
         half_head.sendall(b"POST /v2/mod")
@@ -186,6 +206,7 @@ def test_stalled_peers_are_dropped_and_their_memory_comes_back(server):
         for connection in [half_head, *uploads]:
             with connection:
                 assert read_reply(connection.makefile("rb"))[0] == 408
+        assert slow.result() > 16 * 500_000
         wait_until(lambda: bytes_held(server) == 0)
 
 

@@ -42,6 +42,9 @@ class Echo:
         self.feeds, self.events = [], []
         return self
 
+    def hold(self, size):
+        pass
+
     def set_timeout(self, seconds):
         self.events.append(seconds)
 

@@ -2,8 +2,10 @@
 
 import asyncio
 
+import httpx
 import numpy as np
 import psutil
+import pytest
 
 from tests.graphs import build, constant, node, save, scale, tensor
 from tests.serving import serving, wait_until
@@ -17,6 +19,13 @@ time.sleep(1)
 
 async def predict(models, x: int) -> int:
     return 2 * x
+"""
+BLOCKING = """
+import time
+
+async def predict(models, x: int) -> int:
+    time.sleep(x)
+    return x
 """
 WITH_A_PROCESS_POOL = """
 import asyncio
@@ -106,3 +115,11 @@ def test_a_new_file_that_crashes_workers_does_not_take_other_models_down(tmp_pat
         response = server.http.get("/v2/models/changed/ready")
         assert response.status_code == 503
         assert "the process that studied it was ended by signal 8" in response.json()["error"]
+
+
+def test_an_ingress_that_a_pipeline_has_blocked_is_replaced(tmp_path):
+    with serving(write_pipeline(tmp_path, BLOCKING), "--deadline-ms", 5000) as server:
+        with pytest.raises(httpx.TransportError):
+            predict(server, 600)
+        assert predict(server, 0) == {"predictions": [0]}
+        assert server.log().count("ingress 0 has hung for") == 1

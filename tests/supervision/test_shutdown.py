@@ -2,6 +2,8 @@ import asyncio
 import os
 import signal
 import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -78,6 +80,26 @@ async def test_no_connection_waits_for_an_ingress_that_has_finished_draining(tmp
                 assert (await client.get("/v2/health/ready", timeout=10)).status_code == 503
             worker.resume()
             assert_right(await held, 1)
+        assert server.process.wait(30) == 0
+
+
+def test_no_connection_that_was_made_is_reset_at_the_end(tmp_path):
+    def ask_until_turned_away(pause):
+        statuses = set()
+        while True:
+            try:
+                connection = socket.create_connection(("127.0.0.1", server.port), timeout=30)
+            except ConnectionRefusedError:
+                return statuses
+            with connection:
+                time.sleep(pause)
+                connection.sendall(b"GET /v2/health/ready HTTP/1.1\r\nHost: test\r\n\r\n")
+                statuses.add(connection.recv(4096)[9:12])
+
+    with serving(save(scale(2), tmp_path / "m.onnx")) as server, ThreadPoolExecutor(8) as pool:
+        seen = pool.map(ask_until_turned_away, [0, 0, 0, 0.01, 0.01, 0.05, 0.1, 0.2])
+        server.process.terminate()
+        assert set().union(*seen) - {b"200"} == {b"503"}
         assert server.process.wait(30) == 0
 
 

@@ -1,5 +1,6 @@
 """Datatypes by their wire names, and the byte form of string tensors."""
 
+import math
 import struct
 from typing import Any, TypeAlias
 
@@ -40,11 +41,13 @@ def pack_strings(strings: Array) -> bytes:
     return b"".join(_LENGTH.pack(len(item)) + item for item in encoded)
 
 
-def unpack_bytes(packed: bytes | memoryview) -> list[bytes]:
+def unpack_bytes(packed: bytes | memoryview, most: float = math.inf) -> list[bytes]:
     """The elements that `pack_strings` wrote. Raises ValueError for anything else."""
     items: list[bytes] = []
     end = 0
     while end < len(packed):
+        if len(items) > most:
+            raise ValueError("it has more elements than its shape holds")
         start = end + _LENGTH.size
         end = start + int.from_bytes(packed[end:start], "little")
         if end > len(packed):
@@ -53,9 +56,11 @@ def unpack_bytes(packed: bytes | memoryview) -> list[bytes]:
     return items
 
 
-def unpack_strings(packed: bytes | memoryview, *, any_bytes: bool = False) -> Array:
+def unpack_strings(
+    packed: bytes | memoryview, *, any_bytes: bool = False, most: float = math.inf
+) -> Array:
     """As a flat array of text. With `any_bytes`, an element that is not UTF-8 stays as it is."""
-    items: list[Any] = unpack_bytes(packed)
+    items: list[Any] = unpack_bytes(packed, most)
     for index, item in enumerate(items):
         try:
             items[index] = item.decode()

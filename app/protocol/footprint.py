@@ -1,0 +1,68 @@
+"""Counts against `--memory` what a request's text will become, before it is made.
+
+`0,` is two bytes of JSON and eight of a tensor, and a string of two letters is a Python object of
+sixty. The figures are those of CPython on 64 bits.
+"""
+
+import asyncio
+import re
+
+import numpy as np
+
+from app.inference.call import Call
+from app.models.entry import Signature
+from app.protocol.documents import Text
+from app.protocol.writing import write_values
+from workers.ipc.tensors import DTYPES, Tensors
+
+# Less than this is not worth the counting, as with bodies that stay out of the arena.
+COUNTED_BYTES = 32 * 1024
+# An object and its place in a list.
+_NUMBER, _STRING, _LIST, _DICT = 40, 64, 72, 200
+# An element of a BYTES tensor is also encoded again, for the worker.
+_ELEMENT = 160
+_SLICE_BYTES = 1 << 19
+_SAMPLE_VALUES = 512
+_JSON_START = re.compile(rb"(?:\xef\xbb\xbf)?\s*[{\[]")
+
+
+async def hold_objects(call: Call, text: Text) -> None:
+    """For JSON that becomes Python objects. Any other text is left uncounted."""
+    if len(text) > COUNTED_BYTES and _JSON_START.match(text):
+        commas, quotes, lists, dicts = await _count(text, b',"[{')
+        objects = _NUMBER * commas + _STRING * quotes // 2 + _LIST * lists + _DICT * dicts
+        call.hold(len(text) + objects)
+
+
+async def hold_tensors(call: Call, text: Text, signature: Signature, copies: int = 0) -> None:
+    """For JSON that becomes these inputs, and of which the reader makes `copies` on the way."""
+    commas, quotes, dicts = await _count(text, b',"{')
+    dtypes = [DTYPES[port.datatype] for port in signature.inputs.values()]
+    widest = max((dtype.itemsize for dtype in dtypes), default=0)
+    copies += 2 * any(dtype.hasobject for dtype in dtypes)
+    call.hold(copies * len(text) + widest * commas + _ELEMENT * quotes // 2 + _DICT * dicts)
+
+
+def hold_strings(call: Call, size: int, count: int) -> None:
+    """For `size` bytes that are said to hold `count` strings, each after its length."""
+    if size > COUNTED_BYTES:
+        call.hold(2 * size + _ELEMENT * min(count, size // 4))
+
+
+def hold_json_of(call: Call, outputs: Tensors) -> None:
+    """For a reply's text, judged by a sample of its values."""
+    for array in outputs.values():
+        if array.nbytes > COUNTED_BYTES:
+            sample = array.flat[:: max(1, array.size // _SAMPLE_VALUES) | 1]
+            call.hold(len(write_values(sample)) * array.size // len(sample))
+
+
+async def _count(text: Text, characters: bytes) -> list[int]:
+    whole, counts = np.frombuffer(text, np.uint8), [0] * len(characters)
+    for start in range(0, len(whole), _SLICE_BYTES):
+        if start:
+            await asyncio.sleep(0)
+        piece = whole[start : start + _SLICE_BYTES]
+        for index, character in enumerate(characters):
+            counts[index] += int(np.count_nonzero(piece == character))
+    return counts
