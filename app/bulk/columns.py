@@ -21,7 +21,7 @@ _SAMPLE = Limit(rows=100, bytes=1 << 20)
 class Columns:
     def __init__(self, source: Source, job: Job) -> None:
         self._source, self._job = source, job
-        self._is_csv = job.input.suffix.lower() in (".csv", ".tsv")
+        self._is_csv = job.input_format in (".csv", ".tsv")
         # By the name that the user gave, which is the one written.
         self.kept = {name: self.require(name, "--keep") for name in job.keep}
         self.chosen = [self.require(name, "--columns") for name in job.columns]

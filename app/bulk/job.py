@@ -87,6 +87,11 @@ class Job:
     encoding: str = "utf-8"
 
     @property
+    def input_format(self) -> str:
+        """The input's extension, less any .gz."""
+        return Path(self.input.name.lower().removesuffix(".gz")).suffix
+
+    @property
     def destination(self) -> Path:
         return self.shard.path(self.output) if self.shard else self.output
 

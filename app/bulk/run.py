@@ -12,8 +12,7 @@ from app.bulk import stored
 from app.bulk.backend import Backend
 from app.bulk.columns import Columns
 from app.bulk.flow import Flow, check_names
-from app.bulk.inputs import check_input, open_source, reading
-from app.bulk.inputs.images import ImageFolder
+from app.bulk.inputs import check_input, open_folder, open_source, reading
 from app.bulk.inputs.window import Source, Window
 from app.bulk.job import Job
 from app.bulk.outputs import format_of
@@ -38,13 +37,13 @@ def run(job: Job) -> None:
 
 
 def _check(job: Job) -> None:
-    check_input(job.input)
+    check_input(job)
     format_of(job.output)
     if job.output.exists() and job.output.samefile(job.input):
         raise UserError("--output is the input file")
     if job.output.suffix.lower() == ".npy" and (job.keep or job.record_errors):
         raise UserError(
-            "an .npy file has no place for --keep or --on-error record; write .jsonl or .parquet"
+            "an .npy file has no place for --keep or --on-error record; write another format"
         )
     if job.url and (job.device, job.workers, job.precision) != ("auto", None, "fp32"):
         raise UserError("with --url, the server decides --device, --workers and --precision")
@@ -191,10 +190,10 @@ class Run:
     def _input_digest(self) -> str:
         with reading(self._job):
             path = self._job.input
-            return ImageFolder(path).digest() if path.is_dir() else stored.digest(path)
+            return open_folder(path).digest() if path.is_dir() else stored.digest(path)
 
     def _input_stamp(self) -> tuple[int, ...]:
-        # A folder's images are checked one by one, and the output may lie beside them.
+        # A folder's files are checked one by one, and the output may lie beside them.
         if self._job.input.is_dir():
             return ()
         with reading(self._job):

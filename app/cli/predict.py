@@ -27,9 +27,12 @@ def predict(
     ],
     input: Annotated[
         Path,
-        Option(help="A .npy, .npz, .jsonl, .csv, .tsv or .parquet file, or a folder of images."),
+        Option(
+            help="A .npy, .npz, .jsonl, .csv, .tsv or .parquet file (text may be .gz), "
+            "or a folder of images or Parquet files."
+        ),
     ],
-    output: Annotated[Path, Option(help="A .jsonl, .parquet or .npy file.")],
+    output: Annotated[Path, Option(help="A .jsonl, .csv, .parquet or .npy file.")],
     keep: Annotated[
         list[str] | None, Option(help="Columns to copy to the output, comma-separated.")
     ] = None,
@@ -80,6 +83,7 @@ def predict(
     ] = "utf-8",
 ) -> None:
     """Run a model over every row of a file, in order. Run it again to resume after a kill."""
+    from app.bulk.inputs import holds_images
     from app.bulk.inputs.images import PATH
     from app.bulk.run import run
 
@@ -94,7 +98,7 @@ def predict(
         api_key=api_key,
         concurrency=concurrency,
         shard=None if shard is None else Shard.parse(shard),
-        keep=_names(keep) or ((PATH,) if input.is_dir() else ()),
+        keep=_names(keep) or ((PATH,) if holds_images(input) else ()),
         columns=_names(columns),
         outputs=_names(outputs),
         prompt_name=prompt_name,

@@ -1,6 +1,7 @@
 """Small files and models for the bulk tests, and runs of them."""
 
 import contextlib
+import csv
 import io
 import json
 
@@ -48,14 +49,25 @@ def write_features(path, x):
             np.savez_compressed(path, x=x)
         case ".jsonl":
             path.write_text("".join(json.dumps({"x": row}) + "\n" for row in x.tolist()))
-        case ".csv":
+        case ".csv" | ".gz":
             np.savetxt(path, x, "%.9g", ",", header="a,b,c,d", comments="")
+        case ".parts":
+            path.mkdir()
+            for number, part in enumerate(np.array_split(x, 12)):
+                write_features(path / f"part.{number}.parquet", part)
         case ".parquet":
             pq.write_table(pa.table(dict(zip("abcd", x.T, strict=True))), path, row_group_size=700)
     return path
 
 
+def read_cells(path):
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
 def read_rows(path):
+    if path.suffix == ".csv":
+        return [{name: json.loads(cell) for name, cell in row.items()} for row in read_cells(path)]
     if path.suffix == ".parquet":
         return pq.read_table(path).to_pylist()
     return [json.loads(line) for line in path.read_bytes().splitlines()]

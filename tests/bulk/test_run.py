@@ -23,8 +23,8 @@ from tests.bulk.files import (
 )
 from tests.graphs import build, constant, node, save, tensor
 
-INPUTS = [".npy", ".npz", ".jsonl", ".csv", ".parquet"]
-OUTPUTS = [".jsonl", ".parquet", ".npy"]
+INPUTS = [".npy", ".npz", ".jsonl", ".csv", ".csv.gz", ".parquet", ".parts"]
+OUTPUTS = [".jsonl", ".csv", ".parquet", ".npy"]
 
 
 def check(output, x):

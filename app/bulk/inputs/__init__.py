@@ -8,35 +8,58 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from app.bulk.inputs import images, parquet_folder
 from app.bulk.inputs.arrays import NpyFile, NpzFile
 from app.bulk.inputs.csv_file import CsvFile
+from app.bulk.inputs.folders import walk
 from app.bulk.inputs.images import ImageFolder
 from app.bulk.inputs.json_lines import JsonLinesFile
 from app.bulk.inputs.parquet import ParquetFile
+from app.bulk.inputs.parquet_folder import ParquetFolder
 from app.bulk.inputs.window import Source
 from app.bulk.job import Job
 from app.errors import UserError
 
-_SUFFIXES = (".npy", ".npz", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
+_TEXT_SUFFIXES = (".jsonl", ".ndjson", ".csv", ".tsv")
+_SUFFIXES = (".npy", ".npz", ".parquet", *_TEXT_SUFFIXES, *(f"{s}.gz" for s in _TEXT_SUFFIXES))
 
 
-def check_input(path: Path) -> None:
+def check_input(job: Job) -> None:
+    path = job.input
     if not path.exists():
         raise UserError(f"the input {path} does not exist")
     if path.is_dir():
+        inside = job.output.resolve().is_relative_to(path.resolve())
+        if inside and job.output.suffix.lower() == ".parquet" and not holds_images(path):
+            raise UserError(f"--output lies in {path}, and would become a part of the input")
         return
     if not path.is_file():
         raise UserError(f"the input {path} must be a regular file, so that a run can resume")
-    if path.suffix.lower() not in _SUFFIXES:
+    if not path.name.lower().endswith(_SUFFIXES):
         raise UserError(f"the name of the input {path} must end in one of {', '.join(_SUFFIXES)}")
+
+
+def holds_images(path: Path) -> bool:
+    """A folder of images may also hold the Parquet file that an earlier run wrote."""
+    return path.is_dir() and any(name.lower().endswith(images.SUFFIXES) for name in walk(path))
+
+
+def open_folder(folder: Path) -> ImageFolder | ParquetFolder:
+    files = sorted(walk(folder))
+    if holds_images(folder):
+        return ImageFolder(folder, files)
+    if any(name.lower().endswith(parquet_folder.SUFFIXES) for name in files):
+        return ParquetFolder(folder, files)
+    endings = ", ".join(images.SUFFIXES + parquet_folder.SUFFIXES)
+    raise UserError(f"{folder} holds no image and no Parquet file: no name ends in {endings}")
 
 
 def open_source(job: Job, expected: Collection[str] = ()) -> Source:
     """`expected` are column names that help to tell a CSV file's header from a title."""
     with reading(job):
         if job.input.is_dir():
-            return ImageFolder(job.input)
-        match job.input.suffix.lower():
+            return open_folder(job.input)
+        match job.input_format:
             case ".npy":
                 return NpyFile(job.input)
             case ".npz":

@@ -106,7 +106,7 @@ def _delimiter(job: Job, sample: Sequence[str], wanted: set[str]) -> str:
 
     # The first of equals wins, and commas are the likeliest to be part of a cell.
     best = max("\t;|,", key=fit)
-    usual = "\t" if job.input.suffix.lower() == ".tsv" else ","
+    usual = "\t" if job.input_format == ".tsv" else ","
     top = _split(sample[:1], best)
     lone_name = bool(top) and len(top[0].cells) == 1 and fold(top[0].cells[0]) in wanted
     return best if fit(best)[2] and not lone_name else usual

@@ -5,22 +5,20 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from app.bulk.inputs.folders import stamp
 from app.bulk.inputs.window import Column, Limit, Window
 from app.errors import UserError
 from app.protocol.wording import listed
 
 PATH, IMAGE = "path", "image"
-_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
+SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
 
 
 class ImageFolder:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, files: Sequence[str]) -> None:
         self._folder = folder
-        files = sorted(_walk(folder))
-        self._stamps = {n: _stamp(folder / n) for n in files if n.lower().endswith(_SUFFIXES)}
+        self._stamps = {n: stamp(folder / n) for n in files if n.lower().endswith(SUFFIXES)}
         self._files = list(self._stamps)
-        if not self._files:
-            raise UserError(f"{folder} holds no image: no name ends in {', '.join(_SUFFIXES)}")
         self.names, self.rows, self.notes = [PATH, IMAGE], len(self._files), []
         if others := [name for name in files if name not in self._stamps]:
             self.notes.append(
@@ -55,26 +53,6 @@ class ImageFolder:
             content = (self._folder / name).read_bytes() if self._stamps[name] else b""
         except OSError as error:
             content, faults[place] = b"", f"it cannot be read: {error.strerror}"
-        if _stamp(self._folder / name) != self._stamps[name]:
+        if stamp(self._folder / name) != self._stamps[name]:
             raise UserError(f"{self._folder / name} changed while the folder was being read")
         return content
-
-
-def _walk(folder: Path) -> Iterator[str]:
-    """Less what is hidden, such as the companions that macOS gives each file."""
-
-    def fail(error: OSError) -> None:
-        raise error
-
-    for root, folders, files in os.walk(folder, onerror=fail):
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        for name in files:
-            if not name.startswith("."):
-                yield Path(root, name).relative_to(folder).as_posix()
-
-
-def _stamp(path: Path) -> tuple[int, ...]:
-    if not path.is_file():
-        return ()
-    status = path.stat()
-    return status.st_size, status.st_mtime_ns

@@ -1,6 +1,7 @@
 """What the two text formats share: decoding, and cutting numbered records into windows."""
 
 import codecs
+import gzip
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple, TextIO
@@ -19,6 +20,8 @@ class Record(NamedTuple):
 def open_text(job: Job) -> TextIO:
     try:
         encoding = "utf-8-sig" if codecs.lookup(job.encoding).name == "utf-8" else job.encoding
+        if job.input.suffix.lower() == ".gz":
+            return gzip.open(job.input, "rt", encoding=encoding, newline="")
         return job.input.open(encoding=encoding, newline="")
     except LookupError:
         raise UserError(f"--encoding {job.encoding!r} is not a known text encoding") from None

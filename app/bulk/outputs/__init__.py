@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from app.bulk.outputs.csv_file import Csv
 from app.bulk.outputs.format import Format
 from app.bulk.outputs.json_lines import JsonLines
 from app.bulk.outputs.npy import Npy
@@ -15,6 +16,8 @@ def format_of(path: Path, *, record_errors: bool = False) -> Format:
             return JsonLines()
         case ".parquet":
             return Parquet(record_errors)
+        case ".csv":
+            return Csv(record_errors)
         case ".npy":
             return Npy()
-    raise UserError(f"the name of the output {path} must end in .jsonl, .parquet or .npy")
+    raise UserError(f"the name of the output {path} must end in .jsonl, .csv, .parquet or .npy")
