@@ -12,6 +12,7 @@ import pytest
 
 from app.cli.reference import page
 from tests.serving import Server, free_port, wait_until
+from tests.snippets import follow
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/**/*.md")]
@@ -36,6 +37,11 @@ def test_the_readmes_commands_work_as_pasted(tmp_path):
     one_test = f"{__file__}::test_the_reference_is_current"
     result = subprocess.run([test, "-n0", one_test], cwd=ROOT, capture_output=True, text=True)
     assert "1 passed" in result.stdout, result.stderr
+
+
+def test_the_walk_throughs(tmp_path):
+    headings = "A Hub model", "From scikit-learn", "A Triton repository"
+    assert follow("start.md", tmp_path, *headings) == 8
 
 
 def test_the_reference_is_current():

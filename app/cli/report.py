@@ -19,10 +19,22 @@ def show(model: ServedModel) -> None:
         console.width = 1000
     entry = model.entry
     console.print(_text(f"{entry.name}, version {entry.version} ({entry.task})", "bold"))
+    if entry.load_spec:
+        console.print(_text(_in_short(model.traits)))
     for table in (_signature(model), _findings(model), _costs(model.timings, model.traits)):
         if table.row_count:
             console.print()
             console.print(table)
+
+
+def _in_short(traits: ModelTraits) -> str:
+    if traits.generation:
+        return f"Up to {traits.generation.rows} requests are answered together, token by token."
+    row = "A row is one example, such as a text or an image."
+    if not traits.independent_rows:
+        return f"{row} Requests run one at a time, since one row might change another's answer."
+    shapes = "whatever their lengths" if traits.padding else "if their rows have the same shape"
+    return f"{row} Requests run together in batches, {shapes}."
 
 
 def _signature(model: ServedModel) -> Table:
@@ -69,7 +81,7 @@ def _findings(model: ServedModel) -> Table:
 
 
 def _costs(timings: Iterable[Timing], traits: ModelTraits) -> Table:
-    table = _table("Rows", "Length", "ms a batch", "Rows a second")
+    table = _table("Rows in a batch", "Size of each", "ms a batch", "Rows a second")
     for column in table.columns:
         column.justify = "right"
     for timing in sorted(timings, key=lambda timing: (timing.length, timing.rows)):

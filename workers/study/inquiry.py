@@ -171,7 +171,8 @@ class _Inquiry:
                 self._answer_padding(example)
             units = limits.max_units(outline, self._found, self._device)
             self._learn(max_units=units)
-            self._say(MEMORY, f"{units:,} rows x length", "from the size of its largest tensor")
+            reason = "more would take too much memory; most batches are far smaller"
+            self._say(MEMORY, self._largest_batch(), reason)
         else:
             self._learn(shared_inputs=(), size_rules=())
         if not (self._found.value_dependent or self._found.padding):
@@ -179,6 +180,14 @@ class _Inquiry:
         proof = self._proof or follow_sizes(outline, self._found)
         shapes = limits.output_shapes(outline, self._found, proof, self._probe.seen)
         self._learn(output_shapes=shapes)
+
+    def _largest_batch(self) -> str:
+        units, axes = self._found.max_units, max(len(free_axes(s)) for s in self._batched()) - 1
+        if axes < 1:
+            return f"{units:,} rows"
+        side = min(self._found.max_length or units, 128 if axes == 1 else 224)
+        size = " x ".join([str(side)] * axes)
+        return f"{max(1, units // side**axes):,} rows of size {size}, or more that are smaller"
 
     def _vary_sizes(self, example: Tensors) -> None:
         """Runs it with other sizes, to check what the graph says of the outputs' shapes."""
@@ -204,9 +213,7 @@ class _Inquiry:
         verdict = verdicts.on_padding(self._outline, self._found, maskless=bool(declared))
         if limit := verdict.limit:
             self._learn(max_length=limit.length)
-            self._say(
-                LENGTH, f"{limit.length:,}", f"{limit.node} reads a table with that many positions"
-            )
+            self._say(LENGTH, f"{limit.length:,}", f"it knows no further positions ({limit.node})")
         padding, harm = verdict.padding, verdict.objection
         if padding and (harm is None or declared):
             proved = padding
@@ -246,4 +253,4 @@ class _Inquiry:
             self._say(SIZES, answer + more, "the proof needs that, so other requests run alone")
         if ranges := self._found.index_ranges:
             answer = ", ".join(f"{name} ({low} to {high})" for name, (low, high) in ranges.items())
-            self._say(INDICES, answer, "they look up a constant table, so other values are refused")
+            self._say(INDICES, answer, "the model has nothing for other values, so they get a 400")

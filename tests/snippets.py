@@ -1,0 +1,56 @@
+"""Runs the snippets of a page of the manual, in order, as a reader would.
+
+A block that opens with `# path` is saved there. `ortserve serve` takes the last server's place.
+A `text` block holds lines that the block before it prints, with `...` for anything.
+"""
+
+import contextlib
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.serving import free_port, serving
+
+DOCS = Path(__file__).parents[1] / "docs"
+
+
+def follow(page, folder, *headings):
+    """Given headings, only the blocks that stand directly under them. Returns how many ran."""
+    sections = re.split(r"^#+ (?=[A-Z])", (DOCS / page).read_text(), flags=re.M)
+    text = "".join(s for s in sections if not headings or s.partition("\n")[0] in headings)
+    ports = {"8000": free_port(), "8001": free_port()}
+    text = re.sub(r"\b800[01]\b", lambda port: str(ports[port[0]]), text)
+    blocks, printed = re.findall(r"^```(\w+)\n(.*?)^```", text, re.S | re.M), ""
+    with contextlib.chdir(folder), contextlib.ExitStack() as server:
+        for language, code in blocks:
+            if path := re.match(r"# (\S+\.\w+)\n", code):
+                Path(path[1]).parent.mkdir(exist_ok=True)
+                Path(path[1]).write_text(code)
+            elif language == "python":
+                printed = _run(sys.executable, "-c", code)
+            elif language == "sh":
+                lines = code.replace("\\\n", "").splitlines()
+                printed = "".join(_command(line, server, ports["8000"]) for line in lines)
+            elif language == "text":
+                for line in code.splitlines():
+                    assert re.search(".*".join(map(re.escape, line.split("..."))), printed), printed
+    return len(blocks)
+
+
+def _command(line, server, port):
+    if not line.startswith("ortserve serve"):
+        return _run("bash", "-c", line.replace("curl ", "curl --fail-with-body --noproxy '*' "))
+    server.close()
+    server.enter_context(serving(*shlex.split(line, comments=True)[2:], port=port))
+    return ""
+
+
+def _run(*command):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    env = os.environ | {"PATH": path, "ORTSERVE_DEVICE": "cpu", "no_proxy": "127.0.0.1,localhost"}
+    result = subprocess.run(command, capture_output=True, text=True, env=env, timeout=600)
+    assert result.returncode == 0, f"{command[-1]}\n{result.stdout}{result.stderr}"
+    return result.stdout
