@@ -2,10 +2,10 @@
 
 python -m benchmarks.chaos [--seconds 600] [--seed 1] [--without-minilm] [--all-resident]
 
-A third of the clients use gRPC. They also send bad requests and hang up, and some are urgent. One
-model is reloaded with other shares of its traffic. Unless --all-resident, not all the models fit in
-memory, so they are loaded and evicted throughout. It fails on any wrong answer, hang or failed good
-request, and if memory, descriptors or free slots have drifted.
+Clients use HTTP, gRPC, and streams over both. They also send bad requests and hang up, and some are
+urgent. Models are reloaded, one with other shares of its traffic. Unless --all-resident, not all
+the models fit in memory, so they are loaded and evicted throughout. It fails on any wrong answer,
+hang or failed good request, and if memory, descriptors or free slots have drifted.
 """
 
 import argparse
@@ -29,16 +29,18 @@ import psutil
 from huggingface_hub import hf_hub_download
 
 from app.bench.inputs import encode
+from benchmarks import chaos_streams as streams
 from benchmarks.answers import are_right, is_right
 from benchmarks.hardware import describe
 from tests import rpc, traps
 from tests.graphs import build, constant, lookup_table, node, save, scale, tensor
 from tests.serving import MINILM, serving, wait_until
 
-CLIENTS = 12
 TABLE_MIB, MINILM_MIB = 16, 90
+RELOADED = ("split", "split", "masked", *streams.LANGUAGE_MODELS, streams.COUNTER.name)
 # The server's own deadline is 30 s, so a reply that takes longer than this is a hang.
 HANG_SECONDS = 40
+_LEVEL = "{:.1f} MiB, {} descriptors, {} bytes of slots held; {} faults so far"
 
 
 @dataclass
@@ -58,6 +60,12 @@ class Report:
     faults: list[str] = field(default_factory=list)
     # For each round: (memory in MiB, descriptors, bytes held in arenas), read while at rest.
     levels: list[tuple[float, int, int]] = field(default_factory=list)
+
+    def judge(self, right, kind, model):
+        if right:
+            self.counts[f"right {kind}"] += 1
+        else:
+            self.faults.append(f"{model}: one of the {kind} is wrong")
 
 
 def write_models(root):
@@ -131,7 +139,8 @@ def make_cases(paths, seed):
     return cases
 
 
-async def ask(session, url, case, report):
+async def ask(session, url, cases, rng, report):
+    case = rng.choice(cases)
     path = f"{url}/v2/models/{case.model}/infer"
     try:
         async with session.post(path, data=case.body, headers=case.headers) as response:
@@ -143,13 +152,12 @@ async def ask(session, url, case, report):
         report.faults.append(f"{case.model}: {response.status} {body[:200]}")
     elif case.expected is None:
         report.counts["bad requests refused"] += 1
-    elif is_right(body, response.headers, case.expected):
-        report.counts["right answers"] += 1
     else:
-        report.faults.append(f"{case.model}: a wrong answer")
+        report.judge(is_right(body, response.headers, case.expected), "answers", case.model)
 
 
-async def ask_by_grpc(stub, case, report):
+async def ask_by_grpc(stub, cases, rng, report):
+    case = rng.choice(cases)
     try:
         outputs = rpc.arrays(await stub.ModelInfer(case.message, timeout=HANG_SECONDS))
     except grpc.RpcError as error:
@@ -158,17 +166,15 @@ async def ask_by_grpc(stub, case, report):
         else:
             report.faults.append(f"{case.model} by gRPC: {error.code()} {error.details()}")
         return
-    if case.expected is not None and are_right(outputs, case.expected):
-        report.counts["right answers by gRPC"] += 1
-    else:
-        report.faults.append(f"{case.model} by gRPC: a wrong answer")
+    right = case.expected is not None and are_right(outputs, case.expected)
+    report.judge(right, "answers by gRPC", case.model)
 
 
-async def client(send, cases, rng, until, report):
+async def client(send, rng, until, report):
     while time.monotonic() < until:
-        asking = asyncio.ensure_future(send(rng.choice(cases), report))
+        asking = asyncio.ensure_future(send(rng, report))
         if rng.random() < 0.05:
-            await asyncio.sleep(rng.random() * 0.01)
+            await asyncio.sleep(rng.random() * rng.choice([0.01, 0.1]))
             report.counts["hang-ups"] += asking.cancel()
         with contextlib.suppress(asyncio.CancelledError):
             await asking
@@ -194,11 +200,13 @@ async def reload(session, url, manifest, rng, until, report):
         shares = rng.choice(["{1: 1}", "{2: 1}", "{1: 1, 2: 1}", "{1: 9, 2: 1}"])
         manifest.with_name(".new").write_text(f"traffic: {shares}")
         manifest.with_name(".new").replace(manifest)
-        async with session.post(f"{url}/v2/repository/models/split/load") as response:
-            if response.status == 200:
-                report.counts["reloads"] += 1
-            else:
-                report.faults.append(f"a reload: {response.status} {await response.text()}")
+        name = rng.choice(RELOADED)
+        try:
+            async with session.post(f"{url}/v2/repository/models/{name}/load") as response:
+                response.raise_for_status()
+            report.counts["reloads"] += 1
+        except (TimeoutError, aiohttp.ClientError) as error:
+            report.faults.append(f"a reload of {name}: {error!r}")
 
 
 def all_well(server):
@@ -214,11 +222,15 @@ async def run_round(server, manifest, cases, rng, seconds, report):
         aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(HANG_SECONDS)) as session,
         grpc.aio.insecure_channel(server.grpc_address, rpc.OWN_CONNECTION) as channel,
     ):
-        ways = [partial(ask, session, server.url)] * 2 + [partial(ask_by_grpc, rpc.stub(channel))]
-        clients = [
-            client(ways[number % 3], cases, random.Random(rng.random()), until, report)
-            for number in range(CLIENTS)
+        stub = rpc.stub(channel)
+        ways = [
+            *[partial(ask, session, server.url, cases)] * 6,
+            *[partial(ask_by_grpc, stub, cases)] * 3,
+            *[partial(streams.ask_for_text, session, server.url)] * 3,
+            partial(streams.ask_in_a_stream, stub, cases, HANG_SECONDS),
+            partial(streams.ask_to_count, stub, HANG_SECONDS),
         ]
+        clients = [client(way, random.Random(rng.random()), until, report) for way in ways]
         reloading = reload(session, server.url, manifest, rng, until, report)
         await asyncio.gather(strike(server, rng, until, report), reloading, *clients)
 
@@ -247,7 +259,8 @@ def run(seconds, seed, minilm, all_resident=False):
         paths = write_models(Path(folder))
         arguments = [paths["trap"].parent, paths["masked"], paths["sparse"], Path(folder, "split")]
         arguments += [path for name, path in paths.items() if name.startswith("table")]
-        arguments.append("--allow-model-control")
+        streamed = streams.write_models(Path(folder))
+        arguments += [*streamed, "--allow-model-control"]
         if not all_resident:
             # On each worker one table fits beside the other models, and two do not.
             arguments += ["--model-memory", f"{TABLE_MIB * 3 // 2 + MINILM_MIB * minilm}MiB"]
@@ -257,15 +270,16 @@ def run(seconds, seed, minilm, all_resident=False):
         cases = make_cases(paths, seed)
         with serving(*arguments, "--workers", 2, "--http-workers", 2, grpc=True) as server:
             # Their studies take turns, so the last would be late for its first request.
-            for name in paths:
+            for name in (*paths, *(path.name for path in streamed)):
                 server.http.get(f"/v2/models/{name}").raise_for_status()
             manifest = Path(folder, "split/model.yaml")
             for _ in range(rounds):
                 asyncio.run(run_round(server, manifest, cases, rng, seconds / rounds, report))
                 report.levels.append(level(server))
+                print(_LEVEL.format(*report.levels[-1], len(report.faults)), flush=True)
             report.counts["evictions"] = int(traps.metric(server, "ortserve_model_evictions_total"))
-            if "Traceback" in server.log():
-                report.faults.append(f"the log holds a traceback:\n{server.log()[-3000:]}")
+            if (at := (log := server.log()).find("Traceback")) >= 0:
+                report.faults.append(f"a traceback in the log:\n{log[at - 300 : at + 3000]}")
     memory, descriptors, held = zip(*report.levels, strict=True)
     if memory[-1] > 1.1 * statistics.median(memory[: max(1, rounds // 3)]):
         report.faults.append(f"memory grew: {memory}")
@@ -287,8 +301,6 @@ def main():
         arguments.seconds, arguments.seed, not arguments.without_minilm, arguments.all_resident
     )
     print(f"{describe()}: {dict(report.counts)}")
-    for memory, descriptors, held in report.levels:
-        print(f"  {memory:.1f} MiB, {descriptors} descriptors, {held} bytes of slots held")
     print(*report.faults[:20], f"{len(report.faults)} faults", sep="\n")
     sys.exit(bool(report.faults))
 

@@ -6,6 +6,10 @@ def test_twenty_seconds_of_chaos():
     assert report.faults == []
     for event in (
         "right answers",
+        "right answers by gRPC",
+        "right answers in a stream",
+        "right texts in a stream",
+        "right decoupled streams",
         "bad requests refused",
         "hang-ups",
         "kill",
