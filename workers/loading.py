@@ -4,8 +4,10 @@ import contextlib
 import ctypes
 import gc
 import os
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from statistics import median_high
 from typing import Any
 
 import psutil
@@ -38,6 +40,7 @@ from workers.study.timing import time_batches
 _LEAST_FIRST_RUN_SECONDS, _FIRST_RUN_MARGIN = 10.0, 5
 # A language model's first batch of tensors opens a session.
 _OPENING_SECONDS = 60.0
+_MOST_MEASUREMENTS, _DEVICE_PAGE = 5, 2 << 20
 
 
 def load(
@@ -64,22 +67,37 @@ def load(
 def examine(load_spec: LoadSpec, device: Device) -> tuple[ModelTraits, list[Timing], int]:
     """Its traits and timings; under --model-memory, also the bytes that a worker needs for it."""
     runner, traits, timings = load(load_spec, None, device)
-    size = 0
-    if device.model_memory:
-        # What a study leaves behind is no part of it.
-        runner.close()
-        runner = load(load_spec, traits, device, timings)[0]
-        size = _memory_in_use(device)
     runner.close()
     del runner
-    if size and device.kind == "cuda":
-        size -= _memory_in_use(device)
-    elif size:
+
+    def freed_by_closing() -> int:
+        # Opened anew, since what a study leaves behind is no part of it.
+        runner = load(load_spec, traits, device, timings)[0]
+        held = _memory_in_use(device)
+        runner.close()
+        del runner
+        return held - _memory_in_use(device)
+
+    size = 0
+    if device.model_memory and device.kind == "cuda":
+        size = agreed_size(freed_by_closing)
+    elif device.model_memory:
         # External weights are mapped, and take memory only as requests come to read them.
         files = {load_spec.path, *filter(os.path.isfile, load_spec.companions.values())}
-        size = max(size - _memory_in_use(device), sum(map(cache.content_bytes, files)))
+        size = max(freed_by_closing(), sum(map(cache.content_bytes, files)))
     return_freed_memory()
     return traits, timings, max(0, size)
+
+
+def agreed_size(measure: Callable[[], int]) -> int:
+    """CUDA counts the whole device's memory, which a worker's load or eviction changes too."""
+    sizes: list[int] = []
+    while len(sizes) < _MOST_MEASUREMENTS:
+        size = measure()
+        if agreeing := [other for other in sizes if abs(other - size) <= _DEVICE_PAGE]:
+            return max(size, *agreeing)
+        sizes.append(size)
+    return median_high(sizes)
 
 
 def _memory_in_use(device: Device) -> int:
@@ -201,5 +219,9 @@ def _study(load_spec: LoadSpec, device: Device) -> tuple[str, ModelTraits, Any, 
 def return_freed_memory() -> None:
     """Loading makes copies of the weights, whose pages glibc would keep for good."""
     gc.collect()
+    trim_heap()
+
+
+def trim_heap() -> None:
     with contextlib.suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)

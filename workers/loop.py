@@ -151,6 +151,9 @@ class Loop:
             if isinstance(runner, Adaptive):
                 self._adaptive[message.load_id] = runner
             send(self._pipe, Loaded(traits, timings, runner.depth, runner.buckets))
+        if message.timings is not None:
+            # Such a load has left this until now, and a request is waiting for it.
+            meanwhile.later(loading.trim_heap)
 
     def _start(self, message: Run) -> None:
         try:

@@ -1,13 +1,14 @@
 """Gives a plain ONNX file that loads on this machine, for a model file that is not one."""
 
 import ctypes
+import functools
 import locale
 import mmap
 import os
 import sys
 from pathlib import Path
 
-from workers.cache import cached
+from workers.cache import cached, stamp
 from workers.faults import LoadError, plain_words
 
 # What ONNX Runtime's StringNormalizer asks for where its node names none.
@@ -48,7 +49,7 @@ def _from_ort_format(path: str) -> str:
 
 def _with_locales_at_hand(path: str) -> str:
     """scikit-learn's text pipelines ask for an English locale, which few containers have."""
-    if sys.platform != "linux" or not _mentions(path, b"StringNormalizer"):
+    if sys.platform != "linux" or not _mentions(path, stamp(Path(path)), b"StringNormalizer"):
         return path
     import onnx
 
@@ -77,7 +78,8 @@ def _with_locales_at_hand(path: str) -> str:
     return str(cached(path, "locales", replaced, build=build))
 
 
-def _mentions(path: str, word: bytes) -> bool:
+@functools.lru_cache(maxsize=4096)
+def _mentions(path: str, version: tuple[int, ...], word: bytes) -> bool:
     if not Path(path).stat().st_size:
         return False
     with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:

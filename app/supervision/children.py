@@ -56,6 +56,9 @@ class Child(Generic[T]):
         except psutil.Error:
             return False
 
+    def was_killed(self) -> bool:
+        return self._process.returncode == -signal.SIGKILL
+
     def kill(self) -> None:
         self._process.kill()
 

@@ -5,42 +5,65 @@ that crashes it harms nothing else.
 """
 
 import asyncio
+import contextlib
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from app.machine.placement import Seat
 from app.models.entry import ModelEntry
-from app.settings import Settings
+from app.settings import MIB, Settings
 from app.supervision.children import Child
 from app.supervision.waiting import first_of
 from app.supervision.worker import LoadFailed, boot_for, suits
 from workers.ipc import messages
 
 IDLE_SECONDS = 10.0
+# A study that has run this long may be joined by a second.
+SLOW_SECONDS = 2.0
+SMALL_BYTES = 16 * MIB
+# A helper that is found stopped this many seconds in a row is killed.
+FROZEN_SECONDS = 5
+
+
+@dataclass(eq=False)
+class _Turn:
+    entry: ModelEntry
+    # Of its files.
+    size: int
+    has_come: asyncio.Event = field(default_factory=asyncio.Event)
+    is_slow: bool = False
+
+
+class _Killed(LoadFailed):
+    """From outside, as for want of memory. That is no fault of the model's files."""
 
 
 class _Helper:
     def __init__(self, seat: Seat, settings: Settings, cores: tuple[int, ...]) -> None:
         self.seat = seat
-        self.queued = 0
+        self.turn: _Turn | None = None
         self.child: Child[messages.FromWorker] | None = None
         self._boot = boot_for("study", seat, settings)
         # Not the worker's own, if there are others.
         self._boot.cores = cores
-        self._turn = asyncio.Lock()
         self._replies: asyncio.Queue[messages.FromWorker] = asyncio.Queue()
         self._leaving: asyncio.Task[None] | None = None
 
     async def study(self, entry: ModelEntry) -> messages.Studied:
+        if self._leaving:
+            self._leaving.cancel()
+        try:
+            with contextlib.suppress(_Killed):
+                return await self._study(entry)
+            return await self._study(entry)
+        finally:
+            self._leaving = asyncio.create_task(self._leave_when_idle())
+
+    async def _study(self, entry: ModelEntry) -> messages.Studied:
         assert entry.load_spec
-        async with self._turn:
-            if self._leaving:
-                self._leaving.cancel()
-            try:
-                child = await self._running(entry)
-                child.pipe.send(messages.Load(0, entry.load_spec, None))
-                reply = await self._reply(child, entry)
-            finally:
-                self._leaving = asyncio.create_task(self._leave_when_idle())
+        child = await self._running(entry)
+        child.pipe.send(messages.Load(0, entry.load_spec, None))
+        reply = await self._reply(child, entry)
         if isinstance(reply, messages.Studied):
             return reply
         assert isinstance(reply, messages.NotLoaded)
@@ -82,10 +105,11 @@ class _Helper:
         self, child: Child[messages.FromWorker], entry: ModelEntry
     ) -> messages.FromWorker:
         reply = asyncio.ensure_future(self._replies.get())
-        await first_of(reply, child.pipe.closed.wait())
-        if reply.cancelled():
-            raise LoadFailed(entry, f"the process that studied it {await child.reap()}")
-        return reply.result()
+        await first_of(reply, child.pipe.closed.wait(), _until_frozen(child))
+        if not reply.cancelled():
+            return reply.result()
+        problem = f"the process that studied it {await child.reap()}"
+        raise _Killed(entry, problem, True) if child.was_killed() else LoadFailed(entry, problem)
 
     async def _leave_when_idle(self) -> None:
         await asyncio.sleep(IDLE_SECONDS)
@@ -94,20 +118,68 @@ class _Helper:
         await self.stop()
 
 
+async def _until_frozen(child: Child[messages.FromWorker]) -> None:
+    seconds = 0
+    while seconds < FROZEN_SECONDS:
+        await asyncio.sleep(1)
+        seconds = seconds + 1 if child.is_frozen() else 0
+
+
 class Studies:
+    """Studies take turns on a device, since they need much memory and spoil each other's timings.
+
+    A second may join a slow one, if one of the two is so small that it adds little to either.
+    """
+
     def __init__(self, seats: Sequence[Seat], settings: Settings, cores: tuple[int, ...]) -> None:
-        # One for each device: two on one would spoil each other's timings and sizes.
         by_device = {seat.device: seat for seat in seats}
-        self.helpers = [_Helper(seat, settings, cores) for seat in by_device.values()]
+        self._pairs = [
+            (_Helper(seat, settings, cores), _Helper(seat, settings, cores))
+            for seat in by_device.values()
+        ]
+        self.helpers = [helper for pair in self._pairs for helper in pair]
+        self._waiting: list[_Turn] = []
 
     async def study(self, entry: ModelEntry) -> messages.Studied:
         """Raises LoadFailed."""
-        helper = min((h for h in self.helpers if suits(h.seat, entry)), key=lambda h: h.queued)
-        helper.queued += 1
+        size = sum(stamp[1] for stamp in entry.files.worker.values() if stamp)
+        self._waiting.append(turn := _Turn(entry, size))
         try:
+            self._assign()
+            await turn.has_come.wait()
+            helper = next(helper for helper in self.helpers if helper.turn is turn)
             return await helper.study(entry)
         finally:
-            helper.queued -= 1
+            self._waiting = [other for other in self._waiting if other is not turn]
+            for helper in self.helpers:
+                if helper.turn is turn:
+                    helper.turn = None
+            self._assign()
 
     async def stop(self) -> None:
         await asyncio.gather(*(helper.stop() for helper in self.helpers))
+
+    def _assign(self) -> None:
+        for turn in list(self._waiting):
+            if helper := self._helper_for(turn):
+                self._waiting.remove(turn)
+                helper.turn = turn
+                turn.has_come.set()
+                asyncio.get_running_loop().call_later(SLOW_SECONDS, self._note_slow, turn)
+
+    def _note_slow(self, turn: _Turn) -> None:
+        turn.is_slow = True
+        self._assign()
+
+    def _helper_for(self, turn: _Turn) -> _Helper | None:
+        pairs = [pair for pair in self._pairs if suits(pair[0].seat, turn.entry)]
+        for first, second in pairs:
+            if not first.turn and not second.turn:
+                return first
+        for pair in pairs:
+            for helper, other in (pair, pair[::-1]):
+                if not helper.turn and other.turn and other.turn.is_slow:
+                    smaller, larger = sorted((turn.size, other.turn.size))
+                    if smaller <= max(SMALL_BYTES, larger / 4):
+                        return helper
+        return None
