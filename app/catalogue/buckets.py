@@ -177,14 +177,39 @@ def _connect(scheme: str) -> tuple[Any, str | None]:
             url = urlsplit(endpoint if "://" in endpoint else f"http://{endpoint}")
             options |= {"anonymous": True, "endpoint_override": url.netloc, "scheme": url.scheme}
         return fs.GcsFileSystem(**options), endpoint
-    if not (account := _variable("AZURE_STORAGE_ACCOUNT", "AZURE_STORAGE_ACCOUNT_NAME")):
-        raise ValueError("set AZURE_STORAGE_ACCOUNT to the name of its storage account")
-    options = {}
-    if key := _variable("AZURE_STORAGE_KEY", "AZURE_STORAGE_ACCOUNT_KEY"):
+    options = _azure_options()
+    return fs.AzureFileSystem(**options), options["account_name"]
+
+
+def _azure_options() -> dict[str, str]:
+    """From the variables of Azure's command line, among which a connection string comes first."""
+    pairs = (_variable("AZURE_STORAGE_CONNECTION_STRING") or "").strip("'\"").split(";")
+    stated = {key.strip().lower(): value for key, _, value in (p.partition("=") for p in pairs)}
+    url = urlsplit(stated.get("blobendpoint", ""))
+    account, options = stated.get("accountname"), {}
+    if url.netloc:
+        # An emulator has the account in the path, and Azure itself in the host's name.
+        in_path, (in_host, dot, domain) = url.path.strip("/"), url.netloc.partition(".")
+        account, authority = (in_path, url.netloc) if in_path else (in_host, dot + domain)
+        options = {"blob_storage_authority": authority, "blob_storage_scheme": url.scheme}
+        options["dfs_storage_authority"] = authority.replace(".blob.", ".dfs.")
+        options["dfs_storage_scheme"] = url.scheme
+    elif suffix := stated.get("endpointsuffix"):
+        options = {f"{kind}_storage_authority": f".{kind}.{suffix}" for kind in ("blob", "dfs")}
+    key, token = stated.get("accountkey"), stated.get("sharedaccesssignature")
+    if not account:
+        account = _variable("AZURE_STORAGE_ACCOUNT", "AZURE_STORAGE_ACCOUNT_NAME")
+        key = _variable("AZURE_STORAGE_KEY", "AZURE_STORAGE_ACCOUNT_KEY")
+        token = _variable("AZURE_STORAGE_SAS_TOKEN")
+    if not account:
+        raise ValueError(
+            "set AZURE_STORAGE_ACCOUNT, or an AZURE_STORAGE_CONNECTION_STRING with an AccountName"
+        )
+    if key:
         options["account_key"] = key
-    elif token := _variable("AZURE_STORAGE_SAS_TOKEN"):
+    elif token:
         options["sas_token"] = "?" + token.removeprefix("?")
-    return fs.AzureFileSystem(account, **options), account
+    return options | {"account_name": account}
 
 
 def _variable(*names: str) -> str | None:

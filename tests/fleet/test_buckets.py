@@ -7,7 +7,7 @@ import pytest
 from pyarrow import fs
 
 from app.catalogue import Catalogue
-from app.catalogue.buckets import Mirror
+from app.catalogue.buckets import Mirror, _azure_options
 from app.errors import UserError
 from tests.deploy.programs import need, running
 from tests.graphs import scale
@@ -174,6 +174,29 @@ def test_a_mistake_is_named(bucket, monkeypatch, address, secret, words):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", secret)
     with pytest.raises(UserError, match=words):
         entries(address)
+
+
+@pytest.mark.parametrize(
+    ("text", "authority", "secret"),
+    [
+        (
+            "AccountName=team;AccountKey=a2V5==;EndpointSuffix=core.example",
+            ".blob.core.example",
+            "a2V5==",
+        ),
+        (
+            '"BlobEndpoint=https://team.blob.example/; SharedAccessSignature=sv=1&sig=x"',
+            ".blob.example",
+            "?sv=1&sig=x",
+        ),
+        ("accountkey=a2V5;BlobEndpoint=http://127.0.0.1:1/team;\n", "127.0.0.1:1", "a2V5"),
+    ],
+)
+def test_azures_connection_strings_are_read(monkeypatch, text, authority, secret):
+    monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", text)
+    options = _azure_options()
+    assert (options["account_name"], options["blob_storage_authority"]) == ("team", authority)
+    assert options.get("account_key", options.get("sas_token")) == secret
 
 
 def test_a_served_repository_follows_its_bucket_and_outlasts_it(bucket):
