@@ -55,6 +55,9 @@ class Catalogue:
         With `keep_going`, an argument that cannot be used is a model that cannot be read.
         """
         self.mirrors: list[buckets.Mirror] = []
+        # The arguments that could not be used, each with the name that stands for it.
+        self.unusable: dict[str, str] = {}
+        self._allow_empty = allow_empty
         self._allow_bucket_code = allow_bucket_code
         self._precision = precision
         self._named: list[tuple[str, _Source]] = []
@@ -68,12 +71,24 @@ class Catalogue:
                 problems.append(str(error))
                 name, target = _split(argument)
                 source = _Source(target, Path(os.devnull), "file", problem=str(error))
-                self._named.append((name or Path(target).name.removesuffix(".onnx"), source))
+                self.unusable[argument] = name = name or Path(target).name.removesuffix(".onnx")
+                self._named.append((name, source))
         if problems and not keep_going:
             raise UserError("\n".join(problems))
         with _reporting_os_errors():
             for name in self.names():
                 self._find(name)
+
+    def try_again(self, argument: str) -> tuple[list[str], list[buckets.Mirror]]:
+        """The models and the mirror that an unusable argument now brings. Raises UserError."""
+        found = Catalogue([argument], self._precision, allow_empty=self._allow_empty)
+        name = self.unusable.pop(argument)
+        kept = [pair for pair in self._named if not (pair[0] == name and pair[1].problem)]
+        # Other threads read these. A model must not be seen without the mirror that it is from.
+        self.mirrors = self.mirrors + found.mirrors
+        self._named = kept + found._named
+        self._repositories = self._repositories + found._repositories
+        return found.names(), found.mirrors
 
     def names(self) -> list[str]:
         found = [name for name, _ in self._named]

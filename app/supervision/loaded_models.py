@@ -13,6 +13,8 @@ from math import inf
 from time import monotonic
 from typing import Any
 
+from msgspec.structs import replace
+
 from app.catalogue import Catalogue
 from app.catalogue.identity import is_stale_for_ingress
 from app.catalogue.repository import pins_version
@@ -100,8 +102,10 @@ class LoadedModels:
         async with record.lock:
             fingerprint = await asyncio.to_thread(self.catalogue.fingerprint, record.name)
             if fingerprint is None and may_unload:
+                # A folder that is being replaced is gone for a while.
+                pin = record.config if pins_version(record.config) else None
                 await self._unload(record)
-                record.fingerprint = None
+                record.fingerprint, record.config = None, pin
             elif fingerprint != record.fingerprint or monotonic() > record.retry_at:
                 if pins_version(record.config):
                     log.warning("%s has changed, and stays pinned to its version", record.name)
@@ -180,6 +184,8 @@ class LoadedModels:
                 entries, record.imported = [model.entry for model in listing.served], []
         except (UserError, NotFound) as error:
             self.note_failure(record, error)
+            if entries and not record.served:
+                await self._serve_sound_versions(record, config, entries)
             raise
         finally:
             record.loading = False
@@ -209,6 +215,25 @@ class LoadedModels:
             elif self._has_lost(record):
                 await self._drop_lost(record)
 
+    async def _serve_sound_versions(
+        self, record: Record, config: str | None, entries: list[ModelEntry]
+    ) -> None:
+        """With no older load to go on serving, a broken canary must not take the rest with it."""
+        left, broken = entries, record.problem_version
+        while any(each.traffic is not None and each.version == broken for each in left):
+            left = [each for each in left if each.version != broken]
+            if not _keeps_main_version(left, entries):
+                return
+            try:
+                listing = await self._bring_up(record, _with_whole_traffic(left))
+            except UserError as error:
+                broken = error.entry.version if isinstance(error, LoadFailed) else ""
+            else:
+                record.entries = [model.entry for model in listing.served]
+                record.config, record.unloaded, record.recovering = config, False, True
+                await self._commit(record, listing)
+                return
+
     async def _settle(self, record: Record) -> None:
         """A pipeline's data changed as the ingresses read it. Once only: it may be the writer."""
         if not record.problem and await _is_stale(record):
@@ -220,7 +245,9 @@ class LoadedModels:
     async def _drop_lost(self, record: Record) -> None:
         """Its other versions go on. A pipeline cannot, without one of its own models."""
         left = [model for model in record.served if not self._residents.is_lost(model.load_id)]
-        if left and not left[-1].entry.owner:
+        entries = [model.entry for model in left]
+        before = [model.entry for model in record.served]
+        if left and not left[-1].entry.owner and _keeps_main_version(entries, before):
             await self._commit(record, Listing(record.name, record.listing.task, left))
         else:
             await self.withdraw(record)
@@ -319,6 +346,17 @@ class LoadedModels:
 
 def _ids(models: list[ServedModel]) -> set[int]:
     return {model.load_id for model in models}
+
+
+def _keeps_main_version(left: list[ModelEntry], entries: list[ModelEntry]) -> bool:
+    """Without it, a canary or a version with no share would get all the traffic."""
+    largest = max(each.traffic or 0 for each in entries)
+    return any((each.traffic or 0) == largest for each in left)
+
+
+def _with_whole_traffic(entries: list[ModelEntry]) -> list[ModelEntry]:
+    total = sum(each.traffic or 0 for each in entries)
+    return [replace(each, traffic=(each.traffic or 0) / total) for each in entries]
 
 
 async def _is_stale(record: Record) -> bool:

@@ -21,7 +21,7 @@ from app.supervision.residents import Residents
 from app.supervision.startup import load_all
 from app.supervision.studies import Studies
 from app.supervision.waiting import all_or_none
-from app.supervision.watching import watch_bucket, watch_files
+from app.supervision.watching import retry_argument, watch_bucket, watch_files
 from app.supervision.worker import Worker
 from workers.ipc import messages
 from workers.ipc.logs import log
@@ -101,6 +101,8 @@ class Service:
         self._spawn(watch_files(models, settings.watch, self._spawn))
         for mirror in models.catalogue.mirrors if settings.watch else ():
             self._spawn(watch_bucket(mirror, self._spawn))
+        for argument in models.catalogue.unusable:
+            self._spawn(retry_argument(models, argument, settings.watch, self._spawn))
 
     async def drain(self) -> None:
         """Returns once every ingress has answered all that it received, and has left."""

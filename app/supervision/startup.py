@@ -30,7 +30,8 @@ async def load_all(models: LoadedModels, keep_going: bool) -> None:
     if failed and not keep_going:
         raise UserError(summary(failed))
     for record in failed:
-        await models.withdraw(record)
+        if not record.served:
+            await models.withdraw(record)
 
 
 def summary(failed: list[Record]) -> str:

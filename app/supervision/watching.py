@@ -13,6 +13,7 @@ from workers.ipc.logs import log
 WATCH_SECONDS = 1.0
 # Each listing of a bucket is charged for.
 BUCKET_SECONDS = 3.0
+LONGEST_RETRY_SECONDS = 600.0
 # However many models there are, looking at them takes one part in this many of a core.
 _RESTRAINT = 20
 
@@ -41,6 +42,26 @@ async def watch_files(models: LoadedModels, every_model: bool, spawn: Spawn) -> 
             settled = name in earlier and earlier[name] == fingerprint != record.fingerprint
             if (settled or monotonic() > record.retry_at) and not record.lock.locked():
                 spawn(models.follow(record, may_unload=every_model))
+
+
+async def retry_argument(models: LoadedModels, argument: str, watch: bool, spawn: Spawn) -> None:
+    """Under --keep-going, for a path that was missing or a download that failed at the start."""
+    catalogue, pause = models.catalogue, WATCH_SECONDS
+    stand_in = catalogue.unusable[argument]
+    while True:
+        await asyncio.sleep(pause)
+        try:
+            names, mirrors = await asyncio.to_thread(catalogue.try_again, argument)
+            break
+        except UserError:
+            if "://" in argument:
+                pause = min(2 * pause, LONGEST_RETRY_SECONDS)
+    if stand_in not in catalogue.names():
+        await models.unload(stand_in)
+    for name in names:
+        models.record(name).recovering = True
+    for mirror in mirrors if watch else ():
+        spawn(watch_bucket(mirror, spawn))
 
 
 async def watch_bucket(mirror: Mirror, spawn: Spawn) -> None:

@@ -9,7 +9,7 @@ import pytest
 from tests import traps
 from tests.graphs import scale
 from tests.models.layouts import triton_model, write
-from tests.models.test_reloading import factor, put
+from tests.models.test_reloading import factor, is_served, put
 from tests.serving import ortserve, serving, wait_until
 from tests.supervision.test_replacement import kill
 from tests.traps import assert_right, metric, post, until
@@ -35,7 +35,7 @@ def root(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(root):
-    with serving(root, root / "absent.onnx", "--keep-going") as started:
+    with serving(root, root / "absent.onnx", root / ".later", "--keep-going") as started:
         yield started
 
 
@@ -62,6 +62,15 @@ def test_keep_going_serves_the_rest_and_takes_up_a_repair(server, root):
     put(root / "misspelt/model.yaml", "max_rows: 4")
     wait_until(lambda: server.http.get("/v2/models/misspelt/ready").is_success)
     assert factor(server, "misspelt") == 1
+
+
+def test_a_path_that_was_missing_at_the_start_is_served_once_it_is_there(server, root, tmp_path):
+    put(root / "absent.onnx", scale(7))
+    triton_model(tmp_path / "newcomer", versions=(8,))
+    tmp_path.rename(root / ".later")
+    wait_until(lambda: is_served(server, "absent") and is_served(server, "newcomer"))
+    assert (factor(server, "absent"), factor(server, "newcomer")) == (7, 8)
+    assert ".later" not in states(server)
 
 
 def test_work_that_nobody_waits_for_is_stopped_with_no_restart(server):

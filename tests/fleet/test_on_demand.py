@@ -6,10 +6,12 @@ import shutil
 import numpy as np
 import pytest
 
+from benchmarks.fleet import write_fleet
 from tests.graphs import lookup_table, save, scale
 from tests.models.layouts import triton_model, write
-from tests.models.test_reloading import put
+from tests.models.test_reloading import factor, put
 from tests.serving import infer_body, outputs_of, serving, wait_until
+from tests.supervision.test_replacement import kill
 from tests.traps import metric
 
 MIB = 1 << 20
@@ -31,6 +33,9 @@ def root(tmp_path_factory):
     write(folder, {"corrupt/model.onnx": b"not a model", "caller/pipeline.py": CALLER})
     triton_model(folder / "versions", versions=(1, 2))
     write(folder, {"versions/model.yaml": "traffic: {1: 1, 2: 0}"})
+    for name, corrupt in (("canary", 2), ("main", 1)):
+        files = {"model.yaml": "traffic: {1: 9, 2: 1}", f"{corrupt}/model.onnx": b"not a model"}
+        write(triton_model(folder / name, versions=(1, 2)), files)
     yield folder
     shutil.rmtree(folder)
 
@@ -120,8 +125,43 @@ def test_a_model_that_cannot_load_fails_alone_until_it_is_mended(server, root, n
     assert server.infer(name, x=np.ones((1, 4), "f4"))["y"][0, 0] == 7
 
 
+def test_a_broken_canary_fails_alone_and_a_sound_one_never_gets_all_the_traffic(server, root):
+    def shares():
+        rows = (m for m in server.http.get("/status").json()["models"] if m["name"] == "canary")
+        return {row["version"]: (row["state"], row["traffic"]) for row in rows}
+
+    assert {factor(server, "canary") for _ in range(20)} == {1}
+    assert shares() == {"1": ("ready", 1), "2": ("failed", None)}
+    put(root / "canary/2/model.onnx", scale(2))
+    wait_until(lambda: shares() == {"1": ("ready", 0.9), "2": ("ready", 0.1)})
+    reply = server.http.post("/v2/models/main/infer", json=infer_body(x=np.ones((1, 4), "f4")))
+    assert (reply.status_code, "version 1" in reply.text) == (503, True)
+
+
+def test_a_version_with_no_share_does_not_stand_in_for_one_that_is_lost(server, root):
+    shutil.rmtree(root / "versions/1")
+    kill(server.children("workers")[0])
+    body = infer_body(x=np.ones((1, 4), "f4"))
+    assert server.http.post("/v2/models/versions/versions/2/infer", json=body).status_code == 200
+    reply = server.http.post("/v2/models/versions/infer", json=body)
+    assert (reply.status_code, "traffic names version 1" in reply.text) == (503, True)
+
+
 def test_a_new_worker_loads_only_what_is_asked_for(server):
     server.children("workers")[0].kill()
     assert value(server, "m2") == 2
     assert [name for name, model in states(server).items() if model["workers"]] == ["m2"]
     assert "Traceback" not in server.log()
+
+
+def test_a_worker_that_fills_up_keeps_none_of_the_copies_that_loading_makes(tmp_path):
+    def beyond_its_models():
+        return worker.memory_info().rss - metric(server, "ortserve_worker_model_bytes")
+
+    write_fleet(tmp_path, 4, megabytes=16)
+    with serving(tmp_path, "--model-memory", "1GiB") as server:
+        (worker,) = server.children("workers")
+        before = beyond_its_models()
+        for number in range(4):
+            server.infer(f"m{number}", x=np.ones((1, 256), "f4"))
+        wait_until(lambda: beyond_its_models() < before + 30 * MIB, 10)

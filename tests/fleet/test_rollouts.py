@@ -10,7 +10,16 @@ import pytest
 from app.errors import UserError
 from tests.graphs import scale
 from tests.models.layouts import entries, triton_model, write
-from tests.models.test_reloading import ONES, add_version, control, factor, load, put, under_load
+from tests.models.test_reloading import (
+    ONES,
+    add_version,
+    control,
+    factor,
+    is_served,
+    load,
+    put,
+    under_load,
+)
 from tests.serving import infer_body, ortserve, outputs_of, serving, wait_until
 from tests.traps import metric, until
 
@@ -138,12 +147,17 @@ async def test_a_reload_waits_for_the_requests_that_use_its_model_and_for_no_oth
         assert (await retiring).status_code == 200
 
 
-def test_a_pinned_version_outlasts_watching(server, root):
+def test_a_pinned_version_outlasts_watching(server, root, tmp_path):
     load(server, "pinned", config=json.dumps({"version_policy": {"specific": {"versions": [1]}}}))
     add_version(root / "pinned", 3, scale(3))
     wait_until(lambda: "pinned has changed, and stays pinned" in server.log())
     wait_until(lambda: server.log().count("pinned version 1 is loaded") == 2)
     assert (factor(server, "pinned"), rows(server, "pinned")["1"]["pinned"]) == (1, True)
+    (root / "pinned").rename(tmp_path / "away")
+    wait_until(lambda: not is_served(server, "pinned"))
+    (tmp_path / "away").rename(root / "pinned")
+    wait_until(lambda: is_served(server, "pinned"))
+    assert factor(server, "pinned") == 1
     load(server, "pinned")
     assert (factor(server, "pinned"), rows(server, "pinned")["3"]["pinned"]) == (3, False)
 
