@@ -64,7 +64,8 @@ def _software() -> Iterator[Check]:
     if exports.is_installed():
         yield Check("ok", "Export", "models with PyTorch weights can be exported")
     else:
-        yield Check("note", "Export", f"only ONNX models load; for others: {exports.INSTALL}")
+        lacking = f"other models than ONNX need the extra `export` ({exports.how_to_install()})"
+        yield Check("note", "Export", lacking)
     yield Check("ok", "Cache", str(cache.folder()))
 
 

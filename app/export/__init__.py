@@ -21,12 +21,11 @@ def export_model(source: str, folder: Path, task: str | None, say: Progress) -> 
     from app.export.source import Source
 
     if not exports.is_installed():
-        raise UserError(
-            f"this needs the extra `export`. In ortserve's source folder: {exports.INSTALL}"
-        )
+        raise UserError(f"this needs the extra `export` ({exports.how_to_install()})")
     with _draft(folder) as draft:
         found = Source(source)
         task = found.task(task)
+        found.refuse_own_code(task)
         found.fetch_weights(say)
         say(f"Loading {source} for the task {task}")
         with _quietly():
@@ -42,7 +41,9 @@ def _draft(folder: Path) -> Iterator[Path]:
     folder = folder.resolve()
     draft = folder.with_name(f".{folder.name}.draft")
     try:
-        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        # An export that was killed leaves its draft, and a new volume has a lost+found.
+        harmless = {draft.name, "lost+found"}
+        if folder.exists() and (not folder.is_dir() or {*os.listdir(folder)} - harmless):
             raise UserError(f"{folder} already exists. Remove it, or name another folder")
         # An empty folder may be a volume, which cannot be replaced.
         draft = folder / draft.name if folder.exists() else draft

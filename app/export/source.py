@@ -68,6 +68,22 @@ class Source:
             "name it: ortserve export SOURCE FOLDER --task TASK"
         )
 
+    def refuse_own_code(self, task: str) -> None:
+        """The libraries would put a class of their own in its place, and so fool the check."""
+        classes = self.config.section("auto_map").values
+        own = [classes[kind] for kind in classes if kind.startswith("AutoModel")]
+        # Language models keep the entry long after transformers has taken their code in.
+        if own and task != "generation":
+            raise UserError(
+                f"{self.name} needs its own code, {own[0]!s:.80}, which is never run. If "
+                "transformers' class for its model_type is the same, export a copy whose "
+                "config.json has no auto_map"
+            )
+        for folder in self._modules[1:]:
+            named = Settings(folder / "config.json").text("activation_function")
+            if named and not named.startswith("torch."):
+                raise UserError(f"{self.name} needs its own code, {named:.80}, which is never run")
+
     def fetch_weights(self, say: Callable[[str], None]) -> None:
         if self._address:
             with hub.explained(self._address):

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 import transformers
 
 from app.errors import UserError
@@ -26,6 +27,31 @@ _MOST_TOKENS = 1024
 _TOKENS = {0: "batch", 1: "sequence"}
 
 
+class _LastToken(Graph):
+    """A decoder's classifier, which reads a row's last token.
+
+    The original finds that by its padding token, which it may lack, and the server pads with zeros.
+    """
+
+    def forward(self, *tensors: Any) -> tuple[Any, ...]:
+        inputs = dict(zip(self.inputs, tensors, strict=True))
+        ids, counts = inputs["input_ids"], inputs["attention_mask"]
+        if (padding := self.network.config.get_text_config().pad_token_id) is not None:
+            counts = counts * (ids != padding)
+        last = (counts * torch.arange(ids.shape[1])).argmax(1)
+        states = self.network.base_model(**inputs)[0]
+        index = last[:, None, None].expand(-1, 1, states.shape[2])
+        return (self.network.score(states.gather(1, index)[:, 0]),)
+
+    def call(self, inputs: dict[str, Any]) -> Any:
+        """The original is given each row alone, with no padding."""
+        rows = [
+            {name: values[None, row, :length] for name, values in inputs.items()}
+            for row, length in enumerate(inputs["attention_mask"].sum(1))
+        ]
+        return {"logits": torch.cat([self.network(**row).logits for row in rows])}
+
+
 class TextOriginal:
     def __init__(self, source: Source, task: str) -> None:
         kind, outputs = HEADS[task]
@@ -36,12 +62,10 @@ class TextOriginal:
         )
         by_token = task in ("token-classification", "question-answering")
         axes = dict.fromkeys(outputs, _TOKENS if by_token else {0: "batch"})
-        self.graphs = [self._graph(Graph, self._network, axes)]
+        decodes = not by_token and hasattr(self._network, "score")
+        self.graphs = [self._graph(_LastToken if decodes else Graph, self._network, axes)]
 
     def _graph(self, kind: type[Graph], network: Any, outputs: dict[str, Any]) -> Graph:
-        # GPT-2's head finds a row's end by its padding token, and refuses batches with none.
-        if not self._network.config.pad_token_id and self._network.config.pad_token_id != 0:
-            self._network.config.pad_token_id = self._tokenizer.pad_token_id
         taken = inspect.signature(self._network.forward).parameters
         inputs = {name: value for name, value in self._encode(_MIXED).items() if name in taken}
         return kind(network, inputs, dict.fromkeys(inputs, _TOKENS) | outputs, tuple(outputs))

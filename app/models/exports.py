@@ -12,7 +12,7 @@ from app.errors import UserError
 from workers import cache
 
 WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
-INSTALL = "pip install '.[export]'"
+_CHECKOUT = Path(__file__).parents[2]
 # Part of an export's name: raise it when earlier exports should no longer be served.
 _REVISION = 1
 _LIBRARIES = ("torch", "transformers", "sentence_transformers", "onnxscript")
@@ -28,13 +28,27 @@ def has_weights(folder: Path) -> bool:
     return any((folder / name).is_file() for name in WEIGHTS)
 
 
+def how_to_install() -> str:
+    if _runs_from_checkout():
+        return shlex.join([str(_CHECKOUT / "scripts/setup"), "export"])
+    return "in ortserve's source folder: pip install '.[export]'; or use the image's export target"
+
+
+def _runs_from_checkout() -> bool:
+    """As the README starts it. Neither this environment's pip nor `ortserve` is then on PATH."""
+    return Path(sys.prefix).resolve() == (_CHECKOUT / ".venv").resolve()
+
+
 def advice(source: str, name: str) -> str:
     """The commands that turn `source` into a served model."""
     folder = shlex.quote(f"{name}-onnx")
-    commands = f"ortserve export {shlex.quote(source)} {folder} && ortserve serve {folder}"
+    program = "ortserve"
+    if _runs_from_checkout():
+        program = shlex.quote(str(_CHECKOUT / "scripts/ortserve"))
+    commands = f"{program} export {shlex.quote(source)} {folder} && {program} serve {folder}"
     if is_installed():
         return f"Export it: {commands}"
-    return f"Add the extra `export` (in ortserve's source folder: {INSTALL}), then: {commands}"
+    return f"Add the extra `export` ({how_to_install()}), then: {commands}"
 
 
 def place(repository: str, commit: str) -> Path:

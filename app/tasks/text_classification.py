@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from app.models.manifest import Manifest
-from app.models.tokenizer_files import TOKENIZER
 from app.tasks.shared import scores
 from app.tasks.shared.hub_task import HUB_ENDPOINT, STRING
 from app.tasks.shared.sequences import TEI_PREDICT, SequenceTask, tei_predict_path
@@ -32,7 +31,7 @@ class TextClassifier(SequenceTask):
     @classmethod
     def recognises(cls, folder: Path, manifest: Manifest) -> bool:
         """A model with one label is taken by `rerank`, which is asked earlier."""
-        return (folder / TOKENIZER).is_file() and cls.has_architecture(folder)
+        return cls.has_architecture(folder)
 
     @classmethod
     def plan(cls, folder: Path, graph: Path, manifest: Manifest) -> TaskPlan:

@@ -12,6 +12,7 @@ from app.errors import UserError
 from app.export import export_model, graphs
 from app.export.backbones import replace_timm_resnet
 from tests.export.originals import labelled, save_text
+from tests.models.layouts import write
 from tests.models.stand_in_hub import running_hub
 from tests.serving import ortserve, serving
 
@@ -50,12 +51,12 @@ def test_serve_exports_a_hub_model_once_and_works_beside_transformers(original, 
 
 
 def test_an_export_with_other_answers_is_not_kept(original, tmp_path, monkeypatch):
-    write = graphs._write
+    write_graph = graphs._write
 
     def write_askew(graph, folder, dynamo):
         bias = graph.network.classifier.bias
         bias.data += 0.1
-        write(graph, folder, dynamo=False)
+        write_graph(graph, folder, dynamo=False)
         bias.data -= 0.1
 
     monkeypatch.setattr(graphs, "_write", write_askew)
@@ -75,12 +76,19 @@ def test_torch_export_takes_over_where_tracing_fixes_a_shape(
         return {"logits": result.logits.reshape(rows, -1, 3)}
 
     monkeypatch.setattr(hf.BertForTokenClassification, "forward", with_a_plain_number)
-    (tmp_path / "empty").mkdir()
+    (tmp_path / "empty/.empty.draft").mkdir(parents=True)
     export(original, tmp_path / "empty")
     assert "Exporting by torch.export" in capsys.readouterr().out
     assert {"model.onnx", "model.yaml", "tokenizer.json"} < {
         p.name for p in (tmp_path / "empty").iterdir()
     }
+
+
+def test_a_decoder_with_no_padding_token_is_exported_as_a_classifier(tmp_path, capsys):
+    save_text(tmp_path / "net", hf.LlamaForSequenceClassification, pad_token_id=None)
+    export(tmp_path / "net", tmp_path / "out")
+    assert "They agree" in capsys.readouterr().out
+    assert json.loads((tmp_path / "out/config.json").read_text())["pad_token_id"] is None
 
 
 def changed(folder, **settings):
@@ -98,10 +106,19 @@ def own_module(folder):
     (folder / "modules.json").write_text('[{"type": "net.Module", "path": "", "name": "0"}]')
 
 
+def own_activation(folder):
+    kinds = {"": "Transformer", "1_Dense": "Dense"}
+    modules = [{"type": f"sentence_transformers.models.{kinds[p]}", "path": p} for p in kinds]
+    dense = {"activation_function": "net.Swish"}
+    write(folder, {"modules.json": json.dumps(modules), "1_Dense/config.json": dense})
+
+
 @pytest.mark.parametrize(
     ("spoil", "task", "message"),
     [
         (own_code, None, "needs its own code"),
+        (lambda f: changed(f, auto_map={"AutoModel": "net.Bert"}), None, "own code, net.Bert"),
+        (own_activation, "embeddings", "needs its own code, net.Swish"),
         (own_module, None, "needs its own code, net.Module"),
         (lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"), None, "is a pickle"),
         (lambda f: (f / "tokenizer.json").unlink(), None, "tokenizer"),

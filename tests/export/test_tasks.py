@@ -38,6 +38,8 @@ def save_originals(root):
     save_text(root / "mood", classifier, **labelled("sad", "calm", "glad"))
     several = {"problem_type": "multi_label_classification"} | ANIMALS
     save_text(root / "topics", hf.RobertaForSequenceClassification, originals.BYTE_LEVEL, **several)
+    # Its padding token is [SEP], so it reads the token before that.
+    save_text(root / "decoder", hf.GPT2ForSequenceClassification, pad_token_id=102)
     save_text(root / "ranker", classifier, num_labels=1)
     save_text(root / "names", hf.BertForTokenClassification, **TAGS)
     save_text(root / "bytes", hf.RobertaForTokenClassification, originals.BYTE_LEVEL, **TAGS)
@@ -95,7 +97,7 @@ def assert_same(got, expected):
 
 def test_every_export_merges_and_those_of_text_are_padded(server):
     models = server.http.get("/status").json()["models"]
-    assert len(models) == 10
+    assert len(models) == 11
     for model in models:
         answers = {line["question"]: (line["answer"], line["reason"]) for line in model["findings"]}
         assert answers["Are rows independent?"][0] == "yes", (model["name"], answers)
@@ -105,7 +107,7 @@ def test_every_export_merges_and_those_of_text_are_padded(server):
             assert answers["Is padding harmless?"][0] == "yes", (model["name"], answers)
 
 
-@pytest.mark.parametrize("name", ["mood", "topics", "ranker"])
+@pytest.mark.parametrize("name", ["mood", "topics", "decoder", "ranker"])
 def test_text_classification(server, root, name):
     original = hf.pipeline("text-classification", str(root / name))
     for text in TEXTS:

@@ -1,5 +1,6 @@
 """Against a stand-in for the Hub on loopback, through the real client."""
 
+import sys
 from pathlib import Path
 
 import pytest
@@ -140,9 +141,14 @@ def test_a_tokenizer_that_lies_only_beside_the_graph_is_found(hub):
 
 def test_without_the_extra_the_error_gives_the_commands(hub, monkeypatch):
     monkeypatch.setattr(exports, "is_installed", lambda: False)
+    monkeypatch.setattr(sys, "prefix", "/usr")
     write(hub.folder, {"model.safetensors": "weights"})
     command = r"pip install '.\[export\]'.*ortserve export {} {} && ortserve serve"
     with pytest.raises(UserError, match=command.format("hf://team/net@v2", "net-onnx")):
         entry("hf://team/net@v2")
     with pytest.raises(UserError, match=command.format(hub.folder, "hub-onnx")):
         entry(hub.folder)
+    # The README's way of starting, in which the pip on PATH is another environment's.
+    monkeypatch.setattr(sys, "prefix", str(Path(__file__).parents[2] / ".venv"))
+    with pytest.raises(UserError, match=r"/scripts/setup'? export.*/scripts/ortserve'? export hf"):
+        entry("hf://team/net@v2")

@@ -117,6 +117,20 @@ def test_a_model_that_does_not_suit_its_task_keeps_its_tensors(server, tmp_path)
 
 
 @pytest.mark.parametrize(
+    ("make", "name"),
+    [
+        (lambda folder: hub_models.counter(folder, "a", "b", good=[0, 1]), "tokenizer.json"),
+        (hub_models.names, "tokenizer.json"),
+        (hub_models.colours, "preprocessor_config.json"),
+    ],
+)
+def test_a_file_that_the_task_lacks_is_named(tmp_path, make, name):
+    (make(tmp_path) / name).unlink()
+    found = entry(tmp_path)
+    assert found.task == "tensors" and f"there is no {name}" in found.warnings[0]
+
+
+@pytest.mark.parametrize(
     ("name", "body", "status", "message"),
     [
         ("mood", {"text": "good"}, 400, "inputs is missing"),

@@ -37,7 +37,7 @@ class VectorPlanner(TextPlanner):
         if exported and not files.modules and not files.pooling.values:
             return self._use_exported()
         try:
-            advice = f"; export the whole model, so that it has the output {POOLED!r}"
+            advice = f"; `ortserve export` writes the whole model, with the output {POOLED!r}"
             files.check_modules(["Transformer", "Pooling", "Normalize"], advice)
             tokens = _token_output(self._graph)
             kind, source = self._pooling()

@@ -52,7 +52,7 @@ class ImageTask(HubTask):
 
     @classmethod
     def recognises(cls, folder: Path, manifest: Manifest) -> bool:
-        return (folder / FILENAME).is_file() and cls.has_architecture(folder)
+        return cls.has_architecture(folder)
 
     @classmethod
     def plan(cls, folder: Path, graph: Path, manifest: Manifest) -> TaskPlan:

@@ -35,7 +35,7 @@ class SpanTask(HubTask):
 
     @classmethod
     def recognises(cls, folder: Path, manifest: Manifest) -> bool:
-        return (folder / TOKENIZER).is_file() and cls.has_architecture(folder)
+        return cls.has_architecture(folder)
 
     def __init__(self, served: ServedModel) -> None:
         self.text = TextModel(served)

@@ -51,7 +51,7 @@ class TextPlanner:
 
     def __init__(self, folder: Path, graph: Path, manifest: Manifest) -> None:
         if not (folder / TOKENIZER).is_file():
-            raise Unfit(f"there is no {TOKENIZER} beside it")
+            raise Unfit(f"there is no {TOKENIZER} beside it; `ortserve export` writes one")
         self._folder, self._graph, self._manifest = folder, outline(graph), manifest
         self._files = SentenceFiles(folder)
         self._config = Settings(folder / "config.json")
