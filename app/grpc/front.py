@@ -6,11 +6,11 @@ import os
 from itertools import count
 from typing import Any, NoReturn
 
-import grpc
 from grpc import StatusCode
 
 from app import errors
 from app.errors import Failed, Invalid, RequestError, TimedOut, Unauthorized
+from app.grpc.core import Aborted, Rpc
 from app.inference.client import Inference
 from app.inference.gate import Gate
 from app.inference.tracing import Tracing
@@ -57,27 +57,27 @@ class Front:
         self.released: asyncio.Event | None = None
         self.log_all = log.isEnabledFor(logging.DEBUG)
         self._ids = map(f"{os.urandom(6).hex()}-{{}}".format, count(1))
-        # For each task that waits for its message: its context, and the seconds it has waited.
+        # For each task that waits for its message: its call, and the seconds it has waited.
         self._receiving: dict[asyncio.Task[Any], list[Any]] = {}
 
-    def check_key(self, context: Any) -> None:
+    def check_key(self, rpc: Rpc) -> None:
         if self.gate.secured:
-            scheme, _, token = metadata(context).get("authorization", "").strip().partition(" ")
+            scheme, _, token = rpc.metadata.get("authorization", "").strip().partition(" ")
             if not (self.gate.accepts(token.strip().encode()) and scheme.lower() == "bearer"):
                 raise Unauthorized(
                     "the API key is missing or wrong: send the metadata 'authorization: Bearer KEY'"
                 )
 
-    def request_id(self, context: Any) -> str:
-        return metadata(context).get("x-request-id", "")[:128] or next(self._ids)
+    def request_id(self, rpc: Rpc) -> str:
+        return rpc.metadata.get("x-request-id", "")[:128] or next(self._ids)
 
-    async def receive(self, context: Any) -> bytes:
+    async def receive(self, rpc: Rpc) -> bytes:
         """The one message of a unary method."""
         task = asyncio.current_task()
         assert task
-        self._receiving[task] = waiting = [context, 0]
+        self._receiving[task] = waiting = [rpc, 0]
         try:
-            data: bytes = await context.read()
+            data = await rpc.read()
         except asyncio.CancelledError:
             if task in self._receiving:
                 raise
@@ -88,7 +88,7 @@ class Front:
             ) from None
         finally:
             self._receiving.pop(task, None)
-        if data is grpc.aio.EOF:
+        if data is None:
             raise Invalid("the call ended with no complete message")
         return data
 
@@ -103,9 +103,9 @@ class Front:
                     del self._receiving[task]
                     task.cancel()
 
-    def report(self, context: Any, method: str, error: Exception) -> tuple[StatusCode, str]:
+    def report(self, rpc: Rpc, method: str, error: Exception) -> tuple[StatusCode, str]:
         """Logs the error, and gives what the client may see of it."""
-        extra = {"request_id": self.request_id(context)}
+        extra = {"request_id": self.request_id(rpc)}
         if not isinstance(error, RequestError):
             log.error("a request failed", exc_info=error, extra=extra)
             error = Failed("internal error; the server's log has the cause")
@@ -121,12 +121,8 @@ class Front:
         # It travels percent-encoded in a trailer, and clients drop those of over 8 KiB.
         return code, str(error).encode(errors="backslashreplace")[:2000].decode(errors="ignore")
 
-    async def abort(self, context: Any, method: str, error: Exception) -> Any:
-        code, text = self.report(context, method, error)
-        # gRPC keeps its own exception in a cycle, and these frames would hold the request's slots.
+    def aborted(self, rpc: Rpc, method: str, error: Exception) -> Aborted:
+        code, text = self.report(rpc, method, error)
+        # These frames may be in a cycle, and would hold the request's slots.
         error.__traceback__ = None
-        await context.abort(code, text)
-
-
-def metadata(context: Any) -> dict[str, str]:
-    return {key: value for key, value in context.invocation_metadata() if isinstance(value, str)}
+        return Aborted(code, text)

@@ -13,7 +13,8 @@ from tritonclient.grpc import service_pb2 as pb
 
 from app.errors import Expired, Invalid, RequestError, TimedOut, Unavailable
 from app.grpc import codec
-from app.grpc.front import STALL_SECONDS, Front, metadata, status_code
+from app.grpc.core import Rpc
+from app.grpc.front import STALL_SECONDS, Front, status_code
 from app.inference.call import Call
 from app.protocol.infer import prepare_inputs
 from app.protocol.wording import quoted
@@ -39,31 +40,31 @@ class _Streamed(Struct):
     ordered: bool = True
 
 
-async def model_infer(front: Front, _: object, context: Any) -> Any:
+async def model_infer(front: Front, rpc: Rpc) -> bytes:
     front.open_requests += 1
     front.calls += 1
     try:
-        front.check_key(context)
-        reply = await _answer(front, context, await front.receive(context), None)
+        front.check_key(rpc)
+        reply = await _answer(front, rpc, await front.receive(rpc), None)
         if front.released:
             with contextlib.suppress(TimeoutError):
-                remaining = context.time_remaining()
+                remaining = rpc.time_remaining()
                 await asyncio.wait_for(front.released.wait(), remaining and remaining / 2)
     except Exception as error:
-        return await front.abort(context, "ModelInfer", error)
+        raise front.aborted(rpc, "ModelInfer", error) from None
     finally:
         front.open_requests -= 1
     data = b"".join(reply)
     if (size := len(data)) >= MIB:
         slots = front.inference.slots
         slots.outside += size
-        context.add_done_callback(lambda _: setattr(slots, "outside", slots.outside - size))
+        rpc.on_sent = lambda: setattr(slots, "outside", slots.outside - size)
     return data
 
 
-async def _answer(front: Front, context: Any, data: bytes, part: _Streamed | None) -> Pieces:
+async def _answer(front: Front, rpc: Rpc, data: bytes, part: _Streamed | None) -> Pieces:
     """One request's response. A decoupled model's have been sent instead."""
-    inference, now, remaining = front.inference, monotonic(), context.time_remaining()
+    inference, now, remaining = front.inference, monotonic(), rpc.time_remaining()
     timeout = front.gate.timeout if remaining is None else remaining
     call = Call(inference, now, now + timeout, _DEADLINE_ADVICE)
     slots, size, ending = inference.slots, len(data), None
@@ -74,7 +75,7 @@ async def _answer(front: Front, context: Any, data: bytes, part: _Streamed | Non
             if part:
                 part.id = request.id
             del data
-            _read_metadata(context, call)
+            _read_metadata(rpc, call)
             try:
                 return await call.when_loaded(partial(_infer, front, call, request, size, part))
             except asyncio.CancelledError:
@@ -90,21 +91,19 @@ async def _answer(front: Front, context: Any, data: bytes, part: _Streamed | Non
     finally:
         slots.outside -= size
         if front.tracing or front.log_all:
-            _record(front, context, call, "ModelStreamInfer" if part else "ModelInfer", ending)
+            _record(front, rpc, call, "ModelStreamInfer" if part else "ModelInfer", ending)
         ending = None
 
 
-def _read_metadata(context: Any, call: Call) -> None:
+def _read_metadata(rpc: Rpc, call: Call) -> None:
     """The headers of HTTP, which a proxy sets alike on both ports."""
-    for key, value in context.invocation_metadata():
-        if key == "x-model-version":
-            call.version = value.strip() or None
-        elif key == "x-priority":
-            if not (value.strip().isdecimal() and len(value) <= 20):
-                raise Invalid(
-                    f"x-priority: expected a whole number, 1 the most urgent, got {quoted(value)}"
-                )
-            call.priority = int(value)
+    call.version = rpc.metadata.get("x-model-version") or None
+    if (priority := rpc.metadata.get("x-priority")) is not None:
+        if not (priority.isdecimal() and len(priority) <= 20):
+            raise Invalid(
+                f"x-priority: expected a whole number, 1 the most urgent, got {quoted(priority)}"
+            )
+        call.priority = int(priority)
 
 
 async def _infer(
@@ -157,10 +156,8 @@ async def _infer(
     return reply
 
 
-def _record(
-    front: Front, context: Any, call: Call, method: str, error: BaseException | None
-) -> None:
-    id = front.request_id(context)
+def _record(front: Front, rpc: Rpc, call: Call, method: str, error: BaseException | None) -> None:
+    id = front.request_id(rpc)
     if front.log_all and not error:
         spent = (monotonic() - call.started) * 1e3
         log.debug("%s OK: %.1f ms", method, spent, extra={"request_id": id})
@@ -172,21 +169,21 @@ def _record(
             code = grpc.StatusCode.CANCELLED
         facts = {"rpc.system": "grpc", "rpc.service": SERVICE, "rpc.method": method}
         facts |= {"rpc.grpc.status_code": code.value[0], "ortserve.request_id": id}
-        headers = {key.encode(): value.encode() for key, value in metadata(context).items()}
+        headers = {key.encode(): value.encode() for key, value in rpc.metadata.items()}
         front.tracing.record(call, f"{SERVICE}/{method}", facts, headers, error)
 
 
 class Stream:
     """Requests run at once. As on Triton, their responses keep their order unless decoupled."""
 
-    def __init__(self, front: Front, context: Any) -> None:
+    def __init__(self, front: Front, rpc: Rpc) -> None:
         self._front = front
-        self._context = context
+        self._rpc = rpc
         self._room = asyncio.Semaphore(STREAM_REQUESTS)
         self._writing = asyncio.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
         # With this, the first error ends the stream with its status.
-        self._strict = metadata(context).get("triton_grpc_error") == "true"
+        self._strict = rpc.metadata.get("triton_grpc_error") == "true"
         self._ending: asyncio.Future[Exception | None] = front.inference.loop.create_future()
 
     async def serve(self, streams: "set[Stream]") -> None:
@@ -199,7 +196,7 @@ class Stream:
             for task in (reading, *self._tasks):
                 task.cancel()
         if error:
-            await self._front.abort(self._context, "ModelStreamInfer", error)
+            raise self._front.aborted(self._rpc, "ModelStreamInfer", error) from None
 
     def end(self, error: Exception | None) -> None:
         if not self._ending.done():
@@ -208,11 +205,11 @@ class Stream:
     async def _read(self) -> None:
         front, turn = self._front, None
         try:
-            front.check_key(self._context)
+            front.check_key(self._rpc)
             front.gate.check_open()
             while not front.gate.closed:
                 await self._room.acquire()
-                if (data := await self._context.read()) is grpc.aio.EOF:
+                if (data := await self._rpc.read()) is None:
                     break
                 earlier, turn = turn, asyncio.Event()
                 task = asyncio.create_task(self._respond(data, earlier, turn))
@@ -239,14 +236,14 @@ class Stream:
     ) -> None:
         part = _Streamed(self._send)
         try:
-            reply = await _answer(self._front, self._context, data, part)
+            reply = await _answer(self._front, self._rpc, data, part)
             last = codec.streamed(reply) if reply else b""
             del reply, data
         except Exception as error:
             if self._strict:
                 raise
             last = codec.streamed_error(
-                self._front.report(self._context, "ModelStreamInfer", error)[1], part.id
+                self._front.report(self._rpc, "ModelStreamInfer", error)[1], part.id
             )
         if last and not part.ordered:
             await self._write(last)
@@ -265,7 +262,7 @@ class Stream:
         slots.outside += len(data)
         try:
             async with self._writing, asyncio.timeout(STALL_SECONDS + len(data) / MIB):
-                await self._context.write(data)
+                await self._rpc.write(data)
         except TimeoutError:
             self.end(TimedOut("the client has stopped reading its responses"))
         finally:

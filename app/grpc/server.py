@@ -1,13 +1,12 @@
 """An ingress's gRPC server. All of them share one port, which the parent keeps for them."""
 
 import asyncio
-from collections.abc import AsyncIterator
 from functools import partial
 from typing import Any
 
 import grpc
 from grpc_health.v1 import health_pb2
-from grpc_reflection.v1alpha import reflection, reflection_pb2_grpc
+from grpc_reflection.v1alpha import reflection, reflection_pb2
 from starlette.types import ASGIApp
 from tritonclient.grpc import service_pb2 as pb
 
@@ -15,6 +14,7 @@ from app.certificates import Certificates
 from app.errors import NotFound, RequestError, Unavailable, Unimplemented
 from app.grpc import codec
 from app.grpc.control import OPEN_METHODS, Control, response_bytes
+from app.grpc.core import Core, Handler, Rpc
 from app.grpc.front import STALL_SECONDS, Front
 from app.grpc.infer import SERVICE, Stream, model_infer
 from app.inference.gate import NOTICE_SECONDS
@@ -22,7 +22,6 @@ from app.settings import Settings
 
 _HEALTH = "grpc.health.v1.Health"
 _Health = health_pb2.HealthCheckResponse
-_FOR_EVER = 1e8
 # Of 10 ms each. Counted in steps, since a loop that was not run has seen no calls either.
 LULL_STEPS = 10
 LONGEST_HOLD_SECONDS = 1.0
@@ -46,28 +45,19 @@ class GrpcServer:
         self._control = Control(control)
         self._streams: set[Stream] = set()
         limit = {"grpc.max_receive_message_length": min(settings.max_body, (1 << 31) - 1)}
-        self._server = grpc.aio.server(options=list((_OPTIONS | limit).items()))
-        # To gRPC every method reads a stream. It would otherwise take in a whole message before
-        # the key is checked, and wait for ever for one that stalls.
-        unary = grpc.stream_unary_rpc_method_handler
-        streaming = grpc.stream_stream_rpc_method_handler
         methods = pb.DESCRIPTOR.services_by_name[SERVICE.partition(".")[2]].methods_by_name
-        inference = {name: unary(partial(self._control_call, name)) for name in methods}
-        inference["ModelInfer"] = unary(partial(model_infer, front))
-        inference["ModelStreamInfer"] = streaming(self._stream)
-        health = {"Check": unary(self._check), "Watch": streaming(self._watch)}
-        for service, handlers in ((SERVICE, inference), (_HEALTH, health)):
-            self._server.add_generic_rpc_handlers(
-                [grpc.method_handlers_generic_handler(service, handlers)]
-            )
-        reflection_pb2_grpc.add_ServerReflectionServicer_to_server(_Reflection(front), self._server)
+        handlers: dict[str, Handler] = {
+            **{f"/{SERVICE}/{name}": partial(self._control_call, name) for name in methods},
+            f"/{SERVICE}/ModelInfer": partial(model_infer, front),
+            f"/{SERVICE}/ModelStreamInfer": self._stream,
+            f"/{_HEALTH}/Check": self._check,
+            f"/{_HEALTH}/Watch": self._watch,
+            f"/{reflection.SERVICE_NAME}/ServerReflectionInfo": self._reflect,
+        }
+        self._core = Core(handlers, _OPTIONS | limit)
 
     async def serve(self, address: str, certificates: Certificates | None) -> None:
-        if certificates:
-            self._server.add_secure_port(address, _credentials(certificates))
-        else:
-            self._server.add_insecure_port(address)
-        await self._server.start()
+        self._core.start(address, certificates and _credentials(certificates))
         await self._front.end_stalled()
 
     async def drain(self) -> None:
@@ -82,7 +72,7 @@ class GrpcServer:
             before = front.calls
             await asyncio.sleep(0.01)
             quiet = quiet + 1 if front.calls == before else 0
-        stopping = asyncio.create_task(self._server.stop(_FOR_EVER))
+        stopping = self._core.stop()
         await asyncio.sleep(0.01)
         front.released.set()
         while front.open_requests or not front.gate.closed:
@@ -92,23 +82,23 @@ class GrpcServer:
         # Replies may still be on their way.
         await asyncio.wait([stopping], timeout=STALL_SECONDS)
 
-    async def _stream(self, _: object, context: Any) -> None:
-        await Stream(self._front, context).serve(self._streams)
+    async def _stream(self, rpc: Rpc) -> None:
+        await Stream(self._front, rpc).serve(self._streams)
 
-    async def _control_call(self, name: str, _: object, context: Any) -> Any:
+    async def _control_call(self, name: str, rpc: Rpc) -> Any:
         front = self._front
         try:
             if name not in OPEN_METHODS:
-                front.check_key(context)
+                front.check_key(rpc)
             if (method := self._control.methods.get(name)) is None:
                 raise Unimplemented(f"this server does not support {name}")
-            request = codec.parse(getattr(pb, f"{name}Request"), await front.receive(context))
+            request = codec.parse(getattr(pb, f"{name}Request"), await front.receive(rpc))
             return response_bytes(getattr(pb, f"{name}Response"), await method(request))
         except Exception as error:
-            return await front.abort(context, name, error)
+            raise front.aborted(rpc, name, error) from None
 
-    async def _health_service(self, context: Any) -> str:
-        data = await self._front.receive(context)
+    async def _health_service(self, rpc: Rpc) -> str:
+        data = await self._front.receive(rpc)
         return str(codec.parse(health_pb2.HealthCheckRequest, data).service)
 
     def _health(self, service: str) -> int:
@@ -116,40 +106,37 @@ class GrpcServer:
             return int(_Health.SERVICE_UNKNOWN)
         return int(_Health.NOT_SERVING if self._front.inference.problem else _Health.SERVING)
 
-    async def _check(self, _: object, context: Any) -> Any:
+    async def _check(self, rpc: Rpc) -> Any:
         try:
-            status = self._health(await self._health_service(context))
+            status = self._health(await self._health_service(rpc))
             if status == _Health.SERVICE_UNKNOWN:
                 raise NotFound(f"the services are '' and '{SERVICE}'")
         except RequestError as error:
-            return await self._front.abort(context, "Check", error)
+            raise self._front.aborted(rpc, "Check", error) from None
         return _Health(status=status).SerializeToString()
 
-    async def _watch(self, _: object, context: Any) -> None:
+    async def _watch(self, rpc: Rpc) -> None:
         told = None
         try:
-            service = await self._health_service(context)
+            service = await self._health_service(rpc)
             while True:
                 if (status := self._health(service)) != told:
-                    await context.write(_Health(status=(told := status)).SerializeToString())
+                    await rpc.write(_Health(status=(told := status)).SerializeToString())
                 self._front.gate.check_open()
                 await asyncio.sleep(0.1)
         except RequestError as error:
-            await self._front.abort(context, "Watch", error)
+            raise self._front.aborted(rpc, "Watch", error) from None
 
-
-class _Reflection(reflection.aio.ReflectionServicer):  # type: ignore[misc]
-    def __init__(self, front: Front) -> None:
-        super().__init__((SERVICE, _HEALTH, reflection.SERVICE_NAME))
-        self._front = front
-
-    async def ServerReflectionInfo(self, requests: Any, context: Any) -> AsyncIterator[Any]:
+    async def _reflect(self, rpc: Rpc) -> None:
+        servicer = reflection.ReflectionServicer((SERVICE, _HEALTH, reflection.SERVICE_NAME))
         try:
-            self._front.check_key(context)
+            self._front.check_key(rpc)
+            while (data := await rpc.read()) is not None:
+                request = codec.parse(reflection_pb2.ServerReflectionRequest, data)
+                (response,) = servicer.ServerReflectionInfo([request], None)
+                await rpc.write(response.SerializeToString())
         except RequestError as error:
-            await self._front.abort(context, "ServerReflectionInfo", error)
-        async for response in super().ServerReflectionInfo(requests, context):
-            yield response
+            raise self._front.aborted(rpc, "ServerReflectionInfo", error) from None
 
 
 def _credentials(certificates: Certificates) -> Any:
