@@ -8,8 +8,8 @@ every event that is ready, and a thread only wakes it. No other module uses the 
 import asyncio
 import threading
 import time
+from collections import deque
 from collections.abc import Awaitable, Callable, Mapping
-from functools import partial
 from typing import Any, NoReturn, TypeAlias
 
 from grpc import StatusCode
@@ -19,6 +19,9 @@ from workers.ipc.logs import log
 
 # Calls that the core can hand over before the loop has asked again.
 ACCEPTORS = 128
+# Of one stream, in each direction.
+BUFFER_BYTES = 256 * 1024
+MESSAGES_AHEAD = 128
 # Other work gets a turn after this many.
 EVENTS_PER_TURN = 512
 # The core gives a call with no deadline one that is far beyond this, in seconds since 1970.
@@ -35,7 +38,11 @@ class Aborted(Exception):
 
 
 class Rpc:
-    """One call. Its handler is cancelled when the client hangs up or the deadline passes."""
+    """One call. Its handler is cancelled when the client hangs up or the deadline passes.
+
+    The core takes one read and one write at a time. Each that ends starts the next, so that many
+    messages of a stream pass in one turn of the loop.
+    """
 
     def __init__(self, event: Any, handler: Handler, loop: asyncio.AbstractEventLoop) -> None:
         self.metadata: dict[str, str] = {
@@ -43,10 +50,18 @@ class Rpc:
         }
         # Called once the last of the response has been sent or dropped.
         self.on_sent: Callable[[], None] | None = None
+        # Whether to read messages before they are asked for.
+        self.reads_ahead = False
+        self.unsent_bytes = 0
         self._deadline: float = event.call_details.deadline
         self._start = event.call.start_server_batch
         self._loop = loop
-        self._begun = self._writing = False
+        self._begun = self._reading = False
+        self._unread: deque[bytes | None] = deque()
+        self._unread_bytes = 0
+        self._reader: asyncio.Future[None] | None = None
+        # The first is with the core. Each has its size, its operations and who waits for it.
+        self._unsent: deque[tuple[int, list[Any], asyncio.Future[None] | None]] = deque()
         self._task: asyncio.Task[None] | None = loop.create_task(self._run(handler))
         self._start((cygrpc.ReceiveCloseOnServerOperation(0),), self._closed)
 
@@ -55,16 +70,25 @@ class Rpc:
 
     async def read(self) -> bytes | None:
         """None after the last message, and for one that was cut short."""
-        coming: asyncio.Future[bytes | None] = self._loop.create_future()
-        self._start((cygrpc.ReceiveMessageOperation(0),), partial(_received, coming))
-        return await coming
+        if not self._unread:
+            self._reader = self._loop.create_future()
+            if not self._reading:
+                self._receive()
+            await self._reader
+        data = self._unread.popleft()
+        self._unread_bytes -= len(data or b"")
+        return data
 
     async def write(self, data: bytes) -> None:
-        """One at a time. After one that was cancelled, the call can only be ended."""
-        if self._task and not self._writing:
-            self._writing, written = True, self._loop.create_future()
-            self._send([cygrpc.SendMessageOperation(data, 0)], partial(self._written, written))
-            await written
+        """It waits only where much is unsent. The message is queued even if that is cancelled."""
+        if self._task:
+            sent = self._loop.create_future() if self.would_wait(data) else None
+            self._send(len(data), [cygrpc.SendMessageOperation(data, 0)], sent)
+            if sent:
+                await sent
+
+    def would_wait(self, data: bytes) -> bool:
+        return self.unsent_bytes + len(data) > BUFFER_BYTES
 
     async def _run(self, handler: Handler) -> None:
         code, text, last = StatusCode.OK, "", []
@@ -79,22 +103,42 @@ class Rpc:
             log.exception("a gRPC call failed")
             code, text = StatusCode.INTERNAL, "internal error; the server's log has the cause"
         self._task = None
+        # Nobody counts these any longer, and their client may never read them.
+        while code != StatusCode.OK and len(self._unsent) > 1 and self.would_wait(b""):
+            self.unsent_bytes -= self._unsent.pop()[0]
         last.append(cygrpc.SendStatusFromServerOperation(None, code.value[0], text.encode(), 0))
-        self._send(last, self._sent)
+        self._send(0, last, None)
 
-    def _send(self, operations: list[Any], done: Callable[[Any], None]) -> None:
+    def _receive(self) -> None:
+        self._reading = True
+        self._start((cygrpc.ReceiveMessageOperation(0),), self._received)
+
+    def _received(self, event: Any) -> None:
+        self._reading = False
+        self._unread.append(data := event.batch_operations[0].message())
+        _resolve(self._reader)
+        self._unread_bytes += len(data or b"")
+        has_room = self._unread_bytes < BUFFER_BYTES and len(self._unread) < MESSAGES_AHEAD
+        if self.reads_ahead and has_room and data is not None:
+            self._receive()
+
+    def _send(self, size: int, operations: list[Any], sent: asyncio.Future[None] | None) -> None:
         if not self._begun:
             self._begun = True
             operations.insert(0, cygrpc.SendInitialMetadataOperation(None, 0))
-        self._start(operations, done)
-
-    def _written(self, written: asyncio.Future[None], _: object) -> None:
-        self._writing = False
-        if not written.done():
-            written.set_result(None)
+        self.unsent_bytes += size
+        self._unsent.append((size, operations, sent))
+        if len(self._unsent) == 1:
+            self._start(operations, self._sent)
 
     def _sent(self, _: object) -> None:
-        if self.on_sent:
+        """Also where it failed, as the rest then will."""
+        size, _, sent = self._unsent.popleft()
+        self.unsent_bytes -= size
+        _resolve(sent)
+        if self._unsent:
+            self._start(self._unsent[0][1], self._sent)
+        elif self.on_sent and self._task is None:
             self.on_sent()
 
     def _closed(self, _: object) -> None:
@@ -102,9 +146,9 @@ class Rpc:
             self._task.cancel()
 
 
-def _received(coming: asyncio.Future[bytes | None], event: Any) -> None:
-    if not coming.done():
-        coming.set_result(event.batch_operations[0].message())
+def _resolve(future: asyncio.Future[None] | None) -> None:
+    if future and not future.done():
+        future.set_result(None)
 
 
 async def _unknown(_: Rpc) -> NoReturn:

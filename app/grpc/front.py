@@ -75,7 +75,8 @@ class Front:
         """The one message of a unary method."""
         task = asyncio.current_task()
         assert task
-        self._receiving[task] = waiting = [rpc, 0]
+        waiting: list[Any] = [rpc, 0]
+        self._receiving[task] = waiting
         try:
             data = await rpc.read()
         except asyncio.CancelledError:

@@ -180,7 +180,6 @@ class Stream:
         self._front = front
         self._rpc = rpc
         self._room = asyncio.Semaphore(STREAM_REQUESTS)
-        self._writing = asyncio.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
         # With this, the first error ends the stream with its status.
         self._strict = rpc.metadata.get("triton_grpc_error") == "true"
@@ -207,6 +206,7 @@ class Stream:
         try:
             front.check_key(self._rpc)
             front.gate.check_open()
+            self._rpc.reads_ahead = True
             while not front.gate.closed:
                 await self._room.acquire()
                 if (data := await self._rpc.read()) is None:
@@ -254,14 +254,16 @@ class Stream:
         turn.set()
 
     async def _send(self, response: Pieces) -> None:
-        # gRPC could take no other write after one that the request's deadline had cancelled.
+        # Unsent bytes stay counted when the request's deadline passes meanwhile.
         await asyncio.shield(self._write(codec.streamed(response)))
 
     async def _write(self, data: bytes) -> None:
+        if not self._rpc.would_wait(data):
+            return await self._rpc.write(data)
         slots = self._front.inference.slots
         slots.outside += len(data)
         try:
-            async with self._writing, asyncio.timeout(STALL_SECONDS + len(data) / MIB):
+            async with asyncio.timeout(STALL_SECONDS + (self._rpc.unsent_bytes + len(data)) / MIB):
                 await self._rpc.write(data)
         except TimeoutError:
             self.end(TimedOut("the client has stopped reading its responses"))

@@ -54,6 +54,18 @@ def test_a_message_over_the_limit_is_refused(channel, method, compression):
     assert rpc.status_of(channel, "ModelInfer", rpc.request("triple", x=X))[0] == "OK"
 
 
+def test_a_stream_that_fills_every_buffer_loses_nothing(channel):
+    arrays = [np.full((1, 50_000 if n % 7 else 1), n, "f4") for n in range(400)]
+    replies = rpc.stub(channel).ModelStreamInfer(rpc.request("triple", x=x) for x in arrays)
+    time.sleep(0.5)
+    for x, reply in zip(arrays, replies, strict=True):
+        assert np.array_equal(rpc.arrays(reply.infer_response)["y"], 3 * x)
+
+
+def test_an_unknown_method_is_unimplemented(channel):
+    assert rpc.status_of(channel, "NoSuchMethod", b"")[0] == "UNIMPLEMENTED"
+
+
 def test_a_call_whose_message_never_comes_is_ended(channel):
     over = threading.Event()
     code, text = rpc.status_of(channel, "ModelInfer", iter(over.wait, True))
