@@ -38,12 +38,21 @@ def prepare_image(file: bytes | memoryview, settings: ImageSettings) -> Picture:
             f"the image is {width} x {height}, too thin for this model, which would resize it "
             f"to {columns} x {rows}"
         )
+    if settings.crop and width > height and rows <= height:
+        # Pillow resizes across and then down, so columns that are cropped need only the first.
+        # Its `box` would save more, but changes a few pixels by one level.
+        image = image.resize((columns, height), settings.resample)
+        image = _middle(image, height, columns := settings.crop[1])
     image = image.resize((columns, rows), settings.resample)
     if settings.crop:
-        # Where the image is the smaller, black surrounds it.
-        top, left = (rows - settings.crop[0]) // 2, (columns - settings.crop[1]) // 2
-        image = image.crop((left, top, left + settings.crop[1], top + settings.crop[0]))
+        image = _middle(image, *settings.crop)
     return Picture(np.asarray(image), width, height)
+
+
+def _middle(image: Image.Image, rows: int, columns: int) -> Image.Image:
+    """Where the image is the smaller, black surrounds it."""
+    top, left = (image.height - rows) // 2, (image.width - columns) // 2
+    return image.crop((left, top, left + columns, top + rows))
 
 
 def _decode(file: bytes | memoryview) -> Image.Image:

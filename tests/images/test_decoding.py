@@ -54,3 +54,19 @@ def png_that_claims(width, height):
 def test_a_file_that_cannot_be_used_is_explained(file, error, message):
     with pytest.raises(error, match=message):
         prepare_image(file, ImageSettings(shortest_edge=256, **PLAIN))
+
+
+@pytest.mark.parametrize("resample", range(6))
+@pytest.mark.parametrize("size", [(640, 480), (91, 57), (57, 91), (300, 32), (40, 20)])
+def test_a_crop_has_the_pixels_of_the_whole_resized_image(size, resample):
+    image = picture(*size)
+    for crop in ((24, 21), (35, 70)):
+        settings = ImageSettings(
+            processor="CLIP", shortest_edge=32, crop=crop, resample=resample, scale=(), shift=()
+        )
+        rows, columns = settings.resized(*size[::-1])
+        top, left = (rows - crop[0]) // 2, (columns - crop[1]) // 2
+        whole = image.resize((columns, rows), resample)
+        expected = whole.crop((left, top, left + crop[1], top + crop[0]))
+        got = prepare_image(saved(image, "BMP"), settings).pixels
+        np.testing.assert_array_equal(got, np.asarray(expected))
