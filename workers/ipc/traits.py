@@ -14,6 +14,8 @@ from workers.ipc.tensors import Shape, Tensors
 Dimension: TypeAlias = tuple[str, int]
 # A dimension, and those whose sum it must be.
 SizeRule: TypeAlias = tuple[Dimension, tuple[Dimension, ...]]
+# Its fourth power is still a float32. As a plain float it would overflow beside a float16.
+_LARGEST_PADDED = np.float32(2**31)
 
 
 class TensorSpec(Struct, frozen=True):
@@ -49,15 +51,16 @@ class Padding(Struct, frozen=True):
 
         Attention that has nothing to attend to spreads over all positions, added ones included.
         That happens in a row that is all masked, and on the left of a left-padded causal one.
-        The proof also takes a mask to hold nothing above 1 or below 0, and inputs to be finite:
-        an infinity that reaches a padded position is not hidden by a product with zero.
+        The proof also takes a mask to hold nothing above 1 or below 0, and inputs to be of an
+        ordinary size. A huge value outweighs a mask's constant, or overflows, and an infinity that
+        reaches a padded position is not hidden by a product with zero.
         """
         mask = inputs[self.mask]
         if not mask.size or not self.masked:
             return mask.size > 0 and all(mask[:, 0].tolist())
         for array in inputs.values():
             # bfloat16 is of kind V.
-            if array.dtype.kind in "fV" and not np.isfinite(array).all():
+            if array.dtype.kind in "fV" and not (np.abs(array) <= _LARGEST_PADDED).all():
                 return False
         # Nearly every mask is all ones, and bytes compare faster than NumPy starts a reduction.
         if mask.tobytes() == _one(mask.dtype) * mask.size:

@@ -263,3 +263,48 @@ def test_a_request_that_holds_infinity_is_not_lengthened(tmp_path):
     assert model.traits.padding
     feeds = [{"x": np.float32([x]), "mask": np.ones((1, len(x)), "f")} for x in ([np.inf], [0, 0])]
     assert [answer["y"].item() for answer in model.run(*feeds)] == [1, 0]
+
+
+LOWEST = np.finfo(np.float32).min
+HIDDEN = "b = Cast<to=9>(mask) low = Constant<value_float={}>() w = Where(b, {}, low)"
+
+
+@pytest.mark.parametrize(
+    ("body", "output", "row", "expected"),
+    [
+        (f"{HIDDEN.format(LOWEST, 'x')} y = Softmax(w)", "float[n,t]", [LOWEST] * 2, [0.5, 0.5]),
+        (
+            "t = ReduceSumSquare<axes=[1]>(kept) m = Mul(t, mask) "
+            "s = ReduceSum(m, one) y = Tanh(s)",
+            "float[n,1]",
+            [1e20],
+            [1],
+        ),
+    ],
+    ids=["as low as the mask", "overflows"],
+)
+def test_a_request_with_a_huge_value_is_not_lengthened(tmp_path, body, output, row, expected):
+    model = loaded(tmp_path, masked(body, output))
+    assert model.traits.padding
+    feeds = [{"x": np.float32([x]), "mask": np.ones((1, len(x)), "f")} for x in (row, [0] * 4)]
+    assert model.run(*feeds)[0]["y"].tolist() == [expected]
+
+
+@pytest.mark.parametrize(
+    "total",
+    [
+        't = Einsum<equation="nt,nt->n">(mask, mask) u = Unsqueeze(t, one)',
+        "u = ReduceSum(mask, one)",
+    ],
+)
+def test_a_finite_mask_does_not_outweigh_a_score_that_grows_with_the_length(tmp_path, total):
+    # Past 1,000 positions the score is below the mask's constant.
+    score = f"{total} k = Constant<value=float[1,1]{{-10}}>() s = MatMul(u, k)"
+    text = masked(f"{score} {HIDDEN.format(-10000.0, 's')} y = ReduceMax<axes=[1]>(w)")
+    assert "ReduceMax node 'y' works along" in loaded(tmp_path, text).finding("padding").reason
+
+
+def test_the_least_of_one_size_is_that_size(tmp_path):
+    body = "s = Shape<end=1>(x) m = Min(s) c = Cast<to=1>(m) o = Sub(c, big) r = Relu(o)"
+    model = loaded(tmp_path, x_to_y(f"{body} y = Add(x, r)", "float big = {50}"))
+    assert "computes with the number of rows" in model.finding("rows independent").reason

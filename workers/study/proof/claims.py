@@ -12,16 +12,10 @@ from workers.study.outline import Outline
 from workers.study.proof import intervals, sizes
 from workers.study.proof.forward import follow
 from workers.study.proof.intervals import ANY, FINITE, FLAG, ONE, ZERO, Interval
+from workers.study.proof.scaling import scaled_by
 from workers.study.proof.sizes import LENGTH, ROWS, Size
 from workers.study.proof.step import Entry, Limit, Pass
 from workers.study.proof.values import Axis, Unproved, Value, axes_of, holding, require
-
-# What these give is of a size that no request can choose.
-_RESCALING = {
-    *("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Shape", "Size"),
-    *("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization"),
-    *("EmbedLayerNormalization", "Sigmoid", "Softmax", "Tanh"),
-}
 
 
 @dataclass(frozen=True)
@@ -55,7 +49,8 @@ def prove_padding(outline: Outline, traits: ModelTraits, padding: Padding) -> Pr
     if proof.objection is None:
         return proof
     # No bound on a model's weights shows that -10000 outweighs a score. An estimate may.
-    estimate = Pass(outline, unbounded=_unbounded(outline, traits, padding))
+    chosen = {spec.name for spec in traits.inputs} - {padding.mask}
+    estimate = Pass(outline, unbounded=scaled_by(outline, chosen))
     estimated = _prove(estimate, traits, dimensions, padding)
     if estimated.objection is not None:
         return estimated
@@ -164,15 +159,3 @@ def _trimmed_axes(entry: Entry) -> tuple[int, ...]:
     simple = all(entry.axes[at].offset == 0 for at in trimmed)
     require(simple, "has a size that does not simply follow the length")
     return trimmed
-
-
-def _unbounded(outline: Outline, traits: ModelTraits, padding: Padding) -> set[str]:
-    """The tensors that a request can make as large as it likes."""
-    found = {spec.name for spec in traits.inputs} - {padding.mask}
-    for node in outline.nodes:
-        read = node.inputs[:1] if node.operator.startswith("Gather") else node.reads
-        if node.nested or (node.operator not in _RESCALING and not found.isdisjoint(read)):
-            # The fourth output of this one is the sum that it normalises.
-            skips = node.operator.startswith("Skip")
-            found.update(node.outputs[skips:])
-    return found - {""}

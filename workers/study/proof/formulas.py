@@ -55,6 +55,8 @@ def combined(name: str, values: Sequence[Value]) -> Array | None:
 
 
 def _computed(name: str, operands: Sequence[Size]) -> Size:
+    if name in ("Min", "Max") and len(operands) == 1:
+        return operands[0]
     exact = _exact(name, *operands)
     if exact is not None:
         return exact

@@ -1,7 +1,8 @@
 """One node as its rule sees it, and what a whole pass shares."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TypeAlias
 
 import numpy as np
@@ -10,7 +11,7 @@ from onnx import helper, numpy_helper
 
 from workers.ipc.tensors import Array
 from workers.study.outline import Body, Node, Outline
-from workers.study.proof import intervals, sizes
+from workers.study.proof import intervals, scaling, sizes
 from workers.study.proof.intervals import Interval
 from workers.study.proof.sizes import Size, Symbol
 from workers.study.proof.values import (
@@ -54,6 +55,10 @@ class Pass:
     needs: dict[Symbol, int] = field(default_factory=dict)
     # Nodes that may fail alone and not in a batch, whether or not an output reads them.
     failures: list[Unproved] = field(default_factory=list)
+
+    @cached_property
+    def softmax_weights(self) -> set[str]:
+        return scaling.softmax_weights(self.outline)
 
 
 @dataclass
@@ -122,6 +127,14 @@ class Step:
     def limit(self, length: int, *, fails: bool) -> None:
         require(not self.node.nested, "reads a table of positions in a branch or a loop")
         self.shared.limits.append(Limit(length, self.node, fails))
+
+    def sums_along(self, axes: Iterable[Axis]) -> None:
+        """A sum along the length is as large as a request is long."""
+        shared = self.shared
+        if shared.unbounded is None or not any(axis.lengths for axis in axes):
+            return
+        if shared.softmax_weights.isdisjoint(self.node.inputs):
+            shared.unbounded |= scaling.scaled_by(shared.outline, self.node.outputs)
 
     def learned(self, bounds: Array) -> Array:
         """The bounds of a product or of a table's entries."""
