@@ -30,7 +30,7 @@ from workers.ipc.load_spec import LoadSpec
 from workers.ipc.tensors import Tensors
 from workers.ipc.traits import Finding, ModelTraits
 from workers.plain import PlainRunner
-from workers.rewrites import REVISION
+from workers.rewrites import REVISION, attention_check
 from workers.runner import BatchItem, Device, Runner, run
 from workers.sessions import open_session
 from workers.study.probe import example_of, read_sample
@@ -80,6 +80,9 @@ def choose(path: str, load_spec: LoadSpec, traits: ModelTraits, device: Device) 
     if "fused" in form:
         # Before fused attention, ONNX Runtime may fuse the lookups too, and lose negative indices.
         ranges = {name: (max(low, 0), high) for name, (low, high) in traits.index_ranges.items()}
+        if mask := attention_check.mask_of(traits):
+            # The operator only asks whether a mask is above 0, where an export computes with it.
+            ranges[mask] = (0, 1)
         traits = replace(traits, index_ranges=ranges)
     return replace(traits, form=form, report=(*traits.report, line))
 

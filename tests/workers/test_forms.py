@@ -62,6 +62,7 @@ def test_a_form_that_agrees_is_kept_only_if_it_is_faster(encoder, monkeypatch, s
     chosen = choose(encoder, forms="all")
     assert chosen.form == chosen.report[-1].answer == form
     assert chosen.index_ranges["input_ids"] == (0 if form == "fused" else -100, 99)
+    assert chosen.index_ranges.get("attention_mask") == ((0, 1) if form == "fused" else None)
     assert f"fused: {speedup:.2f}x" in chosen.report[-1].reason
 
 
