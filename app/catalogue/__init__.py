@@ -108,7 +108,7 @@ class Catalogue:
             entries = [replace(e, files=stamp_files(e)) for e in self._read(name, config)]
         if len(entries) != len(before) or not all(map(_read_alike, entries, before)):
             raise FilesChanged(name)
-        is_code = not entries[-1].load_spec and entries[-1].task != "ensemble"
+        is_code = not entries[-1].load_spec and all_tasks()[entries[-1].task].runs_code
         if mirror and is_code and not self._allow_bucket_code:
             raise UserError(
                 f"{name} is Python code from {mirror.address}, which runs only with "
@@ -154,7 +154,7 @@ class Catalogue:
             source = self._find(name)
             if source.kind == "hub" or source.problem:
                 return str(source.path)
-            watched = repository.watched_files if _is_triton(source) else folder.watched_files
+            watched = repository.watched_files if _is_triton(source) else reading.watched_files
             return tuple((str(path), stamp(path)) for path in watched(source.path))
         except NotFound:
             return None

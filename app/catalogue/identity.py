@@ -21,8 +21,7 @@ from app.tasks import all_tasks
 # What a pipeline's code may read. Not every file: logs, inputs and outputs may lie there too.
 _CODE_AND_SETTINGS = (".py", ".json", ".yaml", ".yml", ".toml", ".txt")
 _WEIGHTS = (".npy", ".npz", ".pkl", ".pickle", ".joblib", ".pt", ".safetensors", ".bin", ".model")
-# Stored runs hold a digest of these files for these tasks, so neither list can ever change.
-_FIRST_TASKS = ("embeddings", "rerank", "transcription")
+# Stored runs hold a digest of these files for the first release's tasks, so it can never change.
 _FIRST_TASK_FILES = (
     *("config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
     *("generation_config.json", "preprocessor_config.json", "modules.json"),
@@ -114,8 +113,9 @@ def _stamps(paths: Iterable[Path]) -> Stamps:
 
 def _graphs(entry: ModelEntry) -> dict[str, Path]:
     assert entry.load_spec
-    paths = {"graph": entry.load_spec.path, "decoder": entry.load_spec.companions.get("decoder")}
-    return {role: Path(path) for role, path in paths.items() if path}
+    paths = {"graph": entry.load_spec.path, **entry.load_spec.companions}
+    # Whisper's workers are also told its folder.
+    return {role: Path(path) for role, path in paths.items() if path and not Path(path).is_dir()}
 
 
 def _with_weights(graph: Path) -> list[Path]:
@@ -150,7 +150,9 @@ def _first(entry: ModelEntry) -> set[Path]:
         return _of_pipeline(folder) - {folder / "chat_template.jinja"}
     files = _with_weights(Path(entry.load_spec.path))
     files += _nearest(entry, "config.pbtxt" if entry.triton else FILENAME)
-    return {*files, *(matching(folder, _FIRST_TASK_FILES) if entry.task in _FIRST_TASKS else [])}
+    if all_tasks()[entry.task].in_first_release:
+        files += matching(folder, _FIRST_TASK_FILES)
+    return set(files)
 
 
 def _nearest(entry: ModelEntry, name: str) -> list[Path]:

@@ -13,6 +13,7 @@ from app.errors import UserError
 from app.inference.model import Model
 from app.models.entry import ServedModel
 from app.models.sentence_files import MODULES, POOLED
+from app.tasks import all_tasks
 
 _KNOWN: WeakKeyDictionary[Model, dict[str, str]] = WeakKeyDictionary()
 
@@ -53,8 +54,8 @@ def loaded_digests(served: ServedModel) -> Digests:
 
 def revision(served: ServedModel) -> int:
     """Above 0 where the first release gave other answers from the same files."""
-    # Only these took text in that release. The other tasks' tensors are as they were.
-    options = served.entry.task_options if served.entry.task in ("embeddings", "rerank") else {}
+    # That release served a later task's models as tensors, and those are as they were.
+    options = served.entry.task_options if all_tasks()[served.entry.task].in_first_release else {}
     pooled_anew = options.get("output") == POOLED and not any(
         Path(path).name == MODULES for path in served.entry.files.every
     )

@@ -1,10 +1,12 @@
 """Turns an ONNX file, or a folder with its model.yaml, into entries, by asking the tasks."""
 
+import contextlib
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from app.errors import UserError
+from app.models import folder as folders
 from app.models.entry import ModelEntry
 from app.models.files import existing
 from app.models.folder import (
@@ -27,6 +29,23 @@ def folder_task(folder: Path, manifest: Manifest) -> type[FolderTask] | None:
         if issubclass(task, FolderTask) and _applies(task, folder, manifest):
             return task
     return None
+
+
+def watched_files(path: Path) -> list[Path]:
+    """What a file's or a folder's entries depend on, with the files that only its task knows."""
+    found = folders.watched_files(path)
+    folder = path if path.is_dir() else task_folder(path)
+    # Broken files are for the reading to report.
+    with contextlib.suppress(UserError):
+        manifest = read_manifest(folder)
+        task = folder_task(folder, manifest) or _graph_task(folder, manifest)
+        found += task.settings_files(folder)
+    return found
+
+
+def _graph_task(folder: Path, manifest: Manifest) -> type[Task]:
+    of_graphs = (task for task in all_tasks().values() if not issubclass(task, FolderTask))
+    return next((task for task in of_graphs if _applies(task, folder, manifest)), PlainTensors)
 
 
 def _applies(task: type[Task], folder: Path, manifest: Manifest) -> bool:
@@ -85,8 +104,7 @@ def read_model(
 
 def _plan(folder: Path, model: Path, manifest: Manifest) -> tuple[type[Task], TaskPlan]:
     """A task that was only recognised falls back to plain tensors; one that was stated fails."""
-    of_graphs = (task for task in all_tasks().values() if not issubclass(task, FolderTask))
-    task = next((task for task in of_graphs if _applies(task, folder, manifest)), PlainTensors)
+    task = _graph_task(folder, manifest)
     try:
         return task, task.plan(folder, model, manifest)
     except (Unfit, UserError) as reason:

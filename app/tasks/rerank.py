@@ -141,6 +141,7 @@ class Reranker(SequenceTask):
         TEI_PREDICT,
     )
     optional = False
+    in_first_release = True
     keys = ("max_length", "prompts")
 
     @classmethod

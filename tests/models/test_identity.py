@@ -7,12 +7,14 @@ import shutil
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from app.bulk.job import Job, Shard
 from app.bulk.local import local_backend
 from app.bulk.merge import merge_shards
 from app.bulk.stored import receipt_path
 from app.catalogue.identity import digests, is_stale_for_ingress
+from app.catalogue.reading import watched_files
 from app.errors import UserError
 from app.inference.call import open_call
 from app.settings import Settings
@@ -203,8 +205,18 @@ def test_each_file_counts_for_the_digest_and_for_its_reader(tmp_path, files, nam
     before = digests(found).whole
     write(tmp_path, {name: {"pooling_mode": "max"}})
     assert digests(found).whole != before
+    assert tmp_path / name in watched_files(tmp_path) or name == "means.npy"
     assert bool(loaded_models.changed(found.files.worker)) == (reader == "worker")
     assert is_stale_for_ingress(found) == (reader == "ingress" or name.startswith("generation"))
+
+
+def test_a_further_graph_counts_whatever_its_task_calls_it(tmp_path):
+    (found,) = entries(write(tmp_path, SAMPLED | {"head.graph": "one"}))
+    companions = {"head": str(tmp_path / "head.graph")}
+    found = replace(found, load_spec=replace(found.load_spec, companions=companions))
+    before = digests(found).whole
+    write(tmp_path, {"head.graph": "another"})
+    assert digests(found).whole != before
 
 
 @pytest.mark.parametrize(

@@ -121,6 +121,7 @@ class Embedder(HubTask):
         HUB_ENDPOINT,
     )
     optional = False
+    in_first_release = True
     parameters: Parameters = Parameters()
     hub_schemas: ClassVar[tuple[Json, Json]] = (STRING | {"examples": ["A text"]}, _VECTOR)
     bulk = Bulk("texts")

@@ -31,6 +31,8 @@ _READING = ContextVar[tuple[str, ...]]("reading", default=())
 
 
 class Ensemble(ConfiguredTask):
+    runs_code = False
+
     @classmethod
     def complete(cls, entry: ModelEntry, read: Reader) -> ModelEntry:
         chain = (*_READING.get(), entry.name)

@@ -108,6 +108,10 @@ class Task:
     # Once recognised, it must not stop a model that has tensors to serve: any UserError from
     # `plan` or `__init__` is then a warning. For a task whose models were once served without it.
     optional: ClassVar[bool] = False
+    # The first release served it, so stored bulk runs hold its answers and that release's digest.
+    in_first_release: ClassVar[bool] = False
+    # Whether its entry runs the user's code where it has no graph, which a bucket must be allowed.
+    runs_code: ClassVar[bool] = True
 
     # The JSON Schemas of one row in and one row out, where `predict_rows` takes rows of its own.
     row_schemas: tuple[Json, Json] | None = None
@@ -133,7 +137,7 @@ class Task:
 
     @classmethod
     def settings_files(cls, folder: Path) -> list[Path]:
-        """Those that may decide its answers, and so belong in the model's digest."""
+        """Those that may decide its answers, and so belong in its digest and are watched."""
         return matching(folder, TASK_FILES)
 
     @classmethod
@@ -173,7 +177,10 @@ class Task:
         raise NotImplementedError
 
     async def predict_rows(self, call: Call, model: Model, rows: list[Any]) -> list[Any]:
-        """A result for each row, both as plain JSON values. Nothing has checked the rows yet."""
+        """A result for each row, both as plain JSON values. Nothing has checked the rows yet.
+
+        `:predict` calls it only where there are `row_schemas`.
+        """
         raise NotImplementedError
 
     async def stream_row(

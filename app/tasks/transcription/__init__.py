@@ -84,6 +84,7 @@ class Transcriber(FolderTask):
         Endpoint(TRANSLATIONS, partial(transcribe, translate=True), openai=True),
     )
     bulk = Bulk(None, takes="recordings")
+    in_first_release = True
     worker_files = ("config.json", "generation_config.json")
     ingress_files = (*worker_files, "preprocessor_config.json", "tokenizer.json")
 
