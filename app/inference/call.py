@@ -66,6 +66,11 @@ class Call(Lifetime):
         """The version given, or the one whose turn it is. It stays loaded until the call ends."""
         inference, label = self.inference, self.label
         if label is None:
+            if version and self.version not in (None, version):
+                raise Invalid(
+                    f"the request names version {version[:40]!r}, "
+                    f"and X-Model-Version names {str(self.version)[:40]!r}"
+                )
             version = version or self.version
         elif label.name == name and version in (None, label.version):
             return label

@@ -94,6 +94,11 @@ def test_a_header_or_a_pipeline_names_a_version(server):
 
     assert {ask("2").json()["predictions"][0][0] for _ in range(6)} == {2}
     assert ask("3").json() == {"error": "model 'split' has no version '3': it has 1, 2"}
+    for header, status in (("1", 200), ("2", 400)):
+        options = {"json": infer_body(x=ONES), "headers": {"X-Model-Version": header}}
+        reply = server.http.post("/v2/models/split/versions/1/infer", **options)
+        assert reply.status_code == status
+    assert reply.json()["error"] == "the request names version '1', and X-Model-Version names '2'"
     assert [call(1), call(2)] == [{"predictions": [1] * 6}, {"predictions": [2] * 6}]
     assert "has no version '3': it has 1, 2" in call(3)["error"]
 
