@@ -1,6 +1,6 @@
 """Many models on one server, and none in another's way.
 
-python -m benchmarks.fleet [on_demand | reloading | priorities]... [--seconds 30] [--device cpu]
+python -m benchmarks.fleet [on_demand | reloading | priorities | beside]... [--seconds 30]
 
 Each prints its figures beside their targets. `on_demand` writes 6.4 GB of models to a temporary
 folder. For a GPU's memory with no GPU: python -m tests.dry_gpu python -m benchmarks.fleet
@@ -8,6 +8,7 @@ on_demand --device cuda
 """
 
 import argparse
+import contextlib
 import os
 import random
 import shutil
@@ -19,18 +20,19 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import httpx
 import numpy as np
 import onnxruntime as ort
 import psutil
 import uvloop
 
-from app.bench.generator import Load
+from app.bench.generator import Load, http_request
 from benchmarks import workloads
 from benchmarks.hardware import describe
 from benchmarks.workloads import INFER
-from tests import dry_gpu
+from tests import dry_gpu, speech
 from tests.graphs import build, constant, node, save, tensor
-from tests.serving import infer_body, outputs_of, serving
+from tests.serving import MINILM, infer_body, outputs_of, serving
 from tests.traps import metric
 
 MIB = 1 << 20
@@ -89,9 +91,9 @@ def on_demand(arguments):
         flags = "--model-memory", "300MiB", "--device", arguments.device
         started = time.monotonic()
         with serving(root, *flags, "--workers", arguments.workers) as server:
-            print(
-                f"{count} models of 32 MB: ready in {time.monotonic() - started:.1f} s (target: 20)"
-            )
+            ready, parent = time.monotonic() - started, psutil.Process(server.process.pid)
+            cpu = sum(sum(each.cpu_times()[:2]) for each in (parent, *parent.children()))
+            print(f"{count} models of 32 MB: ready in {ready:.1f} s (target: 20), CPU {cpu:.1f} s")
             peak, outcomes, seen = Peak(server), Counter(), set()
 
             def ask(number):
@@ -218,8 +220,38 @@ def priorities(arguments, deadline=0.5, rounds=4):
     print(f"  goodput in tokens is {ratio:.2f}x that with no priorities (target: 0.9)")
 
 
+def beside(arguments, deadline=1.0):
+    """Embeddings on the one worker that transcribes twenty minutes, until its client hangs up."""
+    clip = speech.samples_of("austen-880")
+    audio = speech.encode(np.resize(clip, 1200 * speech.RATE))
+    with serving(MINILM, speech.WHISPER, "--device", arguments.device) as server:
+
+        def transcribe():
+            options = {"headers": {"X-Deadline-Ms": "3600000"}, "timeout": arguments.seconds + 1}
+            with contextlib.suppress(httpx.TimeoutException):
+                reply = server.http.post(
+                    "/v1/audio/transcriptions", files={"file": audio}, **options
+                )
+                print(f"  the transcription ended early, with {reply.status_code}")
+
+        url, body = f"{server.url}/v1/embeddings", b'{"input": "A short question to look up."}'
+        headers = {"Content-Type": "application/json", "X-Deadline-Ms": f"{deadline * 1e3}"}
+        with ThreadPoolExecutor(1) as pool:
+            long = pool.submit(transcribe)
+            load = Load(url, [http_request(url, body, headers)])
+            measured = uvloop.run(load.open_loop(20, arguments.seconds))
+            long.result()
+        (worker,) = server.children("workers")
+        time.sleep(1)
+        busy = worker.cpu_percent(1)
+    statuses = measured.statuses
+    print(f"Beside a 20-minute transcription, {statuses.total()} embeddings with 1 s each:")
+    print(f"  {statuses[200]} answered, {statuses[429]} refused, {statuses[504]} late (target: 0)")
+    print(f"  p99 {measured.latency(99) * 1e3:.0f} ms; after a hang-up, {busy:.0f}% of a core")
+
+
 def main():
-    checks = {check.__name__: check for check in (on_demand, reloading, priorities)}
+    checks = {check.__name__: check for check in (on_demand, reloading, priorities, beside)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checks", nargs="*", metavar="CHECK", help=", ".join(checks))
     parser.add_argument("--seconds", type=float, default=30, help="of traffic")
