@@ -275,10 +275,12 @@ class Connection(asyncio.BufferedProtocol):
                 self._transport.resume_reading()
             self._work = self._front.start(request, self._send)
 
-    async def write_part(self, request: HttpRequest, content_type: bytes, data: bytes) -> None:
+    async def write_part(
+        self, request: HttpRequest, content_type: bytes, headers: bytes, data: bytes
+    ) -> None:
         """Returns once the client has room for more. Its hang-up cancels the handler."""
         if not self._transport.is_closing():
-            head = b"" if request.streaming else streaming_head(request, content_type)
+            head = b"" if request.streaming else streaming_head(request, content_type, headers)
             self._transport.write(head + body_part(request, data))
         request.streaming = True
         if self._unsent:

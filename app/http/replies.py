@@ -22,12 +22,12 @@ def opening(status: int, content_type: bytes) -> bytes:
     return line + b"content-type: %s\r\n" % content_type if content_type else line
 
 
-def streaming_head(request: HttpRequest, content_type: bytes) -> bytes:
+def streaming_head(request: HttpRequest, content_type: bytes, headers: bytes) -> bytes:
     """An HTTP/1.0 client, such as a proxy, knows no chunks, and reads until the connection ends."""
     framing = b"transfer-encoding: chunked" if request.head.keep_alive else b"connection: close"
     # The second keeps nginx from holding the parts back.
     unbuffered = b"cache-control: no-cache\r\nx-accel-buffering: no"
-    lines = opening(200, content_type), unbuffered, request.id, framing
+    lines = opening(200, content_type) + headers, unbuffered, request.id, framing
     return b"%s%s\r\nx-request-id: %s\r\n%s\r\n\r\n" % lines
 
 

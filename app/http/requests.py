@@ -43,7 +43,7 @@ class Head(Struct, gc=False):
 
 class Writer(Protocol):
     async def write_part(
-        self, request: "HttpRequest", content_type: bytes, data: bytes
+        self, request: "HttpRequest", content_type: bytes, headers: bytes, data: bytes
     ) -> None: ...
 
 
@@ -57,8 +57,8 @@ class HttpRequest(Struct, gc=False):
     # Its reply's head has been sent, and the body is going out in parts.
     streaming: bool = False
 
-    async def write(self, content_type: bytes, data: bytes) -> None:
-        await self.connection.write_part(self, content_type, data)
+    async def write(self, content_type: bytes, headers: bytes, data: bytes) -> None:
+        await self.connection.write_part(self, content_type, headers, data)
 
 
 def read_head(method: bytes, route: Route, headers: dict[bytes, bytes], keep_alive: bool) -> Head:

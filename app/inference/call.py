@@ -204,7 +204,7 @@ class Call(Lifetime):
                 await asyncio.sleep(ROOM_POLL_SECONDS)
         level, timing = model.level(self.priority), (self.deadline, open_by if first else math.inf)
         message = Generate(0, model.load_id, descriptor, id(self), level, *timing)
-        generation = Generation(table, placed, message, partial(self._error, model))
+        generation = Generation(table, placed, message, partial(self._ending, model, open_by))
         try:
             yield generation
         finally:
@@ -298,6 +298,14 @@ class Call(Lifetime):
             predicted = f"{(rejection.finish - self.started) * 1e3:.1f} ms"
             return Refused(rejection.text or self._refusal_text(predicted), rejection.retry_after)
         return _ERRORS[rejection.kind](rejection.text)
+
+    def _ending(self, model: Model, open_by: float, rejection: Rejection) -> RequestError:
+        """A sequence is refused by when it would begin, which says nothing of other requests."""
+        if rejection.kind != "refused":
+            return self._error(model, rejection)
+        allowed, wait = (open_by - self.started) * 1e3, rejection.retry_after
+        text = f"the answer must begin within {allowed:.0f} ms, and would wait {wait * 1e3:.0f} ms"
+        return Refused(rejection.text or text, wait)
 
     def _refusal_text(self, predicted: str) -> str:
         return f"{self._deadline_text(' is ')}, and the answer would take {predicted}"

@@ -151,6 +151,7 @@ class Inference:
                 case messages.Progress():
                     self.generations.progress(message)
                 case messages.SequenceRejection():
+                    self.loads_on_demand |= message.rejection.kind == "reloading"
                     self.generations.reject(message.rejection)
                 case messages.Flush():
                     self.send_tally(message.id)

@@ -64,6 +64,7 @@ class Generation:
         return tokens
 
     async def whole(self) -> SequenceTensors:
+        self._followed = False
         await self._until(lambda: False)
         return self.tensors
 

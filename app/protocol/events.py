@@ -11,7 +11,8 @@ def event(json: bytes) -> bytes:
 
 async def send_event(request: Request, json: bytes) -> None:
     """Returns once the client has room for more. An error after the first becomes an event."""
-    await request.stream.write(EVENT_STREAM, event(json))
+    model = request.call.label
+    await request.stream.write(EVENT_STREAM, model.version_header if model else b"", event(json))
 
 
 async def end_events(request: Request, last: bytes = b"[DONE]") -> Reply:

@@ -12,7 +12,7 @@ BINARY = b"application/octet-stream"
 
 
 class Stream(Protocol):
-    async def write(self, content_type: bytes, data: bytes) -> None:
+    async def write(self, content_type: bytes, headers: bytes, data: bytes) -> None:
         """Sends a part of the reply, with status 200. The handler's Reply then only ends it."""
 
 

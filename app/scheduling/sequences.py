@@ -52,12 +52,20 @@ class Sequences:
     def wait(self, sequence: Sequence | None, workers: int) -> float:
         """Until it would be open; with None, one that is less urgent than all."""
         waiting, workers = self.waiting, max(1, workers)
-        ahead = len(waiting)
+        ahead, held = len(waiting), len(self) - len(waiting)
         if sequence:
             ahead = bisect(waiting, sequence.urgency()[:2], key=lambda each: each.urgency()[:2])
+            # It would displace the less urgent.
+            running = chain.from_iterable(self.running.values())
+            held = sum(each.priority <= sequence.priority for each in running)
         rows = self.rows * workers
-        without_row = len(self) - len(waiting) + ahead + 1 - rows
+        without_row = held + ahead + 1 - rows
         return max(ahead * self._opening / workers, without_row * self._holding / rows)
+
+    def queued_ahead(self, priority: int) -> int:
+        """The requests that wait and hold no row, and are at least that urgent."""
+        held = {each.request for each in chain.from_iterable(self.running.values())}
+        return len({each.request for each in self.waiting if each.priority <= priority} - held)
 
     def add(self, sequence: Sequence) -> None:
         sequence.key = next(self._keys)

@@ -62,7 +62,8 @@ class Dispatcher:
         self.core.add_model(served.load_id, policy)
         self._models[served.load_id] = (served, self._ledger.model(entry.name, entry.version))
         if traits.generation:
-            self.turns.add_model(served.load_id, traits.generation, self._models[served.load_id][1])
+            ledger = self._models[served.load_id][1]
+            self.turns.add_model(served.load_id, traits.generation, ledger, policy.max_requests)
 
     def has_model(self, load_id: int) -> bool:
         return load_id in self._models

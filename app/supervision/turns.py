@@ -32,6 +32,7 @@ from workers.ipc.traits import GenerationTraits
 # A turn steps for this long. It is the delay of a streamed token, and of other models' batches.
 TURN_SECONDS = 0.025
 _MOST_FAILURES = 3
+_UNLOADED = "the model was unloaded"
 
 
 class _Ticket(Struct):
@@ -48,6 +49,7 @@ class _Model(NamedTuple):
     sequences: Sequences
     traits: GenerationTraits
     ledger: ModelLedger
+    max_requests: int | None
 
 
 class Turn(NamedTuple):
@@ -67,13 +69,15 @@ class Turns:
         self.active: dict[int, _Model] = {}
         self._by_worker: dict[int, Turn] = {}
 
-    def add_model(self, load_id: int, traits: GenerationTraits, ledger: ModelLedger) -> None:
-        self._models[load_id] = _Model(Sequences(traits.rows), traits, ledger)
+    def add_model(
+        self, load_id: int, traits: GenerationTraits, ledger: ModelLedger, max_requests: int | None
+    ) -> None:
+        self._models[load_id] = _Model(Sequences(traits.rows), traits, ledger, max_requests)
 
     def remove_model(self, load_id: int) -> None:
         if model := self._models.pop(load_id, None):
             for sequence in model.sequences.all():
-                self._give_up(sequence, "unavailable", "the model was unloaded")
+                self._give_up(sequence, _when_unloaded(sequence.payload), _UNLOADED)
 
     def queue(self, load_id: int) -> tuple[int, float]:
         """How many sequences wait, and how long a further one would."""
@@ -88,17 +92,18 @@ class Turns:
 
     def submit(self, client: Client, message: Generate, outage: str | None, now: float) -> None:
         load_id = message.load_id
-        if outage or (model := self._models.get(load_id)) is None:
-            # Only a request that has had nothing yet can be handled again after a reload.
-            kind: RejectionKind = "unavailable" if outage or message.open_by == inf else "reloading"
-            text = outage or "the model was unloaded"
-            client.pipe.send(SequenceRejection(Rejection([message.id], kind, text)))
-            return
         ticket = _Ticket(client, message, message.count, now, now)
+        if outage or (model := self._models.get(load_id)) is None:
+            kind = "unavailable" if outage else _when_unloaded(ticket)
+            client.pipe.send(SequenceRejection(Rejection([message.id], kind, outage or _UNLOADED)))
+            return
         sequence = Sequence((client, message.request), message.priority, message.deadline, ticket)
         wait = model.sequences.wait(sequence, len(self._core.workers_of(load_id)))
-        if wait and now + wait > message.open_by:
-            refusal = Rejection([message.id], "refused", retry_after=wait, finish=now + wait)
+        most = model.max_requests if message.open_by < inf else None
+        full = most is not None and model.sequences.queued_ahead(message.priority) >= most
+        if full or (wait and now + wait > message.open_by):
+            text = "the model's queue is full" if full else ""
+            refusal = Rejection([message.id], "refused", text, retry_after=wait)
             client.pipe.send(SequenceRejection(refusal))
             return
         model.sequences.add(sequence)
@@ -116,11 +121,10 @@ class Turns:
 
     def decide(self, now: float) -> None:
         """Call it after the batches are sent, so that they and the turns alternate."""
+        openable: set[int] = set()
         for load_id, model in list(self.active.items()):
             if not model.sequences:
                 del self.active[load_id]
-                for worker in self._worker_pipes:
-                    self._core.may_stall(worker, 0.0, now)
                 continue
             workers = self._core.workers_of(load_id)
             # Where the model was evicted, its sequences go on elsewhere.
@@ -129,15 +133,19 @@ class Turns:
             for worker in workers:
                 if worker not in self._by_worker and self._grant(load_id, worker, workers, now):
                     self.active[load_id] = self.active.pop(load_id)
+            openable.update(workers if model.sequences.waiting else ())
+        # Only here, or one model's turns would cost another's opening its place in line.
+        for worker in self._worker_pipes.keys() - openable:
+            self._core.may_stall(worker, 0.0, now)
 
     def _grant(self, load_id: int, worker: int, workers: list[int], now: float) -> bool:
-        sequences, traits, _ = self.active[load_id]
+        sequences, traits, *_ = self.active[load_id]
         if not self._core.may_reserve(worker):
             return False
-        opening = max(sequences.predicted(1), OPENING_SECONDS) if sequences.waiting else 0.0
-        may_open = self._core.may_stall(worker, opening, now)
+        opening = max(sequences.predicted(1), OPENING_SECONDS)
+        may_open = sequences.waiting and self._core.may_stall(worker, opening, now)
         joined = sequences.join(worker, workers, now) if may_open else []
-        if not (running := list(sequences.running[worker])):
+        if not (running := list(sequences.running.get(worker, ()))):
             return False
         turn = self._by_worker[worker] = Turn(load_id, running, joined)
         seconds = sequences.predicted(len(joined)) + max(TURN_SECONDS, traits.step_seconds)
@@ -152,7 +160,7 @@ class Turns:
         now, seconds = monotonic(), stepped.seconds
         batch = self._core.finish(stepped.batch_id, None, now)
         turn = self._by_worker.pop(batch.worker)
-        sequences, _, ledger = self.active[turn.load_id]
+        sequences, _, ledger, _ = self.active[turn.load_id]
         sequences.learn(batch.worker, len(turn.joined), stepped.opening, seconds - stepped.opening)
         # A lone sequence keeps a worker busy, yet leaves nearly all of it for others.
         demand = len(sequences) / max(1, len(self._core.workers_of(turn.load_id))) / sequences.rows
@@ -207,7 +215,7 @@ class Turns:
         for sequence in turn.sequences:
             ticket: _Ticket = sequence.payload
             if ticket.abandoned and ticket.message.id in ticket.client.sequences:
-                self._give_up(sequence, "unavailable", "the model was unloaded")
+                self._give_up(sequence, _when_unloaded(ticket), _UNLOADED)
 
     def _give_up(self, sequence: Sequence, kind: RejectionKind, text: str = "") -> None:
         ticket: _Ticket = sequence.payload
@@ -218,3 +226,8 @@ class Turns:
         self.active[ticket.message.load_id].sequences.remove(sequence)
         del ticket.client.sequences[ticket.message.id]
         ticket.client.pipe.send(SequenceRejection(Rejection([ticket.message.id], kind, text)))
+
+
+def _when_unloaded(ticket: _Ticket) -> RejectionKind:
+    """Only a request that has had nothing yet can be handled again after a reload."""
+    return "unavailable" if ticket.count or ticket.message.open_by == inf else "reloading"

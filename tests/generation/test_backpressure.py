@@ -1,3 +1,4 @@
+import asyncio
 from unittest.mock import Mock
 
 import numpy as np
@@ -19,3 +20,14 @@ async def test_a_sequence_far_ahead_of_its_reader_gives_up_its_row_and_later_goe
     read += await generation.more()
     assert table.pipe.send.call_args.args[0].count == MOST_UNREAD + 2
     assert (read, await generation.more()) == (tokens.tolist(), [])
+
+
+async def test_a_reader_that_turns_to_waiting_for_the_whole_holds_nothing_back():
+    table, tensors = Generations(0, Mock()), Mock(tokens=np.arange(1000))
+    generation = Generation(table, tensors, Generate(0, 1, b"", 0, 0, 9, 9), Exception)
+    table.progress(Progress([(1, 1, False)], 0))
+    await generation.more()
+    whole = asyncio.create_task(generation.whole())
+    await asyncio.sleep(0)
+    table.progress(Progress([(1, 900, False), (1, 1000, True)], 0))
+    assert await whole is tensors and table.pipe.send.call_count == 1

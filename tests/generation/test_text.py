@@ -1,5 +1,7 @@
 """Tokens to text, and messages to a prompt."""
 
+import json
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -9,6 +11,7 @@ from app.tasks.generation import template
 from app.tasks.generation.template import ChatTemplate
 from app.tasks.shared.detokenizer import Detokenizer
 from app.tasks.transcription.segments import Segment, split_timed, srt, vtt
+from app.text.tokenizer import read_tokenizer
 
 TEXTS = st.text("ab é北😀", max_size=30)
 
@@ -32,6 +35,16 @@ def test_pieces_split_no_character_and_end_before_the_first_stop(text, stops, si
             break
     end = min((seen.index(stop) for stop in stops if stop in seen), default=len(text))
     assert "".join(pieces) + stream.rest() == text[:end]
+
+
+@pytest.mark.parametrize("prompt", ["北京", "a😀é", "😀北", "é"])
+def test_text_goes_on_from_a_prompt_whose_last_characters_are_in_bytes(prompt):
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)}
+    model = {"type": "BPE", "vocab": vocabulary, "merges": [], "byte_fallback": True}
+    parts = {"version": "1.0", "added_tokens": [], "decoder": {"type": "ByteFallback"}}
+    tokenizer = read_tokenizer(json.dumps(parts | {"model": model}), ())
+    stream = Detokenizer(tokenizer.decode, list(prompt.encode()))
+    assert "".join(map(stream.add, "\n南".encode())) + stream.rest() == "\n南"
 
 
 @pytest.mark.parametrize(

@@ -65,6 +65,7 @@ def test_the_wait_is_that_for_a_row_behind_the_more_urgent():
     sequences.join(0, [0], 4)
     waits = [sequences.wait(Sequence("new", 10, deadline, None), 1) for deadline in (10, 60)]
     assert waits == [2, 8]
+    assert sequences.wait(Sequence("urgent", 1, 60, None), 1) == 0
 
 
 @settings(derandomize=True, max_examples=200, deadline=None)

@@ -40,8 +40,6 @@ _COMPLETION_TOKENS = 16
 _TOKENS_PER_DEADLINE = 100
 # No token is longer, so a longer text is refused before it is tokenised.
 _LONGEST_TOKEN = 256
-# Enough to reach back to the start of a character.
-_DECODED_OF_PROMPT = 4
 _COMPLETION_READER, _CHAT_READER = Reader(CompletionFields), Reader(ChatFields)
 
 
@@ -154,7 +152,7 @@ class TextGeneration(Task):
         source, opening = (prompt, settings.opening) if settings.source_width else ([], prompt)
         limit = min(most or settings.context, settings.context - len(opening))
         tensors = new_tensors(np.array(opening), np.array(source, np.int64), limit)
-        before = [] if chat or source else prompt[-_DECODED_OF_PROMPT:]
+        before = [] if chat or source else prompt
         text = Detokenizer(self._tokenizer.decode, before, fields.stops())
         open_by, count, ended, pieces = call.deadline, 0, False, []
         call.extend(limit / _TOKENS_PER_DEADLINE)

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 
 _PARTIAL = "\N{REPLACEMENT CHARACTER}"
+# One of these reaches back to the start of a character, which has four bytes at most.
+_LENGTHS_KEPT = range(4, 8)
 
 
 class Detokenizer:
@@ -18,9 +20,11 @@ class Detokenizer:
         self.stopped = False
         self._decode = decode
         self._stops = stops
-        self._tokens = list(before)
+        # With SentencePiece, part of a character spoils all the bytes that follow it.
+        tails = [list(before[-length:]) for length in _LENGTHS_KEPT]
+        self._tokens = next((t for t in tails if not decode(t).startswith(_PARTIAL)), tails[0])
         # How many of them have been turned into text, and that text.
-        self._done = len(before)
+        self._done = len(self._tokens)
         self._known = decode(self._tokens)
         # It may be the start of a stop.
         self._held = ""

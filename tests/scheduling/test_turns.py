@@ -1,0 +1,105 @@
+"""Turns of generation beside batches, and as their model comes and goes."""
+
+from math import inf
+from unittest.mock import Mock
+
+import pytest
+
+from app.scheduling.sequences import OPENING_SECONDS
+from app.supervision.tickets import Client
+from app.supervision.turns import Turns
+from tests.scheduling.rig import Rig, resnet
+from workers.ipc.messages import Generate, Stepped
+
+
+class TurnsRig(Rig):
+    """Model 0 takes batches of one, and models 1 and 2 generate."""
+
+    def __init__(self, rows=4, max_requests=None):
+        super().__init__(mergeable=False)
+        self.pipe, self.client, self.ids = Mock(), Client(Mock()), iter(range(1, 99))
+        self.turns = Turns(self.scheduler, {0: self.pipe})
+        for model in (1, 2):
+            self.add_model(model, resnet)
+            self.turns.add_model(model, Mock(rows=rows, step_seconds=1e-3), Mock(), max_requests)
+
+    def submit(self, model=1, priority=0, first=True):
+        id, open_by = next(self.ids), self.now + 60 if first else inf
+        message = Generate(id, model, b"", id, priority, self.now + 60, open_by)
+        self.turns.submit(self.client, message, None, self.now)
+        return id
+
+    def turn(self):
+        """Runs the next one, and returns its model."""
+        self.pipe.reset_mock()
+        self.turns.decide(self.now)
+        if not self.pipe.send_now.called:
+            return None
+        (step,) = self.pipe.send_now.call_args.args
+        counts = [(1, False)] * len(step.sequences)
+        self.turns.stepped(Mock(), Stepped(step.batch_id, counts, 0.02, 1e-3))
+        return step.load_id
+
+    def rejections(self):
+        sent = (call.args[0].rejection for call in self.client.pipe.send.call_args_list)
+        return {each.ids[0]: each.kind for each in sent}
+
+
+@pytest.fixture
+def rig(monkeypatch):
+    monkeypatch.setattr("app.supervision.turns.monotonic", lambda: 100.0)
+    return TurnsRig()
+
+
+def test_a_stall_waits_only_for_what_it_would_make_late_and_came_before_it(rig):
+    def may_stall(seconds=1):
+        return rig.scheduler.may_stall(0, seconds, rig.now)
+
+    (patient,) = rig.queue(timeout=30)
+    assert may_stall()
+    rig.scheduler.cancel(patient)
+    (earlier,) = rig.queue(timeout=0.5)
+    assert may_stall(0.1) and not may_stall()
+    rig.now += 0.01
+    assert rig.offer(timeout=0.5) and not rig.offer(timeout=5)
+    rig.queue(timeout=0.6)
+    assert not may_stall()
+    rig.scheduler.cancel(earlier)
+    assert may_stall()
+    assert not rig.offer(timeout=0.5)
+
+
+def test_another_models_turns_do_not_cost_an_opening_its_place_in_line(rig):
+    rig.submit(model=2)
+    assert rig.turn() == 2
+    (earlier,) = rig.queue(timeout=OPENING_SECONDS / 2)
+    rig.submit(model=1)
+    assert [rig.turn(), rig.turn()] == [2, 2]
+    rig.now += 1e-3
+    rig.scheduler.cancel(earlier)
+    rig.queue(timeout=OPENING_SECONDS / 2)
+    assert rig.turn() == 1
+
+
+def test_an_opening_whose_model_is_evicted_has_no_request_refused(rig):
+    rig.queue(timeout=OPENING_SECONDS / 2)
+    rig.submit()
+    assert rig.turn() is None and rig.offer(timeout=OPENING_SECONDS / 2)
+    rig.scheduler.displace(1, 0)
+    assert rig.turn() is None and not rig.offer(timeout=OPENING_SECONDS / 2)
+
+
+def test_only_a_request_that_has_had_nothing_is_handled_again_after_a_reload(rig):
+    begun = rig.submit()
+    rig.turn()
+    new, later_window = rig.submit(), rig.submit(first=False)
+    rig.turns.remove_model(1)
+    assert rig.rejections() == {begun: "unavailable", new: "reloading", later_window: "unavailable"}
+
+
+def test_a_full_queue_refuses_new_requests_that_are_no_more_urgent():
+    rig = TurnsRig(rows=1, max_requests=1)
+    rig.submit()
+    rig.turn()
+    _, refused, *_ = rig.submit(), rig.submit(), rig.submit(priority=-1), rig.submit(first=False)
+    assert rig.rejections() == {refused: "refused"}
