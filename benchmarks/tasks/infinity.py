@@ -10,22 +10,21 @@ import base64
 import contextlib
 import json
 import os
+import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
+from huggingface_hub import hf_hub_download
 
 from benchmarks.embeddings import WORKLOADS, make_texts
 from benchmarks.hardware import describe
 from benchmarks.tasks.measuring import ROOT, Target, peer, send_all
 from tests.serving import MINILM, free_port, serving
 
-# Its PyTorch engine takes the original, and its other the export that ortserve serves.
-ENGINES = {
-    "torch": "sentence-transformers/all-MiniLM-L6-v2",
-    "optimum": MINILM.removeprefix("hf://"),
-}
+ORIGINAL = "sentence-transformers/all-MiniLM-L6-v2"
 PACKAGES = ["infinity-emb[server,torch,optimum,logging]==0.0.78", "torch==2.13.0"]
 
 
@@ -46,15 +45,24 @@ def body(texts: list[str]) -> bytes:
     return json.dumps({"model": "minilm", "input": texts, "encoding_format": "base64"}).encode()
 
 
-def infinity(engine: str) -> contextlib.AbstractContextManager[Target]:
-    port = free_port()
-    command = [environment() / "bin/infinity_emb", "v2", "--model-id", ENGINES[engine]]
+def copy_export(folder: str) -> None:
+    """What ortserve serves. With optimum 2, Infinity finds a graph only in its working folder."""
+    for name in ("onnx/model.onnx", "config.json", "tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(hf_hub_download(MINILM.removeprefix("hf://"), name), folder)
+
+
+def infinity(engine: str, folder: str) -> contextlib.AbstractContextManager[Target]:
+    port, model = free_port(), ORIGINAL if engine == "torch" else "."
+    command = [environment() / "bin/infinity_emb", "v2", "--model-id", model]
     command += ["--engine", engine, "--served-model-name", "minilm", "--no-model-warmup"]
     command += ["--host", "127.0.0.1", "--port", port, "--log-level", "warning", "--device", "cpu"]
-    command += ["--no-bettertransformer"]
+    command += ["--no-bettertransformer", "--pooling-method", "mean"]
     variables = os.environ | {"DO_NOT_TRACK": "1", "INFINITY_HOME": str(environment() / "home")}
     variables.pop("PYTHONDONTWRITEBYTECODE", None)
-    return peer(command, port, "/embeddings", body(["ready"]), env=variables)
+    if engine == "optimum":
+        # It keeps its optimised graph there.
+        variables["HF_HUB_CACHE"] = f"{folder}/cache"
+    return peer(command, port, "/embeddings", body(["ready"]), env=variables, cwd=folder)
 
 
 def vectors_of(replies: list[bytes]) -> np.ndarray:
@@ -81,10 +89,12 @@ def main() -> None:
     print(describe())
     with serving(f"minilm={MINILM}", "--workers", len(os.sched_getaffinity(0))) as server:
         ours = measure("ortserve", Target(server.process.pid, server.port, "/v1/embeddings"), texts)
-    for engine in ENGINES:
-        with infinity(engine) as target:
-            theirs = measure(f"Infinity ({engine})", target, texts)
-        print(f"  lowest cosine to ortserve's vectors: {(ours * theirs).sum(1).min():.5f}")
+    with tempfile.TemporaryDirectory() as folder:
+        copy_export(folder)
+        for engine in ("optimum", "torch"):
+            with infinity(engine, folder) as target:
+                theirs = measure(f"Infinity ({engine})", target, texts)
+            print(f"  lowest cosine to ortserve's vectors: {(ours * theirs).sum(1).min():.5f}")
 
 
 if __name__ == "__main__":

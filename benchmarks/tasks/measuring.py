@@ -54,7 +54,7 @@ def send_all(target: Target, bodies: Sequence[bytes], clients: int) -> Round:
 @contextlib.contextmanager
 def peer(command: list[Any], port: int, path: str, body: bytes, **options: Any) -> Iterator[Target]:
     """Another server, from when it answers `body`."""
-    process = subprocess.Popen(list(map(str, command)), cwd=ROOT, **options)
+    process = subprocess.Popen(list(map(str, command)), **{"cwd": ROOT} | options)
     target = Target(process.pid, port, path)
 
     def answers() -> bool:
