@@ -134,7 +134,9 @@ class Sequences:
         elif len(running) == self.rows - 1:
             # The last row is kept for a request that has none.
             held = {each.request for each in running}
-            if (without := next((s for s in self.waiting if s.request not in held), None)) is None:
+            without = next((s for s in self.waiting if s.request not in held), None)
+            # A less urgent one would be displaced as soon as it was open.
+            if without is None or without.priority > first.priority:
                 return None
             first = without
         # Opening stalls the others, so the more urgent ones get as much time again for their steps.

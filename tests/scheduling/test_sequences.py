@@ -32,6 +32,13 @@ def test_a_long_recording_leaves_a_row_which_a_clip_gets_at_once():
     assert add(sequences, "clip", deadline=30) == sequences.join(0, [0], 1)
 
 
+def test_the_last_row_goes_to_no_sequence_that_would_be_displaced_at_once():
+    sequences = table(3)
+    windows = add(sequences, "long", priority=1, count=5)
+    add(sequences, "clip")
+    assert sequences.join(0, [0], 0) == sequences.running[0] == windows[:2]
+
+
 def test_a_slow_opening_waits_until_more_urgent_sequences_have_stepped_as_long():
     sequences = table(8, opening=0.5)
     add(sequences, "long", deadline=3600, count=3)
