@@ -110,10 +110,12 @@ def test_grpc_shares_traffic_and_takes_a_version_in_the_message_or_its_metadata(
     second = {"metadata": [("x-model-version", "2")]}
     assert {factor(stub, "split") for _ in range(6)} == {2, 3}
     assert {factor(stub, "split", **second) for _ in range(6)} == {3}
-    assert {factor(stub, "split", "1", **second) for _ in range(6)} == {2}
+    assert {factor(stub, "split", "1") for _ in range(6)} == {2}
     with rpc.channel(server) as channel:
         message, bad = rpc.request("split", x=X), [("x-priority", "high")]
         assert rpc.status_of(channel, "ModelInfer", message, metadata=bad)[0] == "INVALID_ARGUMENT"
+        message.model_version = "1"
+        assert rpc.status_of(channel, "ModelInfer", message, **second)[0] == "INVALID_ARGUMENT"
 
 
 def block(stub, notes, model):
