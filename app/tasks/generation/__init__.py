@@ -88,9 +88,8 @@ class TextGeneration(Task):
         with contextlib.suppress(UserError, TypeError):
             config = read_json(folder / "config.json")
             writes = any(str(n).endswith(ARCHITECTURES) for n in config.get("architectures", ()))
-            return (
-                writes and config.get("model_type") != "whisper" and (folder / TOKENIZER).exists()
-            )
+            takes_text = "vocab_size" in config and config.get("model_type") != "whisper"
+            return writes and takes_text and (folder / TOKENIZER).exists()
         return False
 
     @classmethod
