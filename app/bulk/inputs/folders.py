@@ -13,7 +13,9 @@ def walk(folder: Path) -> Iterator[str]:
     def fail(error: OSError) -> None:
         raise UserError(f"cannot read {error.filename}: {error.strerror}")
 
-    for root, folders, files in os.walk(folder, onerror=fail):
+    for root, folders, files in os.walk(folder, onerror=fail, followlinks=True):
+        if Path(root).resolve() in (parent.resolve() for parent in Path(root).parents):
+            raise UserError(f"{root} is a link to a folder that holds it")
         folders[:] = [name for name in folders if not name.startswith(".")]
         for name in files:
             if not name.startswith("."):
