@@ -5,6 +5,7 @@ the rest of the scheduler, this has no I/O and no clock.
 """
 
 from bisect import bisect, insort
+from collections import deque
 from collections.abc import Collection, Hashable
 from itertools import chain, count
 from typing import Any
@@ -33,12 +34,14 @@ class Sequence(Struct, eq=False):
 
 
 class Sequences:
-    def __init__(self, rows: int) -> None:
+    def __init__(self, rows: int, opening: float = 0.0) -> None:
+        """`opening` stands for an opening's time until some have been seen."""
         self.rows = rows
         self.waiting: list[Sequence] = []
         self.running: dict[int, list[Sequence]] = {}
         # Running means: the time to open one, and for which it then holds its row.
         self._opening = self._holding = 0.0
+        self._last_openings = deque([opening], maxlen=8)
         # By worker: the time that openings have taken from its sequences' steps.
         self._owed: dict[int, float] = {}
         self._keys = count()
@@ -103,12 +106,14 @@ class Sequences:
         return joined
 
     def predicted(self, opened: int) -> float:
-        return opened * self._opening
+        """Cautiously, since other requests are admitted behind it."""
+        return opened * max(self._last_openings)
 
     def learn(self, worker: int, opened: int, opening: float, stepping: float) -> None:
         """A turn took these times."""
         if opened:
             self._opening = _running_mean(self._opening, opening / opened)
+            self._last_openings.append(opening / opened)
         self._owed[worker] = opening if opened else self._owed.get(worker, 0.0) - stepping
 
     def _next(

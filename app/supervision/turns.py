@@ -32,6 +32,8 @@ from workers.ipc.traits import GenerationTraits
 # A turn steps for this long. It is the delay of a streamed token, and of other models' batches.
 TURN_SECONDS = 0.025
 _MOST_FAILURES = 3
+# Times the encoder's: an opening also fills a row of the cache, whose pages are new.
+_FIRST_OPENING = 1.5
 _UNLOADED = "the model was unloaded"
 
 
@@ -72,7 +74,8 @@ class Turns:
     def add_model(
         self, load_id: int, traits: GenerationTraits, ledger: ModelLedger, max_requests: int | None
     ) -> None:
-        self._models[load_id] = _Model(Sequences(traits.rows), traits, ledger, max_requests)
+        sequences = Sequences(traits.rows, _FIRST_OPENING * traits.encoder_seconds)
+        self._models[load_id] = _Model(sequences, traits, ledger, max_requests)
 
     def remove_model(self, load_id: int) -> None:
         if model := self._models.pop(load_id, None):
@@ -148,7 +151,7 @@ class Turns:
         if not (running := list(sequences.running.get(worker, ()))):
             return False
         turn = self._by_worker[worker] = Turn(load_id, running, joined)
-        seconds = sequences.predicted(len(joined)) + max(TURN_SECONDS, traits.step_seconds)
+        seconds = sequences.predicted(len(joined)) + TURN_SECONDS + traits.step_seconds
         # However long its sequences may take, a turn is short.
         job = Job(load_id, 0, len(running), 1, now + seconds, turn)
         batch = self._core.reserve(worker, job, seconds, now)

@@ -15,13 +15,14 @@ from workers.ipc.messages import Generate, Stepped
 class TurnsRig(Rig):
     """Model 0 takes batches of one, and models 1 and 2 generate."""
 
-    def __init__(self, rows=4, max_requests=None):
+    def __init__(self, rows=4, max_requests=None, encoder_seconds=0):
         super().__init__(mergeable=False)
         self.pipe, self.client, self.ids = Mock(), Client(Mock()), iter(range(1, 99))
         self.turns = Turns(self.scheduler, {0: self.pipe})
         for model in (1, 2):
             self.add_model(model, resnet)
-            self.turns.add_model(model, Mock(rows=rows, step_seconds=1e-3), Mock(), max_requests)
+            traits = Mock(rows=rows, step_seconds=1e-3, encoder_seconds=encoder_seconds)
+            self.turns.add_model(model, traits, Mock(), max_requests)
 
     def submit(self, model=1, priority=0, first=True):
         id, open_by = next(self.ids), self.now + 60 if first else inf
@@ -67,6 +68,13 @@ def test_a_stall_waits_only_for_what_it_would_make_late_and_came_before_it(rig):
     rig.scheduler.cancel(earlier)
     assert may_stall()
     assert not rig.offer(timeout=0.5)
+
+
+def test_the_very_first_opening_waits_for_what_its_encoder_would_make_late():
+    rig = TurnsRig(encoder_seconds=1)
+    rig.queue(timeout=0.5)
+    rig.submit()
+    assert rig.turn() is None and rig.offer(timeout=0.5)
 
 
 def test_another_models_turns_do_not_cost_an_opening_its_place_in_line(rig):

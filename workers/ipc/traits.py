@@ -100,6 +100,8 @@ class GenerationTraits(Struct, frozen=True):
     step_seconds: float
     half: bool
     graphs: bool
+    # What its encoder takes for one sequence, where all sources have one size.
+    encoder_seconds: float = 0.0
 
 
 class ModelTraits(Struct, frozen=True, kw_only=True):

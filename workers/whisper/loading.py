@@ -75,7 +75,7 @@ def load_whisper(
         _signature(vocabulary, window),
         max_units=rows,
         overrun_seconds=_OVERRUN_MARGIN * vocabulary.positions * generation.step_seconds,
-        generation=generation,
+        generation=replace(generation, encoder_seconds=seconds),
         report=(*_report(encoder, vocabulary, device), *report),
     )
     generator = Generator(decoder, encoder, partial(script, vocabulary))
