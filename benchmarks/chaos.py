@@ -60,6 +60,7 @@ class Report:
     faults: list[str] = field(default_factory=list)
     # For each round: (memory in MiB, descriptors, bytes held in arenas), read while at rest.
     levels: list[tuple[float, int, int]] = field(default_factory=list)
+    log: str = ""
 
     def judge(self, right, kind, model):
         if right:
@@ -209,6 +210,19 @@ async def reload(session, url, manifest, rng, until, report):
             report.faults.append(f"a reload of {name}: {error!r}")
 
 
+async def watch(server, report):
+    """A hang leaves nothing in the log, so what waits where is noted beside it."""
+    while True:
+        await asyncio.sleep(5)
+        status = (await asyncio.to_thread(server.http.get, "/status")).json()
+        waiting = {
+            model["name"]: [model[key] for key in ("state", "workers", "queue_depth")]
+            for model in status["models"]
+            if model["queue_depth"]
+        }
+        report.log += f"{time.strftime('%T', time.gmtime())} {waiting} {status['workers']}\n"
+
+
 def all_well(server):
     with contextlib.suppress(psutil.NoSuchProcess):
         if all(w.status() != psutil.STATUS_STOPPED for w in server.children("workers")):
@@ -232,7 +246,9 @@ async def run_round(server, manifest, cases, rng, seconds, report):
         ]
         clients = [client(way, random.Random(rng.random()), until, report) for way in ways]
         reloading = reload(session, server.url, manifest, rng, until, report)
+        watching = asyncio.ensure_future(watch(server, report))
         await asyncio.gather(strike(server, rng, until, report), reloading, *clients)
+        watching.cancel()
 
 
 def level(server):
@@ -280,6 +296,7 @@ def run(seconds, seed, minilm, all_resident=False):
             report.counts["evictions"] = int(traps.metric(server, "ortserve_model_evictions_total"))
             if (at := (log := server.log()).find("Traceback")) >= 0:
                 report.faults.append(f"a traceback in the log:\n{log[at - 300 : at + 3000]}")
+            report.log += log
     memory, descriptors, held = zip(*report.levels, strict=True)
     if memory[-1] > 1.1 * statistics.median(memory[: max(1, rounds // 3)]):
         report.faults.append(f"memory grew: {memory}")
@@ -302,6 +319,10 @@ def main():
     )
     print(f"{describe()}: {dict(report.counts)}")
     print(*report.faults[:20], f"{len(report.faults)} faults", sep="\n")
+    if report.faults:
+        with tempfile.NamedTemporaryFile("w", prefix="chaos-", suffix=".log", delete=False) as file:
+            file.write(report.log)
+        print(f"The server's log is in {file.name}")
     sys.exit(bool(report.faults))
 
 

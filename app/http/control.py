@@ -52,10 +52,10 @@ _LOAD = msgspec.json.Decoder(LoadRequest)
 def create_app(inference: Inference, *, allow_model_control: bool, secured: bool) -> FastAPI:
     app = FastAPIOffline(
         title="ortserve",
+        docs_url=None,
         redoc_url=None,
         redirect_slashes=False,
-        # Swagger UI would otherwise send the document's address to an online validator.
-        swagger_ui_parameters={"validatorUrl": None},
+        static_url=page.SWAGGER_PATH,
     )
     app.state.inference = inference
     app.state.allow_model_control = allow_model_control

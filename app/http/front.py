@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Callable
 from functools import partial
+from http import HTTPStatus
 from itertools import count
 from time import monotonic
 from typing import Protocol, TypeAlias
@@ -17,6 +18,7 @@ from starlette.types import ASGIApp
 from app.errors import Failed, RequestError, TooLarge, Unauthorized, Unavailable
 from app.http import coding
 from app.http.asgi import call_asgi
+from app.http.page import is_public
 from app.http.replies import error_reply
 from app.http.requests import Head, HttpRequest
 from app.inference.call import Call
@@ -66,7 +68,7 @@ class Front:
 
     def admit(self, head: Head) -> None:
         """Raises for whatever can be told from the head alone."""
-        if self.gate.secured and not head.route.health:
+        if self.gate.secured and not head.route.health and not is_public(head):
             self._check_key(head)
         self.check_length(head, head.length)
         if head.route.handler:
@@ -166,9 +168,19 @@ class Front:
             reply = _failure(http, error)
         elif self._log_all and reply:
             _log(http, logging.DEBUG, reply.status, f"{(monotonic() - started) * 1e3:.1f} ms")
+        if reply and not call and reply.status >= 400 and http.head.method == b"POST":
+            self._count_stray(http, reply.status)
         if reply and call and call.label:
             reply.headers += call.label.version_header
         send(http, reply)
+
+    def _count_stray(self, http: HttpRequest, status: int) -> None:
+        """It may have been meant for a model, as with a mistyped path."""
+        text = f"POST {http.head.route.path[:200].decode('latin-1')}: {HTTPStatus(status).phrase}"
+        self.inference.accounts.record_status(
+            "", status, "failed" if status >= 500 else "invalid", text
+        )
+        self.inference.tally_soon()
 
     async def _unpack(self, http: HttpRequest) -> None:
         """Raise what the connection found wrong, or else decompress the body."""

@@ -109,6 +109,7 @@ def _grpc_server(front: Front, control: ASGIApp) -> "GrpcServer":
     from app.grpc.server import GrpcServer
 
     own = GrpcFront(front.inference, front.gate, front.tracing)
+    front.inference.grpc_counts = lambda: (own.calls, own.open_requests)
     return GrpcServer(front.settings, own, control)
 
 

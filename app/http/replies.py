@@ -47,9 +47,7 @@ def error_reply(error: RequestError, route: Route) -> Reply:
     if isinstance(error, Refused):
         headers += b"retry-after: %d\r\n" % max(1, math.ceil(min(error.retry_after, 3600)))
     elif isinstance(error, Unauthorized):
-        # A browser cannot send a bearer token by itself, but it can ask for a password.
-        scheme = b"Basic" if route.path in (b"/", b"/docs") else b"Bearer"
-        headers += b'www-authenticate: %s realm="ortserve"\r\n' % scheme
+        headers += b'www-authenticate: Bearer realm="ortserve"\r\n'
     body: object = text
     if route.openai:
         kind = "server_error" if status >= 500 else "invalid_request_error"

@@ -46,13 +46,14 @@ class Inference:
         self.serving = asyncio.Event()
         self.draining = asyncio.Event()
         self.connections = 0
+        self.grpc_counts: Callable[[], tuple[int, int]] = lambda: (0, 0)
         # Set for good once any request may have to wait for its model to be loaded.
         self.loads_on_demand = False
         self.directory = Directory(prepare)
         self._by_name = self.directory.by_name
         self.loop = asyncio.get_running_loop()
         self._calls: set[OpenCall] = set()
-        self._accounts = Accounts()
+        self.accounts = Accounts()
         self._ticking = False
         self._control_replies: dict[int, asyncio.Future[messages.ControlReply]] = {}
         self._control_ids = count()
@@ -120,16 +121,21 @@ class Inference:
     def begin(self, call: OpenCall) -> None:
         self._calls.add(call)
         if not self._ticking:
+            self.tally_soon()
+
+    def tally_soon(self) -> None:
+        if not self._ticking:
             self._ticking = True
             self.loop.call_later(TALLY_SECONDS, self._tick)
 
     def end(self, call: OpenCall, outcome: str) -> None:
         self._calls.discard(call)
-        self._accounts.record(call, outcome)
+        self.accounts.record(call, outcome)
 
     def send_tally(self, flush: int = 0) -> None:
-        ended, held = self._accounts.take(), self.slots.held()
-        self.pipe.send(messages.Tally(ended, process_time(), self.connections, held, flush))
+        ended, held = self.accounts.take(), self.slots.held()
+        figures = process_time(), self.connections, held, flush, self.accounts.take_errors()
+        self.pipe.send(messages.Tally(ended, *figures, self.grpc_counts()))
 
     def _tick(self) -> None:
         self.send_tally()

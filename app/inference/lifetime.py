@@ -182,6 +182,8 @@ class Lifetime(Struct, eq=False):
         outcome = "failed"
         if isinstance(error, asyncio.CancelledError):
             outcome, error = "cancelled", self._expiry() if self._expired else error
+        else:
+            self.inference.accounts.record_error(self.label, error)
         self.inference.end(self, error.outcome if isinstance(error, RequestError) else outcome)
         return error
 

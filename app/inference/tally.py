@@ -6,9 +6,10 @@ from typing import Protocol
 
 import numpy as np
 
+from app.errors import Expired, Failed, Refused, RequestError
 from app.inference.model import Model
-from app.metrics.histogram import SECONDS
-from workers.ipc.messages import Ended
+from app.metrics.histogram import SECONDS, fine_steps
+from workers.ipc.messages import Ended, Errors
 from workers.ipc.tensors import Array
 
 
@@ -56,7 +57,7 @@ class _Account:
         outcomes = {"ok": len(started), **self.others}
         name, version = model.name, model.version
         figures = self.rows, self.unseen, counted, self.failed_seconds, dict(self.by_priority)
-        return Ended(name, version, outcomes, *figures)
+        return Ended(name, version, outcomes, *figures, fine_steps(seconds["request"]))
 
 
 def _counted(seconds: Array) -> tuple[list[int], float]:
@@ -67,6 +68,7 @@ def _counted(seconds: Array) -> tuple[list[int], float]:
 class Accounts:
     def __init__(self) -> None:
         self._accounts: defaultdict[Model, _Account] = defaultdict(_Account)
+        self._errors: dict[tuple[str, int], Errors] = {}
 
     def record(self, call: OpenCall, outcome: str) -> None:
         if call.label is None:
@@ -85,6 +87,22 @@ class Accounts:
             account.others[outcome] += 1
             account.unseen += call.unseen
             account.failed_seconds += now - call.started
+
+    def record_error(self, model: Model | None, error: BaseException) -> None:
+        if model and isinstance(error, Refused | Expired):
+            return
+        if not isinstance(error, RequestError):
+            error = Failed("internal error; the server's log has the cause")
+        self.record_status(model.name if model else "", error.status, error.outcome, str(error))
+
+    def record_status(self, name: str, status: int, outcome: str, text: str) -> None:
+        errors = self._errors.setdefault((name, status), Errors(name, status, outcome, 0, ""))
+        errors.count += 1
+        errors.text = text[:300].encode(errors="backslashreplace").decode()
+
+    def take_errors(self) -> list[Errors]:
+        errors, self._errors = list(self._errors.values()), {}
+        return errors
 
     def take(self) -> list[Ended]:
         ended = [account.summary(model) for model, account in self._accounts.items()]

@@ -5,6 +5,19 @@ from dataclasses import dataclass
 SATURATED = 0.85
 # A GPU that computes for less of its workers' busy time than this is waiting for them.
 _FED = 0.75
+_MANY_ERRORS = 0.05
+# The load covers three seconds and the shares five, so they outlast it after a burst.
+_NO_LOAD = 0.05
+
+
+@dataclass(frozen=True)
+class RecentErrors:
+    # None where they named no model that is served.
+    model: str | None
+    status: int
+    count: int
+    # What the last of them was told.
+    text: str
 
 
 @dataclass(frozen=True)
@@ -25,6 +38,11 @@ class Signs:
     on_gpus: bool = False
     # The share of the time in which they computed; None where that cannot be told.
     gpu_busy: float | None = None
+    # Requests in the queues now.
+    waiting: int = 0
+    # Any that were not answered, overload and hang-ups apart; and the most frequent kind.
+    error_share: float = 0.0
+    chief_errors: RecentErrors | None = None
 
 
 @dataclass(frozen=True)
@@ -36,7 +54,11 @@ class Bottleneck:
 
 def diagnose(signs: Signs) -> Bottleneck:
     busy = f"the workers are busy {signs.worker_busy:.0%} of the time"
-    if not signs.requests_per_second and not signs.worker_busy:
+    if signs.chief_errors and signs.error_share >= _MANY_ERRORS:
+        return _errors(signs.chief_errors, signs.error_share)
+    if signs.load < _NO_LOAD and (after := _after_a_burst(signs, busy)):
+        return after
+    if not (signs.requests_per_second or signs.worker_busy or signs.load):
         return Bottleneck(
             "idle", "No requests are arriving.", "Send some, or try `ortserve bench`."
         )
@@ -67,9 +89,11 @@ def diagnose(signs: Signs) -> Bottleneck:
             "Allow a longer deadline or send more at once, so that like lengths can be grouped.",
         )
     if strained:
+        overloaded = signs.load > SATURATED
+        evidence = f"the load is {signs.load:.2f}" if overloaded else "requests wait for it"
         return Bottleneck(
             "device",
-            f"The device is the limit: the load is {signs.load:.2f}, and {busy}.",
+            f"The device is the limit: {evidence}, and {busy}.",
             "Add GPUs or replicas, or try --precision fp16 on a GPU.",
         )
     if signs.shed_share > 0.1:
@@ -83,6 +107,32 @@ def diagnose(signs: Signs) -> Bottleneck:
         f"The server has room: the load is {signs.load:.2f}, and {busy}.",
         "For more throughput, send more requests at once, or more rows in each.",
     )
+
+
+def _errors(chief: RecentErrors, share: float) -> Bottleneck:
+    whose = f" from {chief.model}" if chief.model else ""
+    return Bottleneck(
+        "errors",
+        f"{min(1, share):.0%} of requests get an error, most often {chief.status}{whose}.",
+        f"The last said: {chief.text}",
+    )
+
+
+def _after_a_burst(signs: Signs, busy: str) -> Bottleneck | None:
+    was_full = signs.worker_busy > SATURATED and signs.queueing
+    if signs.waiting and (was_full or not signs.requests_per_second):
+        return Bottleneck(
+            "backlog",
+            f"Little new work arrives, but the queue still holds {signs.waiting}, and {busy}.",
+            "If such bursts must be answered sooner, add GPUs or replicas.",
+        )
+    if not signs.waiting and (was_full or (signs.shed_share > 0.01 and signs.worker_busy > 0.1)):
+        return Bottleneck(
+            "burst over",
+            f"A burst has just ended: the load is down to {signs.load:.2f}, and nothing waits.",
+            "The other figures cover the last five seconds, and still show it.",
+        )
+    return None
 
 
 def _waiting_gpu(signs: Signs, busy: str) -> Bottleneck | None:

@@ -1,7 +1,11 @@
 """Histograms cheap enough for the scheduler's loop, and the buckets that all processes share."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from workers.ipc.tensors import Array
 
 SECONDS = (
     *(0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.075),
@@ -10,6 +14,23 @@ SECONDS = (
 ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
 PADDING = (0.0, 0.05, 0.1, 0.2, 0.3, 0.5, 0.7, 0.9)
 PREDICTION = (0.25, 0.5, 0.7, 0.8, 0.85, 0.9, 0.95, 1.0, 1.05, 1.1, 1.15, 1.25, 1.5, 2.0, 4.0)
+# Prometheus pays for every bucket, so its are wide. The page's each end 4% above the last.
+_FINE_RATIO = 1.04
+
+
+def fine_steps(seconds: Array) -> dict[int, int]:
+    steps = np.rint(np.log(np.maximum(seconds, 1e-6)) / np.log(_FINE_RATIO)).astype(int)
+    found, counts = np.unique(steps, return_counts=True)
+    return dict(zip(found.tolist(), counts.tolist(), strict=True))
+
+
+def fine_quantile(counts: Mapping[int, int], share: float) -> float | None:
+    """Within 2% of the time of the request that has this rank."""
+    rank = share * sum(counts.values())
+    for step in sorted(counts):
+        if (rank := rank - counts[step]) <= 0:
+            return _FINE_RATIO**step
+    return None
 
 
 class Histogram:
@@ -36,15 +57,3 @@ class Histogram:
 
     def count(self) -> int:
         return sum(self.counts)
-
-    def quantile(self, share: float) -> float | None:
-        """Interpolated within its bucket, as Prometheus does."""
-        rank = share * self.count()
-        if not rank:
-            return None
-        lower = 0.0
-        for upper, count in zip(self.bounds, self.counts, strict=False):
-            if rank <= count:
-                return lower + (upper - lower) * rank / count
-            rank, lower = rank - count, upper
-        return lower

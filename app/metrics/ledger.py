@@ -26,7 +26,10 @@ class Activity:
 
     started: float = 0.0
     outcomes: Counter[str] = field(default_factory=Counter)
-    latency: Histogram = field(default_factory=lambda: Histogram(SECONDS))
+    # By `fine_steps`.
+    latency: Counter[int] = field(default_factory=Counter)
+    # By model and status: how many, and the last one's text.
+    errors: dict[tuple[str, int], tuple[int, str]] = field(default_factory=dict)
     stage_seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(STAGES, 0.0))
     # Running totals at its start.
     totals: "Totals | None" = None
@@ -41,6 +44,11 @@ class Totals:
     device_timed_seconds: float
     ingress_seconds: dict[int, float]
     scheduler_seconds: float
+    grpc_calls: int
+    tokens: int
+    # Each a count and its seconds.
+    first_tokens: tuple[int, float]
+    later_tokens: tuple[int, float]
 
 
 class ModelLedger:
@@ -124,6 +132,8 @@ class IngressLedger:
     cpu_seconds: float = 0.0
     connections: int = 0
     bytes_held: int = 0
+    grpc_calls: int = 0
+    grpc_open: int = 0
 
 
 class Ledger:
@@ -149,9 +159,14 @@ class Ledger:
 
     def record_tally(self, ingress: int, tally: Tally) -> None:
         self.ingresses[ingress] = IngressLedger(
-            tally.cpu_seconds, tally.connections, tally.bytes_held
+            tally.cpu_seconds, tally.connections, tally.bytes_held, *tally.grpc
         )
         activity = self.recent[-1]
+        for errors in tally.errors:
+            count, _ = activity.errors.get(key := (errors.model, errors.status), (0, ""))
+            activity.errors[key] = count + errors.count, errors.text
+            if not errors.model:
+                activity.outcomes[errors.outcome] += errors.count
         for ended in tally.ended:
             model = self.model(ended.model, ended.version)
             model.outcomes.update(ended.outcomes)
@@ -163,7 +178,7 @@ class Ledger:
             for stage, (counts, seconds) in ended.seconds.items():
                 model.seconds[stage].add(counts, seconds)
             activity.outcomes.update(ended.outcomes)
-            activity.latency.add(*ended.seconds["request"])
+            activity.latency.update(ended.latency)
             for stage in STAGES:
                 activity.stage_seconds[stage] += ended.seconds[stage][1]
 
@@ -176,6 +191,7 @@ class Ledger:
             self.recent.append(Activity(now, totals=self.totals()))
 
     def totals(self) -> Totals:
+        writers = [model for model in self.models.values() if model.tokens]
         return Totals(
             Histogram.merged([self._batch_rows]),
             sum(model.padding_seconds for model in self.models.values()),
@@ -184,7 +200,15 @@ class Ledger:
             sum(worker.device_timed_seconds for worker in self.workers),
             {index: ingress.cpu_seconds for index, ingress in self.ingresses.items()},
             process_time(),
+            sum(ingress.grpc_calls for ingress in self.ingresses.values()),
+            sum(model.tokens for model in writers),
+            _count_and_sum([model.first_token for model in writers]),
+            _count_and_sum([model.between_tokens for model in writers]),
         )
+
+
+def _count_and_sum(parts: Sequence[Histogram]) -> tuple[int, float]:
+    return sum(part.count() for part in parts), sum(part.sum for part in parts)
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import asdict
 from functools import lru_cache
 from time import time
 from typing import Any
 
 from app.machine import gpus
-from app.metrics.bottleneck import Signs, diagnose
-from app.metrics.histogram import Histogram
+from app.metrics.bottleneck import RecentErrors, Signs, diagnose
+from app.metrics.histogram import fine_quantile
 from app.metrics.ledger import OUTCOMES, STAGES, Activity, ModelRow, Moment, Queue, Totals
 from workers.ipc.traits import Finding
 
@@ -28,13 +29,15 @@ def describe(moment: Moment, without_paths: Callable[[str], str]) -> dict[str, A
     outcomes = sum((activity.outcomes for activity in window), Counter[str]())
     answered = max(1, outcomes["ok"])
     stages = {s: sum(a.stage_seconds[s] for a in window) / answered for s in STAGES}
-    latency = Histogram.merged([activity.latency for activity in window])
+    latency = sum((activity.latency for activity in window), Counter[int]())
+    errors = _errors(window)
     busy = list(map(share, totals.worker_seconds, before.worker_seconds))
     ingress_cpu = {
         index: share(seconds, before.ingress_seconds.get(index, seconds))
         for index, seconds in totals.ingress_seconds.items()
     }
     devices = {worker.device for worker in ledger.workers} - {"cpu"}
+    cards = [gpu for gpu in (gpus.usage() if devices else ()) if f"cuda:{gpu.index}" in devices]
     signs = Signs(
         requests_per_second=outcomes.total() / span,
         load=moment.load,
@@ -45,7 +48,10 @@ def describe(moment: Moment, without_paths: Callable[[str], str]) -> dict[str, A
         scheduler_cpu=share(totals.scheduler_seconds, before.scheduler_seconds),
         queueing=stages["queue"] > stages["run"] / 2,
         on_gpus=bool(devices),
-        gpu_busy=_gpu_busy(devices, before, totals, span) if devices else None,
+        gpu_busy=_gpu_busy(cards, len(devices), before, totals, span) if devices else None,
+        waiting=sum(queue.depth for queue in moment.queues.values()),
+        error_share=sum(each.count for each in errors) / max(1, outcomes.total()),
+        chief_errors=errors[0] if errors else None,
     )
     rows = totals.batch_rows
     batches = [now - then for now, then in zip(rows.counts, before.batch_rows.counts, strict=True)]
@@ -59,7 +65,11 @@ def describe(moment: Moment, without_paths: Callable[[str], str]) -> dict[str, A
         "recent": {
             "seconds": span,
             "per_second": {outcome: outcomes[outcome] / span for outcome in OUTCOMES},
-            "latency_seconds": {"p50": latency.quantile(0.5), "p99": latency.quantile(0.99)},
+            "latency_seconds": {
+                "p50": fine_quantile(latency, 0.5),
+                "p99": fine_quantile(latency, 0.99),
+            },
+            "errors": errors,
             "stage_seconds": stages,
             "batch_rows": {
                 "mean": (rows.sum - before.batch_rows.sum) / max(1, sum(batches)),
@@ -70,6 +80,10 @@ def describe(moment: Moment, without_paths: Callable[[str], str]) -> dict[str, A
             "scheduler_cpu": signs.scheduler_cpu,
             "gpu_busy": signs.gpu_busy,
         },
+        "gpus": [_gpu(card) for card in cards],
+        "grpc": _grpc(moment, max(0, totals.grpc_calls - before.grpc_calls) / span),
+        "generation": _generation(before, totals, span),
+        "residency": _residency(moment),
         "workers": [
             {
                 "device": w.device,
@@ -89,16 +103,66 @@ def describe(moment: Moment, without_paths: Callable[[str], str]) -> dict[str, A
     }
 
 
-def _gpu_busy(devices: set[str], before: Totals, now: Totals, span: float) -> float | None:
+def _errors(window: list[Activity]) -> list[RecentErrors]:
+    """The most frequent first."""
+    counts, texts = Counter[tuple[str, int]](), {}
+    for activity in window:
+        for key, (count, texts[key]) in activity.errors.items():
+            counts[key] += count
+    return [
+        RecentErrors(model or None, status, count, texts[model, status])
+        for (model, status), count in counts.most_common()
+    ]
+
+
+def _gpu(card: gpus.GpuUsage) -> dict[str, Any]:
+    return {key: value for key, value in asdict(card).items() if key != "uuid"}
+
+
+def _grpc(moment: Moment, rate: float) -> dict[str, Any] | None:
+    if not (port := moment.settings.grpc_port):
+        return None
+    open_requests = sum(each.grpc_open for each in moment.ledger.ingresses.values())
+    return {"port": port, "unary_calls_per_second": rate, "open_requests": open_requests}
+
+
+def _generation(before: Totals, now: Totals, span: float) -> dict[str, Any] | None:
+    def mean(old: tuple[int, float], new: tuple[int, float]) -> float | None:
+        return (new[1] - old[1]) / (new[0] - old[0]) if new[0] > old[0] else None
+
+    if not now.tokens:
+        return None
+    return {
+        "tokens": now.tokens,
+        "tokens_per_second": (now.tokens - before.tokens) / span,
+        "first_token_seconds": mean(before.first_tokens, now.first_tokens),
+        "between_tokens_seconds": mean(before.later_tokens, now.later_tokens),
+    }
+
+
+def _residency(moment: Moment) -> dict[str, Any] | None:
+    if not moment.settings.model_memory:
+        return None
+    names = moment.ledger.loads_by_name.values()
+    return {
+        "model_memory": moment.settings.model_memory,
+        "loads": sum(each.seconds.count() for each in names),
+        "load_seconds": sum(each.seconds.sum for each in names),
+        "evictions": sum(each.evictions for each in names),
+    }
+
+
+def _gpu_busy(
+    cards: list[gpus.GpuUsage], devices: int, before: Totals, now: Totals, span: float
+) -> float | None:
     """By NVML; else, as on a MIG slice, by the times of the CUDA graphs that were replayed."""
-    usage = gpus.usage()
-    shares = [gpu.utilization for gpu in usage if f"cuda:{gpu.index}" in devices]
+    shares = [gpu.utilization for gpu in cards]
     if shares and None not in shares:
         return sum(filter(None, shares)) / len(shares)
     busy = sum(now.worker_seconds) - sum(before.worker_seconds)
     if now.device_timed_seconds - before.device_timed_seconds < _LEAST_TIMED * busy:
         return None
-    return min(1.0, (sum(now.device_seconds) - sum(before.device_seconds)) / span / len(devices))
+    return min(1.0, (sum(now.device_seconds) - sum(before.device_seconds)) / span / devices)
 
 
 def _model(moment: Moment, row: ModelRow, clean: Callable[[str], str]) -> dict[str, Any]:

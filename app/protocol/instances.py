@@ -142,6 +142,11 @@ def _fitted(shape: Shape, port: Port, pattern: Shape | None, whole: bool) -> Sha
     """A bare value may stand for [value], and a whole tensor may leave out a first axis of 1."""
     if fits(shape, pattern):
         return shape
+    # An empty list cannot show the axes inside it.
+    if pattern and shape[-1:] == (0,):
+        unseen = tuple(max(size, 0) for size in pattern[len(shape) :])
+        if fits(shape + unseen, pattern):
+            return shape + unseen
     if not shape and not whole and pattern == (-1,) and port.datatype != "BYTES":
         # [101, 2023, 102] is far more likely one sequence than three of one value each.
         raise Invalid(

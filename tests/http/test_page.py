@@ -1,26 +1,31 @@
 """The live page in headless Chromium, against a real server; and the manual's list of metrics."""
 
 import base64
-import contextlib
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
+from urllib.parse import quote
 
 import numpy as np
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from PIL import Image
+from playwright.sync_api import expect
 
+from tests.generation import unpack
 from tests.graphs import save, scale
+from tests.http.browsing import PHONE, is_as_wide_as_a_phone, unlock, visiting
+from tests.images.files import saved
 from tests.serving import MINILM, serving
 from tests.speech import RECORDINGS, WHISPER
+from tests.tasks import hub_models
+from tests.traps import metric
 
 # Markup for the page, and quotes and substitutions for the shell. A name holds no slash.
 MARKUP = """<img src=x onerror="document.title='hit'">'$(touch hit)`touch hit`é"""
-KEY = "open:sesame"
+KEY = "open:sésame"
 PIPELINE = """
 from typing import Literal
 
@@ -29,24 +34,18 @@ async def predict(models, data: bytes, how: Literal["it's", "b"], sizes: list[in
 """
 SPEECH = RECORDINGS / "go-forward.ogg"
 
-expect.set_options(timeout=60_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    path = shutil.which("chromium") or shutil.which("chromium-browser")
-    if not path:
-        missing = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        missing("the page's tests need chromium on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=["--no-proxy-server"])
-
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
     root = tmp_path_factory.mktemp("models")
     save(scale(2), root / "marked" / f"{MARKUP}.onnx")
     save(scale(3, ("batch", 3, 32, 32)), root / "image.onnx")
+    save(scale(1, ("batch", 3, 224, 224)), root / "more/photo.onnx")
+    hub_models.colours(root / "more/colours")
+    hub_models.counter(root / "more/mood", "sad", "glad", good=[0, 1], bad=[1, 0])
+    hub_models.counter(root / "more/ranker", "fit", good=[1], bad=[-1])
+    hub_models.reader(root / "more/reader")
+    unpack("llama", root / "more")
     save(scale(4), root / "sizes" / "own.onnx")
     (root / "sizes" / "pipeline.py").write_text(PIPELINE)
     for version in (1, 2):
@@ -59,29 +58,18 @@ def root(tmp_path_factory):
 def server(root):
     models = [root / "marked" / f"{MARKUP}.onnx", root / "image.onnx", root / "sizes"]
     models += [root / "repository", f"it's $text@FILE@={MINILM}", f"speech={WHISPER}"]
+    models += [
+        *(root / "more").iterdir(),
+        Path(__file__).parents[1] / "triton/repositories/arithmetic",
+    ]
     with serving(*models, "--api-key", KEY, "--deadline-ms", 100_000, "--triton-metrics") as server:
-        server.http.headers["Authorization"] = f"Bearer {KEY}"
+        server.http.headers.update({"Authorization": f"Bearer {KEY}".encode()})
         yield server
-
-
-@contextlib.contextmanager
-def visiting(browser, server, **options):
-    """Fails if a script does, if the policy is broken, or if a request leaves the server."""
-    faults = []
-    with browser.new_context(permissions=["clipboard-read", "clipboard-write"], **options) as tabs:
-        page = tabs.new_page()
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("console", lambda line: "Failed to load" in line.text or faults.append(line.text))
-        page.on("request", lambda r: r.url.startswith(server.url) or faults.append(r.url))
-        page.goto(server.url)
-        expect(page.locator("#state")).to_have_text("Ready")
-        yield page
-    assert not faults
 
 
 @pytest.fixture(scope="module")
 def page(browser, server):
-    with visiting(browser, server, http_credentials={"username": "", "password": KEY}) as page:
+    with visiting(browser, server, key=KEY) as page:
         yield page
 
 
@@ -94,7 +82,7 @@ def opened(page, name):
 
 def run_copied(page, name, folder):
     """Presses Copy, and runs what reached the clipboard."""
-    button = opened(page, name).get_by_role("button")
+    button = opened(page, name).get_by_role("button", name=re.compile("^Cop"))
     page.evaluate("navigator.clipboard.writeText('')")
     button.click()
     while not (command := page.evaluate("navigator.clipboard.readText()")):
@@ -127,7 +115,7 @@ def test_each_version_has_its_own_request(page, tmp_path, version):
 
 
 def test_a_tensor_too_large_to_show_is_filled_by_the_command(page, tmp_path):
-    command, reply = run_copied(page, "image", tmp_path)
+    command, reply = run_copied(page, "imagetensors", tmp_path)
     assert len(command) < 600 and reply["outputs"][0]["data"] == [3] * (3 * 32 * 32)
 
 
@@ -144,13 +132,102 @@ def test_text_and_speech_models_show_their_own_routes(page, tmp_path):
     assert "forward" in reply["text"].lower()
 
 
-def test_the_key_guards_the_page_and_as_a_password_opens_only_reading(server):
+def tried(page, name, **fields):
+    """Fills the model's form in, and gives the answer that it shows."""
+    form = opened(page, name).locator("form")
+    for label, value in fields.items():
+        field = form.get_by_label(label)
+        field.fill(value) if isinstance(value, str) else field.set_input_files(value)
+    form.locator("button").click()
+    expect(form.locator("output")).to_contain_text(re.compile(r"^\d{3} in "))
+    return int(form.locator("output span").inner_text()[:3]), form.locator("pre").text_content()
+
+
+def test_a_model_can_be_tried_with_a_text_an_image_or_a_recording(page):
+    for text, label in (("good good", "glad"), ("bad", "sad")):
+        assert json.loads(tried(page, "mood", inputs=text)[1])[0][0]["label"] == label
+    blue = {
+        "name": "b.png",
+        "mimeType": "image/png",
+        "buffer": saved(Image.new("RGB", (9, 7), "blue")),
+    }
+    assert json.loads(tried(page, "colours", image=blue)[1])[0]["label"] == "blue"
+    status, words = tried(page, "colours", image=SPEECH)
+    assert status == 400 and "image" in words
+    assert "forward" in tried(page, "speech", recording=SPEECH)[1].lower()
+
+
+def test_a_model_can_be_tried_with_tensors(page):
+    _, reply = tried(page, "version 2", JSON='{"instances": [[1, 2, 3, 4]]}')
+    assert json.loads(reply) == {"predictions": [[20, 40, 60, 80]]}
+    _, reply = tried(page, "imagetensors")
+    assert json.loads(reply)["outputs"][0]["data"] == [3] * 12 + ["and 3060 more"]
+
+
+def test_generated_text_and_its_figures_are_shown(page, server):
+    before = metric(server, "ortserve_generated_tokens_total")
+    assert tried(page, "llama", content="Hello", max_tokens="5")[0] == 200
+    assert 0 < metric(server, "ortserve_generated_tokens_total") - before <= 5
+    figures = r"(?!0 )[\d.]+ tokens/s\s*first token [\d.]+ m?sbetween tokens [\d.]+ m?s"
+    expect(page.locator("#generation")).to_contain_text(re.compile(rf"Generation\s*{figures}"))
+
+
+def test_the_page_asks_for_the_key_and_says_when_it_is_wrong(browser, server):
+    with visiting(browser, server, path="/docs", viewport=PHONE, state="Locked") as page:
+        expect(page.locator("#lock")).to_contain_text("API key")
+        expect(page.get_by_role("alert")).to_be_empty()
+        unlock(page, "sesame")
+        expect(page.get_by_role("alert")).to_have_text("The server does not take that key.")
+        assert is_as_wide_as_a_phone(page)
+        unlock(page, KEY)
+        expect(page.locator(".opblock").first).to_be_visible()
+
+
+# They change what is served, so their examples name no model.
+UNTRIED = re.compile("/v2/repository/models/")
+
+
+def test_every_example_in_the_document_answers_200(server):
+    for path, item in server.http.get("/openapi.json").json()["paths"].items():
+        ((method, operation),) = item.items()
+        content = operation.get("requestBody", {}).get("content", {})
+        body = content.get("application/json", {}).get("example")
+        if not UNTRIED.match(path) and (body is not None or not content):
+            named = {each["name"]: each["example"] for each in operation.get("parameters", ())}
+            filled = path.format(**{key: quote(value, safe="") for key, value in named.items()})
+            response = server.http.request(method, filled, json=body)
+            assert response.status_code == 200, (path, response.text)
+
+
+def test_rows_of_the_api_page_open_and_send_what_they_show(browser, server):
+    """One of each kind for which the document has no example to print."""
+    chosen = "/v1/models/photo:predict", "/v2/models/speech/infer", "/v1/audio/transcriptions"
+    with visiting(browser, server, key=KEY) as page:
+        page.get_by_role("link", name="API").click()
+        for path in chosen:
+            row = page.locator(".opblock", has=page.locator(f'[data-path="{path}"]'))
+            row.locator(".opblock-summary-control").click()
+            row.locator(".try-out__btn").wait_for()
+            # What froze the tab was an element for each value.
+            assert row.locator("*").count() < 2000
+            row.locator(".try-out__btn").click()
+            if "audio" in path:
+                row.locator("input[type=file]").set_input_files(SPEECH)
+            with page.expect_response(lambda reply: reply.request.method == "POST") as answered:
+                row.locator(".execute").click()
+            assert answered.value.status == 200, (path, answered.value.text())
+            row.locator(".opblock-summary-control").click()
+
+
+def test_the_key_guards_the_figures_and_as_a_password_opens_only_reading(server):
     def basic(password):
         return {"Authorization": "Basic " + base64.b64encode(f"me:{password}".encode()).decode()}
 
-    for path in ("/", "/page/page.js", "/page/example?model=image", "/status"):
+    for path in ("/", "/docs", "/page/exampl%65?model=image", "/status", "/openapi.json"):
         assert server.http.get(path, headers=basic("wrong")).status_code == 401
         assert server.http.get(path, headers=basic(KEY)).status_code == 200
+    for path in ("/page/example?model=image", "/status", "/openapi.json", "/metrics"):
+        assert server.http.get(path, headers=basic("") | {"Accept": "text/html"}).status_code == 401
     assert server.http.post("/v1/models/image:predict", headers=basic(KEY)).status_code == 401
 
 
@@ -160,7 +237,7 @@ def test_only_the_pages_own_files_are_served(server):
 
 
 def test_the_browser_refuses_markup_and_inline_scripts(browser, server):
-    with browser.new_context(http_credentials={"username": "", "password": KEY}) as tabs:
+    with browser.new_context() as tabs:
         page = tabs.new_page()
         page.goto(server.url)
         with pytest.raises(Exception, match="TrustedHTML"):
@@ -170,13 +247,12 @@ def test_the_browser_refuses_markup_and_inline_scripts(browser, server):
 def test_150_models_fit_a_phone_and_can_be_filtered(browser, server):
     status = server.http.get("/status").json()
     status["models"] = [status["models"][0] | {"name": f"{'long' * 20}{n}"} for n in range(150)]
-    options = {"http_credentials": {"username": "", "password": KEY}}
-    with visiting(browser, server, viewport={"width": 340, "height": 700}, **options) as page:
+    with visiting(browser, server, key=KEY, viewport=PHONE) as page:
         opened(page, MARKUP).locator("pre").wait_for()
-        assert page.evaluate("document.documentElement.scrollWidth") == 340
+        assert is_as_wide_as_a_phone(page)
         page.route("**/status", lambda route: route.fulfill(json=status))
         expect(page.locator("details")).to_have_count(150)
-        assert page.evaluate("document.documentElement.scrollWidth") == 340
+        assert is_as_wide_as_a_phone(page)
         page.get_by_role("searchbox").fill("LONG14")
         expect(page.locator("details:visible")).to_have_count(11)
 
@@ -202,7 +278,7 @@ def test_the_page_follows_traffic_and_outlasts_the_server(browser, root):
         expect(page.locator("#explanation")).to_have_text("The server does not answer.")
         with serving(root / "image.onnx", port=server.port):
             expect(page.locator("#state")).to_have_text("Ready")
-            expect(page.locator(".name")).to_have_text(["image"])
+            expect(page.locator("summary .name")).to_have_text(["image"])
 
 
 def _figures(page):

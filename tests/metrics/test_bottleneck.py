@@ -2,9 +2,10 @@ from dataclasses import replace
 
 import pytest
 
-from app.metrics.bottleneck import Signs, diagnose
+from app.metrics.bottleneck import RecentErrors, Signs, diagnose
 
 LIGHT = Signs(100, 0.2, 0, 0.3, 0, 0.1, 0.05, queueing=False)
+FAILING = RecentErrors("m", 500, 9, "it broke")
 FULL_ON_A_GPU = {"worker_busy": 0.88, "queueing": True, "ingress_cpu": 0.85, "on_gpus": True}
 
 
@@ -12,7 +13,13 @@ FULL_ON_A_GPU = {"worker_busy": 0.88, "queueing": True, "ingress_cpu": 0.85, "on
     ("changes", "name"),
     [
         ({}, "too few clients"),
-        ({"requests_per_second": 0, "worker_busy": 0}, "idle"),
+        ({"requests_per_second": 0, "worker_busy": 0, "load": 0}, "idle"),
+        ({"requests_per_second": 0, "worker_busy": 0, "load": 0, "waiting": 3}, "backlog"),
+        ({"load": 0, "worker_busy": 1, "queueing": True, "waiting": 9}, "backlog"),
+        ({"load": 0, "worker_busy": 0.9, "queueing": True}, "burst over"),
+        ({"load": 0, "worker_busy": 0.4, "shed_share": 0.6}, "burst over"),
+        ({"error_share": 0.01, "chief_errors": FAILING}, "too few clients"),
+        ({"error_share": 0.3, "chief_errors": FAILING, "load": 2, "worker_busy": 1}, "errors"),
         # A batching worker is busy from light load on.
         ({"worker_busy": 0.95}, "too few clients"),
         ({"worker_busy": 0.95, "queueing": True}, "device"),

@@ -152,3 +152,9 @@ def test_a_flood_of_tiny_instances_is_refused_before_each_becomes_an_object(
         assert tracemalloc.get_traced_memory()[1] < 4 << 20
     finally:
         tracemalloc.stop()
+
+
+def test_an_empty_list_stands_for_the_axes_inside_it_too():
+    echo = Echo(port(shape=(-1, 2, -1, 8)))
+    assert echo.rows([[[], []]]) == [[[], []]]
+    assert echo.feeds[0]["x"].shape == (1, 2, 0, 8)

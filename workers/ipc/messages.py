@@ -133,6 +133,20 @@ class Ended(Record):
     failed_seconds: float
     # Of the outcomes, those of requests that are more and less urgent than the model's default.
     by_priority: dict[str, dict[str, int]] = {}
+    # The whole requests' times again, as counts by `histogram.fine_steps`.
+    latency: dict[int, int] = {}
+
+
+class Errors(Record):
+    """Requests that ended with one status since the last tally, overload apart."""
+
+    # Empty where they named no model that is served.
+    model: str
+    status: int
+    outcome: str
+    count: int
+    # What the last of them was told.
+    text: str
 
 
 class Tally(Message):
@@ -143,6 +157,9 @@ class Tally(Message):
     bytes_held: int
     # The Flush that asked for this tally, if one did.
     flush: int = 0
+    errors: list[Errors] = []
+    # Unary inference calls so far, and requests of any kind that are open.
+    grpc: tuple[int, int] = (0, 0)
 
 
 # "await" is answered once a model that loads on demand is published.

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from app.http.openapi.operations import ERRORS, INFERENCE_ERRORS, error_responses, generic_paths
+from app.http.openapi.requests import add_examples
 from app.http.openapi.schemas import SCHEMAS, Json
 from app.http.openapi.typed import Described, typed_paths
 from app.tasks import all_tasks
@@ -16,6 +17,7 @@ from app.tasks import all_tasks
 def document(models: Sequence[Described], secured: bool) -> Json:
     paths, schemas = typed_paths(models)
     paths |= _task_paths(models) | generic_paths()
+    add_examples(paths, models)
     description = "Serves ONNX models. Each loaded model has typed operations, under `Models`."
     spec: Json = {
         "openapi": "3.1.0",
@@ -34,7 +36,7 @@ def document(models: Sequence[Described], secured: bool) -> Json:
 def _task_paths(models: Sequence[Described]) -> Json:
     paths: Json = {}
     for name, task in all_tasks().items():
-        if names := sorted({model.entry.name for model in models if model.entry.task == name}):
+        if names := sorted({model.entry.name for model in models if model.task.name == name}):
             paths |= task.openapi_paths(names)
     for item in paths.values():
         # These routes have an error body of their own, which they give as the default reply.

@@ -7,7 +7,7 @@ import numpy as np
 
 from app.errors import Invalid
 from app.http.openapi.schemas import Json
-from app.models.entry import ModelEntry, Signature
+from app.models.entry import ModelEntry, Port, Signature
 from app.protocol.instances import row_shape
 from app.protocol.ports import fits, from_graph
 from workers.ipc.tensors import Array, Tensors
@@ -15,7 +15,9 @@ from workers.ipc.traits import ModelTraits
 from workers.study.samples import make_inputs, make_shapes
 
 # A 28 x 28 digit is shown, and a photograph is not.
-_MAX_VALUES = 1024
+MAX_VALUES = 1024
+_VALUES = {"string": "text", "boolean": False, "object": {}}
+_MAX_ITEMS = 64
 
 
 def examples(
@@ -47,7 +49,7 @@ def _sample(traits: ModelTraits, signature: Signature) -> Tensors | None:
     """In the shapes that clients see. None unless the study ran the model on such shapes."""
     if traits.inputs and not traits.example_shapes:
         return None
-    if sum(map(math.prod, make_shapes(traits, 1, None).values())) > _MAX_VALUES:
+    if sum(map(math.prod, make_shapes(traits, 1, None).values())) > MAX_VALUES:
         return None
     sample = make_inputs(traits, 1, None, np.random.default_rng(0))
     tensors = {}
@@ -62,7 +64,7 @@ def _sample(traits: ModelTraits, signature: Signature) -> Tensors | None:
             # The configuration has fixed a dimension that the graph leaves free.
             sizes = zip(array.shape, port.shape, strict=True)
             shape = [size if fixed == -1 else fixed for size, fixed in sizes]
-            if math.prod(shape) > _MAX_VALUES:
+            if math.prod(shape) > MAX_VALUES:
                 return None
             array = np.resize(array, shape)
         tensors[name] = array
@@ -71,3 +73,40 @@ def _sample(traits: ModelTraits, signature: Signature) -> Tensors | None:
 
 def _plain(array: Array) -> Any:
     return (array if array.dtype.kind in "biuO" else array.astype(float).round(2)).tolist()
+
+
+def constant(traits: ModelTraits, port: Port) -> Json:
+    """An input whose `data` is one value, to be repeated over its shape."""
+    tried = traits.example_shapes.get(port.name, (1,))
+    declared = tried if port.shape is None else port.shape
+    free = tried if len(tried) == len(declared) else (1,) * len(declared)
+    shape = [size if fixed == -1 else fixed for size, fixed in zip(free, declared, strict=True)]
+    low, high = traits.index_ranges.get(port.name, (1, 1))
+    # A range from -1, as of Whisper's languages, may have gaps, and -1 is its "any".
+    number = low if low == -1 else min(max(low, 1), high)
+    value = {"BOOL": True, "BYTES": "text"}.get(port.datatype, number)
+    return {"name": port.name, "datatype": port.datatype, "shape": shape, "data": [value]}
+
+
+def value_for(schema: Json, file: str) -> Any:
+    """The plainest value that a JSON Schema allows. `file` stands for any bytes."""
+    if "const" in schema:
+        return schema["const"]
+    if given := schema.get("examples") or schema.get("enum"):
+        return given[0]
+    if choices := schema.get("anyOf"):
+        return value_for(choices[0], file)
+    if "properties" in schema:
+        return {
+            key: value_for(schema["properties"][key], file) for key in schema.get("required", ())
+        }
+    if "prefixItems" in schema:
+        return [value_for(item, file) for item in schema["prefixItems"]]
+    if "items" in schema:
+        return [value_for(schema["items"], file)] * min(schema.get("minItems") or 1, _MAX_ITEMS)
+    if schema.get("format") == "byte":
+        return file
+    if (kind := schema.get("type")) in _VALUES:
+        return _VALUES[kind]
+    low = schema.get("minimum", schema.get("exclusiveMinimum", 0) + 1)
+    return min(max(low, 1), schema.get("maximum", max(low, 1)))

@@ -49,7 +49,6 @@ def operation(
     reply: Json,
     body: Json | None = None,
     *,
-    example: Json | None = None,
     errors: Iterable[int] = _QUERY_ERRORS,
 ) -> Json:
     responses = {"200": {"description": "Success", "content": _content(reply)}} | {
@@ -59,14 +58,12 @@ def operation(
     described: Json = {"operationId": name, "summary": summary, "responses": responses}
     if body is not None:
         described["requestBody"] = {"required": True, "content": _content(body)}
-    if example is not None:
-        described["requestBody"]["content"]["application/json"]["example"] = example
     return described
 
 
-def infer_operation(name: str, summary: str, example: Json | None = None) -> Json:
+def infer_operation(name: str, summary: str) -> Json:
     reply, body = ref("InferResponse"), ref("InferRequest")
-    described = operation(name, summary, reply, body, example=example, errors=INFERENCE_ERRORS)
+    described = operation(name, summary, reply, body, errors=INFERENCE_ERRORS)
     binary = {"schema": {"type": "string", "format": "binary"}}
     described["responses"]["200"]["content"]["application/octet-stream"] = binary
     return described | {"description": _BINARY_TENSORS}

@@ -8,7 +8,6 @@ from urllib.parse import quote
 
 import numpy as np
 
-from app.http.openapi.examples import examples
 from app.http.openapi.operations import INFERENCE_ERRORS, infer_operation, operation
 from app.http.openapi.schemas import BOOLEAN, STRING, Json, array, record, ref
 from app.models.entry import ModelEntry, Port, Signature
@@ -41,20 +40,20 @@ def typed_paths(models: Sequence[Described]) -> tuple[Json, dict[str, Json]]:
     # A path with no version reaches the highest.
     for name, model in {model.entry.name: model for model in ordered}.items():
         identifier = _identifier(name, taken)
-        tensors, rows = examples(model.traits, model.signature, model.entry)
+        if model.task.decoupled:
+            continue  # Only gRPC's stream can call it.
         reply, body = _name_schemas(model, identifier.title().replace("_", ""), schemas)
         predict = operation(
             f"predict_{identifier}",
             f"Rows through {name}",
             reply,
             body,
-            example=None if model.task.row_schemas else rows,
             errors=INFERENCE_ERRORS,
         )
         segment = quote(name, safe="")
         paths[f"/v1/models/{segment}:predict"] = {"post": predict | {"tags": ["Models"]}}
         if model.signature.outputs:
-            infer = infer_operation(f"infer_{identifier}", f"Tensors through {name}", tensors)
+            infer = infer_operation(f"infer_{identifier}", f"Tensors through {name}")
             infer["description"] = f"{_tensor_table(model.signature)}\n\n{infer['description']}"
             paths[f"/v2/models/{segment}/infer"] = {"post": infer | {"tags": ["Models"]}}
     return paths, schemas

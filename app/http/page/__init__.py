@@ -6,14 +6,18 @@ from importlib.resources import files
 import msgspec
 from fastapi import APIRouter, HTTPException, Request, Response
 
-_MEDIA_TYPES = {
+from app.http.requests import Head
+
+_SCRIPTS = ("page", "charts", "docs", "extras", "key", "models", "text", "trial")
+_MEDIA_TYPES = {f"{name}.js": "text/javascript" for name in _SCRIPTS} | {
     "page.css": "text/css",
-    "page.js": "text/javascript",
-    "charts.js": "text/javascript",
-    "models.js": "text/javascript",
-    "text.js": "text/javascript",
     "icon.svg": "image/svg+xml",
 }
+SWAGGER_PATH = "/swagger"
+_PUBLIC_FILES = frozenset(
+    [f"/page/{name}".encode() for name in _MEDIA_TYPES]
+    + [f"{SWAGGER_PATH}/swagger-ui{end}".encode() for end in (".css", "-bundle.js")]
+)
 _HEADERS = {
     # With Trusted Types and no policy, the browser refuses every way of turning text into markup.
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
@@ -27,6 +31,14 @@ _HEADERS = {
 router = APIRouter(include_in_schema=False)
 
 
+def is_public(head: Head) -> bool:
+    """What a browser needs in order to ask for the key. It is the same on every server."""
+    document = head.route.path in (b"/", b"/docs") and b"text/html" in head.headers.get(
+        b"accept", b""
+    )
+    return head.method == b"GET" and (document or head.route.path in _PUBLIC_FILES)
+
+
 @cache
 def _read(name: str) -> bytes:
     return files(__name__).joinpath("static", name).read_bytes()
@@ -38,6 +50,11 @@ async def root(request: Request) -> Response:
     if "text/html" in request.headers.get("accept", ""):
         return Response(_read("index.html"), headers=_HEADERS, media_type="text/html")
     return Response(b'{"status":"alive"}', headers=_HEADERS, media_type="application/json")
+
+
+@router.get("/docs")
+async def docs() -> Response:
+    return Response(_read("docs.html"), media_type="text/html")
 
 
 @router.get("/page/example")

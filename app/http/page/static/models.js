@@ -1,14 +1,19 @@
 // The list of models. Rows are kept from one poll to the next, so that what is open stays open.
 
 import { address, ask, byId, duration, make, sum, whole, write } from "./text.js";
+import { trial } from "./trial.js";
 
 const FILTER_FROM = 8;
+// Asking for an example has a model on standby loaded.
+const LOAD_SECONDS = 120;
 const REPEAT = `import json, math, sys
 body = json.loads(sys.argv[1])
 for x in body["inputs"]: x["data"] *= math.prod(x["shape"])
 print(json.dumps(body))`;
 
 let rows = new Map();
+
+export const hasFailed = (model) => Boolean(model.reason) && model.state !== "unloaded";
 
 const quote = (text) => `'${text.replaceAll("'", "'\\''")}'`;
 
@@ -47,7 +52,7 @@ async function request(model, versioned) {
   const query = new URLSearchParams({ model: model.name, ...(versioned && { version: model.version }) });
   let example;
   try {
-    example = await ask(`page/example?${query}`);
+    example = await ask(`page/example?${query}`, LOAD_SECONDS);
   } catch {
     return [make("p", "quiet", "The server gave no example. Close this row and open it to ask again.")];
   }
@@ -55,7 +60,7 @@ async function request(model, versioned) {
   const button = make("button", "", "Copy");
   button.onclick = () => copy(code, button);
   const note = `${example.note} ${example.secured ? "Set ORTSERVE_API_KEY to the key." : ""}`;
-  return [make("div", "heading", make("h3", "", "A request"), button), code, make("p", "quiet", note)];
+  return [trial(example), make("div", "heading", make("h3", "", "From a shell"), button), code, make("p", "quiet", note)];
 }
 
 function findings(model) {
@@ -68,26 +73,42 @@ function findings(model) {
   return make("div", "", make("h3", "", "Findings"), lines.length ? make("dl", "", ...lines) : none);
 }
 
+function title(model, versioned) {
+  const pill = (text, tone = "") => make("span", `pill ${tone}`, text);
+  const failed = hasFailed(model);
+  const state = failed && model.state !== "failed" ? `${model.state}, last load failed` : model.state;
+  return [
+    make("bdi", "name", model.name),
+    model.task && pill(model.task),
+    (versioned || failed) && model.version && pill(`version ${model.version}`),
+    model.traffic !== null && pill(`${+(100 * model.traffic).toFixed(1)}%`),
+    model.pinned && pill("pinned"),
+    state !== "ready" && pill(state, failed ? "bad" : ""),
+    model.findings.some((finding) => finding.warning) && pill("warning", "warn"),
+  ].filter(Boolean);
+}
+
 function makeRow(model, versioned) {
-  const title = make("span", "", make("bdi", "name", model.name));
-  if (model.task) title.append(make("span", "pill", model.task));
-  if (versioned && model.version) title.append(make("span", "pill", `version ${model.version}`));
-  if (model.traffic !== null) title.append(make("span", "pill", `${+(100 * model.traffic).toFixed(1)}%`));
-  if (model.pinned) title.append(make("span", "pill", "pinned"));
-  const state = make("span", model.reason && model.state !== "unloaded" ? "pill warn" : "pill");
-  title.append(state);
-  if (model.findings.some((finding) => finding.warning)) title.append(make("span", "pill warn", "warning"));
   const cells = Array.from({ length: 5 }, () => make("span"));
-  const about = make("div", "about");
-  const element = make("details", "", make("summary", "row", title, ...cells), about);
+  const [heading, cause, found, example] = [make("span"), make("small", "cause bad toned"), make("div"), make("div")];
+  const element = make("details", "", make("summary", "row", heading, ...cells, cause), make("div", "about", example, found));
+  const row = { element, heading, cause, found, cells, versioned, name: model.name };
   element.ontoggle = async () => {
     if (!element.open) return;
-    const example = make("div");
-    about.replaceChildren(findings(model), example);
-    if (model.reason) about.prepend(make("p", "warn", model.reason));
-    example.append(...(await request(model, versioned)));
+    found.replaceChildren(findings(row.last));
+    example.replaceChildren(...(await request(row.last, versioned)));
   };
-  return { element, cells, state, name: model.name };
+  return row;
+}
+
+// What a load or an eviction changes. The row stays, and so does whatever was typed into it.
+function describe(row, model) {
+  const facts = JSON.stringify([model.state, model.reason, model.traffic, model.pinned, model.findings]);
+  if (facts === row.facts) return;
+  row.facts = facts;
+  row.heading.replaceChildren(...title(model, row.versioned));
+  write(row.cause, hasFailed(model) ? model.reason : "");
+  if (row.element.open) row.found.replaceChildren(findings(model));
 }
 
 function update(row, model) {
@@ -99,9 +120,7 @@ function update(row, model) {
     write(row.cells[index], text),
   );
   row.cells[1].title = Object.entries(others).map(([outcome, count]) => `${count} ${outcome}`).join(", ");
-  const state = model.state !== "ready" ? model.state : model.reason ? "reload failed" : "";
-  write(row.state, state);
-  row.state.hidden = !state;
+  describe(row, model);
   row.last = model;
 }
 
@@ -118,9 +137,7 @@ export function showModels(models) {
   rows = new Map();
   for (const model of models) {
     const versioned = models.some((other) => other !== model && other.name === model.name);
-    // A reload that changes any of these makes a new row.
-    const { name, version, task, findings, traffic, pinned, reason } = model;
-    const key = JSON.stringify([name, version, task, versioned, findings, traffic, pinned, reason]);
+    const key = JSON.stringify([model.name, model.version, model.task, versioned]);
     rows.set(key, before.get(key) ?? makeRow(model, versioned));
     update(rows.get(key), model);
   }
@@ -129,7 +146,8 @@ export function showModels(models) {
     byId("models").replaceChildren(...sorted.map((row) => row.element));
     if (sorted.length === 1) sorted[0].element.open = true;
   }
-  write(byId("count"), rows.size > 1 ? `${rows.size} models` : "Model");
+  const names = new Set(models.map((model) => model.name)).size;
+  write(byId("count"), names > 1 ? `${names} models` : "Model");
   byId("filter").hidden = rows.size < FILTER_FROM;
   applyFilter();
 }

@@ -1,20 +1,18 @@
 // Polls /status and shows it. The history lives in this tab alone.
 
 import { drawBars, drawBatches, drawLines } from "./charts.js";
-import { showModels } from "./models.js";
-import { ask, byId, duration, number, percent, sum, whole, write } from "./text.js";
+import { showExtras, showProblems } from "./extras.js";
+import { hasKey, keepKey } from "./key.js";
+import { hasFailed, showModels } from "./models.js";
+import { ask, byId, duration, number, percent, say, sum, whole } from "./text.js";
 
 const POLL_MS = 1000;
 const HISTORY_SECONDS = 120;
 const STRAINED = 0.85;
-const CALM = { idle: "No bottleneck: idle", "too few clients": "No bottleneck: room for more" };
+const CALM = { idle: "No bottleneck: idle", "too few clients": "No bottleneck: room for more", "burst over": "No bottleneck now" };
 
 let history = [];
 let lastHeard = null;
-
-function say(texts) {
-  for (const [id, text] of Object.entries(texts)) write(byId(id), text);
-}
 
 function showVerdict(tone, bottleneck, explanation, advice) {
   byId("verdict").className = `card ${tone}`;
@@ -27,12 +25,14 @@ function showState(tone, state) {
   say({ state });
 }
 
-function showSummary({ ready, problem, bottleneck, load, uptime_seconds: uptime }) {
+function showSummary({ ready, problem, bottleneck, load, models, recent, uptime_seconds: uptime }) {
   showState(ready ? "good" : "warn", ready ? "Ready" : "Not ready");
   const { name, explanation } = bottleneck;
   const advice = bottleneck.advice.replaceAll("`", "");
+  const flawed = recent.errors.length || models.some(hasFailed);
   if (!ready) showVerdict("warn", "Not ready", `${problem[0].toUpperCase()}${problem.slice(1)}.`, "");
-  else if (name in CALM) showVerdict("good", CALM[name], explanation, advice);
+  else if (name === "errors") showVerdict("bad", "Errors", explanation, bottleneck.advice);
+  else if (name in CALM) showVerdict(flawed ? "warn" : "good", CALM[name], explanation, advice);
   else showVerdict(load > 1 ? "bad" : "warn", `Bottleneck: ${name}`, explanation, advice);
   say({ load: load.toFixed(2), uptime: `up for ${duration(Math.ceil(uptime))}` });
   byId("load-meter").style.width = percent(Math.min(1, load));
@@ -44,7 +44,7 @@ function record({ recent, models }) {
     time: performance.now() / 1e3,
     answered: rate.ok,
     shed: rate.refused + rate.expired,
-    errors: rate.invalid + rate.failed + rate.cancelled,
+    errors: rate.invalid + rate.failed,
     ...recent.latency_seconds,
     actual: rate.ok ? recent.stage_seconds.queue : null,
     predicted: Math.max(0, ...models.map((model) => model.predicted_wait_seconds)),
@@ -98,13 +98,25 @@ function showWork({ recent, workers, ingresses }) {
   ]);
 }
 
+function showLock(locked) {
+  const before = !byId("lock").hidden;
+  byId("lock").hidden = !locked;
+  document.body.classList.toggle("locked", locked);
+  if (locked && !before) byId("key").focus();
+  // The API's page sends its visitors here for the key.
+  if (!locked && location.hash === "#docs") location.replace("docs");
+}
+
 function showAbsence(error) {
   if (error.status === 401) {
     showState("bad", "Locked");
-    showVerdict("bad", "Locked", "The server no longer takes this key.", "Reload the page, and give the key as the password.");
+    showLock(true);
+    say({ "wrong-key": hasKey() ? "The server does not take that key." : "" });
     return;
   }
   const age = lastHeard ? `The figures below are from ${lastHeard.toLocaleTimeString()}. ` : "";
+  byId("lock").hidden = true;
+  document.body.classList.remove("locked");
   showState("bad", "No answer");
   showVerdict("bad", "No answer", "The server does not answer.", `${age}This page keeps trying.`);
 }
@@ -113,9 +125,12 @@ async function poll() {
   const status = await ask("status").catch(showAbsence);
   if (!status) return;
   lastHeard = new Date();
+  showLock(false);
   showSummary(status);
+  showProblems(status);
   showTraffic(status);
   showWork(status);
+  showExtras(status);
   showModels(status.models);
 }
 
@@ -127,4 +142,11 @@ async function keepPolling() {
   }
 }
 
+byId("lock").onsubmit = (event) => {
+  event.preventDefault();
+  keepKey(byId("key").value);
+  byId("key").value = "";
+  say({ "wrong-key": "" });
+  poll();
+};
 keepPolling();

@@ -1,0 +1,157 @@
+"""What the live page says of errors, latency, bursts and loads is what happened."""
+
+import contextlib
+import json
+import re
+import socket
+
+import numpy as np
+import pytest
+from playwright.sync_api import expect
+
+from tests import rpc, traps
+from tests.graphs import lookup_table, save, scale
+from tests.http.browsing import PHONE, is_as_wide_as_a_phone, visiting
+from tests.serving import infer_body, serving
+
+NAP = """
+import asyncio
+
+async def predict(models, seconds: float) -> float:
+    await asyncio.sleep(seconds)
+    return 1 / seconds
+"""
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root = tmp_path_factory.mktemp("verdicts")
+    traps.write_trap(root, merged=False)
+    (root / "nap").mkdir()
+    (root / "nap/pipeline.py").write_text(NAP)
+    for name in ("one", "two"):
+        save(lookup_table(1, 16), root / f"{name}.onnx")
+    for name in ("aging", "broken"):
+        save(scale(2), root / name / "3/model.onnx")
+    (root / "broken/3/model.onnx").write_text("not a model")
+    return root
+
+
+@pytest.fixture(scope="module")
+def server(root):
+    flags = "--keep-going", "--allow-model-control", "--model-memory", "24MiB"
+    with serving(*root.iterdir(), *flags, grpc=True) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def page(browser, server):
+    with visiting(browser, server, viewport=PHONE) as page:
+        yield page
+
+
+def keep_sending(page, send, selector, pattern):
+    """The page speaks of the last few seconds, so the traffic lasts until it has been seen."""
+    for _ in range(100):
+        send()
+        if found := re.search(pattern, page.locator(selector).text_content()):
+            return found
+        page.wait_for_timeout(200)
+    pytest.fail(page.locator("main").inner_text())
+
+
+def nap(server, seconds):
+    return server.http.post("/v1/models/nap:predict", json={"instances": [{"seconds": seconds}]})
+
+
+def test_the_p99_is_within_a_tenth_of_the_slowest_answer(page, server):
+    nap(server, 0).read()
+    times = []
+
+    def send():
+        times.append(nap(server, 1.1).elapsed.total_seconds())
+
+    shown = keep_sending(page, send, "#p99", r"([\d.]+) s")
+    assert 1.1 * 0.97 <= float(shown[1]) <= max(times) * 1.03
+
+
+@pytest.mark.parametrize(
+    ("path", "headline", "cause"),
+    [
+        ("/v1/models/nap:predict", "500 from nap", "nap"),
+        ("/v1/models/<b>:predict", "404.", "unknown model '<b>'"),
+        ("/v1/model/nap", "404.", "POST /v1/model/nap: Not Found"),
+    ],
+)
+def test_errors_come_first_with_their_model(page, server, path, headline, cause):
+    def send():
+        for _ in range(5):
+            server.http.post(path, json={"instances": [{"seconds": 0}]})
+
+    words = rf"(?s)get an error, most often {re.escape(headline)}.*{re.escape(cause)}"
+    keep_sending(page, send, "#verdict", words)
+    expect(page.locator("#verdict")).to_have_class("card bad")
+    expect(page.locator("#problem-list li").first).to_contain_text(headline[:3])
+    assert is_as_wide_as_a_phone(page)
+
+
+def test_a_failed_load_or_reload_has_a_row_with_its_state_version_and_cause(page, server, root):
+    server.infer("aging", x=np.ones((1, 4), "f4"))
+    (root / "aging/3/model.onnx").unlink()
+    (root / "aging/3/model.onnx").write_text("half a copy")
+    assert server.http.post("/v2/repository/models/aging/load").status_code == 400
+    assert server.http.get("/v2/models/broken").status_code == 503
+    models = {each["name"]: each for each in server.http.get("/status").json()["models"]}
+    for name, state in (("broken", "failed"), ("aging", "ready, last load failed")):
+        row = page.locator("summary", has_text=name)
+        expect(row.get_by_text(state, exact=True)).to_be_visible()
+        expect(row.get_by_text("version 3", exact=True)).to_be_visible()
+        expect(row.locator(".cause")).to_be_visible()
+        expect(row.locator(".cause")).to_have_text(models[name]["reason"])
+        assert "model.onnx" in models[name]["reason"]
+    expect(page.locator("#problems")).to_contain_text("aging version 3 still serves")
+    assert is_as_wide_as_a_phone(page)
+
+
+def test_residency_and_grpc_have_their_figures(page, server):
+    with rpc.channel(server) as channel:
+        for name in ("one", "two"):
+            message = rpc.request(name, x=np.ones((1, 1), "i8"))
+            rpc.stub(channel).ModelInfer(message)
+        keep_sending(page, lambda: rpc.stub(channel).ModelInfer(message), "#grpc-rate", "[1-9]")
+    expect(page.locator("#grpc")).to_contain_text(f"Port {server.grpc_address.split(':')[1]}")
+    evictions = int(traps.metric(server, "ortserve_model_evictions_total"))
+    assert evictions
+    expect(page.locator("#loads")).to_contain_text(f"evictions {evictions}")
+    expect(page.locator("#memory-bars")).to_contain_text(re.compile(r"of 24 MiB1[6-9][.\d]* MiB"))
+    expect(page.locator("#gpus")).to_be_hidden()
+
+
+def test_after_a_burst_the_headline_agrees_with_the_load_beside_it(page, server):
+    def inputs(code):
+        return {"x": np.ones((1, 4), "f4"), "code": np.full((1, 1), code, "i4")}
+
+    server.infer("trap", **inputs(traps.FINE))
+    body = json.dumps(infer_body(**inputs(traps.SLOW // 3))).encode()
+    head = b"POST /v2/models/trap/infer HTTP/1.1\r\nContent-Length: %d\r\n\r\n" % len(body)
+    with contextlib.ExitStack() as clients:
+        for _ in range(80):
+            client = clients.enter_context(socket.create_connection(("127.0.0.1", server.port)))
+            client.sendall(head + body)
+            page.wait_for_timeout(5)
+        keep_sending(page, list, "#verdict", r"(?s)the queue still holds \d+.*0\.0\d load")
+    expect(page.locator("#explanation")).not_to_contain_text("the queue still holds")
+    expect(page.locator("#explanation")).not_to_contain_text("is the limit")
+
+
+def test_each_gpu_has_the_figures_that_it_reports(browser, server):
+    whole = {"index": 0, "utilization": 0.93, "memory_used": 20 << 30, "memory_total": 80 << 30}
+    sliced = {"index": 1, "utilization": None, "memory_used": 512 << 20, "memory_total": 10 << 30}
+    gpus = [whole | {"power_watts": 412.3}, sliced | {"power_watts": None}]
+    status = server.http.get("/status").json() | {"gpus": gpus}
+    with visiting(browser, server, viewport=PHONE) as page:
+        page.route("**/status", lambda route: route.fulfill(json=status))
+        expect(page.locator("#gpu-bars")).to_have_text(
+            "GPU 0 412 W93%GPU 0 memory of 80 GiB20 GiBGPU 1 memory of 10 GiB512 MiB"
+        )
+        assert is_as_wide_as_a_phone(page)
