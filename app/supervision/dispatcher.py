@@ -15,7 +15,7 @@ from app.models.entry import ServedModel
 from app.scheduling.core import Batch, Job, Policy, Scheduler
 from app.supervision.tickets import Client, Ticket, forget, is_abandoned, make_job, rejoined, singly
 from app.supervision.turns import Turn, Turns
-from app.supervision.watchdog import Watchdog
+from app.supervision.watchdog import TURN_OVERRUN_SECONDS, Watchdog
 from workers.ipc.logs import log
 from workers.ipc.messages import (
     Answers,
@@ -243,6 +243,8 @@ class Dispatcher:
         def allowance(batch: Batch) -> tuple[float, bool, float]:
             known = self._models.get(batch.model)
             overrun = known[0].traits.overrun_seconds if known else 0.0
+            if isinstance(batch.jobs[0].payload, Turn):
+                overrun = min(overrun, TURN_OVERRUN_SECONDS)
             awaited = (job.deadline for job in batch.jobs if not is_abandoned(job))
             return overrun, self.is_suspect(batch.jobs[0]), max(awaited, default=now)
 

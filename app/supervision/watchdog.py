@@ -7,6 +7,8 @@ from app.scheduling.core import Batch, Scheduler
 
 LEAST_SECONDS = 5.0
 TIMES_PREDICTED = 10
+# A model's own overrun is for its batches of tensors. A turn of generation is a few steps.
+TURN_OVERRUN_SECONDS = 10.0
 # Stands in for the deadline of bulk work, which has none.
 LONGEST_SECONDS = 3600.0
 

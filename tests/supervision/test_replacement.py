@@ -7,6 +7,7 @@ import numpy as np
 import psutil
 import pytest
 
+from tests.generation import REFERENCES, unpack
 from tests.graphs import build, constant, node, save, scale, tensor
 from tests.serving import serving, wait_until
 from tests.supervision.test_faults import has_ended
@@ -123,3 +124,12 @@ def test_an_ingress_that_a_pipeline_has_blocked_is_replaced(tmp_path):
             predict(server, 600)
         assert predict(server, 0) == {"predictions": [0]}
         assert server.log().count("ingress 0 has hung for") == 1
+
+
+def test_a_worker_that_hangs_in_a_turn_is_replaced_within_the_deadline(tmp_path):
+    case = REFERENCES["llama"][0]
+    with serving(unpack("llama", tmp_path)) as server:
+        server.children("workers")[0].suspend()
+        body = {"prompt": case["prompt"], "max_tokens": 40, "temperature": 0}
+        reply = server.http.post("/v1/completions", json=body, headers={"X-Deadline-Ms": "45000"})
+        assert reply.json()["choices"][0]["text"] == case["text"]
