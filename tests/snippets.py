@@ -8,9 +8,13 @@ import contextlib
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
+
+from PIL import Image
 
 from tests.serving import free_port, serving
 
@@ -23,7 +27,7 @@ def follow(page, folder, *headings):
     text = "".join(s for s in sections if not headings or s.partition("\n")[0] in headings)
     ports = {"8000": free_port(), "8001": free_port()}
     text = re.sub(r"\b800[01]\b", lambda port: str(ports[port[0]]), text)
-    blocks, printed = re.findall(r"^```(\w+)\n(.*?)^```", text, re.S | re.M), ""
+    blocks, printed = re.findall(r"^```(sh|python|text)\n(.*?)^```", text, re.S | re.M), ""
     with contextlib.chdir(folder), contextlib.ExitStack() as server:
         for language, code in blocks:
             if path := re.match(r"# (\S+\.\w+)\n", code):
@@ -54,3 +58,17 @@ def _run(*command):
     result = subprocess.run(command, capture_output=True, text=True, env=env, timeout=600)
     assert result.returncode == 0, f"{command[-1]}\n{result.stdout}{result.stderr}"
     return result.stdout
+
+
+def main():
+    """Every page that needs neither Docker nor a cluster, in one folder."""
+    pages = ["start.md", "reference/api.md", *sorted(DOCS.glob("how-to/*.md"))]
+    with tempfile.TemporaryDirectory() as folder:
+        Image.radial_gradient("L").save(Path(folder, "photo.jpg"))
+        shutil.copy(DOCS.parent / "tests/recordings/cards-5.ogg", Path(folder, "meeting.ogg"))
+        for page in sys.argv[1:] or pages:
+            print(f"{page}: {follow(page, folder)} blocks", flush=True)
+
+
+if __name__ == "__main__":
+    main()

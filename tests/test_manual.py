@@ -15,7 +15,7 @@ from tests.serving import Server, free_port, wait_until
 from tests.snippets import follow
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/**/*.md")]
+PAGES = [ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("examples/**/*.md")]
 
 
 @pytest.mark.timeout(600)
@@ -44,8 +44,12 @@ def test_the_walk_throughs(tmp_path):
     assert follow("start.md", tmp_path, *headings) == 8
 
 
+def test_the_first_pipeline(tmp_path):
+    assert follow("how-to/pipelines.md", tmp_path) == 3
+
+
 def test_the_reference_is_current():
-    assert (ROOT / "docs/reference.md").read_text() == page(), "run scripts/reference"
+    assert (ROOT / "docs/reference/commands.md").read_text() == page(), "run scripts/reference"
 
 
 @pytest.mark.parametrize("path", PAGES, ids=lambda path: str(path.relative_to(ROOT)))

@@ -2,7 +2,7 @@
 
 It has no I/O and no clock: time is an argument and decisions are return values. An admitted job
 leaves exactly once: in a batch, as expired, by `cancel` or by `remove_model`. Only `retry` brings
-it back. docs/scheduling.md gives the policy and its reasons.
+it back. docs/design/scheduling.md gives the policy and its reasons.
 """
 
 from collections import deque

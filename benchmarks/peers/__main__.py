@@ -1,7 +1,7 @@
 """python -m benchmarks.peers [WORKLOAD...] [--write]
 
 Installs each peer in an environment of its own under .cache/, checks every server's answers, and
-measures them in turn. --write puts the tables and the plot into docs/performance.md.
+measures them in turn. --write puts a summary and the plot into docs/performance.md.
 """
 
 import argparse
@@ -37,7 +37,7 @@ if arguments.write:
         f"Measured on {describe()}, with no GPU. Medians of {arguments.rounds} rounds, or of "
         f"{SCREENING_ROUNDS} for a setting that trailed."
     )
-    parts = [heading, page.targets(outcomes), *map(page.table, outcomes.values())]
+    parts = [heading, page.summary(outcomes), page.targets(outcomes)]
     text = (DOCS / "performance.md").read_text()
     between = re.compile(r"(?<=<!-- peers -->\n).*(?=<!-- end of peers -->)", re.S)
     (DOCS / "performance.md").write_text(between.sub(lambda _: "\n\n".join(parts) + "\n", text))

@@ -29,6 +29,20 @@ def table(outcome):
     return "\n".join(lines + notes)
 
 
+def summary(outcomes):
+    """The highest rate of each kind of server."""
+    kinds = (OURS.name, FASTAPI.name, "LitServe", "mosec", "Triton")
+    lines = ["| Requests a second | " + " | ".join(kinds) + " |", "|---|" + "--:|" * len(kinds)]
+    for outcome in outcomes.values():
+        rates = (
+            [each["rate"] for name, each in outcome.figures.items() if name.startswith(kind)]
+            for kind in kinds
+        )
+        cells = (_number(max(each)) if each else "" for each in rates)
+        lines.append(f"| {outcome.title} | {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
 def ratios(name, outcome):
     """(what, measured, "at most" or "at least", target), for those whose rivals ran."""
     figures = outcome.figures

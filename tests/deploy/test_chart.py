@@ -30,7 +30,7 @@ def test_every_variant_passes_lint_and_mounts_only_its_own_volumes(name):
 
 def test_the_values_in_the_manual_render():
     blocks = re.findall(
-        r"```yaml\n(models:.*?)```", (ROOT / "docs/deployment.md").read_text(), re.S
+        r"```yaml\n(models:.*?)```", (ROOT / "docs/how-to/deployment.md").read_text(), re.S
     )
     served, bulk = (render(yaml.safe_load(block)) for block in blocks)
     assert "/models/ranker" in pod_of(served)["containers"][0]["args"]

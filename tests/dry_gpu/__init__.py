@@ -1,7 +1,12 @@
 """Stand-ins for NVIDIA's libraries, under which ONNX Runtime's real CUDA provider needs no GPU.
 
-Kernels compute nothing, so outputs are zeros and times are guesses. docs/gpu.md says what a dry
-GPU shows, and lists its DRY_* settings.
+Kernels compute nothing, so outputs are zeros and times are guesses. docs/design/gpu.md says what a
+dry GPU shows. Its settings, with their defaults:
+
+    DRY_GPUS=1, DRY_MEMORY_GB=80      the devices, and the memory of each
+    DRY_LAUNCH_US=3, DRY_SLOWDOWN=1   the host's time for a launch; a factor on the kernels' times
+    DRY_PLAN_MS=0                     the time to build one cuDNN plan; an H200 took about 27
+    DRY_TRACE=0                       1 prints every memory, stream and graph call
 """
 
 import fcntl

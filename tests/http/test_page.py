@@ -291,7 +291,7 @@ def _figures(page):
 
 
 def test_the_manual_lists_every_metric_with_its_labels(server):
-    manual = (Path(__file__).parents[2] / "docs/monitoring.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/monitoring.md").read_text()
     rows = dict(re.findall(r"^\| `((?:ortserve|nv)_\w+)` \|([^|]*)\|", manual, re.MULTILINE))
     scrape = server.http.get("/metrics").text
     assert set(re.findall(r"^# TYPE (\w+)", scrape, re.MULTILINE)) == set(rows)

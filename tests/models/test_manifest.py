@@ -203,7 +203,7 @@ def test_the_published_schema_is_current():
 
 
 def test_the_manual_has_every_key_and_valid_examples():
-    manual = (DOCS / "models.md").read_text()
+    manual = (DOCS / "reference/models.md").read_text()
     keys = [*Manifest.model_fields, *ReductionSection.model_fields]
     assert [key for key in keys if f"`{key}`" not in manual] == []
     examples = re.findall(r"```yaml\n(.*?)```", manual, re.DOTALL)
