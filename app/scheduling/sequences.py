@@ -14,6 +14,9 @@ from msgspec import Struct
 
 # A turn opens further sequences only while that takes no longer than this.
 OPENING_SECONDS = 0.05
+# Requests whose deadlines are this close open one after another, and then share their steps.
+_ALIKE_SECONDS = 1.0
+_FAR_MORE_URGENT = 4
 
 
 class Sequence(Struct, eq=False):
@@ -42,8 +45,8 @@ class Sequences:
         # Running means: the time to open one, and for which it then holds its row.
         self._opening = self._holding = 0.0
         self._last_openings = deque([opening], maxlen=8)
-        # By worker: the time that openings have taken from its sequences' steps.
-        self._owed: dict[int, float] = {}
+        # By worker: how long the last openings stalled its sequences, and their steps' time since.
+        self._last_stall: dict[int, tuple[float, float]] = {}
         self._keys = count()
 
     def __len__(self) -> int:
@@ -98,7 +101,7 @@ class Sequences:
         """Moves waiting sequences to the worker for its next turn, and returns those."""
         running, joined = self.running.setdefault(worker, []), list[Sequence]()
         share = min(self.rows, -(-len(self) // len(workers)))
-        while sequence := self._next(worker, running, share, joined):
+        while sequence := self._next(worker, running, share, joined, now):
             self.waiting.remove(sequence)
             sequence.worker, sequence.opened_at = worker, now
             running.append(sequence)
@@ -114,10 +117,11 @@ class Sequences:
         if opened:
             self._opening = _running_mean(self._opening, opening / opened)
             self._last_openings.append(opening / opened)
-        self._owed[worker] = opening if opened else self._owed.get(worker, 0.0) - stepping
+        last, since = self._last_stall.get(worker, (0.0, 0.0))
+        self._last_stall[worker] = (opening, 0.0) if opened else (last, since + stepping)
 
     def _next(
-        self, worker: int, running: list[Sequence], share: int, joined: list[Sequence]
+        self, worker: int, running: list[Sequence], share: int, joined: list[Sequence], now: float
     ) -> Sequence | None:
         if not self.waiting:
             return None
@@ -144,9 +148,18 @@ class Sequences:
             if without is None or without.priority > first.priority:
                 return None
             first = without
-        # Opening stalls the others, so the more urgent ones get as much time again for their steps.
-        stalls = any(each.urgency()[:2] < first.urgency()[:2] for each in running)
-        return None if stalls and not joined and self._owed.get(worker, 0.0) > 0 else first
+        last, since = self._last_stall.get(worker, (0.0, 0.0))
+        owed = last * max((_precedence(each, first, now) for each in running), default=0)
+        return None if not joined and since < owed else first
+
+
+def _precedence(running: Sequence, waiting: Sequence, now: float) -> int:
+    """An opening stalls the others. How many times as long this one then steps before the next."""
+    if running.priority != waiting.priority:
+        return _FAR_MORE_URGENT * (running.priority < waiting.priority)
+    if 2 * (running.deadline - now) < waiting.deadline - now:
+        return _FAR_MORE_URGENT
+    return int(running.deadline < waiting.deadline - _ALIKE_SECONDS)
 
 
 def _running_mean(mean: float, sample: float) -> float:

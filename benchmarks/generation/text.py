@@ -65,6 +65,8 @@ async def write_all(
 async def rates(name: str, url: str, prompts: list[str], tokens: int) -> tuple[float, float]:
     """Of one stream and of many."""
     await write_all(url, prompts[:1], 1, max_tokens=2)
+    # Memory that is used for the first time is slow.
+    await write_all(url, prompts, STREAMS, max_tokens=4)
     _, one = await write_all(url, prompts[:2], 1, max_tokens=tokens)
     texts, many = await write_all(url, prompts, STREAMS, max_tokens=tokens)
     print(f"{name}, tokens/s: {one:.1f} for one stream, {many:.1f} for {STREAMS}")

@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -39,16 +40,17 @@ def test_the_last_row_goes_to_no_sequence_that_would_be_displaced_at_once():
     assert sequences.join(0, [0], 0) == sequences.running[0] == windows[:2]
 
 
-def test_a_slow_opening_waits_until_more_urgent_sequences_have_stepped_as_long():
+@pytest.mark.parametrize(("deadline", "waits"), [(30.5, 0), (40, 2), (3600, 9)])
+def test_a_slow_opening_waits_for_the_steps_of_more_urgent_sequences(deadline, waits):
     sequences = table(8, opening=0.5)
-    add(sequences, "long", deadline=3600, count=3)
+    add(sequences, "long", deadline=deadline, count=3)
     assert add(sequences, "clip", deadline=30) == sequences.join(0, [0], 0)
     sequences.learn(0, opened=1, opening=0.5, stepping=0)
     joined = []
-    for _ in range(3):
-        sequences.learn(0, opened=0, opening=0, stepping=0.2)
+    for _ in range(waits + 1):
+        sequences.learn(0, opened=0, opening=0, stepping=0.21)
         joined.append(len(sequences.join(0, [0], 0)))
-    assert joined == [0, 0, 1]
+    assert joined == [0] * waits + [1]
 
 
 def test_a_more_urgent_sequence_takes_the_least_urgent_ones_row():

@@ -51,7 +51,7 @@ def load(folder, inputs=()):
         ("raise SystemExit('bye')\n", "pipeline.py, line 1: SystemExit: bye"),
         ("x = 1\n", "has no `async def predict"),
         ("\ndef predict(models): pass\n", "line 2: predict must be an `async def`"),
-        ("async def predict(models): yield 1\n", "line 1: predict must be an `async def`"),
+        ("def predict(models): yield 1\n", "line 1: predict must be an `async def`"),
         ("async def predict(): pass\n", "first parameter must be `models`"),
         ("async def predict(models, *rest): pass\n", "`rest` cannot be passed by name"),
         ("async def predict(models, x: 'Nope'): pass\n", "line 1: the signature.*Nope"),

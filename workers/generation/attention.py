@@ -29,12 +29,12 @@ def updated(cache: str) -> str:
 class CachedAttention:
     """Nodes that several layers share are written when the first needs them."""
 
-    def __init__(self, context: int, source_capacity: int, half: bool, grouped: bool) -> None:
-        """`grouped` allows GroupQueryAttention, which reads only the filled part of a cache."""
+    def __init__(self, context: int, source_capacity: int, half: bool, on_cpu: bool) -> None:
+        """A CPU reads only the filled part of a cache. A CUDA graph needs sizes that are fixed."""
         self.node = Builder("generation")
         self.element = TensorProto.FLOAT16 if half else TensorProto.FLOAT
         self._lowest = np.finfo(np.float16 if half else np.float32).min
-        self._context, self._source_capacity, self._grouped = context, source_capacity, grouped
+        self._context, self._source_capacity, self._on_cpu = context, source_capacity, on_cpu
         self._biases: dict[int, str] = {}
 
     @cached_property
@@ -46,7 +46,7 @@ class CachedAttention:
 
     def own(self, attention: Attention, index: int) -> None:
         block, node, caches = attention.block, self.node, cache_names(index)
-        if self._grouped and attention.bias is None and attention.width % 8 == 0:
+        if self._on_cpu and attention.bias is None and attention.width % 8 == 0:
             self._grouped_query(attention, caches)
             return
         places = node("Expand", self._query_positions, node("Shape", block.key))
@@ -54,25 +54,30 @@ class CachedAttention:
             node("ScatterElements", cache, places, self._cast(new), axis=2, into=updated(cache))
             for cache, new in zip(caches, (block.key, block.value), strict=True)
         )
-        self._attend(attention, keys, values, self._context, self._written)
+        self._attend(attention, keys, values, self._written)
 
     def cross(self, attention: Attention, index: int, masked: bool) -> None:
         visible = self._within_source if masked else None
-        self._attend(attention, *cache_names(index), self._source_capacity, visible)
+        self._attend(attention, *cache_names(index), visible)
 
-    def _attend(
-        self, attention: Attention, keys: str, values: str, capacity: int, visible: str | None
-    ) -> None:
+    def _attend(self, attention: Attention, keys: str, values: str, visible: str | None) -> None:
         block, node, heads = attention.block, self.node, attention.key_heads
+        read = self.node.constant(
+            np.array([self._source_capacity if block.cross else self._context])
+        )
+        if visible and self._on_cpu:
+            read = self._source_read if block.cross else self._own_read
+            keys, values = (node("Slice", cache, [0], read, [2]) for cache in (keys, values))
         # Heads that share their keys lie side by side, so that no key is repeated.
         query = node("Reshape", self._cast(block.query), self._rows_by(heads, -1, attention.width))
         scores = node("FusedMatMul", query, keys, transB=1, alpha=attention.scale, domain=CONTRIB)
-        scores = node("Reshape", scores, [0, attention.heads, -1, capacity])
+        scores = node("Reshape", scores, node("Concat", [0, attention.heads, -1], read, axis=0))
         if attention.bias is not None:
             scores = node("Add", scores, self._bias(attention.bias))
         if visible:
             scores = node("Where", visible, scores, np.array(self._lowest))
-        shares = node("Reshape", node("Softmax", scores, axis=3), [0, heads, -1, capacity])
+        shares = node("Softmax", scores, axis=3)
+        shares = node("Reshape", shares, node("Concat", [0, heads, -1], read, axis=0))
         mixed = node("Cast", node("MatMul", shares, values), to=TensorProto.FLOAT)
         node("Reshape", mixed, node("Shape", block.query), into=block.result)
 
@@ -112,7 +117,20 @@ class CachedAttention:
 
     @cached_property
     def _key_positions(self) -> str:
-        return self.node.constant(np.arange(self._context))
+        return self._places(self._context, self._own_read)
+
+    @cached_property
+    def _own_read(self) -> str:
+        node = self.node
+        return node("Add", node("ReduceMax", self.positions, keepdims=0), [1])
+
+    @cached_property
+    def _source_read(self) -> str:
+        return self.node("Max", self.node("ReduceMax", SOURCE_LENGTHS), [1])
+
+    def _places(self, capacity: int, read: str) -> str:
+        places = self.node.constant(np.arange(capacity))
+        return self.node("Slice", places, [0], read) if self._on_cpu else places
 
     @cached_property
     def _query_positions(self) -> str:
@@ -125,7 +143,7 @@ class CachedAttention:
     @cached_property
     def _within_source(self) -> str:
         lengths = self.node("Reshape", SOURCE_LENGTHS, [-1, 1, 1, 1])
-        return self.node("Less", np.arange(self._source_capacity), lengths)
+        return self.node("Less", self._places(self._source_capacity, self._source_read), lengths)
 
     @cached_property
     def _lengths(self) -> tuple[str, str]:

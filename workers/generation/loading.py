@@ -28,6 +28,8 @@ _TOLERANCE, _TF32_TOLERANCE, FP16_TOLERANCE = 1e-3, 1e-2, 5e-2
 # Rows double while that gives this much more tokens a second, from the least to the most.
 _LEAST_GAIN = 1.15
 _LEAST_ROWS, _MOST_ROWS = 16, {"cpu": 32, "cuda": 256}
+# Where every row reads a long source, further ones gain a CPU little and slow each other's steps.
+_LEAST_LONG_ROWS = 4
 _MOST_CPU_BYTES = 4 << 30
 _PROBED_SOURCE = 7
 
@@ -65,7 +67,7 @@ def open_decoder(
             _prepare(decoder, known.rows)
             return decoder, known, []
         decoder, graphs, reason = _best(spec, load_spec, device)
-        rows, seconds = _measure(decoder, load_spec, device)
+        rows, seconds = _measure(decoder, spec, load_spec, device)
     except (LoadError, DeviceError):
         raise
     except Exception as error:  # ONNX Runtime's errors have no common base.
@@ -171,14 +173,17 @@ def _error(actual: Array, expected: Array) -> float:
     return relative_error({"logits": actual - mean}, {"logits": expected - mean})
 
 
-def _measure(decoder: Decoder, load_spec: LoadSpec, device: Device) -> tuple[int, float]:
+def _measure(
+    decoder: Decoder, spec: DecoderSpec, load_spec: LoadSpec, device: Device
+) -> tuple[int, float]:
     """The rows to serve with, which it then has, and the time of a step of them all."""
     free, total = memory_of(device).memory()
     budget = min(total // 4, free // 2) if gpu.binds(device) else min(total // 4, _MOST_CPU_BYTES)
     most = max(1, min(_MOST_ROWS[device.kind], budget // row_bytes(decoder.layout)))
     most = load_spec.declared.max_rows or most
     decoder.resize(most)
-    rows = most if load_spec.declared.max_rows else min(most, _LEAST_ROWS)
+    least = _LEAST_LONG_ROWS if spec.whole_source and device.kind == "cpu" else _LEAST_ROWS
+    rows = most if load_spec.declared.max_rows else min(most, least)
     seconds = _step_seconds(decoder, rows)
     while rows < most:
         more = min(most, 2 * rows)

@@ -28,7 +28,7 @@ from workers.rewrites import graphs, host_values
 from workers.rewrites.builder import Builder
 
 # Part of the cache's key: raise it with any change to what is written.
-REVISION = 1
+REVISION = 2
 STEP, SOURCE_GRAPH, LAYOUT, REFERENCE = "step.onnx", "source/model.onnx", "layout.json", "seen.npz"
 _FIRST_OPSET = 11
 
@@ -70,7 +70,7 @@ def write_graphs(decoder: str, source: Array | None, options: Options, folder: P
     attentions = probe.attentions(found.blocks(), list(lookups), options.context)
     np.savez(folder / REFERENCE, tokens=probe.seen[TOKENS], logits=probe.seen[LOGITS])
     nodes = CachedAttention(
-        options.context, options.source_capacity, options.half, grouped=not options.on_gpu
+        options.context, options.source_capacity, options.half, on_cpu=not options.on_gpu
     )
     if source is not None:
         (folder / SOURCE_GRAPH).parent.mkdir()

@@ -46,7 +46,7 @@ WRONG_BOUNDS = {
         formulas, "_ends", lambda region, own: [(0,), (1, own - 1), (own + 1, 2**32)][region]
     ),
     "no request can outweigh -10000": lambda: mock.patch.object(
-        claims, "_unbounded", lambda *_: set()
+        claims, "scaled_by", lambda *_: set()
     ),
     "an operator with no rule is elementwise": lambda: mock.patch.dict(
         table.RULES,
