@@ -1,5 +1,6 @@
 """The last commit, installed with pip outside the checkout."""
 
+import re
 import sys
 
 import numpy as np
@@ -30,11 +31,14 @@ def test_it_serves_a_model_and_the_page(requirement, tmp_path):
     # A user's own files may have the names of the installed packages.
     for name in ("app.py", "workers.py"):
         (home / name).write_text("raise SystemExit('the wrong module')")
-    command = (venv / "bin/ortserve", "serve", "double.onnx", "--workers=1", f"--port={port}")
+    first = re.search(r"scripts/ortserve (.*)", (ROOT / "README.md").read_text())[1].split()
+    command = (venv / "bin/ortserve", *first, "double.onnx", "--workers=1", f"--port={port}")
     with running(*command, log=log, cwd=home, env={"HOME": str(home)}) as process:
         server = Server(process, port, log)
         wait_until(server.is_ready, 300)
         assert server.infer("double", x=np.ones((1, 4), np.float32))["y"].tolist() == [[2] * 4]
+        embedded = server.http.post("/v1/embeddings", json={"input": "A small boat"}).json()
+        assert len(embedded["data"][0]["embedding"]) == 384
         page = server.http.get("/", headers={"Accept": "text/html"})
         assert page.status_code == 200 and page.headers["content-type"].startswith("text/html")
         assert "<script" in page.text
