@@ -1,5 +1,6 @@
 """The last commit, installed with pip outside the checkout."""
 
+import os
 import re
 import sys
 
@@ -33,7 +34,9 @@ def test_it_serves_a_model_and_the_page(requirement, tmp_path):
         (home / name).write_text("raise SystemExit('the wrong module')")
     first = re.search(r"scripts/ortserve (.*)", (ROOT / "README.md").read_text())[1].split()
     command = (venv / "bin/ortserve", *first, "double.onnx", "--workers=1", f"--port={port}")
-    with running(*command, log=log, cwd=home, env={"HOME": str(home)}) as process:
+    # Downloads may need the machine's own settings.
+    env = os.environ | {"HOME": str(home), "PYTHONPATH": ""}
+    with running(*command, log=log, cwd=home, env=env) as process:
         server = Server(process, port, log)
         wait_until(server.is_ready, 300)
         assert server.infer("double", x=np.ones((1, 4), np.float32))["y"].tolist() == [[2] * 4]
