@@ -96,11 +96,19 @@ def diagnose(signs: Signs) -> Bottleneck:
             f"The device is the limit: {evidence}, and {busy}.",
             "Add GPUs or replicas, or try --precision fp16 on a GPU.",
         )
-    if signs.shed_share > 0.1:
+    if signs.shed_share > (0.01 if signs.load > 1 else 0.1):
         return Bottleneck(
             "deadline",
-            f"{signs.shed_share:.0%} of requests cannot meet their deadline, though {busy}.",
-            "Allow a longer deadline, or send smaller requests.",
+            f"{signs.shed_share:.0%} of requests are refused or late, though {busy}.",
+            "Allow a longer deadline, or send smaller requests. A 429 says if --memory or the "
+            "model's queue was full instead.",
+        )
+    # The workers' time is counted as each batch ends, so it lags at the start of a burst.
+    if signs.load > 1:
+        return Bottleneck(
+            "backlog",
+            f"Work arrives faster than it can be done: the load is {signs.load:.2f}.",
+            "If that lasts, add GPUs or replicas.",
         )
     return Bottleneck(
         "too few clients",

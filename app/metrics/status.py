@@ -112,6 +112,8 @@ def _errors(window: list[Activity]) -> list[RecentErrors]:
     return [
         RecentErrors(model or None, status, count, texts[model, status])
         for (model, status), count in counts.most_common()
+        # Overload, before the request's model was known.
+        if status not in (429, 504)
     ]
 
 

@@ -29,6 +29,9 @@ FULL_ON_A_GPU = {"worker_busy": 0.88, "queueing": True, "ingress_cpu": 0.85, "on
         ({"scheduler_cpu": 0.95, "ingress_cpu": 0.6}, "scheduler CPU"),
         ({"shed_share": 0.9}, "deadline"),
         ({"shed_share": 0.9, "load": 70}, "deadline"),
+        # No headline speaks of room beside a load above 1.
+        ({"shed_share": 0.05, "load": 3}, "deadline"),
+        ({"load": 3}, "backlog"),
         (FULL_ON_A_GPU | {"gpu_busy": 0.85}, "device"),
         (FULL_ON_A_GPU | {"gpu_busy": 0.34}, "worker CPU"),
         (FULL_ON_A_GPU | {"gpu_busy": 0.34, "padding_share": 0.5}, "worker CPU"),
