@@ -121,7 +121,7 @@ def _output(port: Port, signature: Signature) -> Json:
     shape = row_shape(port, signature)
     if port.classes is None or shape is None:
         return _nested(_value(port), shape)
-    description = f"A score for each class: {listed(map(str, port.classes))}"
+    description = f"A score for each class: {_code(listed(map(str, port.classes)))}"
     scores = {"type": "object", "additionalProperties": _value(port), "description": description}
     return _nested(scores, shape[:-1])
 
@@ -154,8 +154,12 @@ def _tensor_table(signature: Signature) -> str:
     lines = ["| | Name | Datatype | Shape |", "|---|---|---|---|"]
     for side, ports in (("Input", signature.inputs), ("Output", signature.outputs)):
         for port in ports.values():
-            name = re.sub(r"[`|\n]", " ", port.name)
             shape = "any" if port.shape is None else list(port.shape)
             kind = "Optional input" if port.optional else side
-            lines.append(f"| {kind} | `{name}` | {port.datatype} | {shape} |")
+            lines.append(f"| {kind} | {_code(port.name)} | {port.datatype} | {shape} |")
     return "\n".join(lines)
+
+
+def _code(text: str) -> str:
+    """Descriptions are Markdown, and a model's own words must not become links or images."""
+    return "`" + re.sub(r"[`|\r\n]", " ", text) + "`"
