@@ -45,11 +45,13 @@ def test_a_partitioned_table_is_read_in_shards_with_its_partition_column(model, 
     [
         ("broken.parquet", "cannot read .*broken.parquet"),
         ("other.parquet", "not parts of one table: only one has .*'z'"),
-        ("_delta_log/0.json", "is a Delta or Iceberg table"),
+        ("_delta_log/0.json", "holds a Delta, Iceberg or Hudi table"),
+        ("inner/_delta_log/0.json", "holds a Delta, Iceberg or Hudi table"),
+        (".hoodie/hoodie.properties", "holds a Delta, Iceberg or Hudi table"),
     ],
 )
 def test_a_folder_that_is_not_one_table_is_refused(model, dataset, tmp_path, name, words):
-    (dataset / name).parent.mkdir(exist_ok=True)
+    (dataset / name).parent.mkdir(parents=True, exist_ok=True)
     (dataset / name).write_text("{}")
     if name == "other.parquet":
         pq.write_table(pa.table({"z": [1]}), dataset / name)

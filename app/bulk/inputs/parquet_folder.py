@@ -22,10 +22,11 @@ _NULL = "__HIVE_DEFAULT_PARTITION__"
 
 class ParquetFolder:
     def __init__(self, folder: Path, files: Sequence[str]) -> None:
-        if any(name.startswith("_delta_log/") or ".metadata.json" in name for name in files):
+        logged = any(re.search(r"(^|/)_delta_log/|\.metadata\.json", name) for name in files)
+        if logged or (folder / ".hoodie").is_dir():
             raise UserError(
-                f"{folder} is a Delta or Iceberg table, whose files also hold rows that were "
-                "deleted. Export it as plain Parquet"
+                f"{folder} holds a Delta, Iceberg or Hudi table, whose files also hold rows that "
+                "were deleted. Export it as plain Parquet"
             )
         self._folder = folder
         # Such as _SUCCESS, and the unfinished files under _temporary.
