@@ -148,8 +148,8 @@ class Sequences:
             if without is None or without.priority > first.priority:
                 return None
             first = without
-        last, since = self._last_stall.get(worker, (0.0, 0.0))
-        owed = last * max((_precedence(each, first, now) for each in running), default=0)
+        stall, since = self._last_stall.get(worker, (0.0, 0.0))
+        owed = stall * max((_precedence(each, first, now) for each in running), default=0)
         return None if not joined and since < owed else first
 
 
