@@ -1,6 +1,7 @@
 """An ingress's end of its pipe: the models being served, and the way to the scheduler."""
 
 import asyncio
+import gc
 import socket
 from collections.abc import Callable
 from itertools import count
@@ -194,3 +195,7 @@ class Inference:
             await asyncio.sleep(0.01)
         self.pipe.send(messages.Switched(message.id, errors))
         await asyncio.gather(*(model.task.close() for model in retired if model.load_id in gone))
+        if retired:
+            # Tokenizers and pipelines' modules are large, lie in cycles, and are too old for the
+            # usual collections. By then the last tally has let go of them too.
+            self.loop.call_later(2 * TALLY_SECONDS, gc.collect)
