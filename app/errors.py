@@ -91,6 +91,14 @@ class Unknown(Invalid):
     pass
 
 
+class LoadFailure(Unavailable):
+    """A model that the server knows cannot be loaded."""
+
+    def __init__(self, name: str, reason: str) -> None:
+        super().__init__(reason)
+        self.name = name
+
+
 class NotLoaded(Unavailable):
     """The request can be answered once the model is loaded: see `Call.when_loaded`."""
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from itertools import accumulate
 from typing import Any
 
-from app.errors import NotFound, NotLoaded, Unavailable, UserError
+from app.errors import LoadFailure, NotFound, NotLoaded, Unavailable, UserError
 from app.inference.model import Model
 from app.models.entry import Listing, ServedModel
 from workers.ipc.logs import log
@@ -54,7 +54,7 @@ class Directory:
         """Why there is no such model."""
         listing = self._listings.get(name) or Listing(name)
         if listing.problem:
-            return Unavailable(listing.problem)
+            return LoadFailure(name, listing.problem)
         if listing.on_demand:
             return NotLoaded(name)
         if versions := [each.version for each in self._models.get(name, ()) if each.name == name]:

@@ -6,7 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
-from app.errors import Expired, Failed, Refused, RequestError
+from app.errors import Expired, Failed, LoadFailure, Refused, RequestError
 from app.inference.model import Model
 from app.metrics.histogram import SECONDS, fine_steps
 from workers.ipc.messages import Ended, Errors
@@ -93,7 +93,8 @@ class Accounts:
             return
         if not isinstance(error, RequestError):
             error = Failed("internal error; the server's log has the cause")
-        self.record_status(model.name if model else "", error.status, error.outcome, str(error))
+        name = model.name if model else error.name if isinstance(error, LoadFailure) else ""
+        self.record_status(name, error.status, error.outcome, str(error))
 
     def record_status(self, name: str, status: int, outcome: str, text: str) -> None:
         errors = self._errors.setdefault((name, status), Errors(name, status, outcome, 0, ""))

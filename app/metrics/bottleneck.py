@@ -40,6 +40,8 @@ class Signs:
     gpu_busy: float | None = None
     # Requests in the queues now.
     waiting: int = 0
+    # Whether any is queued or running now.
+    pending: bool = False
     # Any that were not answered, overload and hang-ups apart; and the most frequent kind.
     error_share: float = 0.0
     chief_errors: RecentErrors | None = None
@@ -59,6 +61,9 @@ def diagnose(signs: Signs) -> Bottleneck:
     if signs.load < _NO_LOAD and (after := _after_a_burst(signs, busy)):
         return after
     if not (signs.requests_per_second or signs.worker_busy or signs.load):
+        if signs.pending:
+            text = "A long request is running, and no others are arriving."
+            return Bottleneck("backlog", text, "The figures will show it once it ends.")
         return Bottleneck(
             "idle", "No requests are arriving.", "Send some, or try `ortserve bench`."
         )

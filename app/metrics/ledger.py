@@ -215,6 +215,8 @@ def _count_and_sum(parts: Sequence[Histogram]) -> tuple[int, float]:
 class Queue:
     depth: int
     predicted_wait: float
+    # Whether any of its requests is queued or running.
+    pending: bool = False
 
 
 # "standby": no worker holds it, and a request would have it loaded.

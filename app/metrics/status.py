@@ -50,6 +50,7 @@ def describe(moment: Moment, without_paths: Callable[[str], str]) -> dict[str, A
         on_gpus=bool(devices),
         gpu_busy=_gpu_busy(cards, len(devices), before, totals, span) if devices else None,
         waiting=sum(queue.depth for queue in moment.queues.values()),
+        pending=any(queue.pending for queue in moment.queues.values()),
         error_share=sum(each.count for each in errors) / max(1, outcomes.total()),
         chief_errors=errors[0] if errors else None,
     )

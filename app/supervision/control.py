@@ -89,9 +89,8 @@ class ControlHandler:
 
     def _queue(self, load_id: int, now: float) -> Queue:
         core, (sequences, wait) = self._core, self._turns.queue(load_id)
-        return Queue(
-            core.queue_depth(load_id) + sequences, max(wait, core.predicted_wait(load_id, now))
-        )
+        wait = max(wait, core.predicted_wait(load_id, now))
+        return Queue(core.queue_depth(load_id) + sequences, wait, bool(core.pending(load_id)))
 
     def without_paths(self, text: str) -> str:
         """An operator's message, made fit for a client."""

@@ -45,7 +45,7 @@ def test_it_serves_a_model_and_the_page(requirement, tmp_path):
         page = server.http.get("/", headers={"Accept": "text/html"})
         assert page.status_code == 200 and page.headers["content-type"].startswith("text/html")
         assert "<script" in page.text
-        parts = [f"page/{f.name}" for f in PAGE.iterdir() if f.name != "index.html"]
+        parts = [f"page/{f.name}" for f in PAGE.iterdir() if f.suffix != ".html"]
         for link in (*parts, "status", "docs"):
             assert server.http.get(link).status_code == 200, link
     assert process.returncode == 0, server.log()

@@ -15,6 +15,7 @@ FULL_ON_A_GPU = {"worker_busy": 0.88, "queueing": True, "ingress_cpu": 0.85, "on
         ({}, "too few clients"),
         ({"requests_per_second": 0, "worker_busy": 0, "load": 0}, "idle"),
         ({"requests_per_second": 0, "worker_busy": 0, "load": 0, "waiting": 3}, "backlog"),
+        ({"requests_per_second": 0, "worker_busy": 0, "load": 0, "pending": True}, "backlog"),
         ({"load": 0, "worker_busy": 1, "queueing": True, "waiting": 9}, "backlog"),
         ({"load": 0, "worker_busy": 0.9, "queueing": True}, "burst over"),
         ({"load": 0, "worker_busy": 0.4, "shed_share": 0.6}, "burst over"),
