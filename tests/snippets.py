@@ -16,7 +16,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from tests.serving import free_port, serving
+from tests.serving import free_port, serving, wait_until
 
 DOCS = Path(__file__).parents[1] / "docs"
 
@@ -48,7 +48,9 @@ def _command(line, server, port):
     if not line.startswith("ortserve serve"):
         return _run("bash", "-c", line.replace("curl ", "curl --fail-with-body --noproxy '*' "))
     server.close()
-    server.enter_context(serving(*shlex.split(line, comments=True)[2:], port=port))
+    arguments = shlex.split(line, comments=True)[2:]
+    # It may have models to export first.
+    wait_until(server.enter_context(serving(*arguments, port=port, wait=False)).is_ready, 900)
     return ""
 
 
