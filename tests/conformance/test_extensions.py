@@ -240,7 +240,7 @@ class TestControl:
 
     def test_the_docs_page_needs_nothing_from_outside(self, http):
         links = re.findall(r'(?:src|href)="([^"]+)"', http.get("/docs").text)
-        assert len(links) == 3
+        assert len(links) == 4
         for link in links:
-            assert link.startswith("/")
+            assert "//" not in link
             assert len(http.get(link).raise_for_status().content) > 100

@@ -9,6 +9,7 @@ import pytest
 
 from app.errors import Expired, Invalid
 from app.inference.lifetime import Lifetime
+from app.inference.tally import Accounts
 
 
 @pytest.fixture
@@ -26,6 +27,7 @@ async def test_a_handler_ends_once_and_at_once_lets_go_of_its_arrays(no_collecto
     inference = SimpleNamespace(
         loop=loop, begin=lambda call: None, end=lambda call, outcome: outcomes.append(outcome)
     )
+    inference.accounts = Accounts()
 
     async def handler():
         array = np.zeros(4)
