@@ -170,6 +170,9 @@ def test_models_take_turns_within_their_share_of_the_device_and_spoil_no_capture
 
         with ThreadPoolExecutor(4) as pool:
             list(pool.map(ask, [0, 1, 2, 3] * 3))
+        # At most three fit. Together they may have needed one eviction; in turn they need another.
+        for number in range(4):
+            ask(number)
         assert_replays(server, gpu, "m0", feed)
         (worker,) = server.children("workers")
         assert metric(server, "ortserve_model_evictions_total") >= 2
