@@ -295,6 +295,7 @@ def test_a_request_with_a_huge_value_is_not_lengthened(tmp_path, body, output, r
     [
         't = Einsum<equation="nt,nt->n">(mask, mask) u = Unsqueeze(t, one)',
         "u = ReduceSum(mask, one)",
+        "i = Cast<to=7>(mask) c = ReduceSum(i, one) u = Cast<to=1>(c)",
     ],
 )
 def test_a_finite_mask_does_not_outweigh_a_score_that_grows_with_the_length(tmp_path, total):
@@ -302,6 +303,18 @@ def test_a_finite_mask_does_not_outweigh_a_score_that_grows_with_the_length(tmp_
     score = f"{total} k = Constant<value=float[1,1]{{-10}}>() s = MatMul(u, k)"
     text = masked(f"{score} {HIDDEN.format(-10000.0, 's')} y = ReduceMax<axes=[1]>(w)")
     assert "ReduceMax node 'y' works along" in loaded(tmp_path, text).finding("padding").reason
+
+
+def test_a_finite_mask_does_not_outweigh_a_score_that_grows_with_the_position(tmp_path):
+    # Padded to 10,000 positions, the last score is above the first in spite of the mask.
+    body = f"""zero = Constant<value_int=0>() step = Constant<value_int=1>()
+        sizes = Shape(x) length = Gather(sizes, step) places = Range(zero, length, step)
+        f = Cast<to=1>(places) column = Unsqueeze(f, one)
+        k = Constant<value=float[1]{{1}}>() s = MatMul(column, k)
+        none = Constant<value_float=0.0>() {HIDDEN.format(-10000.0, "none")}
+        scores = Add(s, w) y = Softmax(scores)"""
+    reason = loaded(tmp_path, masked(body, "float[n,t]")).finding("padding").reason
+    assert "Softmax node 'y' works along" in reason
 
 
 def test_the_least_of_one_size_is_that_size(tmp_path):

@@ -133,9 +133,7 @@ def reduction(step: Step) -> Value:
         return of_sizes(value.element, total)
     value = value.plain()
     if name in _TERMS:
-        # A whole number is a count, which fused attention takes in place of its mask.
-        if value.element in intervals.FLOATS:
-            step.sums_along(value.axes[at] for at in along)
+        step.grows_along(value.axes[at] for at in along)
         bounds = summed(replace(value, bounds=each(_TERMS[name], value.bounds)), along)
         result = _reduced(step, value, along, each(_AFTER_SUM.get(name, lambda x: x), bounds))
         return _counted(result, value, along) if name == "ReduceSum" else result
@@ -212,7 +210,7 @@ def running(step: Step) -> Value:
     axis, sums = value.axes[at], step.node.operator == "CumSum"
     require(not axis.rows, crossing(axis))
     require(not axis.lengths or axis.offset is not None, "counts a length that is flattened")
-    step.sums_along([axis])
+    step.grows_along([axis])
     backwards = step.node.attribute("reverse")
     if backwards:
         _require_neutral(value, [at], ZERO if sums else ONE)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from workers.study.outline import Outline
+from workers.study.outline import Node, Outline
 
 # What these give is of a size that no request can choose.
 _RESCALING = {
@@ -10,6 +10,8 @@ _RESCALING = {
     *("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization"),
     *("Cos", "EmbedLayerNormalization", "Sigmoid", "Sin", "Softmax", "Tanh"),
 }
+# Fused attention takes a mask or a count of positions here, and neither scales what it gives.
+_MASK_INPUTS = {("com.microsoft", "Attention"): 3, ("com.microsoft", "MultiHeadAttention"): 4}
 # Exports put these between attention's softmax and its product with the values.
 _AFTER_SOFTMAX = {"Cast", "Dropout", "Identity", "Mul", "Reshape", "Transpose", "Where"}
 
@@ -18,12 +20,20 @@ def scaled_by(outline: Outline, names: Iterable[str]) -> set[str]:
     """These tensors, and those that grow with them."""
     found = set(names)
     for node in outline.nodes:
-        read = node.inputs[:1] if node.operator.startswith("Gather") else node.reads
-        if node.nested or (node.operator not in _RESCALING and not found.isdisjoint(read)):
+        if node.nested or not found.isdisjoint(_grows_with(node)):
             # The fourth output of this one is the sum that it normalises.
             skips = node.operator.startswith("Skip")
             found.update(node.outputs[skips:])
     return found - {""}
+
+
+def _grows_with(node: Node) -> list[str]:
+    if node.operator in _RESCALING:
+        return []
+    if node.operator.startswith("Gather"):
+        return node.inputs[:1]
+    mask = _MASK_INPUTS.get((node.domain, node.operator))
+    return [name for index, name in enumerate(node.reads) if index != mask]
 
 
 def softmax_weights(outline: Outline) -> set[str]:

@@ -128,8 +128,8 @@ class Step:
         require(not self.node.nested, "reads a table of positions in a branch or a loop")
         self.shared.limits.append(Limit(length, self.node, fails))
 
-    def sums_along(self, axes: Iterable[Axis]) -> None:
-        """A sum along the length is as large as a request is long."""
+    def grows_along(self, axes: Iterable[Axis]) -> None:
+        """A sum or a count along the length is as large as a request is long."""
         shared = self.shared
         if shared.unbounded is None or not any(axis.lengths for axis in axes):
             return
