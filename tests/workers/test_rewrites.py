@@ -56,11 +56,16 @@ def with_window(model, reach):
         keys = Range(zero, length, one)  queries = Unsqueeze(keys, last)
         signed = Sub(keys, queries)  apart = Abs(signed)  far = Greater(apart, reach)
         near = Where(far, lowest, whole) }}""").graph.node
-    window[-1].output[0] = addend
+    return changed(model, addend, window)
+
+
+def changed(model, name, change):
+    """The tensor passes through these nodes, which read it as `whole`."""
+    change[-1].output[0] = name
     nodes = list(model.graph.node)
-    place = next(index for index, node in enumerate(nodes) if addend in node.output)
+    place = next(index for index, node in enumerate(nodes) if name in node.output)
     nodes[place].output[0] = "whole"
-    nodes[place + 1 : place + 1] = window
+    nodes[place + 1 : place + 1] = change
     return onnx.helper.make_model(
         onnx.helper.make_graph(
             nodes, "g", model.graph.input, model.graph.output, model.graph.initializer
@@ -75,6 +80,29 @@ def test_a_sliding_window_is_not_taken_for_padding(tmp_path, reach, fused):
     _, traits = studied(tmp_path, exported("bert-eager-script-4.57"))
     model = with_window(exported("bert-eager-script-4.57"), reach)
     assert bool(attention_check.confirmed(model, attention.Finder(model.graph), traits)) == fused
+
+
+@pytest.mark.parametrize(
+    ("size", "blocks"),
+    [
+        ("n = Gather(sizes, one)", 2),
+        ("n = Gather(sizes, two)", 1),
+        ("t = Gather(sizes, two) n = Range(zero, t, one)", 1),
+    ],
+    ids=["heads", "length", "position"],
+)
+def test_a_scale_that_changes_in_long_rows_is_not_taken_for_a_constant(tmp_path, size, blocks):
+    model = exported("bert-eager-script-4.57")
+    _, traits = studied(tmp_path, model)
+    scaled = parse(f"""(float[n,h,t,t] whole) => (float[n,h,t,t] scaled) {{
+        zero = Constant<value_int = 0>()  one = Constant<value_int = 1>()
+        two = Constant<value_int = 2>()
+        least = Constant<value_float = 1.0>()  trained = Constant<value_float = 32.0>()
+        sizes = Shape(whole)  {size}
+        f = Cast<to=1>(n)  share = Div(f, trained)  scale = Max(share, least)
+        scaled = Mul(whole, scale) }}""").graph.node
+    model = changed(model, next(attention.Finder(model.graph).blocks()).scores, scaled)
+    assert len(attention_check.confirmed(model, attention.Finder(model.graph), traits)) == blocks
 
 
 @pytest.mark.parametrize(

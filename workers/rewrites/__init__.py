@@ -13,7 +13,7 @@ from workers.ipc.traits import ModelTraits
 from workers.rewrites import attention, attention_check, graphs, host_values, mask_lengths
 
 # Raise it whenever a rewrite changes, so that files made by the old one are left alone.
-REVISION = 2
+REVISION = 3
 
 
 def fused(path: str, traits: ModelTraits) -> str:

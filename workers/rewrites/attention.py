@@ -2,7 +2,8 @@
 
 ONNX Runtime's own fusion matches fixed chains of nodes, which each release of PyTorch changes.
 Here the graph only suggests a block: its three projections, its softmax and its result. The model
-is then run at two shapes, and the block is replaced only if the operator gives the same result.
+is then run at two shapes, and the block is replaced only if the operator gives the same result,
+and nothing in the block could change at another shape.
 """
 
 from collections.abc import Iterator
@@ -17,7 +18,7 @@ from workers.rewrites import graphs
 
 # Between a projection and its product, or after a softmax, these may only lay out or scale.
 _LAYOUTS = {"Reshape", "Transpose", "Cast", "Identity", "Dropout"}
-_SCALINGS = {"Mul", "Div"}
+SCALINGS = {"Mul", "Div"}
 _LONGEST_CHAIN = 12
 
 
@@ -55,7 +56,7 @@ class Finder:
         self._graph = graph
         self.constants = graphs.constants(graph)
         self.sources = graphs.value_sources(graph)
-        self._makers = {name: node for node in graph.node for name in node.output}
+        self.makers = {name: node for node in graph.node for name in node.output}
         self._readers: dict[str, list[onnx.NodeProto]] = {}
         for node in graph.node:
             for name in node.input if node.op_type not in graphs.SHAPE_READERS else ():
@@ -75,9 +76,20 @@ class Finder:
         ]
         return np.concatenate(matrices, axis=1), np.concatenate(biases)
 
+    def within(self, block: Block) -> list[onnx.NodeProto]:
+        """The nodes that carry values from its source to its result."""
+        nodes, names = {}, [block.result]
+        while names:
+            name = names.pop()
+            inner = name not in nodes and name not in (block.source, *block.addends)
+            if inner and self.sources.get(name):
+                node = nodes[name] = self.makers[name]
+                names += node.input[:1] if node.op_type in _LAYOUTS else node.input
+        return list(nodes.values())
+
     def _around(self, softmax: onnx.NodeProto) -> Block | None:
         scores, addends = softmax.input[0], []
-        while (maker := self._makers.get(scores)) and maker.op_type == "Add":
+        while (maker := self.makers.get(scores)) and maker.op_type == "Add":
             scores, addend = sorted(maker.input, key=lambda name: not self._product_behind(name))
             addends.append(addend)
         product = self._product_behind(scores)
@@ -97,8 +109,8 @@ class Finder:
     def _behind(self, name: str) -> onnx.NodeProto | None:
         """The node that made these values, before they were laid out or scaled."""
         for _ in range(_LONGEST_CHAIN):
-            maker = self._makers.get(name)
-            if maker is None or maker.op_type not in _LAYOUTS | _SCALINGS:
+            maker = self.makers.get(name)
+            if maker is None or maker.op_type not in _LAYOUTS | SCALINGS:
                 return maker
             data = [each for each in maker.input if self.sources.get(each)]
             if len(data) != 1:
@@ -114,7 +126,7 @@ class Finder:
         maker, bias = self._behind(name), None
         if maker and maker.op_type == "Add":
             product, bias = sorted(maker.input, key=self.constants.__contains__)
-            maker = self._makers.get(product)
+            maker = self.makers.get(product)
         if not maker or maker.op_type != "MatMul" or maker.input[1] not in self.constants:
             return None
         weights = self.constants[maker.input[1]]

@@ -1,6 +1,8 @@
 """Runs a model on the CPU to learn what each suggested block computes, and keeps the true ones."""
 
-from collections.abc import Iterable
+import copy
+from collections.abc import Iterable, Mapping
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -9,9 +11,14 @@ from workers.ipc.load_spec import LoadSpec
 from workers.ipc.tensors import Array, Tensors
 from workers.ipc.traits import ModelTraits
 from workers.rewrites import graphs
-from workers.rewrites.attention import Block, Finder
+from workers.rewrites.attention import SCALINGS, Block, Finder
 from workers.runner import Device
 from workers.sessions import open_session
+from workers.study.outline import Outline
+from workers.study.proof import sizes
+from workers.study.proof.claims import follow_sizes
+from workers.study.proof.step import Entry
+from workers.study.proof.values import Value
 from workers.study.samples import is_mask, make_inputs
 
 _SHAPES = ((3, 7), (2, 12))
@@ -30,6 +37,9 @@ def confirmed(model: onnx.ModelProto, finder: Finder, traits: ModelTraits) -> li
     blocks, mask = list(finder.blocks()), mask_of(traits)
     if not blocks or not traits.independent_rows:
         return []
+    tensors = follow_sizes(Outline(copy.deepcopy(model), Path()), traits).tensors
+    if not (blocks := [b for b in blocks if _is_alike_at_every_size(b, finder, tensors)]):
+        return []
     rng = np.random.default_rng(0)
     feeds = [_feed(traits, rows, n if mask else None, mask, rng) for rows, n in _SHAPES]
     names = [name for b in blocks for name in (b.source, b.scores, b.result, *b.addends)]
@@ -44,6 +54,35 @@ def confirmed(model: onnx.ModelProto, finder: Finder, traits: ModelTraits) -> li
             wide = {name for name in masks if _masked_value(run[name], run[mask]) is not None}
         blocks = [block for block in blocks if not block.padding or block.padding in wide]
     return blocks
+
+
+def _is_alike_at_every_size(block: Block, finder: Finder, tensors: Mapping[str, Entry]) -> bool:
+    """Short runs show neither a scale that grows in long rows, nor rows that are cut in chunks."""
+
+    def free_sizes(name: str) -> set[sizes.Symbol] | None:
+        value = tensors.get(name)
+        if not isinstance(value, Value):
+            return None
+        return {symbol for axis in value.axes for symbol in sizes.symbols(axis.size)}
+
+    def is_fixed(name: str) -> bool:
+        value, maker = tensors.get(name), finder.makers.get(name)
+        if isinstance(value, Value) and value.formula is not None:
+            return not value.symbols and value.fixed_shape is not None
+        if name in finder.constants:
+            return True
+        # A head's width, read from a shape, is a formula with no symbol.
+        return maker is not None and all(map(is_fixed, filter(None, graphs.reads(maker))))
+
+    own = free_sizes(block.source)
+    for node in finder.within(block):
+        free = free_sizes(node.output[0])
+        if own is None or free is None or not free <= own:
+            return False
+        factors = (name for name in node.input if not finder.sources.get(name))
+        if node.op_type in SCALINGS and not all(map(is_fixed, factors)):
+            return False
+    return True
 
 
 def _feed(
