@@ -9,8 +9,8 @@ import numpy as np
 from workers.generation.attention import SOURCE_LENGTHS, STARTS, updated
 from workers.generation.choice import CHOICES, NOISE, RULES, Choice, Rule
 from workers.generation.export import LOGITS, TOKENS
-from workers.generation.memory import Memory
 from workers.generation.step_graph import Cache, Layout
+from workers.gpu.device_api import Memory
 from workers.ipc.arena import aligned
 from workers.ipc.tensors import Array, Shape
 

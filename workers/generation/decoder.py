@@ -12,9 +12,10 @@ from workers.generation.attention import SOURCE_LENGTHS, STARTS
 from workers.generation.buffers import Buffers
 from workers.generation.choice import CHOICES, NOISE, RULES, Rule, Vocabulary, choice_graph
 from workers.generation.export import LOGITS, SOURCE, SOURCE_MASK, TOKENS
-from workers.generation.memory import CpuMemory, Memory
+from workers.generation.memory import CpuMemory
 from workers.generation.step_graph import LAYOUT, SOURCE_GRAPH, STEP, Layout
 from workers.gpu.buckets import NO_GRAPH, run_options
+from workers.gpu.device_api import Memory
 from workers.gpu.shapes import step_up
 from workers.ipc.load_spec import LoadSpec
 from workers.ipc.tensors import Array

@@ -16,8 +16,9 @@ from workers.faults import DeviceError, LoadError, classify, plain_words
 from workers.generation.buffers import row_bytes
 from workers.generation.choice import Rule, Vocabulary, noise_for
 from workers.generation.decoder import Decoder
-from workers.generation.memory import CpuMemory, Memory
+from workers.generation.memory import CpuMemory
 from workers.generation.step_graph import REFERENCE, REVISION, STEP, Options, write_graphs
+from workers.gpu.device_api import Memory
 from workers.ipc.load_spec import LoadSpec
 from workers.ipc.tensors import Array
 from workers.ipc.traits import Finding, GenerationTraits

@@ -1,49 +1,11 @@
-"""The memory of a generation runner: a GPU's, or the same few calls on a CPU's own."""
+"""A CPU's own memory behind the calls that generation makes of a GPU's."""
 
 import ctypes
 import mmap
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import psutil
-
-
-class Memory(Protocol):
-    """The part of `DeviceApi` that generation uses."""
-
-    device_type: str
-    compute: int
-
-    def provider_options(self, graphs: bool) -> dict[str, str]: ...
-
-    def memory(self) -> tuple[int, int]: ...
-
-    def allocate(self, size: int) -> int: ...
-
-    def free(self, address: int) -> None: ...
-
-    def allocate_locked(self, size: int) -> int: ...
-
-    def free_locked(self, address: int) -> None: ...
-
-    def copy(self, target: int, source: int, size: int, stream: int) -> None: ...
-
-    def copy_lines(
-        self,
-        target: int,
-        target_pitch: int,
-        source: int,
-        source_pitch: int,
-        width: int,
-        lines: int,
-        stream: int,
-    ) -> None: ...
-
-    def clear(self, address: int, size: int, stream: int) -> None: ...
-
-    def launch(self, session: Any, binding: Any, options: Any) -> None: ...
-
-    def wait_for(self, stream: int) -> None: ...
 
 
 class CpuMemory:

@@ -7,13 +7,12 @@ host may rely on no result before it has waited. Addresses, streams and events a
 from typing import Any, Protocol
 
 
-class DeviceApi(Protocol):
+class Memory(Protocol):
+    """The part that work on one stream needs."""
+
     # As ONNX Runtime's IO binding names it.
     device_type: str
-    # Three streams, so that a download which waits for its batch holds up no later upload.
-    uploads: int
     compute: int
-    downloads: int
 
     def provider_options(self, graphs: bool) -> dict[str, str]:
         """What makes a session compute on the compute stream."""
@@ -29,9 +28,6 @@ class DeviceApi(Protocol):
         """Host memory that the device can copy from and to while the host goes on."""
 
     def free_locked(self, address: int) -> None: ...
-
-    def lock(self, address: int, size: int) -> None:
-        """Page-lock host memory. No copy may cross the edge of a locked range afterwards."""
 
     def copy(self, target: int, source: int, size: int, stream: int) -> None: ...
 
@@ -52,6 +48,17 @@ class DeviceApi(Protocol):
     def launch(self, session: Any, binding: Any, options: Any) -> None:
         """Queue a run on the compute stream."""
 
+    def wait_for(self, stream: int) -> None: ...
+
+
+class DeviceApi(Memory, Protocol):
+    # Three streams, so that a download which waits for its batch holds up no later upload.
+    uploads: int
+    downloads: int
+
+    def lock(self, address: int, size: int) -> None:
+        """Page-lock host memory. No copy may cross the edge of a locked range afterwards."""
+
     def create_event(self) -> int: ...
 
     def destroy_event(self, event: int) -> None: ...
@@ -64,8 +71,6 @@ class DeviceApi(Protocol):
     def reached(self, event: int) -> bool: ...
 
     def wait(self, event: int) -> None: ...
-
-    def wait_for(self, stream: int) -> None: ...
 
     def drain(self) -> None:
         """Wait for every stream, also after a run that failed."""
