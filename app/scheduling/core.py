@@ -13,7 +13,8 @@ from math import inf
 from app.scheduling import admission, batching
 from app.scheduling.buckets import Buckets
 from app.scheduling.costs import Costs
-from app.scheduling.fleet import BatchInFlight, ModelState, Placement, WorkerState
+from app.scheduling.fleet import ModelState, Placement, WorkerState
+from app.scheduling.flights import Flights
 from app.scheduling.lanes import Lane
 from app.scheduling.load import OfferedWork
 from app.scheduling.neighbours import RECENT_SECONDS, Neighbours, may_stall
@@ -23,8 +24,6 @@ from app.scheduling.work import Batch, Job, Policy, Refusal
 
 __all__ = ["Batch", "Job", "Policy", "Refusal", "Scheduler"]
 
-# A batch that is this far past its prediction is expected to run as long again.
-_OVERDUE_SECONDS = 0.25
 # However long the round trip, a worker holds no more batches than this.
 MOST_IN_FLIGHT = 4
 
@@ -35,6 +34,7 @@ class Scheduler:
         self._request_seconds = request_seconds
         self._models: dict[int, ModelState] = {}
         self._workers: dict[int, WorkerState] = {}
+        self.flights = Flights(self._workers)
         # Models with queued work or recent traffic. The others cost a decision nothing.
         self._active: dict[int, ModelState] = {}
         self._retries: deque[list[Job]] = deque()
@@ -42,13 +42,8 @@ class Scheduler:
         self._offered = OfferedWork()
         self._priorities = Priorities()
         self._turns = count()
-        self._batch_ids = count(1)
-        # Every batch that a worker holds, by id.
-        self._in_flight: dict[int, BatchInFlight] = {}
         self._changed = False
         self._wake_at = inf
-        # No worker is expected to be busy beyond this time.
-        self._all_free_at = -inf
 
     def add_model(self, model: int, policy: Policy) -> None:
         self._models[model] = ModelState(model, policy, self._turns)
@@ -130,7 +125,7 @@ class Scheduler:
         for placement in host.placements.values():
             placement.model.placements.remove(placement)
         self._changed = True
-        return [self._land(flight.batch.id).batch for flight in list(host.flights)]
+        return [self.flights.remove(flight.batch.id).batch for flight in list(host.flights)]
 
     def largest_group(self, model: int, rows: int, length: int) -> int:
         """How many requests of this shape may be queued as one job."""
@@ -155,7 +150,7 @@ class Scheduler:
         bound = 2.0 * (lanes.backlog / share + alone)
         if may_refuse and most is not None and lanes.ahead_of(priority)[0] >= most:
             refusal = admission.full_queue(model, now)
-        elif now + bound > deadline or self._all_free_at + bound > deadline:
+        elif now + bound > deadline or self.flights.all_free_at + bound > deadline:
             refusal = admission.judge(model, jobs, share, now)
         if refusal and members > 1:
             return refusal
@@ -250,7 +245,7 @@ class Scheduler:
         for held in range(MOST_IN_FLIGHT):
             if not self._retries and not self._has_queued():
                 for worker in () if held else workers:
-                    worker.reserved, worker.reserved_at = 0.0, inf
+                    worker.long_batch.release()
                 break
             for worker in workers:
                 flights = worker.flights
@@ -274,14 +269,15 @@ class Scheduler:
     def reserve(self, worker: int, job: Job, seconds: float, now: float) -> Batch:
         """A batch for work that is not in the lanes, and is expected to take that long."""
         job.weight = job.rows
-        return self._send(self._workers[worker].placements[job.model], [job], now, False, seconds)
+        placement = self._workers[worker].placements[job.model]
+        return self.flights.send(placement, [job], now, False, seconds)
 
     def may_stall(self, worker: int, seconds: float, now: float) -> bool:
         """Whether such work may start, or must first let shorter work by. 0 withdraws it."""
         host = self._workers[worker]
         allowed = may_stall(host, self._active.values(), seconds, now)
         if not allowed:
-            self._all_free_at = max(self._all_free_at, now + host.free_in(now) + seconds)
+            self.flights.expect_busy(now + host.free_in(now) + seconds)
         return allowed
 
     def offer_seconds(self, model: int, requests: int, seconds: float, now: float) -> None:
@@ -295,17 +291,6 @@ class Scheduler:
         """When `schedule` is due though nothing happens. Only a model's delay asks for that."""
         return None if self._wake_at == inf else self._wake_at
 
-    def batch(self, batch_id: int) -> Batch:
-        """One that a worker holds."""
-        return self._in_flight[batch_id].batch
-
-    def oldest(self, worker: int) -> tuple[Batch, float] | None:
-        """The batch that a worker is running, and since when it has had the device to itself."""
-        host = self._workers.get(worker)
-        if not host or not host.flights:
-            return None
-        return host.flights[0].batch, max(host.flights[0].sent, host.finished_at)
-
     def finish(
         self, batch_id: int, seconds: float | None, now: float, ended: float | None = None
     ) -> Batch:
@@ -313,32 +298,8 @@ class Scheduler:
 
         `seconds` is None where it shows no typical cost.
         """
-        landed = self._land(batch_id)
-        batch, placement, host = landed.batch, landed.placement, landed.placement.worker
-        if ended is not None:
-            # The way there takes about as long as the way back.
-            host.learn_round_trip(2 * (now - ended))
-        if seconds is not None:
-            host.learn_trip(now - max(landed.sent, host.finished_at) - seconds)
-            shape = landed.weight, batch.length or 1, len(batch.jobs)
-            if batch.jobs[0].probe:
-                placement.costs.apply_probe(*shape, seconds)
-            if placement.costs.learn(*shape, seconds, now) or batch.jobs[0].probe:
-                placement.model.forget()
-        host.finished_at = host.free_at = now
-        host.overdue = 0.0
-        for flight in host.flights:
-            host.free_at += flight.batch.predicted
-        self._all_free_at = max(self._all_free_at, host.free_at)
         self._changed = True
-        return batch
-
-    def note_overdue(self, now: float) -> None:
-        """Call now and then, so that nothing is admitted behind a batch that does not end."""
-        for worker in self._workers.values():
-            if worker.flights and now > worker.free_at + _OVERDUE_SECONDS:
-                worker.overdue = now - worker.free_at
-                self._all_free_at = max(self._all_free_at, now + 2 * worker.overdue)
+        return self.flights.finish(batch_id, seconds, now, ended)
 
     def shrink(self, batch: Batch) -> None:
         """The batch ran out of device memory: halve the model's limit, to recover slowly."""
@@ -410,7 +371,7 @@ class Scheduler:
                 hopeless = is_hopeless(job, placement, now)
                 (self._expired if hopeless else jobs).append(job)
             if jobs:
-                return self._send(placement, jobs, now, alone=True)
+                return self.flights.send(placement, jobs, now, alone=True)
         return self._from_lanes(worker, now)
 
     def _first_retry(self, worker: WorkerState) -> list[Job] | None:
@@ -427,19 +388,19 @@ class Scheduler:
                 placements.append(placement)
         if len(placements) > 1:
             placements.sort(key=_turn)
+        reserved = worker.long_batch
         if not held:
-            worker.reserved = 0.0
+            reserved.seconds = 0.0
         jobs = self._take(placements, now, patient=True)
-        if not jobs and worker.reserved and not held:
+        if not jobs and reserved.seconds and not held:
             jobs = self._take(placements, now, patient=False)
-        if worker.reserved:
-            free_at = max(now, worker.free_at) + worker.reserved
-            self._all_free_at = max(self._all_free_at, free_at + worker.reserved)
+        if reserved.seconds:
+            self.flights.expect_busy(max(now, worker.free_at) + 2 * reserved.seconds)
         else:
-            worker.reserved_at = inf
+            reserved.release()
         if not jobs:
             return None
-        return self._send(worker.placements[jobs[0].model], jobs, now, alone=False)
+        return self.flights.send(worker.placements[jobs[0].model], jobs, now, alone=False)
 
     def _take(self, placements: list[Placement], now: float, patient: bool) -> list[Job]:
         for placement in placements:
@@ -451,36 +412,6 @@ class Scheduler:
             if jobs:
                 return jobs
         return []
-
-    def _send(
-        self, placement: Placement, jobs: list[Job], now: float, alone: bool, seconds: float = 0.0
-    ) -> Batch:
-        model, worker, costs = placement.model, placement.worker, placement.costs
-        rows = weight = length = 0
-        for job in jobs:
-            rows += job.rows
-            weight += job.weight
-            if job.length > length:
-                length = job.length
-        predicted = seconds or costs.typical(weight, length or 1, len(jobs))
-        timed = bool(seconds) or costs.curve is not None
-        id = next(self._batch_ids)
-        batch = Batch(worker.number, model.number, jobs, rows, length, predicted, timed, id)
-        worker.free_at = max(worker.free_at, now + worker.trip) + predicted
-        self._all_free_at = max(self._all_free_at, worker.free_at)
-        flight = self._in_flight[id] = BatchInFlight(batch, placement, now, weight, alone)
-        worker.flights.append(flight)
-        model.running += len(jobs)
-        model.running_rows += weight
-        return batch
-
-    def _land(self, batch_id: int) -> BatchInFlight:
-        flight = self._in_flight.pop(batch_id)
-        placement = flight.placement
-        placement.worker.flights.remove(flight)
-        placement.model.running -= len(flight.batch.jobs)
-        placement.model.running_rows -= flight.weight
-        return flight
 
 
 def _turn(placement: Placement) -> tuple[int, int]:

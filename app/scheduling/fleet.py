@@ -34,6 +34,20 @@ class BatchInFlight(Struct, eq=False):
     alone: bool
 
 
+@dataclass(slots=True)
+class Reservation:
+    """A long batch, or a sequence's opening, waits for the short work that came before `since`."""
+
+    seconds: float = 0.0
+    since: float = inf
+
+    def hold(self, seconds: float, now: float) -> None:
+        self.seconds, self.since = seconds, min(self.since, now)
+
+    def release(self) -> None:
+        self.seconds, self.since = 0.0, inf
+
+
 @dataclass(slots=True, eq=False)
 class WorkerState:
     number: int
@@ -50,16 +64,13 @@ class WorkerState:
     round_trip: float = 0.0
     # How much longer a batch that is well past its prediction is taken to need.
     overdue: float = 0.0
-    # The seconds of a long batch that is waiting for short work, and since when it has.
-    reserved: float = 0.0
-    reserved_at: float = inf
-    # The same for the opening of a sequence.
-    stall: float = 0.0
-    stall_at: float = inf
+    long_batch: Reservation = field(default_factory=Reservation)
+    opening: Reservation = field(default_factory=Reservation)
 
     def free_in(self, now: float) -> float:
         """Until it could start on a request that arrives now."""
-        return max(0.0, self.free_at - now) + self.overdue + self.reserved + self.stall
+        reserved = self.long_batch.seconds + self.opening.seconds
+        return max(0.0, self.free_at - now) + self.overdue + reserved
 
     def learn_round_trip(self, seconds: float) -> None:
         self.round_trip += (min(seconds, 4 * self.round_trip + 5e-4) - self.round_trip) / 10

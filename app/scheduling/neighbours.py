@@ -69,11 +69,10 @@ class Neighbours:
             if self._is_last_worker_for(other, head, seconds):
                 return False
             if self._patient and self._would_make_late(other, head, seconds):
-                worker.reserved = max(worker.reserved, seconds)
-                worker.reserved_at = min(worker.reserved_at, self._now)
+                worker.long_batch.hold(max(worker.long_batch.seconds, seconds), self._now)
                 return False
         if is_long:
-            worker.reserved, worker.reserved_at = 0.0, inf
+            worker.long_batch.release()
         return True
 
     def _is_near(self, other: ModelState) -> bool:
@@ -106,7 +105,7 @@ class Neighbours:
                 alone = beside.upper_estimate(job.weight, job.length or 1)
                 if start + alone <= job.deadline:
                     break
-            if job.priority > head.priority or job.arrival > worker.reserved_at:
+            if job.priority > head.priority or job.arrival > worker.long_batch.since:
                 continue
             # Among a model's own requests of like deadlines, long rows take their turn.
             if alone * _LONG_RATIO > seconds or (own and head.deadline - seconds < job.deadline):
@@ -120,12 +119,15 @@ def may_stall(
     worker: WorkerState, active: Collection[ModelState], seconds: float, now: float
 ) -> bool:
     """For work that is not in the lanes. It waits as a batch that cannot be cut does."""
-    since, end = min(worker.stall_at, now), max(now, worker.free_at) + seconds
+    since, end = min(worker.opening.since, now), max(now, worker.free_at) + seconds
     waits = seconds and any(
         lane.jobs[0].arrival <= since and lane.jobs[0].deadline < end + 2 * model.lanes.backlog
         for model in active
         if model.number in worker.placements
         for lane in model.lanes.by_wait
     )
-    worker.stall, worker.stall_at = (seconds, since) if waits else (0.0, inf)
+    if waits:
+        worker.opening.hold(seconds, now)
+    else:
+        worker.opening.release()
     return not waits

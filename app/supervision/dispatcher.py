@@ -13,9 +13,18 @@ from typing import Any
 from app.metrics.ledger import Ledger, ModelLedger, WorkerLedger
 from app.models.entry import ServedModel
 from app.scheduling.core import Batch, Job, Policy, Scheduler
-from app.supervision.tickets import Client, Ticket, forget, is_abandoned, make_job, rejoined, singly
+from app.supervision.tickets import (
+    Client,
+    Payload,
+    Ticket,
+    forget,
+    is_abandoned,
+    make_job,
+    rejoined,
+    singly,
+)
 from app.supervision.turns import Turn, Turns
-from app.supervision.watchdog import TURN_OVERRUN_SECONDS, Watchdog
+from app.supervision.watchdog import Watchdog
 from workers.ipc.logs import log
 from workers.ipc.messages import (
     Answers,
@@ -161,7 +170,7 @@ class Dispatcher:
 
     def ran(self, account: WorkerLedger, ran: Ran) -> None:
         now = monotonic()
-        batch = self.core.batch(ran.batch_id)
+        batch = self.core.flights.batch(ran.batch_id)
         by_client: dict[Client, Answers] = {}
         tickets = rejoined(batch.jobs)
         for ticket, result in zip(tickets, ran.results, strict=True):
@@ -181,8 +190,8 @@ class Dispatcher:
 
     def raised(self, batch_id: int, raised: Raised) -> None:
         """Halve the batch until the culprit stands alone."""
-        batch, now = self.core.batch(batch_id), monotonic()
-        running, seconds = self.core.oldest(batch.worker), None
+        batch, now = self.core.flights.batch(batch_id), monotonic()
+        running, seconds = self.core.flights.oldest(batch.worker), None
         if raised.fault == "stopped" and running and now - running[1] > batch.predicted:
             # Or a model whose batches are all given up would never be found slower than predicted.
             seconds = now - running[1]
@@ -224,7 +233,7 @@ class Dispatcher:
         if len(held) != 1:
             # Each further loss costs a restart, so halving would take too long.
             self._retry([[job] for job in held])
-        elif self.is_suspect(held[0]):
+        elif held[0].payload.is_suspect():
             verb = "hung" if hung else "crashed"
             self._reject(held, "failed", f"this request alone {verb} a worker twice")
         else:
@@ -235,7 +244,7 @@ class Dispatcher:
 
     def abandoned_batch(self, worker: int, now: float) -> int | None:
         """The batch that it is running, if that is worth stopping and nobody waits for it."""
-        if (oldest := self.core.oldest(worker)) and now - oldest[1] > STOP_AFTER_SECONDS:
+        if (oldest := self.core.flights.oldest(worker)) and now - oldest[1] > STOP_AFTER_SECONDS:
             return oldest[0].id if all(map(is_abandoned, oldest[0].jobs)) else None
         return None
 
@@ -243,17 +252,11 @@ class Dispatcher:
         def allowance(batch: Batch) -> tuple[float, bool, float]:
             known = self._models.get(batch.model)
             overrun = known[0].traits.overrun_seconds if known else 0.0
-            if isinstance(batch.jobs[0].payload, Turn):
-                overrun = min(overrun, TURN_OVERRUN_SECONDS)
+            first: Payload = batch.jobs[0].payload
             awaited = (job.deadline for job in batch.jobs if not is_abandoned(job))
-            return overrun, self.is_suspect(batch.jobs[0]), max(awaited, default=now)
+            return first.overrun(overrun), first.is_suspect(), max(awaited, default=now)
 
         return self.watchdog.is_overdue(worker, now, allowance)
-
-    @staticmethod
-    def is_suspect(job: Job) -> bool:
-        ticket = job.payload
-        return isinstance(ticket, Ticket) and ticket.ids.start in ticket.client.suspects
 
     def _retry(self, batches: list[list[Job]], last: bool = False) -> None:
         wanted = []

@@ -212,7 +212,7 @@ class Service:
                 for ingress in self.ingresses:
                     ingress.excuse(now)
             else:
-                self._dispatcher.core.note_overdue(now)
+                self._dispatcher.core.flights.note_overdue(now)
             for worker in self.workers:
                 worker.check(now)
             for ingress in self.ingresses:

@@ -1,7 +1,7 @@
 """Whose each job is, and how a group is cut back into its requests."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Protocol
 
 from msgspec import Struct
 
@@ -24,12 +24,32 @@ class Client:
         self.suspects: set[int] = set()
 
 
+class Payload(Protocol):
+    """What a job carries: a Ticket, or a turn of generation."""
+
+    def is_abandoned(self) -> bool: ...
+
+    def is_suspect(self) -> bool: ...
+
+    def overrun(self, of_model: float) -> float:
+        """How long past its prediction its batch may run, and not have hung."""
+
+
 class Ticket(Struct, gc=False):
-    """A job's payload: some or all of the requests that an ingress submitted as one."""
+    """Some or all of the requests that an ingress submitted as one."""
 
     client: Client
     summary: JobSummary
     ids: range
+
+    def is_abandoned(self) -> bool:
+        return self.client.abandoned.issuperset(self.ids)
+
+    def is_suspect(self) -> bool:
+        return self.ids.start in self.client.suspects
+
+    def overrun(self, of_model: float) -> float:
+        return of_model
 
 
 def make_job(client: Client, load_id: int, summary: JobSummary, ids: range) -> Job:
@@ -70,8 +90,8 @@ def rejoined(jobs: Iterable[Job]) -> list[Ticket]:
 
 
 def is_abandoned(job: Job) -> bool:
-    ticket = job.payload
-    return isinstance(ticket, Ticket) and ticket.client.abandoned.issuperset(ticket.ids)
+    payload: Payload = job.payload
+    return payload.is_abandoned()
 
 
 def forget(ticket: Ticket) -> None:

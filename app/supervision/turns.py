@@ -31,6 +31,8 @@ from workers.ipc.traits import GenerationTraits
 
 # A turn steps for this long. It is the delay of a streamed token, and of other models' batches.
 TURN_SECONDS = 0.025
+# A model's own overrun is for its batches of tensors. A turn is a few steps.
+_OVERRUN_SECONDS = 10.0
 _MOST_FAILURES = 3
 # Times the encoder's: an opening also fills a row of the cache, whose pages are new.
 _FIRST_OPENING = 1.5
@@ -55,11 +57,20 @@ class _Model(NamedTuple):
 
 
 class Turn(NamedTuple):
-    """The payload of the one job in a turn's batch."""
+    """The payload of the one job in a turn's batch. Its sequences are given up or blamed singly."""
 
     load_id: int
     sequences: list[Sequence]
     joined: list[Sequence]
+
+    def is_abandoned(self) -> bool:
+        return False
+
+    def is_suspect(self) -> bool:
+        return False
+
+    def overrun(self, of_model: float) -> float:
+        return min(of_model, _OVERRUN_SECONDS)
 
 
 class Turns:

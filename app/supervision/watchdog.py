@@ -7,8 +7,6 @@ from app.scheduling.core import Batch, Scheduler
 
 LEAST_SECONDS = 5.0
 TIMES_PREDICTED = 10
-# A model's own overrun is for its batches of tensors. A turn of generation is a few steps.
-TURN_OVERRUN_SECONDS = 10.0
 # Stands in for the deadline of bulk work, which has none.
 LONGEST_SECONDS = 3600.0
 
@@ -39,7 +37,7 @@ class Watchdog:
     def is_overdue(
         self, worker: int, now: float, allowance: Callable[[Batch], tuple[float, bool, float]]
     ) -> bool:
-        if (oldest := self._core.oldest(worker)) is None:
+        if (oldest := self._core.flights.oldest(worker)) is None:
             return False
         batch, since = oldest[0], max(oldest[1], self._excused_until)
         return now - since > patience(batch, since, *allowance(batch))

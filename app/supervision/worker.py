@@ -130,7 +130,7 @@ class Worker:
             child.pipe.send(messages.Load(load_id, entry.load_spec, traits, timings))
             loaded = await self._await_reply()
         if loaded is None:
-            in_batch = self._lost_in_batch or self._dispatcher.core.oldest(self.index)
+            in_batch = self._lost_in_batch or self._dispatcher.core.flights.oldest(self.index)
             self.last_loss = f"{self.name} {await child.reap()} while loading {entry.name}"
             lost = WorkerLost(entry, self.last_loss)
             lost.is_the_loads = was_alive and not in_batch
@@ -188,7 +188,7 @@ class Worker:
         if not self.child:
             return "never started"
         ending = await self.child.reap()
-        self._lost_in_batch |= self._dispatcher.core.oldest(self.index) is not None
+        self._lost_in_batch |= self._dispatcher.core.flights.oldest(self.index) is not None
         self._dispatcher.worker_lost(
             self.index, self.side_channel.last_begun(), self._reason == "hang"
         )

@@ -104,7 +104,7 @@ def test_nothing_is_admitted_behind_a_batch_that_is_far_past_its_prediction():
     rig.queue()
     (batch,) = rig.schedule()
     rig.now += 3
-    rig.scheduler.note_overdue(rig.now)
+    rig.scheduler.flights.note_overdue(rig.now)
     assert (bool(offer(rig, timeout=1)), bool(offer(rig, timeout=10))) == (False, True)
     rig.scheduler.finish(batch.id, None, rig.now)
     assert offer(rig, timeout=1)
