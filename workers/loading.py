@@ -48,16 +48,17 @@ def load(
     traits: ModelTraits | None,
     device: Device,
     timings: list[Timing] | None = None,
+    on_traits: Callable[[ModelTraits], None] | None = None,
 ) -> tuple[Runner, ModelTraits, list[Timing]]:
     """Given traits, it repeats no experiment; given timings too, it is as quick as it can be.
 
-    Raises LoadError or DeviceError.
+    `on_traits` is called before the batches are timed. Raises LoadError or DeviceError.
     """
     try:
         if not gpu.binds(device):
-            return aside(partial(_load, load_spec, traits, device, timings))
+            return aside(partial(_load, load_spec, traits, device, timings, on_traits))
         gpu.card_of(device).wait_for_builder()
-        return _load(load_spec, traits, device, timings)
+        return _load(load_spec, traits, device, timings, on_traits)
     finally:
         cache.release()
         if timings is None:
@@ -109,7 +110,11 @@ def _memory_in_use(device: Device) -> int:
 
 
 def _load(
-    load_spec: LoadSpec, traits: ModelTraits | None, device: Device, timings: list[Timing] | None
+    load_spec: LoadSpec,
+    traits: ModelTraits | None,
+    device: Device,
+    timings: list[Timing] | None,
+    on_traits: Callable[[ModelTraits], None] | None = None,
 ) -> tuple[Runner, ModelTraits, list[Timing]]:
     if load_spec.runner == "whisper":
         from workers import whisper
@@ -120,6 +125,8 @@ def _load(
         return _language_model(load_spec, traits, device)
     runner, traits = _open(load_spec, traits, device, hurried=timings is not None)
     try:
+        if on_traits:
+            on_traits(traits)
         return runner, traits, _timings(runner, traits, load_spec) if timings is None else timings
     except BaseException:
         runner.close()

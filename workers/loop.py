@@ -28,6 +28,7 @@ from workers.ipc.messages import (
     Run,
     Step,
     ToWorker,
+    TraitsFound,
 )
 from workers.results import SlotItem
 from workers.runner import Adaptive, Device, Runner, Running
@@ -139,10 +140,11 @@ class Loop:
     def _load(self, message: Load) -> None:
         # A worker studies a model only before the server takes requests.
         serving = meanwhile.serving(self._serve_meanwhile)
+        on_traits = None if message.traits else lambda found: send(self._pipe, TraitsFound(found))
         try:
             with serving if message.traits else contextlib.nullcontext():
                 runner, traits, timings = loading.load(
-                    message.load_spec, message.traits, self._device, message.timings
+                    message.load_spec, message.traits, self._device, message.timings, on_traits
                 )
         except Exception as error:
             send_failure(self._pipe, message, error)

@@ -207,10 +207,14 @@ class Residents:
     async def _load(self, resident: Resident, worker: Worker) -> None:
         entry, started = resident.entry, monotonic()
 
+        def on_traits(traits: ModelTraits) -> None:
+            resident.traits = traits
+            self.reconcile()
+
         def accept(loaded: Loaded) -> bool:
             # Loading new files under an old id would let two workers disagree.
             check_unchanged(entry.name, entry.files.worker)
-            if resident.id in self._all and resident.traits is None:
+            if resident.id in self._all and not resident.is_up and self.is_lost(resident.id):
                 self._register(resident, loaded.traits, loaded.timings)
             return resident.id in self._all and not self.is_lost(resident.id)
 
@@ -219,13 +223,13 @@ class Residents:
                 check_unchanged(entry.name, entry.files.worker)
                 timings = resident.timings if self.limit else None
                 await worker.load(
-                    resident.id, entry, resident.traits, timings, resident.size, accept
+                    resident.id, entry, resident.traits, timings, resident.size, on_traits, accept
                 )
                 resident.crashes, resident.new_since = 0, inf
                 self._ledger.loads(entry.name).seconds.observe(monotonic() - started)
         except WorkerLost as error:
             resident.crashes += error.is_the_loads
-            if resident.crashes >= (MOST_CRASHES if resident.traits else 1):
+            if resident.crashes >= (1 if self.is_lost(resident.id) else MOST_CRASHES):
                 self._note_problem(resident, error)
         except UserError as error:
             self._note_problem(resident, error)

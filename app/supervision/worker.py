@@ -75,6 +75,7 @@ class Worker:
         self._dispatcher = dispatcher
         self.child: Child[messages.FromWorker] | None = None
         self._reply: asyncio.Future[Reply] | None = None
+        self._on_traits: Callable[[ModelTraits], None] = lambda _: None
         self._frozen_since: float | None = None
         self._reason = "crash"
         self._running = False
@@ -120,11 +121,12 @@ class Worker:
         traits: ModelTraits | None,
         timings: list[Timing] | None,
         size: int,
+        on_traits: Callable[[ModelTraits], None],
         accept: Callable[[messages.Loaded], bool],
     ) -> None:
         """One at a time, while it serves. `accept` says whether the dispatcher knows the model."""
         assert entry.load_spec and self.child
-        child, loaded = self.child, None
+        child, loaded, self._on_traits = self.child, None, on_traits
         if was_alive := self.is_alive():
             self._reply = asyncio.get_running_loop().create_future()
             child.pipe.send(messages.Load(load_id, entry.load_spec, traits, timings))
@@ -230,6 +232,8 @@ class Worker:
                 self._dispatcher.core.add_buckets(message.load_id, self.index, timings)
                 if message.load_id in self.loads:
                     self.loads[message.load_id] += message.size
+            elif isinstance(message, messages.TraitsFound):
+                self._on_traits(message.traits)
             elif not isinstance(message, messages.Raised):
                 if self._reply and not self._reply.done():
                     self._reply.set_result(message)

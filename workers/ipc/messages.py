@@ -305,6 +305,12 @@ class Started(Message):
     problem: str | None
 
 
+class TraitsFound(Message):
+    """The study is over, so other workers need not wait while this one times its batches."""
+
+    traits: ModelTraits
+
+
 class Loaded(Message):
     traits: ModelTraits
     timings: list[Timing]
@@ -372,5 +378,5 @@ class Raised(Message):
 
 
 FromWorker: TypeAlias = (
-    Started | Loaded | Studied | NotLoaded | Ran | Stepped | BucketsAdded | Raised
+    Started | TraitsFound | Loaded | Studied | NotLoaded | Ran | Stepped | BucketsAdded | Raised
 )
