@@ -1,6 +1,8 @@
 import pytest
 
+from app.bulk.inputs import check_input
 from app.bulk.inputs.folders import walk
+from app.bulk.job import Job, Shard
 from app.errors import UserError
 
 
@@ -13,3 +15,13 @@ def test_a_linked_folder_is_read_and_a_circle_of_links_is_named(tmp_path):
     (tmp_path / "elsewhere/back").symlink_to(tmp_path / "input")
     with pytest.raises(UserError, match="linked/back is a link to a folder that holds it"):
         list(walk(tmp_path / "input"))
+
+
+def test_images_beside_a_table_are_ambiguous_unless_it_is_the_output(tmp_path):
+    job = Job(model="m", input=tmp_path, output=tmp_path / "labels.parquet")
+    for path in (tmp_path / "chart.png", job.output, Shard.parse("1/2").path(job.output)):
+        path.touch()
+    check_input(job)
+    (tmp_path / "part-0.parquet").touch()
+    with pytest.raises(UserError, match=r"both .*\('chart.png', 'part-0.parquet'\)"):
+        check_input(job)

@@ -17,7 +17,7 @@ from app.bulk.inputs.json_lines import JsonLinesFile
 from app.bulk.inputs.parquet import ParquetFile
 from app.bulk.inputs.parquet_folder import ParquetFolder
 from app.bulk.inputs.window import Source
-from app.bulk.job import Job
+from app.bulk.job import Job, shards_beside
 from app.errors import UserError
 
 _TEXT_SUFFIXES = (".jsonl", ".ndjson", ".csv", ".tsv")
@@ -29,9 +29,7 @@ def check_input(job: Job) -> None:
     if not path.exists():
         raise UserError(f"the input {path} does not exist")
     if path.is_dir():
-        inside = job.output.resolve().is_relative_to(path.resolve())
-        if inside and job.output.suffix.lower() == ".parquet" and not holds_images(path):
-            raise UserError(f"--output lies in {path}, and would become a part of the input")
+        _check_folder(path, job.output.resolve())
         return
     if not path.is_file():
         raise UserError(f"the input {path} must be a regular file, so that a run can resume")
@@ -39,8 +37,23 @@ def check_input(job: Job) -> None:
         raise UserError(f"the name of the input {path} must end in one of {', '.join(_SUFFIXES)}")
 
 
+def _check_folder(folder: Path, output: Path) -> None:
+    files, root = sorted(walk(folder)), folder.resolve()
+    image = next((name for name in files if name.lower().endswith(images.SUFFIXES)), None)
+    if image is None:
+        if output.is_relative_to(root) and output.suffix.lower() == ".parquet":
+            raise UserError(f"--output lies in {folder}, and would become a part of the input")
+        return
+    own = {output, *shards_beside(output)} if output.parent.is_dir() else set()
+    for name in files:
+        if name.lower().endswith(parquet_folder.SUFFIXES) and root / name not in own:
+            raise UserError(
+                f"{folder} holds both images and Parquet files ({image!r}, {name!r}), so its rows "
+                "could be either. Move one kind out, or name a folder that holds only one"
+            )
+
+
 def holds_images(path: Path) -> bool:
-    """A folder of images may also hold the Parquet file that an earlier run wrote."""
     return path.is_dir() and any(name.lower().endswith(images.SUFFIXES) for name in walk(path))
 
 
