@@ -18,14 +18,21 @@ _PUBLIC_FILES = frozenset(
     [f"/page/{name}".encode() for name in _MEDIA_TYPES]
     + [f"{SWAGGER_PATH}/swagger-ui{end}".encode() for end in (".css", "-bundle.js")]
 )
+_POLICY = (
+    "default-src 'none'; script-src 'self'; connect-src 'self'; base-uri 'none'; "
+    "form-action 'none'; frame-ancestors 'none'"
+)
 _HEADERS = {
     # With Trusted Types and no policy, the browser refuses every way of turning text into markup.
-    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
-    "img-src 'self'; connect-src 'self'; base-uri 'none'; form-action 'none'; "
-    "frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'",
+    "Content-Security-Policy": f"{_POLICY}; style-src 'self'; img-src 'self'; "
+    "require-trusted-types-for 'script'; trusted-types 'none'",
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",
     "Vary": "Accept",
+}
+# Swagger UI writes markup and styles of its own.
+_DOCS_HEADERS = _HEADERS | {
+    "Content-Security-Policy": f"{_POLICY}; style-src 'self' 'unsafe-inline'; img-src 'self' data:"
 }
 
 router = APIRouter(include_in_schema=False)
@@ -54,7 +61,7 @@ async def root(request: Request) -> Response:
 
 @router.get("/docs")
 async def docs() -> Response:
-    return Response(_read("docs.html"), media_type="text/html")
+    return Response(_read("docs.html"), headers=_DOCS_HEADERS, media_type="text/html")
 
 
 @router.get("/page/example")
