@@ -10,6 +10,7 @@ import argparse
 import asyncio
 import json
 import os
+import statistics
 import sys
 import time
 from pathlib import Path
@@ -20,7 +21,7 @@ from benchmarks.generation import peers
 from benchmarks.hardware import describe
 from tests.serving import serving
 
-STREAMS = 16
+STREAMS, ROUNDS = 16, 3
 OPENINGS = (
     "The old lighthouse keeper looked out over the harbour and",
     "Three things that every gardener should know about winter are",
@@ -63,13 +64,16 @@ async def write_all(
 
 
 async def rates(name: str, url: str, prompts: list[str], tokens: int) -> tuple[float, float]:
-    """Of one stream and of many."""
+    """Of one stream and of many, as medians. The first burst also pays for memory that is new."""
     await write_all(url, prompts[:1], 1, max_tokens=2)
-    # Memory that is used for the first time is slow.
-    await write_all(url, prompts, STREAMS, max_tokens=4)
-    _, one = await write_all(url, prompts[:2], 1, max_tokens=tokens)
-    texts, many = await write_all(url, prompts, STREAMS, max_tokens=tokens)
+    alone, together = [], []
+    for _ in range(ROUNDS):
+        texts, rate = await write_all(url, prompts, STREAMS, max_tokens=tokens)
+        together.append(rate)
+        alone.append((await write_all(url, prompts[:2], 1, max_tokens=tokens))[1])
+    one, many = statistics.median(alone), statistics.median(together)
     print(f"{name}, tokens/s: {one:.1f} for one stream, {many:.1f} for {STREAMS}")
+    print(f"  its first burst: {together[0]:.1f}")
     print(f"  its first text: {texts[0][:60]!r}")
     return one, many
 
