@@ -1,8 +1,5 @@
 """From a load spec to a warm runner: study the model unless that is done, open it, and time it."""
 
-import contextlib
-import ctypes
-import gc
 import os
 from collections.abc import Callable
 from functools import partial
@@ -22,6 +19,7 @@ from workers.gpu.bound import BoundRunner
 from workers.gpu.opening import Opener, for_card
 from workers.gpu.unbound import UnboundRunner
 from workers.gpu.warm_up import warm_up
+from workers.heap import return_freed_memory, trim_soon
 from workers.ipc.load_spec import LoadSpec
 from workers.ipc.logs import log
 from workers.ipc.traits import Finding, ModelTraits, Timing
@@ -63,6 +61,8 @@ def load(
         cache.release()
         if timings is None:
             return_freed_memory()
+        else:
+            trim_soon()
 
 
 def examine(load_spec: LoadSpec, device: Device) -> tuple[ModelTraits, list[Timing], int]:
@@ -221,14 +221,3 @@ def _study(load_spec: LoadSpec, device: Device) -> tuple[str, ModelTraits, Any, 
     del model
     traits = study(path, session, outline, signature, load_spec, device)
     return path, traits, session if device.kind == "cpu" else None, outline.reads_values()
-
-
-def return_freed_memory() -> None:
-    """Loading makes copies of the weights, whose pages glibc would keep for good."""
-    gc.collect()
-    trim_heap()
-
-
-def trim_heap() -> None:
-    with contextlib.suppress(AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)

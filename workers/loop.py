@@ -1,6 +1,7 @@
 """A worker's life: receive, execute, reply, in the order asked. It decides nothing."""
 
 import contextlib
+import gc
 import os
 import select
 import socket
@@ -12,7 +13,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from workers import loading, meanwhile
+from workers import heap, loading, meanwhile
 from workers.faults import DeviceError, LoadError, classify, is_the_models
 from workers.generation.turn import Generating, take_turn
 from workers.ipc.logs import log
@@ -120,9 +121,8 @@ class Loop:
             else:
                 self._adaptive.pop(message.load_id, None)
                 self._runners.pop(message.load_id).close()
-                # A load that follows at once will reuse the memory.
-                if not (self._mail and isinstance(self._mail[-1], Load)):
-                    loading.return_freed_memory()
+                gc.collect()
+                heap.trim_soon()
 
     def _finish_until_mail(self) -> None:
         while self._running:
@@ -153,9 +153,6 @@ class Loop:
             if isinstance(runner, Adaptive):
                 self._adaptive[message.load_id] = runner
             send(self._pipe, Loaded(traits, timings, runner.depth, runner.buckets))
-        if message.timings is not None:
-            # Such a load has left this until now, and a request is waiting for it.
-            meanwhile.later(loading.trim_heap)
 
     def _start(self, message: Run) -> None:
         try:
