@@ -73,6 +73,31 @@ def test_text_is_the_same_however_sequences_join_leave_and_resume(tmp_path, devi
     runner.close()
 
 
+@pytest.mark.parametrize("by_moving", [False, True])
+def test_a_row_that_held_nan_spoils_no_later_sequence(tmp_path, device, by_moving):
+    runner, traits, _ = load(spec_of(unpack("t5", tmp_path)), None, device)
+    decoder, ids = runner.generator.decoder, np.arange(3, 23)
+    long, short = (runner.generator.encode(ids[:length]) for length in (20, 4))
+    spoiled = onnxruntime.OrtValue.ortvalue_from_numpy(long.numpy() * np.nan, device.kind)
+
+    def logits_after(earlier):
+        """A long neighbour makes the step read far past the end of the row."""
+        decoder.resize(traits.generation.rows)
+        for row, source in enumerate((long, earlier)):
+            decoder.open(row, source)
+            decoder.feed(row, ids.tolist(), 0)
+        decoder.open(1 + by_moving, short)
+        if by_moving:
+            decoder.move(2, 1)
+        decoder.step([5, 5], [len(ids), 0], [Rule()] * 2, None)
+        return decoder.logits(2)
+
+    expected = logits_after(long)
+    assert np.isfinite(expected).all()
+    np.testing.assert_array_equal(logits_after(spoiled), expected)
+    runner.close()
+
+
 @pytest.mark.parametrize("name", ["llama", "t5"])
 def test_fp16_halves_the_cache_and_agrees(tmp_path, device, name):
     load_spec = replace(spec_of(unpack(name, tmp_path)), precision="fp16")

@@ -9,6 +9,7 @@ import numpy as np
 from workers.generation.attention import SOURCE_LENGTHS, STARTS, updated
 from workers.generation.choice import CHOICES, NOISE, RULES, Choice, Rule
 from workers.generation.export import LOGITS, TOKENS
+from workers.generation.memory import CpuMemory
 from workers.generation.step_graph import Cache, Layout
 from workers.gpu.device_api import Memory
 from workers.ipc.arena import aligned
@@ -27,6 +28,16 @@ class _Tensor(NamedTuple):
     @property
     def row_bytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+
+class Filled(NamedTuple):
+    """How many positions of a row's own caches, and of those for its source, were written."""
+
+    own: int = 0
+    source: int = 0
+
+    def of(self, cache: Cache) -> int:
+        return self.source if cache.cross else self.own
 
 
 def row_bytes(layout: Layout) -> int:
@@ -104,22 +115,38 @@ class Buffers:
         memory.wait_for(memory.compute)
         return target
 
-    def clear_row(self, row: int) -> None:
-        for cache in self._caches:
-            if cache.read_whole and not cache.cross:
-                self._memory.clear(*self._row(cache, row), self._memory.compute)
-
-    def move_row(self, source: int, target: int, length: int) -> None:
+    def clear_row(self, row: int, filled: Filled) -> None:
+        """A CPU clears only what was written: its memory comes zeroed, and touching it is slow."""
         memory = self._memory
         for cache in self._caches:
-            (start, size), (end, _) = self._row(cache, source), self._row(cache, target)
-            heads, capacity, _ = cache.shape
+            if not cache.read_whole:
+                continue
+            start, pitch, width, heads = self._lines(cache, row, filled.of(cache))
+            if isinstance(memory, CpuMemory):
+                for head in range(heads):
+                    memory.clear(start + head * pitch, width, memory.compute)
+            elif not cache.cross:
+                memory.clear(start, heads * pitch, memory.compute)
+
+    def move_row(self, source: int, target: int, filled: Filled, replaced: Filled) -> None:
+        """Nothing that the target held stays where a step reads."""
+        memory = self._memory
+        for cache in self._caches:
+            length = filled.of(cache)
             if cache.read_whole:
-                memory.copy(end, start, size, memory.compute)
-            elif length:
-                pitch = size // heads
-                width = pitch // capacity * length
+                is_zeroed = isinstance(memory, CpuMemory)
+                length = max(length, replaced.of(cache)) if is_zeroed else cache.shape[1]
+            start, pitch, width, heads = self._lines(cache, source, length)
+            if width:
+                end = self._lines(cache, target, length)[0]
                 memory.copy_lines(end, pitch, start, pitch, width, heads, memory.compute)
+
+    def write_row(self, name: str, row: int, values: Array) -> None:
+        """On a CPU: the first positions of a cache, as [1, heads, positions, width]."""
+        cache = next(cache for cache in self._caches if cache.name == name)
+        start, pitch, width, heads = self._lines(cache, row, values.shape[2])
+        memory = self._memory
+        memory.copy_lines(start, pitch, values.ctypes.data, width, width, heads, memory.compute)
 
     def close(self) -> None:
         self.host.clear()
@@ -129,6 +156,9 @@ class Buffers:
             self._memory.free_locked(self._locked)
             self._locked = 0
 
-    def _row(self, cache: Cache, row: int) -> tuple[int, int]:
-        tensor = self._tensors[cache.name]
-        return tensor.address + row * tensor.row_bytes, tensor.row_bytes
+    def _lines(self, cache: Cache, row: int, length: int) -> tuple[int, int, int, int]:
+        """Of a row's first positions: their address, a head's bytes and theirs, and the heads."""
+        tensor, (heads, capacity, _) = self._tensors[cache.name], cache.shape
+        pitch = tensor.row_bytes // heads
+        width = pitch // capacity * min(length, capacity)
+        return tensor.address + row * tensor.row_bytes, pitch, width, heads

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from workers.generation.attention import SOURCE_LENGTHS, STARTS
-from workers.generation.buffers import Buffers
+from workers.generation.buffers import Buffers, Filled
 from workers.generation.choice import CHOICES, NOISE, RULES, Rule, Vocabulary, choice_graph
 from workers.generation.export import LOGITS, SOURCE, SOURCE_MASK, TOKENS
 from workers.generation.memory import CpuMemory
@@ -61,6 +61,8 @@ class Decoder:
         self._graph_ids = itertools.count(1) if graphs else itertools.repeat(NO_GRAPH)
         self._launches: dict[tuple[Any, int], tuple[Any, Any, Any]] = {}
         self._buffers: Buffers
+        # For each row: the positions that were written since it was opened, and its source's.
+        self._lengths: list[int] = []
         self._source_lengths: list[int] = []
 
     def resize(self, rows: int) -> None:
@@ -68,7 +70,7 @@ class Decoder:
         self.close()
         noise = self._races, 2, self.vocabulary.side
         self._buffers = Buffers(self._memory, self.layout, rows, noise)
-        self.rows, self._source_lengths = rows, [0] * rows
+        self.rows, self._lengths, self._source_lengths = rows, [0] * rows, [0] * rows
 
     def close(self) -> None:
         if self.rows:
@@ -78,25 +80,38 @@ class Decoder:
 
     def open(self, row: int, source: Any) -> None:
         """`source` is the encoder's output for one row, as an OrtValue, or None."""
-        self._buffers.clear_row(row)
+        self._buffers.clear_row(row, self._filled(row))
+        self._lengths[row] = 0
         if self._source is None:
             return
         length = self._source_lengths[row] = source.shape()[1]
-        binding = self._buffers.bind(self._source, 1, row)
-        binding.bind_ortvalue_input(SOURCE, source)
         # Only the shapes of any others are read.
         unused = {TOKENS: np.zeros((1, 1), np.int64), SOURCE_MASK: np.ones((1, length), np.int64)}
-        for name in unused.keys() & {port.name for port in self._source.get_inputs()}:
+        read = unused.keys() & {port.name for port in self._source.get_inputs()}
+        if not self.bucketed:
+            feed = {SOURCE: source} | {name: unused[name] for name in read}
+            outputs = self._source.run(None, feed)
+            for port, values in zip(self._source.get_outputs(), outputs, strict=True):
+                self._buffers.write_row(port.name, row, values)
+            return
+        binding = self._buffers.bind(self._source, 1, row)
+        binding.bind_ortvalue_input(SOURCE, source)
+        for name in read:
             binding.bind_cpu_input(name, unused[name])
         self._memory.launch(self._source, binding, run_options(NO_GRAPH, wait=True))
 
-    def move(self, source: int, target: int, length: int) -> None:
-        self._buffers.move_row(source, target, length)
-        self._source_lengths[target] = self._source_lengths[source]
+    def move(self, source: int, target: int) -> None:
+        self._buffers.move_row(source, target, self._filled(source), self._filled(target))
+        for lengths in (self._lengths, self._source_lengths):
+            lengths[target] = lengths[source]
+
+    def _filled(self, row: int) -> Filled:
+        return Filled(self._lengths[row], self._source_lengths[row])
 
     def feed(self, row: int, tokens: Sequence[int], start: int) -> None:
         """Adds up to CHUNK tokens to one row's cache."""
         buffers, memory = self._buffers, self._memory
+        self._lengths[row] = max(self._lengths[row], start + len(tokens))
         buffers.host[TOKENS][: len(tokens)] = tokens
         buffers.host[STARTS][0] = start
         buffers.host[SOURCE_LENGTHS][0] = self._source_lengths[row]
@@ -118,6 +133,8 @@ class Decoder:
         """
         count, host = len(tokens), self._buffers.host
         rows = self.bucket(count)
+        for row, start in enumerate(starts):
+            self._lengths[row] = max(self._lengths[row], start + 1)
         host[TOKENS][:count], host[STARTS][:count], host[RULES][:count] = tokens, starts, rules
         host[SOURCE_LENGTHS][:] = self._source_lengths
         if rows > count:

@@ -108,7 +108,7 @@ class Generator:
         while None in rows:
             if (last := rows.pop()) and None in rows:
                 hole = rows.index(None)
-                self.decoder.move(len(rows), hole, last.position)
+                self.decoder.move(len(rows), hole)
                 rows[hole] = last
         return [each for each in rows if each]
 

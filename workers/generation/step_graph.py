@@ -28,7 +28,7 @@ from workers.rewrites import graphs, host_values
 from workers.rewrites.builder import Builder
 
 # Part of the cache's key: raise it with any change to what is written.
-REVISION = 2
+REVISION = 3
 STEP, SOURCE_GRAPH, LAYOUT, REFERENCE = "step.onnx", "source/model.onnx", "layout.json", "seen.npz"
 _FIRST_OPSET = 11
 
@@ -183,10 +183,12 @@ def _source_graph(
     lacking = node("Sub", [options.source_capacity], node("Gather", node("Shape", SOURCE), [1]))
     padding = node("Concat", [0] * 6, lacking, [0], axis=0)
     for cache, tensor in made.items():
-        node("Cast", node("Pad", tensor, padding), to=element, into=cache)
-    part.graph.node.extend(node.take())
+        # A GPU writes the whole row where it lies. A CPU copies in only what the source fills.
+        whole = node("Pad", tensor, padding) if options.on_gpu else tensor
+        node("Cast", whole, to=element, into=cache)
     del part.graph.output[:]
     part.graph.output.extend(helper.make_tensor_value_info(name, element, None) for name in made)
+    graphs.replace_nodes(part.graph, [*part.graph.node, *node.take()])
     return part
 
 
