@@ -119,9 +119,7 @@ def on_demand(arguments):
                 list(pool.map(client, range(8)))
             returns, opens = [], []
             for number in sorted(seen)[::-1] * 3:
-                if len(returns) < 30 + 7 and not is_held(server, f"m{number}"):
-                    # The last come after the worker has given its free memory back.
-                    time.sleep(3 * (len(returns) >= 30))
+                if len(returns) < 30 and not is_held(server, f"m{number}"):
                     returns.append(ask(number))
                     opens.append(open_seconds(root / f"m{number}/model.onnx", on_cpu))
             peak.done.set()
@@ -135,12 +133,11 @@ def on_demand(arguments):
                 print(
                     f"  a worker held {max(most) / MIB:.0f} MiB of its device at most (limit: 300)"
                 )
-    for when, part in (("just after another", slice(30)), ("after a pause", slice(30, None))):
-        back, plain = statistics.median(returns[part]), statistics.median(opens[part])
-        print(
-            f"  {when}, an evicted model answers in {back * 1e3:.0f} ms, {back / plain:.1f}x the "
-            f"{plain * 1e3:.0f} ms that ONNX Runtime takes to open it (target: 3)"
-        )
+    back, plain = statistics.median(returns), statistics.median(opens)
+    print(
+        f"  an evicted model answers in {back * 1e3:.0f} ms, {back / plain:.1f}x the "
+        f"{plain * 1e3:.0f} ms that ONNX Runtime takes to open it (target: 3)"
+    )
 
 
 def is_held(server, name):

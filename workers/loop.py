@@ -1,7 +1,6 @@
 """A worker's life: receive, execute, reply, in the order asked. It decides nothing."""
 
 import contextlib
-import gc
 import os
 import select
 import socket
@@ -121,8 +120,9 @@ class Loop:
             else:
                 self._adaptive.pop(message.load_id, None)
                 self._runners.pop(message.load_id).close()
-                gc.collect()
-                heap.trim_soon()
+                # A load that follows at once will reuse the memory.
+                if not (self._mail and isinstance(self._mail[-1], Load)):
+                    heap.return_freed_memory()
 
     def _finish_until_mail(self) -> None:
         while self._running:
@@ -140,9 +140,12 @@ class Loop:
     def _load(self, message: Load) -> None:
         # A worker studies a model only before the server takes requests.
         serving = meanwhile.serving(self._serve_meanwhile)
+        mapped = (
+            heap.large_blocks_mapped() if self._device.model_memory else contextlib.nullcontext()
+        )
         on_traits = None if message.traits else lambda found: send(self._pipe, TraitsFound(found))
         try:
-            with serving if message.traits else contextlib.nullcontext():
+            with serving if message.traits else contextlib.nullcontext(), mapped:
                 runner, traits, timings = loading.load(
                     message.load_spec, message.traits, self._device, message.timings, on_traits
                 )
@@ -153,6 +156,9 @@ class Loop:
             if isinstance(runner, Adaptive):
                 self._adaptive[message.load_id] = runner
             send(self._pipe, Loaded(traits, timings, runner.depth, runner.buckets))
+        if message.timings is not None:
+            # Such a load has left this until now, and a request is waiting for it.
+            meanwhile.later(heap.trim_heap)
 
     def _start(self, message: Run) -> None:
         try:

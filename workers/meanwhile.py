@@ -51,6 +51,11 @@ def aside(work: Callable[[], T]) -> T:
         os.close(ended)
 
 
+def later(work: Callable[[], None]) -> None:
+    """Have it done before the next slow step, with nobody waiting for it."""
+    _thread.submit(work)
+
+
 def pause() -> None:
     if _is_the_loads_turn():
         _give_way(None)

@@ -56,6 +56,12 @@ def boot_for(name: str, seat: Seat, settings: Settings) -> WorkerBoot:
     )
 
 
+def _huge_pages() -> dict[str, str]:
+    """Small pages make an evicted model slow to return. The operator's own setting wins."""
+    tunables = "glibc.malloc.hugetlb=1", os.environ.get("GLIBC_TUNABLES")
+    return {"GLIBC_TUNABLES": ":".join(filter(None, tunables))}
+
+
 class Worker:
     def __init__(
         self, index: int, seat: Seat, dispatcher: Dispatcher, account: WorkerLedger
@@ -95,7 +101,8 @@ class Worker:
         self._reason, self._lost_in_batch = "crash", False
         self._reply = asyncio.get_running_loop().create_future()
         shared = [*arenas, *fd_sockets, *boot.side_channel]
-        await child.start("workers", boot, shared, self.seat.environment)
+        tunables = _huge_pages() if settings.model_memory else {}
+        await child.start("workers", boot, shared, self.seat.environment | tunables)
         self.child = child
         self.account.pid = child.pid
         if (started := await self._await_reply()) is None:
