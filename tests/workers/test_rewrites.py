@@ -105,6 +105,23 @@ def test_a_scale_that_changes_in_long_rows_is_not_taken_for_a_constant(tmp_path,
     assert len(attention_check.confirmed(model, attention.Finder(model.graph), traits)) == blocks
 
 
+def test_a_divisor_that_follows_the_length_survives_the_whole_fusion(tmp_path):
+    model = exported("bert-eager-script-4.57")
+    finder = attention.Finder(model.graph)
+    divisor = finder.makers[next(finder.blocks()).scores].input[1]
+    grown = parse("""(int64[n,t] input_ids, float whole) => (float grown) {
+        one = Constant<value_int = 1>()
+        least = Constant<value_float = 1.0>()  trained = Constant<value_float = 32.0>()
+        sizes = Shape(input_ids)  n = Gather(sizes, one)
+        f = Cast<to=1>(n)  share = Div(f, trained)  scale = Max(share, least)
+        grown = Mul(whole, scale) }""").graph.node
+    path, traits = studied(tmp_path, changed(model, divisor, grown))
+    fused = rewrites.fused(path, traits)
+    assert (count(fused, "Attention"), count(fused, "Softmax")) == (0, 2)
+    feed = make_inputs(traits, 2, 64, np.random.default_rng(0))
+    assert relative_error(answers(fused, feed), answers(path, feed)) < 1e-5
+
+
 @pytest.mark.parametrize(
     "body",
     [

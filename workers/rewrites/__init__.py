@@ -13,7 +13,7 @@ from workers.ipc.traits import ModelTraits
 from workers.rewrites import attention, attention_check, graphs, host_values, mask_lengths
 
 # Raise it whenever a rewrite changes, so that files made by the old one are left alone.
-REVISION = 3
+REVISION = 4
 
 
 def fused(path: str, traits: ModelTraits) -> str:
@@ -48,6 +48,8 @@ def _fuse(model: onnx.ModelProto, traits: ModelTraits) -> onnx.ModelProto:
     if blocks := attention_check.confirmed(model, finder, traits):
         attention.replace_blocks(model, finder, blocks, mask)
     options = FusionOptions("bert")
+    # Its patterns take any divisor for the usual one, and would fuse the blocks just refused.
+    options.enable_attention = False
     # The default reduces a mask to its length, which is silently wrong for left-padded rows.
     options.use_raw_attention_mask(True)
     # The fused lookup reads past its tables unless every index is checked at the door.
