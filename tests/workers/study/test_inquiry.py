@@ -296,12 +296,22 @@ def test_a_request_with_a_huge_value_is_not_lengthened(tmp_path, body, output, r
         't = Einsum<equation="nt,nt->n">(mask, mask) u = Unsqueeze(t, one)',
         "u = ReduceSum(mask, one)",
         "i = Cast<to=7>(mask) c = ReduceSum(i, one) u = Cast<to=1>(c)",
+        "m = Cast<to=9>(mask) lo = Constant<value_float=-3e38>() hi = Constant<value_float=1.0>() "
+        "h = Where(m, hi, lo) c = ArgMax<axis=1, select_last_index=1>(h) u = Cast<to=1>(c)",
     ],
 )
 def test_a_finite_mask_does_not_outweigh_a_score_that_grows_with_the_length(tmp_path, total):
     # Past 1,000 positions the score is below the mask's constant.
     score = f"{total} k = Constant<value=float[1,1]{{-10}}>() s = MatMul(u, k)"
     text = masked(f"{score} {HIDDEN.format(-10000.0, 's')} y = ReduceMax<axes=[1]>(w)")
+    assert "ReduceMax node 'y' works along" in loaded(tmp_path, text).finding("padding").reason
+
+
+def test_a_finite_mask_does_not_outweigh_a_score_that_grows_with_another_size(tmp_path):
+    text = f"""(float[n,t] x, float[n,t] mask, float[n,3,d] extra) => (float[n,1] y) {{
+        width = Shape<start=2>(extra) u = Cast<to=1>(width)
+        k = Constant<value=float[1,1]{{-10}}>() s = MatMul(u, k)
+        {HIDDEN.format(-10000.0, "s")} y = ReduceMax<axes=[1]>(w) }}"""
     assert "ReduceMax node 'y' works along" in loaded(tmp_path, text).finding("padding").reason
 
 

@@ -12,6 +12,7 @@ from workers.study.proof import formulas, intervals, sizes
 from workers.study.proof.intervals import ANY, FLAG, FLOATS, INDICES, ONE, ZERO, Interval, rising
 from workers.study.proof.step import Entry, Step, with_bounds
 from workers.study.proof.values import (
+    LARGEST,
     Axis,
     Unproved,
     Value,
@@ -188,6 +189,9 @@ def cast(step: Step) -> Value:
         parses = value.element == TensorProto.STRING
         require(not (parses and any(a.lengths for a in value.axes)), "parses padded text")
         bounds = filled(ANY, value.rank)
+    if value.element not in FLOATS and element in FLOATS and value.whole.magnitude >= LARGEST:
+        # A size, a count or a position, whichever node made it.
+        step.grows()
     if element == _BOOL:
         bounds = each(intervals.nonzero, bounds)
     narrows = element == TensorProto.INT32 and value.whole.magnitude >= 2**31 and not value.flaw

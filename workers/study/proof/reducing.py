@@ -168,6 +168,7 @@ def arg_extreme(step: Step) -> Value:
     at = step.axis(value.rank, 0)
     axis = value.axes[at]
     require(not axis.lengths or axis.offset is not None, "counts a length that is flattened")
+    step.grows_along([axis])
     # Of equals it takes the first, unless it is told to take the last.
     margin = _NEGLIGIBLE if step.node.attribute("select_last_index") else 0
     lowest = step.node.operator == "ArgMin"

@@ -130,10 +130,14 @@ class Step:
 
     def grows_along(self, axes: Iterable[Axis]) -> None:
         """A sum or a count along the length is as large as a request is long."""
+        is_mean = not self.shared.softmax_weights.isdisjoint(self.node.inputs)
+        if any(axis.lengths for axis in axes) and not is_mean:
+            self.grows()
+
+    def grows(self) -> None:
+        """A request can make this node's outputs as large as it likes."""
         shared = self.shared
-        if shared.unbounded is None or not any(axis.lengths for axis in axes):
-            return
-        if shared.softmax_weights.isdisjoint(self.node.inputs):
+        if shared.unbounded is not None:
             shared.unbounded |= scaling.scaled_by(shared.outline, self.node.outputs)
 
     def learned(self, bounds: Array) -> Array:
