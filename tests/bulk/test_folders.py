@@ -25,3 +25,16 @@ def test_images_beside_a_table_are_ambiguous_unless_it_is_the_output(tmp_path):
     (tmp_path / "part-0.parquet").touch()
     with pytest.raises(UserError, match=r"both .*\('chart.png', 'part-0.parquet'\)"):
         check_input(job)
+
+
+def test_the_output_may_lie_behind_a_link_among_the_images(tmp_path):
+    (images := tmp_path / "images").mkdir()
+    (tmp_path / "roomy").mkdir()
+    (images / "out").symlink_to(tmp_path / "roomy")
+    job = Job(model="m", input=images, output=images / "out/labels.parquet")
+    (images / "cat.png").touch()
+    job.output.touch()
+    check_input(job)
+    (images / "out/other.parquet").touch()
+    with pytest.raises(UserError, match=r"'out/other.parquet'"):
+        check_input(job)

@@ -46,7 +46,7 @@ def _check_folder(folder: Path, output: Path) -> None:
         return
     own = {output, *shards_beside(output)} if output.parent.is_dir() else set()
     for name in files:
-        if name.lower().endswith(parquet_folder.SUFFIXES) and root / name not in own:
+        if name.lower().endswith(parquet_folder.SUFFIXES) and (root / name).resolve() not in own:
             raise UserError(
                 f"{folder} holds both images and Parquet files ({image!r}, {name!r}), so its rows "
                 "could be either. Move one kind out, or name a folder that holds only one"
