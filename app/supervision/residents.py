@@ -205,7 +205,7 @@ class Residents:
         return holdings
 
     async def _load(self, resident: Resident, worker: Worker) -> None:
-        entry, started = resident.entry, monotonic()
+        entry, started, studies = resident.entry, monotonic(), resident.traits is None
 
         def on_traits(traits: ModelTraits) -> None:
             resident.traits = traits
@@ -229,7 +229,7 @@ class Residents:
                 self._ledger.loads(entry.name).seconds.observe(monotonic() - started)
         except WorkerLost as error:
             resident.crashes += error.is_the_loads
-            if resident.crashes >= (1 if self.is_lost(resident.id) else MOST_CRASHES):
+            if resident.crashes >= (1 if studies and self.is_lost(resident.id) else MOST_CRASHES):
                 self._note_problem(resident, error)
         except UserError as error:
             self._note_problem(resident, error)

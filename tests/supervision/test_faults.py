@@ -11,7 +11,7 @@ import pytest
 
 from tests import traps
 from tests.graphs import save, scale
-from tests.serving import infer_body, serving, wait_until
+from tests.serving import MINILM, infer_body, serving, wait_until
 from tests.traps import assert_right, metric, post, queue_behind_a_frozen_worker, until
 
 PATIENT = {"X-Deadline-Ms": "50000"}
@@ -243,3 +243,18 @@ def has_ended(process):
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def test_a_worker_that_dies_while_another_times_the_model_does_not_stop_the_start():
+    with serving(MINILM, "--workers", 2, wait=False) as server:
+        in_order = {}
+
+        def second_to_read_the_weights():
+            for worker in server.children("workers"):
+                if worker.memory_info().rss > 170 << 20:
+                    in_order.setdefault(worker.pid, worker)
+            return list(in_order.values())[1:]
+
+        wait_until(second_to_read_the_weights, 150)[0].kill()
+        wait_until(server.is_ready, 150)
+        assert server.http.post("/v1/embeddings", json={"input": "a boat"}).status_code == 200
