@@ -82,10 +82,14 @@ def test_a_fused_form_gives_the_plain_answers_for_left_padded_rows(encoder, form
 
 
 def test_a_fusion_that_assumes_right_padding_is_caught(encoder, monkeypatch):
-    from onnxruntime.transformers.fusion_options import FusionOptions
+    from onnxruntime.transformers.fusion_options import AttentionMaskFormat, FusionOptions
+
+    def reduce_masks_to_lengths(options, *_):
+        options.enable_attention = True
+        options.attention_mask_format = AttentionMaskFormat.MaskIndexEnd
 
     monkeypatch.setattr(attention_check, "confirmed", lambda *_: [])
-    monkeypatch.setattr(FusionOptions, "use_raw_attention_mask", lambda *_: None)
+    monkeypatch.setattr(FusionOptions, "use_raw_attention_mask", reduce_masks_to_lengths)
     measure_as(monkeypatch, 2.0)
     chosen = choose(encoder, forms="all")
     assert chosen.form == "plain" and "its answers differ" in chosen.report[-1].reason
