@@ -19,7 +19,7 @@ from workers.gpu.bound import BoundRunner
 from workers.gpu.opening import Opener, for_card
 from workers.gpu.unbound import UnboundRunner
 from workers.gpu.warm_up import warm_up
-from workers.heap import return_freed_memory
+from workers.ipc.heap import return_freed_memory
 from workers.ipc.load_spec import LoadSpec
 from workers.ipc.logs import log
 from workers.ipc.traits import Finding, ModelTraits, Timing

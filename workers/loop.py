@@ -12,9 +12,10 @@ from typing import NamedTuple
 
 import msgspec
 
-from workers import heap, loading, meanwhile
+from workers import loading, meanwhile
 from workers.faults import DeviceError, LoadError, classify, is_the_models
 from workers.generation.turn import Generating, take_turn
+from workers.ipc import heap
 from workers.ipc.logs import log
 from workers.ipc.messages import (
     BucketsAdded,

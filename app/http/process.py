@@ -67,11 +67,12 @@ async def _serve(boot: IngressBoot) -> None:
     certificates = Certificates(settings.tls) if settings.tls else None
     if certificates:
         config.ssl = certificates.listening_context
-    await inference.connect(PipeEnd(boot.pipe))
     grpc = _grpc_server(front, control) if settings.grpc_port else None
+    # Before any model comes: what is frozen is never collected.
     gc.freeze()
     # Each request makes a few dozen short-lived objects and no cycles.
     gc.set_threshold(20_000)
+    await inference.connect(PipeEnd(boot.pipe))
     listener = socket.socket(fileno=boot.listener)
     listener.set_inheritable(False)
 

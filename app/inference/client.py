@@ -1,7 +1,6 @@
 """An ingress's end of its pipe: the models being served, and the way to the scheduler."""
 
 import asyncio
-import gc
 import socket
 from collections.abc import Callable
 from itertools import count
@@ -22,6 +21,7 @@ from app.inference.tally import Accounts, OpenCall
 from app.models.entry import Listing, ServedModel
 from workers.ipc import messages
 from workers.ipc.arena import Arena
+from workers.ipc.heap import return_freed_memory
 from workers.ipc.pipe import Pipe
 
 TALLY_SECONDS = 0.25
@@ -198,4 +198,4 @@ class Inference:
         if retired:
             # Tokenizers and pipelines' modules are large, lie in cycles, and are too old for the
             # usual collections. By then the last tally has let go of them too.
-            self.loop.call_later(2 * TALLY_SECONDS, gc.collect)
+            self.loop.call_later(2 * TALLY_SECONDS, return_freed_memory)

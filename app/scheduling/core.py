@@ -56,8 +56,8 @@ class Scheduler:
         retried = [r for group in self._retries for r in group if r.model == model]
         for job in retried:
             self.cancel(job)
-        for placement in state.placements:
-            del placement.worker.placements[model]
+        while state.placements:
+            del state.placements.pop().worker.placements[model]
         del self._models[model]
         self._active.pop(model, None)
         return retried + state.lanes.drain()
@@ -124,6 +124,8 @@ class Scheduler:
             return []
         for placement in host.placements.values():
             placement.model.placements.remove(placement)
+        # Or whoever still holds the worker would hold its models, their later workers, and so on.
+        host.placements.clear()
         self._changed = True
         return [self.flights.remove(flight.batch.id).batch for flight in list(host.flights)]
 

@@ -68,6 +68,8 @@ def serve(models: Sequence[str], settings: Settings) -> None:
     share.record(seat.device for seat in placement.workers)
     if sys.platform == "linux":
         os.sched_setaffinity(0, placement.front_cores)
+    # Before there are workers and models: what is frozen is never collected.
+    gc.freeze()
     uvloop.run(_run(catalogue, settings, placement, listeners))
 
 
@@ -99,7 +101,6 @@ async def _run(
     try:
         await first_of(service.start(listeners), stop.wait(), service.broken.wait())
         if service.started:
-            gc.freeze()
             _log_ready(service, settings, placement, listeners[0].getsockname()[1])
             await first_of(stop.wait(), service.broken.wait())
             log.info("shutting down once every request is answered")

@@ -1,7 +1,11 @@
+import gc
 import subprocess
 import sys
 import tracemalloc
 
+import pytest
+
+from app.scheduling.fleet import Placement
 from tests.scheduling.rig import Rig, gpu_text, resnet
 
 
@@ -127,3 +131,33 @@ def test_running_out_of_memory_lowers_the_limit_which_recovers_slowly():
     assert rows[:3] == [32] * 3
     assert rows == sorted(rows)
     assert rows[-1] == 64
+
+
+@pytest.mark.parametrize("held", ["worker", "model"])
+def test_a_worker_or_model_that_is_gone_keeps_no_successor_alive(held):
+    def placements():
+        gc.collect()
+        return sum(type(each) is Placement for each in gc.get_objects())
+
+    before, rig = placements(), Rig()
+    scheduler = rig.scheduler
+    first = {"worker": scheduler._workers, "model": scheduler._models}[held][0]
+    steps = [replace_worker, reload_model] if held == "worker" else [reload_model, replace_worker]
+    for step in steps * 20:
+        step(rig)
+    assert first.number == 0
+    assert placements() - before == 1
+
+
+def replace_worker(rig):
+    [old], model = rig.workers, max(rig.costs)
+    rig.scheduler.remove_worker(old)
+    rig.workers = [old + 1]
+    rig.scheduler.add_worker(old + 1)
+    rig.scheduler.place(model, old + 1, [])
+
+
+def reload_model(rig):
+    old = max(rig.costs)
+    rig.add_model(old + 1, resnet)
+    rig.scheduler.remove_model(old)

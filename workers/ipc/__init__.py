@@ -1,1 +1,1 @@
-"""All that the processes share: messages, the plain data in them, arenas, pipes and logs."""
+"""All that the processes share: messages, the plain data in them, arenas, pipes, logs and heap."""

@@ -1,4 +1,4 @@
-"""Keeps glibc's heap from holding on to the copies of the weights that loading makes."""
+"""Keeps glibc's heap from holding on to what loading and unloading a model leave free."""
 
 import contextlib
 import ctypes
