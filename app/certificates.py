@@ -5,9 +5,9 @@ import ssl
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
-from app.errors import UserError
-from app.settings import Tls
-from workers.ipc.logs import log
+from ortserve.app.errors import UserError
+from ortserve.app.settings import Tls
+from ortserve.workers.ipc.logs import log
 
 POLL_SECONDS = 1.0
 

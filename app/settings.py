@@ -4,8 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from workers.ipc.boot import CACHE_SIZE
-from workers.ipc.logs import LogStyle
+from ortserve.workers.ipc.boot import CACHE_SIZE
+from ortserve.workers.ipc.logs import LogStyle
 
 MIB = 1 << 20
 GIB = 1 << 30

@@ -1,4 +1,4 @@
 """Benchmarks. Each runs as `python -m benchmarks.NAME`."""
 
 # Switches ONNX Runtime's telemetry off before any benchmark imports it.
-import workers  # noqa: F401
+import ortserve.workers  # noqa: F401

@@ -4,8 +4,8 @@ import json
 
 import numpy as np
 
-from app.bench.inputs import HEADER_LENGTH
-from workers.ipc.tensors import DTYPES
+from ortserve.app.bench.inputs import HEADER_LENGTH
+from ortserve.workers.ipc.tensors import DTYPES
 
 
 def is_right(body, headers, expected, tolerance=1e-3):

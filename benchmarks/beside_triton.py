@@ -146,7 +146,7 @@ def fan_out(root, stack, options):
         server = stack.enter_context(serving(root, "--workers", count, prefix=taskset))
         servers[f"ortserve, {count}"] = server
         # Each worker has one core, as each of Triton's instances has one thread. The rest has both.
-        (ingress,) = server.children("app.http")
+        (ingress,) = server.children("app.ingress")
         volume.pin([psutil.Process(server.process.pid), ingress, *ingress.children()], cores)
     seconds, spent, answers = defaultdict(list), defaultdict(list), {}
     for _ in range(options.rounds + 1):

@@ -26,10 +26,10 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 from tokenizers import Padding, Tokenizer, Truncation
 
-from app.models.hub import Address, download
 from benchmarks.embeddings import make_texts
 from benchmarks.hardware import describe
 from benchmarks.networks import resnet50
+from ortserve.app.formats.hub import Address, download
 from tests.bulk.files import linear
 from tests.graphs import save
 from tests.serving import MINILM, ORTSERVE

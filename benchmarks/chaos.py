@@ -28,10 +28,10 @@ import onnxruntime as ort
 import psutil
 from huggingface_hub import hf_hub_download
 
-from app.bench.inputs import encode
 from benchmarks import chaos_streams as streams
 from benchmarks.answers import are_right, is_right
 from benchmarks.hardware import describe
+from ortserve.app.bench.inputs import encode
 from tests import rpc, traps
 from tests.graphs import build, constant, lookup_table, node, save, scale, tensor
 from tests.serving import MINILM, serving, wait_until
@@ -258,12 +258,12 @@ def level(server):
             worker.resume()
     wait_until(lambda: all_well(server))
     # The study's helper has a pipe until it leaves.
-    for helper in server.children("workers.study_process"):
+    for helper in server.children("workers.process.study_helper"):
         with contextlib.suppress(psutil.NoSuchProcess):
             helper.kill()
     time.sleep(0.5)
     held = sum(each["bytes_held"] for each in server.http.get("/status").json()["ingresses"])
-    lasting = [psutil.Process(server.process.pid), *server.children("app.http")]
+    lasting = [psutil.Process(server.process.pid), *server.children("app.ingress")]
     memory = sum(process.memory_info().rss for process in lasting) / 2**20
     return memory, sum(process.num_fds() for process in lasting), held
 

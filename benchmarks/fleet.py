@@ -26,10 +26,10 @@ import onnxruntime as ort
 import psutil
 import uvloop
 
-from app.bench.generator import Load, http_request
 from benchmarks import workloads
 from benchmarks.hardware import describe
 from benchmarks.workloads import INFER
+from ortserve.app.bench.generator import Load, http_request
 from tests import dry_gpu, speech
 from tests.graphs import build, constant, node, save, tensor
 from tests.serving import MINILM, infer_body, outputs_of, serving

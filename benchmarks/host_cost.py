@@ -92,7 +92,9 @@ def cpu_by_role(pid):
     parent, spent = psutil.Process(pid), defaultdict(float)
     for process in (parent, *parent.children(recursive=True)):
         module = process.cmdline()[-1]
-        role = {"workers": "worker", "app.http": "ingress"}.get(module, "scheduler")
+        role = {"ortserve.workers": "worker", "ortserve.app.ingress": "ingress"}.get(
+            module, "scheduler"
+        )
         clock = ctypes.c_int()
         if error := ctypes.CDLL(None).clock_getcpuclockid(process.pid, ctypes.byref(clock)):
             raise OSError(error, os.strerror(error))

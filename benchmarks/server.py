@@ -19,12 +19,12 @@ import numpy as np
 import psutil
 import uvloop
 
-from app.bench.generator import Load
-from app.machine.limits import raise_descriptor_limit
 from benchmarks import workloads
 from benchmarks.bare import Bare
 from benchmarks.hardware import describe
 from benchmarks.workloads import INFER
+from ortserve.app.bench.generator import Load
+from ortserve.app.machine.limits import raise_descriptor_limit
 from tests.conformance import test_operators as operators
 from tests.graphs import build, constant, node, save, tensor
 from tests.serving import MINILM, serving

@@ -90,7 +90,7 @@ def measure(folder: Path, one: Server, two: Server, side: int, rounds: int) -> d
         request(server, volume, edges)
         np.testing.assert_allclose(edges, expected, atol=1e-5)
         assert all(len(worker.cpu_affinity()) == 1 for worker in server.children("workers"))
-    front = [psutil.Process(), psutil.Process(one.process.pid), *one.children("app.http")]
+    front = [psutil.Process(), psutil.Process(one.process.pid), *one.children("app.ingress")]
     trials = {
         "bare ONNX Runtime, one core": (cores[:1], bare),
         "everything on one core": (cores[:1], lambda: request(one, volume, edges)),

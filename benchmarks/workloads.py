@@ -12,13 +12,13 @@ import onnx
 import onnxruntime as ort
 from huggingface_hub import hf_hub_download
 
-from app.bench.generator import http_request
-from app.bench.inputs import encode
 from benchmarks import networks
 from benchmarks.answers import is_right
+from ortserve.app.bench.generator import http_request
+from ortserve.app.bench.inputs import encode
+from ortserve.workers.ipc.load_spec import Reduction
+from ortserve.workers.reductions import append_reductions
 from tests.graphs import build, constant, node, save, tensor
-from workers.ipc.load_spec import Reduction
-from workers.reductions import append_reductions
 
 CACHE = Path(__file__).parent.parent / ".cache"
 INFER = "/v2/models/model/infer"

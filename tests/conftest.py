@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from app.machine.gpus import usage
+from ortserve.app.machine.gpus import usage
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from workers.ipc.tensors import DTYPES
+from ortserve.workers.ipc.tensors import DTYPES
 
 node = helper.make_node
 

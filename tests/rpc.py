@@ -5,8 +5,8 @@ import numpy as np
 from tritonclient.grpc import service_pb2 as pb
 from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub as stub
 
+from ortserve.workers.ipc.tensors import DATATYPES, DTYPES
 from tests.conformance.wire import pack_strings, unpack_strings
-from workers.ipc.tensors import DATATYPES, DTYPES
 
 __all__ = ["pb", "stub"]
 

@@ -13,7 +13,7 @@ import httpx
 import numpy as np
 import psutil
 
-from workers.ipc.tensors import DATATYPES, DTYPES
+from ortserve.workers.ipc.tensors import DATATYPES, DTYPES
 
 ORTSERVE = str(Path(sys.executable).with_name("ortserve"))
 MINILM = "hf://Xenova/all-MiniLM-L6-v2"
@@ -79,11 +79,11 @@ class Server:
         return outputs_of(self.http.post(f"/v2/models/{model}/infer", json=infer_body(**arrays)))
 
     def children(self, module):
-        """The live child processes that run `module`: "workers" or "app.http"."""
+        """The live child processes that run `module`: "workers" or "app.ingress"."""
         found = []
         for child in psutil.Process(self.process.pid).children():
             with contextlib.suppress(psutil.Error):
-                if module in child.cmdline():
+                if f"ortserve.{module}" in child.cmdline():
                     found.append(child)
         return found
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from app.cli.reference import page
+from ortserve.app.cli.reference import page
 from tests.serving import Server, free_port, wait_until
 from tests.snippets import follow
 

@@ -5,16 +5,16 @@ import gc
 import socket
 from multiprocessing.connection import Connection
 
-from workers.ipc.boot import WorkerBoot, enter
+from ortserve.workers.ipc.boot import WorkerBoot, enter
 
 
 def main() -> None:
     boot = enter(WorkerBoot)
 
     # Only now, so that any thread which these start is born on this worker's cores.
-    from workers.loop import Loop
-    from workers.start import start
-    from workers.stopping import CurrentBatch
+    from ortserve.workers.process.loop import Loop
+    from ortserve.workers.process.start import start
+    from ortserve.workers.process.stopping import CurrentBatch
 
     pipe = Connection(boot.pipe)
     if (device := start(boot, pipe)) is None:

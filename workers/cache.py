@@ -14,7 +14,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from workers.ipc.boot import CACHE_SIZE
+from ortserve.workers.ipc.boot import CACHE_SIZE
 
 # Deleting a smaller entry, such as a trial's verdict, would free nothing and cost a trial.
 _SMALL_BYTES = 1 << 16

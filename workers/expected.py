@@ -1,10 +1,10 @@
 """The shapes that requests are expected to have, where the graph leaves them free."""
 
-from workers.faults import LoadError
-from workers.ipc.load_spec import LoadSpec
-from workers.ipc.tensors import Shape
-from workers.ipc.traits import ModelTraits
-from workers.study.samples import free_axes, make_shapes
+from ortserve.workers.faults import LoadError
+from ortserve.workers.ipc.load_spec import LoadSpec
+from ortserve.workers.ipc.tensors import Shape
+from ortserve.workers.ipc.traits import ModelTraits
+from ortserve.workers.study.samples import free_axes, make_shapes
 
 _USUAL_SIDE = 224
 

@@ -2,7 +2,7 @@
 
 import re
 
-from workers.ipc.messages import Fault
+from ortserve.workers.ipc.messages import Fault
 
 _OUT_OF_MEMORY = re.compile(
     r"Failed to allocate memory|Available memory of|bad_alloc|out of memory|_ALLOC_FAILED"

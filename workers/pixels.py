@@ -4,8 +4,8 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from workers.faults import LoadError
-from workers.ipc.load_spec import PIXELS, PixelInput
+from ortserve.workers.faults import LoadError
+from ortserve.workers.ipc.load_spec import PIXELS, PixelInput
 
 
 def prepend_pixels(graph: onnx.GraphProto, pixels: PixelInput) -> None:

@@ -7,10 +7,10 @@ from itertools import accumulate
 import numpy as np
 import onnxruntime as ort
 
-from workers.faults import InputError
-from workers.ipc.tensors import DTYPES, Array, Tensors
-from workers.ipc.traits import ModelTraits, Padding
-from workers.runner import BatchItem
+from ortserve.workers.faults import InputError
+from ortserve.workers.ipc.tensors import DTYPES, Array, Tensors
+from ortserve.workers.ipc.traits import ModelTraits, Padding
+from ortserve.workers.runner import BatchItem
 
 _BFLOAT16 = DTYPES["BF16"]
 _ONNX_BFLOAT16 = 16

@@ -8,8 +8,8 @@ import os
 import sys
 from pathlib import Path
 
-from workers.cache import cached, stamp
-from workers.faults import LoadError, plain_words
+from ortserve.workers.cache import cached, stamp
+from ortserve.workers.faults import LoadError, plain_words
 
 # What ONNX Runtime's StringNormalizer asks for where its node names none.
 _DEFAULT_LOCALE = "en_US.UTF-8"
@@ -53,7 +53,7 @@ def _with_locales_at_hand(path: str) -> str:
         return path
     import onnx
 
-    from workers.study.model_file import embed_all_weights, graphs_within, read_model
+    from ortserve.workers.study.model_file import embed_all_weights, graphs_within, read_model
 
     model, replaced = read_model(path), []
     for node in (node for graph in graphs_within(model.graph) for node in graph.node):

@@ -8,8 +8,8 @@ import onnx
 import onnx.version_converter
 from onnx import TensorProto, helper, numpy_helper
 
-from workers.faults import LoadError, plain_words
-from workers.ipc.load_spec import Reduction
+from ortserve.workers.faults import LoadError, plain_words
+from ortserve.workers.ipc.load_spec import Reduction
 
 # The first opset with CumSum and GatherElements.
 _OLDEST_OPSET = 11

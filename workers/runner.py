@@ -6,9 +6,9 @@ from typing import Literal, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 
-from workers.ipc.arena import Arena
-from workers.ipc.tensors import DTYPES, Array, Shape, Tensors
-from workers.ipc.traits import Timing
+from ortserve.workers.ipc.arena import Arena
+from ortserve.workers.ipc.tensors import DTYPES, Array, Shape, Tensors
+from ortserve.workers.ipc.traits import Timing
 
 # The name, datatype and shape of each output.
 OutputLayout: TypeAlias = tuple[tuple[str, str, Shape], ...]

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 
 import onnxruntime as ort
 
-from workers import meanwhile
-from workers.faults import DeviceError, LoadError, plain_words
-from workers.ipc.load_spec import LoadSpec
-from workers.ipc.traits import Finding
-from workers.runner import Device
+from ortserve.workers import meanwhile
+from ortserve.workers.faults import DeviceError, LoadError, plain_words
+from ortserve.workers.ipc.load_spec import LoadSpec
+from ortserve.workers.ipc.traits import Finding
+from ortserve.workers.runner import Device
 
 CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"

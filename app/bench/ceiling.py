@@ -9,9 +9,9 @@ from time import monotonic
 
 import numpy as np
 
-from app.machine.placement import Seat
-from workers.ipc.load_spec import LoadSpec
-from workers.ipc.tensors import Tensors
+from ortserve.app.machine.placement import Seat
+from ortserve.workers.ipc.load_spec import LoadSpec
+from ortserve.workers.ipc.tensors import Tensors
 
 # Batches stop growing once one takes this long.
 LONGEST_BATCH_SECONDS = 0.5
@@ -33,8 +33,9 @@ def _run(
     os.environ.update(seat.environment)
     if sys.platform == "linux":
         os.sched_setaffinity(0, seat.cores)
-    from workers import gpu, loading
-    from workers.runner import Device, run
+    from ortserve.workers.process import loading
+    from ortserve.workers.runner import Device, run
+    from ortserve.workers.runners import gpu
 
     try:
         if seat.device != "cpu":

@@ -14,7 +14,7 @@ import httptools
 import httpx
 import numpy as np
 
-from app.errors import UserError
+from ortserve.app.errors import UserError
 
 # Stands for a request whose connection closed, or that was never answered.
 NO_REPLY = 0

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from app.errors import UserError
-from workers.ipc.tensors import DATATYPES, DTYPES, Array, Tensors, pack_strings
+from ortserve.app.errors import UserError
+from ortserve.workers.ipc.tensors import DATATYPES, DTYPES, Array, Tensors, pack_strings
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
 _MOST_VALUES = 1 << 28

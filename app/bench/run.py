@@ -14,16 +14,16 @@ from urllib.parse import quote, unquote, urlsplit
 import psutil
 import uvloop
 
-from app.bench import inputs
-from app.bench.ceiling import bare_rate
-from app.bench.generator import NO_REPLY, Load, Measurement, http_request
-from app.bench.target import Target, started
-from app.catalogue import Catalogue
-from app.errors import UserError
-from app.machine.placement import plan
-from app.metrics.ledger import RECENT_SECONDS, STAGES
-from app.settings import Settings
-from workers.ipc.tensors import Tensors
+from ortserve.app.bench import inputs
+from ortserve.app.bench.ceiling import bare_rate
+from ortserve.app.bench.generator import NO_REPLY, Load, Measurement, http_request
+from ortserve.app.bench.target import Target, started
+from ortserve.app.catalogue import Catalogue
+from ortserve.app.errors import UserError
+from ortserve.app.machine.placement import plan
+from ortserve.app.metrics.ledger import RECENT_SECONDS, STAGES
+from ortserve.app.settings import Settings
+from ortserve.workers.ipc.tensors import Tensors
 
 # Latency is measured at this share of the capacity, unless a rate is given.
 WORKING_LOAD = 0.7

@@ -12,8 +12,8 @@ from typing import Any
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from app.errors import UserError
-from app.metrics.ledger import STAGES
+from ortserve.app.errors import UserError
+from ortserve.app.metrics.ledger import STAGES
 
 
 class Target:
@@ -77,7 +77,7 @@ def started(arguments: Sequence[str]) -> Iterator[Target]:
     """`ortserve serve ARGUMENTS` on a free port of this machine."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    command = [sys.executable, "-P", "-m", "app", "serve", "--log-level", "warning"]
+    command = [sys.executable, "-P", "-m", "ortserve", "serve", "--log-level", "warning"]
     command += ["--host", "127.0.0.1", "--port", str(port), *arguments]
     # A production server's settings, its key and metrics port among them, are not this one's.
     kept = {

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from app.errors import Failed, Invalid, TooLarge
-from app.models.entry import Port
-from app.tasks import all_tasks
-from app.tasks.shared.task import Bulk
-from workers.ipc.tensors import Array, Tensors
+from ortserve.app.errors import Failed, Invalid, TooLarge
+from ortserve.app.formats.entry import Port
+from ortserve.app.tasks import all_tasks
+from ortserve.app.tasks.shared.task import Bulk
+from ortserve.workers.ipc.tensors import Array, Tensors
 
 # What a backend raises when some row of a call is to blame. Anything else ends the run.
 ROW_FAULTS = (Invalid, TooLarge, Failed)

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from app.bulk.inputs.window import BARE, Cells, Column, Limit, Source, fold, values_of
-from app.bulk.job import Job
-from app.bulk.numerals import is_meant_as_number
-from app.errors import UserError
-from app.protocol.wording import listed
+from ortserve.app.bulk.inputs.window import BARE, Cells, Column, Limit, Source, fold, values_of
+from ortserve.app.bulk.job import Job
+from ortserve.app.bulk.numerals import is_meant_as_number
+from ortserve.app.errors import UserError
+from ortserve.app.protocol.wording import listed
 
 TEXT_NAMES = ("text", "input", "sentence")
 # Numbers, but never a model's features.

@@ -6,11 +6,11 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from app.bulk.inputs.window import Cells, Column, Window
-from app.bulk.outputs.format import ERROR, Answers, Chunk, Format
-from app.bulk.pace import Pace
-from app.bulk.scoring import Part, Question, gather, score
-from app.errors import UserError
+from ortserve.app.bulk.inputs.window import Cells, Column, Window
+from ortserve.app.bulk.outputs.format import ERROR, Answers, Chunk, Format
+from ortserve.app.bulk.pace import Pace
+from ortserve.app.bulk.scoring import Part, Question, gather, score
+from ortserve.app.errors import UserError
 
 
 @dataclass

@@ -5,18 +5,18 @@ import contextlib
 from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any
 
-from app.bulk.backend import Description
-from app.bulk.job import Job
-from app.catalogue.identity import overwritten_weights
-from app.catalogue.properties import loaded_digests, revision
-from app.errors import RequestError, UserError
-from app.inference.call import Call, open_call
-from app.inference.client import Inference
-from app.inference.model import Model
-from app.models.signature import graph_port
-from app.settings import Settings
-from app.supervision.local import local_inference
-from workers.ipc.tensors import Array, Tensors
+from ortserve.app.bulk.backend import Description
+from ortserve.app.bulk.job import Job
+from ortserve.app.catalogue.identity import overwritten_weights
+from ortserve.app.catalogue.properties import loaded_digests, revision
+from ortserve.app.errors import RequestError, UserError
+from ortserve.app.formats.signature import graph_port
+from ortserve.app.inference.call import Call, open_call
+from ortserve.app.inference.client import Inference
+from ortserve.app.inference.model import Model
+from ortserve.app.settings import Settings
+from ortserve.app.supervision.local import local_inference
+from ortserve.workers.ipc.tensors import Array, Tensors
 
 
 @contextlib.asynccontextmanager

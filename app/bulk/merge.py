@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from app.bulk import stored
-from app.bulk.job import shards_beside
-from app.bulk.outputs import format_of
-from app.bulk.progress import claim, publish, writing
-from app.bulk.stored import Receipt
-from app.errors import UserError
+from ortserve.app.bulk import stored
+from ortserve.app.bulk.job import shards_beside
+from ortserve.app.bulk.outputs import format_of
+from ortserve.app.bulk.progress import claim, publish, writing
+from ortserve.app.bulk.stored import Receipt
+from ortserve.app.errors import UserError
 
 
 def merge_shards(paths: Sequence[Path], output: Path, *, overwrite: bool) -> str:

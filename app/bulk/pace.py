@@ -2,7 +2,7 @@
 
 import math
 
-from app.bulk.inputs.window import Limit
+from ortserve.app.bulk.inputs.window import Limit
 
 # The work that is in flight at any time, and so what a kill can lose.
 SECONDS_IN_FLIGHT = 1.3

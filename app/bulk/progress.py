@@ -17,11 +17,11 @@ from typing import BinaryIO
 
 from msgspec.structs import replace
 
-from app.bulk import stored
-from app.bulk.job import Shard
-from app.bulk.outputs.format import Chunk, Format
-from app.bulk.stored import Identity, Receipt, State
-from app.errors import UserError
+from ortserve.app.bulk import stored
+from ortserve.app.bulk.job import Shard
+from ortserve.app.bulk.outputs.format import Chunk, Format
+from ortserve.app.bulk.stored import Identity, Receipt, State
+from ortserve.app.errors import UserError
 
 STATE = "state.json"
 _FILES = (STATE, "rows", "whole", "scratch", "lock")

@@ -13,14 +13,21 @@ import httpx
 import msgspec
 import numpy as np
 
-from app.bulk.backend import Description
-from app.bulk.job import Job
-from app.bulk.outputs.json_lines import to_json
-from app.bulk.report import say
-from app.bulk.retries import PATIENCE, Retrying
-from app.errors import UserError
-from app.models.entry import Port
-from workers.ipc.tensors import DATATYPES, DTYPES, Array, Tensors, pack_strings, unpack_strings
+from ortserve.app.bulk.backend import Description
+from ortserve.app.bulk.job import Job
+from ortserve.app.bulk.outputs.json_lines import to_json
+from ortserve.app.bulk.report import say
+from ortserve.app.bulk.retries import PATIENCE, Retrying
+from ortserve.app.errors import UserError
+from ortserve.app.formats.entry import Port
+from ortserve.workers.ipc.tensors import (
+    DATATYPES,
+    DTYPES,
+    Array,
+    Tensors,
+    pack_strings,
+    unpack_strings,
+)
 
 T = TypeVar("T")
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import httpx
 
-from app.bulk.report import say
-from app.errors import Failed, Invalid, TooLarge, UserError
-from app.protocol.wording import clip
+from ortserve.app.bulk.report import say
+from ortserve.app.errors import Failed, Invalid, TooLarge, UserError
+from ortserve.app.protocol.wording import clip
 
 # How long one request may go unanswered, retries included.
 PATIENCE = 300.0

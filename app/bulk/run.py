@@ -8,23 +8,23 @@ from pathlib import Path
 
 import uvloop
 
-from app.bulk import stored
-from app.bulk.backend import Backend
-from app.bulk.columns import Columns
-from app.bulk.flow import Flow, check_names
-from app.bulk.inputs import check_input, open_folder, open_source, reading
-from app.bulk.inputs.window import Source, Window
-from app.bulk.job import Job
-from app.bulk.outputs import format_of
-from app.bulk.outputs.format import ERROR, Chunk
-from app.bulk.pace import Pace
-from app.bulk.progress import STATE, Progress, claim, writing
-from app.bulk.questions import expected_names, question_for
-from app.bulk.questions.rows import RowQuestion
-from app.bulk.report import Report, say
-from app.bulk.stored import Identity, Receipt
-from app.errors import RequestError, UserError
-from app.protocol.wording import listed
+from ortserve.app.bulk import stored
+from ortserve.app.bulk.backend import Backend
+from ortserve.app.bulk.columns import Columns
+from ortserve.app.bulk.flow import Flow, check_names
+from ortserve.app.bulk.inputs import check_input, open_folder, open_source, reading
+from ortserve.app.bulk.inputs.window import Source, Window
+from ortserve.app.bulk.job import Job
+from ortserve.app.bulk.outputs import format_of
+from ortserve.app.bulk.outputs.format import ERROR, Chunk
+from ortserve.app.bulk.pace import Pace
+from ortserve.app.bulk.progress import STATE, Progress, claim, writing
+from ortserve.app.bulk.questions import expected_names, question_for
+from ortserve.app.bulk.questions.rows import RowQuestion
+from ortserve.app.bulk.report import Report, say
+from ortserve.app.bulk.stored import Identity, Receipt
+from ortserve.app.errors import RequestError, UserError
+from ortserve.app.protocol.wording import listed
 
 
 def run(job: Job) -> None:
@@ -93,10 +93,10 @@ class Run:
 
     def _backend(self) -> contextlib.AbstractAsyncContextManager[Backend]:
         if self._job.url:
-            from app.bulk.remote import remote_backend
+            from ortserve.app.bulk.remote import remote_backend
 
             return remote_backend(self._job)
-        from app.bulk.local import local_backend
+        from ortserve.app.bulk.local import local_backend
 
         return local_backend(self._job)
 

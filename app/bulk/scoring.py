@@ -5,9 +5,9 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from app.bulk.backend import ROW_FAULTS
-from app.bulk.inputs.window import Window
-from workers.ipc.tensors import Array
+from ortserve.app.bulk.backend import ROW_FAULTS
+from ortserve.app.bulk.inputs.window import Window
+from ortserve.workers.ipc.tensors import Array
 
 
 class Part(NamedTuple):

@@ -12,7 +12,7 @@ from typing import TypeVar
 import msgspec
 from msgspec import Struct
 
-from app.errors import UserError
+from ortserve.app.errors import UserError
 
 VERSION = 1
 

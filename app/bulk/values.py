@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from app.bulk.inputs.window import Cells, Column, values_of
-from app.bulk.numerals import parse_numeral
-from workers.ipc.tensors import DATATYPES, Array
+from ortserve.app.bulk.inputs.window import Cells, Column, values_of
+from ortserve.app.bulk.numerals import parse_numeral
+from ortserve.workers.ipc.tensors import DATATYPES, Array
 
 # One array with rows along axis 0 or, where rows differ in shape or are at fault, one for each.
 Values: TypeAlias = Array | list[Array | None]

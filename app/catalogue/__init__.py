@@ -12,19 +12,19 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from app.catalogue import buckets, reading, repository
-from app.catalogue.identity import stamp_files
-from app.errors import NotFound, UserError
-from app.models import exports, folder, hub, triton_config
-from app.models.entry import Files, ModelEntry
-from app.models.files import stamp, visible
-from app.models.folder import Precision
-from app.models.manifest import FILENAME, Manifest, read_manifest
-from app.models.stamps import FilesChanged
-from app.models.tokenizer_files import TOKENIZER
-from app.models.triton_config import Config
-from app.tasks import all_tasks
-from app.tasks.shared.configured import ConfiguredTask
+from ortserve.app.catalogue import buckets, reading, repository
+from ortserve.app.catalogue.identity import stamp_files
+from ortserve.app.errors import NotFound, UserError
+from ortserve.app.formats import exports, folder, hub, triton_config
+from ortserve.app.formats.entry import Files, ModelEntry
+from ortserve.app.formats.files import stamp, visible
+from ortserve.app.formats.folder import Precision
+from ortserve.app.formats.manifest import FILENAME, Manifest, read_manifest
+from ortserve.app.formats.stamps import FilesChanged
+from ortserve.app.formats.tokenizer_files import TOKENIZER
+from ortserve.app.formats.triton_config import Config
+from ortserve.app.tasks import all_tasks
+from ortserve.app.tasks.shared.configured import ConfiguredTask
 
 
 @dataclass(frozen=True)

@@ -19,10 +19,10 @@ from pathlib import Path, PurePosixPath
 from typing import Any, TypeAlias
 from urllib.parse import urlsplit
 
-from app.errors import UserError
-from app.settings import MIB, size_text
-from workers import cache
-from workers.ipc.logs import log
+from ortserve.app.errors import UserError
+from ortserve.app.settings import MIB, size_text
+from ortserve.workers import cache
+from ortserve.workers.ipc.logs import log
 
 SCHEMES = ("s3://", "gs://", "az://")
 _TRIES = 3

@@ -9,14 +9,14 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from app.errors import UserError
-from app.models.entry import Files, ModelEntry, Stamps
-from app.models.files import Stamp, stamp
-from app.models.folder import PIPELINE, code_files, matching, watched_files
-from app.models.manifest import FILENAME
-from app.models.outline import weight_files
-from app.models.stamps import changed
-from app.tasks import all_tasks
+from ortserve.app.errors import UserError
+from ortserve.app.formats.entry import Files, ModelEntry, Stamps
+from ortserve.app.formats.files import Stamp, stamp
+from ortserve.app.formats.folder import PIPELINE, code_files, matching, watched_files
+from ortserve.app.formats.manifest import FILENAME
+from ortserve.app.formats.outline import weight_files
+from ortserve.app.formats.stamps import changed
+from ortserve.app.tasks import all_tasks
 
 # What a pipeline's code may read. Not every file: logs, inputs and outputs may lie there too.
 _CODE_AND_SETTINGS = (".py", ".json", ".yaml", ".yml", ".toml", ".txt")

@@ -8,12 +8,12 @@ import json
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
-from app.catalogue.identity import Digests, digests, is_current, overwritten_weights
-from app.errors import UserError
-from app.inference.model import Model
-from app.models.entry import ServedModel
-from app.models.sentence_files import MODULES, POOLED
-from app.tasks import all_tasks
+from ortserve.app.catalogue.identity import Digests, digests, is_current, overwritten_weights
+from ortserve.app.errors import UserError
+from ortserve.app.formats.entry import ServedModel
+from ortserve.app.formats.sentence_files import MODULES, POOLED
+from ortserve.app.inference.model import Model
+from ortserve.app.tasks import all_tasks
 
 _KNOWN: WeakKeyDictionary[Model, dict[str, str]] = WeakKeyDictionary()
 

@@ -5,11 +5,11 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from app.errors import UserError
-from app.models import folder as folders
-from app.models.entry import ModelEntry
-from app.models.files import existing
-from app.models.folder import (
+from ortserve.app.errors import UserError
+from ortserve.app.formats import folder as folders
+from ortserve.app.formats.entry import ModelEntry
+from ortserve.app.formats.files import existing
+from ortserve.app.formats.folder import (
     DECODER,
     Precision,
     decoder_beside,
@@ -17,11 +17,11 @@ from app.models.folder import (
     onnx_files,
     task_folder,
 )
-from app.models.manifest import FILENAME, Manifest, ModelSection, read_manifest
-from app.models.sentence_files import Unfit
-from app.tasks import all_tasks
-from app.tasks.shared.task import FolderTask, Task, TaskPlan
-from app.tasks.tensors import PlainTensors
+from ortserve.app.formats.manifest import FILENAME, Manifest, ModelSection, read_manifest
+from ortserve.app.formats.sentence_files import Unfit
+from ortserve.app.tasks import all_tasks
+from ortserve.app.tasks.shared.task import FolderTask, Task, TaskPlan
+from ortserve.app.tasks.tensors import PlainTensors
 
 
 def folder_task(folder: Path, manifest: Manifest) -> type[FolderTask] | None:

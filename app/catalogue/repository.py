@@ -8,16 +8,16 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from app.catalogue.reading import folder_task, read_model
-from app.errors import UserError
-from app.models import triton_config
-from app.models.entry import ModelEntry
-from app.models.files import inside, visible
-from app.models.folder import Precision
-from app.models.labels import read_labels
-from app.models.manifest import FILENAME, Manifest, read_manifest
-from app.models.triton_config import Config
-from app.models.triton_entry import PYTHON_FILE, configured_entry
+from ortserve.app.catalogue.reading import folder_task, read_model
+from ortserve.app.errors import UserError
+from ortserve.app.formats import triton_config
+from ortserve.app.formats.entry import ModelEntry
+from ortserve.app.formats.files import inside, visible
+from ortserve.app.formats.folder import Precision
+from ortserve.app.formats.labels import read_labels
+from ortserve.app.formats.manifest import FILENAME, Manifest, read_manifest
+from ortserve.app.formats.triton_config import Config
+from ortserve.app.formats.triton_entry import PYTHON_FILE, configured_entry
 
 _VERSION = re.compile(r"0|[1-9][0-9]{0,17}")
 _DEFAULT_FILE = "model.onnx"

@@ -7,13 +7,13 @@ from typing import Annotated
 
 import typer
 
-from app.cli.bench import bench
-from app.cli.doctor import doctor
-from app.cli.examine import inspect, openapi
-from app.cli.export import export
-from app.cli.predict import merge, predict
-from app.cli.serve import serve
-from app.errors import RequestError, UserError
+from ortserve.app.cli.bench import bench
+from ortserve.app.cli.doctor import doctor
+from ortserve.app.cli.examine import inspect, openapi
+from ortserve.app.cli.export import export
+from ortserve.app.cli.predict import merge, predict
+from ortserve.app.cli.serve import serve
+from ortserve.app.errors import RequestError, UserError
 
 cli = typer.Typer(
     help="Serve an ONNX model over HTTP, micro-batched onto GPU-pinned workers.",

@@ -6,8 +6,8 @@ from typing import Annotated
 
 from typer import Argument, BadParameter, Option
 
-from app.cli.options import Device, Precision, PrecisionOption
-from app.settings import Settings
+from ortserve.app.cli.options import Device, Precision, PrecisionOption
+from ortserve.app.settings import Settings
 
 
 def bench(
@@ -37,8 +37,8 @@ def bench(
     precision: PrecisionOption = Precision.fp32,
 ) -> None:
     """Load-test a model or a server, and say where the time went."""
-    from app.bench import run
-    from app.machine.limits import raise_descriptor_limit
+    from ortserve.app.bench import run
+    from ortserve.app.machine.limits import raise_descriptor_limit
 
     if not math.isfinite(seconds + (rate or 0)):
         raise BadParameter("--rate and --seconds must be finite.")

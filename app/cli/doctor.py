@@ -10,12 +10,12 @@ from typing import Literal, NamedTuple
 
 import typer
 
-from app.errors import UserError
+from ortserve.app.errors import UserError
 
 _PROBE = """
 import sys
-from workers import gpu
-from workers.faults import DeviceError
+from ortserve.workers.runners import gpu
+from ortserve.workers.faults import DeviceError
 try:
     gpu.prepare()
 except DeviceError as error:
@@ -44,10 +44,10 @@ def doctor() -> None:
 
 
 def _software() -> Iterator[Check]:
-    from app.machine.packages import conflicts
-    from app.models import exports
-    from workers import cache
-    from workers.gpu import readiness
+    from ortserve.app.formats import exports
+    from ortserve.app.machine.packages import conflicts
+    from ortserve.workers import cache
+    from ortserve.workers.runners.gpu import readiness
 
     system = f"{platform.system()} {platform.machine()}"
     yield Check("ok", "Python", f"{platform.python_version()} on {system}, {sys.executable}")
@@ -70,7 +70,7 @@ def _software() -> Iterator[Check]:
 
 
 def _cores() -> Iterator[Check]:
-    from app.machine.cores import read_cores
+    from ortserve.app.machine.cores import read_cores
 
     cores = read_cores()
     quota = f"a cgroup quota of {cores.quota:g}" if cores.quota else "no cgroup quota"
@@ -94,8 +94,8 @@ def _limits() -> Iterator[Check]:
 
 
 def _gpus() -> Iterator[Check]:
-    from app.machine import gpus
-    from app.machine.placement import plan
+    from ortserve.app.machine import gpus
+    from ortserve.app.machine.placement import plan
 
     try:
         found, placement = gpus.survey(), plan("auto", None, None)

@@ -4,19 +4,19 @@ import json
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from app.cli.options import Device, Models, OneModel, Precision, PrecisionOption
-from app.settings import Settings
-from workers.ipc.logs import LogStyle, configure_logging
+from ortserve.app.cli.options import Device, Models, OneModel, Precision, PrecisionOption
+from ortserve.app.settings import Settings
+from ortserve.workers.ipc.logs import LogStyle, configure_logging
 
 if TYPE_CHECKING:
-    from app.inference.model import Model
+    from ortserve.app.inference.model import Model
 
 
 def inspect(
     model: OneModel, device: Device = "auto", precision: PrecisionOption = Precision.fp32
 ) -> None:
     """Print a model's signature, findings, node placement and costs."""
-    from app.cli.report import show
+    from ortserve.app.cli.report import show
 
     for each in _load([model], device, precision):
         show(each.served)
@@ -24,7 +24,7 @@ def inspect(
 
 def openapi(models: Models, device: Device = "auto") -> None:
     """Print the OpenAPI document of these models, without serving them."""
-    from app.http.openapi import document
+    from ortserve.app.ingress.http.openapi import document
 
     public = [each for each in _load(models, device, Precision.fp32) if not each.entry.owner]
     print(json.dumps(document(public, secured=False), indent=2))
@@ -33,7 +33,7 @@ def openapi(models: Models, device: Device = "auto") -> None:
 def _load(models: Sequence[str], device: str, precision: Precision) -> "list[Model]":
     import uvloop
 
-    from app.supervision.local import local_inference
+    from ortserve.app.supervision.local import local_inference
 
     settings = Settings(
         device=device, workers=1, precision=precision.literal(), logs=LogStyle("error")

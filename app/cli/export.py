@@ -18,7 +18,7 @@ def export(
     ] = None,
 ) -> None:
     """Turn a transformers or sentence-transformers model into a folder that serves."""
-    from app.export import export_model
+    from ortserve.app.export import export_model
 
     export_model(source, folder, task, lambda line: typer.echo(line, err=True))
     typer.echo(f"Done. To serve it: ortserve serve {folder}", err=True)

@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from app.bulk.job import Job, Shard
-from app.cli.options import Device, Precision, PrecisionOption
+from ortserve.app.bulk.job import Job, Shard
+from ortserve.app.cli.options import Device, Precision, PrecisionOption
 
 
 class OnError(StrEnum):
@@ -83,9 +83,9 @@ def predict(
     ] = "utf-8",
 ) -> None:
     """Run a model over every row of a file, in order. Run it again to resume after a kill."""
-    from app.bulk.inputs import holds_images
-    from app.bulk.inputs.images import PATH
-    from app.bulk.run import run
+    from ortserve.app.bulk.inputs import holds_images
+    from ortserve.app.bulk.inputs.images import PATH
+    from ortserve.app.bulk.run import run
 
     job = Job(
         model=model,
@@ -122,6 +122,6 @@ def merge(
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a finished output.")] = False,
 ) -> None:
     """Join the outputs of `predict --shard` into one file, in order."""
-    from app.bulk.merge import merge_shards
+    from ortserve.app.bulk.merge import merge_shards
 
     typer.echo(merge_shards(shards or [], output, overwrite=overwrite), err=True)

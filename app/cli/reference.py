@@ -5,7 +5,7 @@ from typing import Any
 
 import typer
 
-from app.cli import cli
+from ortserve.app.cli import cli
 
 _OPENING = """# Commands
 

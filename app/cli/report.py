@@ -6,8 +6,8 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from app.models.entry import Port, ServedModel
-from workers.ipc.traits import ModelTraits, TensorSpec, Timing
+from ortserve.app.formats.entry import Port, ServedModel
+from ortserve.workers.ipc.traits import ModelTraits, TensorSpec, Timing
 
 _MOST_CLASSES = 8
 

@@ -6,10 +6,10 @@ from typing import Annotated, Any
 
 from typer import BadParameter, Option
 
-from app.cli.options import Models, Precision
-from app.errors import UserError
-from app.settings import MIB, Settings, Tls, size_text
-from workers.ipc.logs import LogStyle
+from ortserve.app.cli.options import Models, Precision
+from ortserve.app.errors import UserError
+from ortserve.app.settings import MIB, Settings, Tls, size_text
+from ortserve.workers.ipc.logs import LogStyle
 
 _DEFAULT = Settings()
 
@@ -159,7 +159,7 @@ def serve(
     log_format: Annotated[LogFormat, _flag("log-format", "One line an event.")] = LogFormat.text,
 ) -> None:
     """Serve models over HTTP, and over gRPC if asked."""
-    from app.supervision import server
+    from ortserve.app.supervision import server
 
     if memory is not None and memory < MIB:
         raise UserError(f"--memory must be at least 1MiB, not {size_text(memory)}.")

@@ -11,14 +11,14 @@ import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from app.errors import UserError
-from app.models import exports
+from ortserve.app.errors import UserError
+from ortserve.app.formats import exports
 
 Progress = Callable[[str], None]
 
 
 def export_model(source: str, folder: Path, task: str | None, say: Progress) -> None:
-    from app.export.source import Source
+    from ortserve.app.export.source import Source
 
     if not exports.is_installed():
         raise UserError(f"this needs the extra `export` ({exports.how_to_install()})")
@@ -29,8 +29,8 @@ def export_model(source: str, folder: Path, task: str | None, say: Progress) -> 
         found.fetch_weights(say)
         say(f"Loading {source} for the task {task}")
         with _quietly():
-            from app.export.graphs import write_checked
-            from app.export.loading import load_original
+            from ortserve.app.export.graphs import write_checked
+            from ortserve.app.export.loading import load_original
 
             write_checked(load_original(found, task), draft, say)
 

@@ -1,4 +1,4 @@
-"""The export that `serve hf://...` starts: see app/models/exports.py."""
+"""The export that `serve hf://...` starts: see app/formats/exports.py."""
 
 import os
 import sys
@@ -6,8 +6,8 @@ import threading
 from functools import partial
 from pathlib import Path
 
-from app.errors import UserError
-from app.export import export_model
+from ortserve.app.errors import UserError
+from ortserve.app.export import export_model
 
 
 def _end_with_parent() -> None:

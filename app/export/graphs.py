@@ -11,16 +11,16 @@ import onnx
 import torch
 import yaml
 
-from app.catalogue.reading import read_folder
-from app.errors import UserError
-from app.export.originals import Differs, Graph, Original, answers, summary
-from app.machine.cores import read_cores
-from app.models.entry import ModelEntry
-from app.models.manifest import FILENAME
-from workers.ipc.tensors import Tensors
-from workers.runner import Device
-from workers.sessions import open_session
-from workers.study.model_file import served_path
+from ortserve.app.catalogue.reading import read_folder
+from ortserve.app.errors import UserError
+from ortserve.app.export.originals import Differs, Graph, Original, answers, summary
+from ortserve.app.formats.entry import ModelEntry
+from ortserve.app.formats.manifest import FILENAME
+from ortserve.app.machine.cores import read_cores
+from ortserve.workers.ipc.tensors import Tensors
+from ortserve.workers.runner import Device
+from ortserve.workers.sessions import open_session
+from ortserve.workers.study.model_file import served_path
 
 _OPSET = 18
 # Of an output's largest value, or of 1 where that is smaller.

@@ -11,13 +11,13 @@ import transformers
 from PIL import Image
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
-from app.export.originals import HEADS, SAFELY, Differs, Graph, answers, load_network
-from app.export.source import Source
-from app.images.decoding import prepare_image
-from app.images.settings import PIXEL_VALUES, ImageSettings
-from app.models.entry import ModelEntry
-from workers.ipc.load_spec import PIXELS
-from workers.ipc.tensors import Tensors
+from ortserve.app.export.originals import HEADS, SAFELY, Differs, Graph, answers, load_network
+from ortserve.app.export.source import Source
+from ortserve.app.formats.entry import ModelEntry
+from ortserve.app.images.decoding import prepare_image
+from ortserve.app.images.settings import PIXEL_VALUES, ImageSettings
+from ortserve.workers.ipc.load_spec import PIXELS
+from ortserve.workers.ipc.tensors import Tensors
 
 
 class _Unpadded(Graph):

@@ -11,15 +11,15 @@ import numpy as np
 import torch
 import transformers
 
-from app.export.originals import SAFELY, Differs, Graph, answers, load_network
-from app.export.source import Source
-from app.export.texts import with_padding
-from app.models.entry import ModelEntry
-from app.tasks.shared.tokenizer import open_tokenizer
-from workers.faults import LoadError
-from workers.generation.text import open_generator
-from workers.ipc.tensors import Tensors
-from workers.runner import Device
+from ortserve.app.export.originals import SAFELY, Differs, Graph, answers, load_network
+from ortserve.app.export.source import Source
+from ortserve.app.export.texts import with_padding
+from ortserve.app.formats.entry import ModelEntry
+from ortserve.app.tasks.shared.tokenizer import open_tokenizer
+from ortserve.workers.faults import LoadError
+from ortserve.workers.ipc.tensors import Tensors
+from ortserve.workers.runner import Device
+from ortserve.workers.runners.generation.text import open_generator
 
 _TEXTS = ["Zoë flew to São Paulo.", "It's 3.14 in  北京,\nand the quick brown fox runs on and on."]
 _TOKENS, _SOURCE = {0: "batch", 1: "sequence"}, {0: "batch", 1: "source"}

@@ -1,11 +1,11 @@
 """Chooses the kind of original for a task."""
 
-from app.errors import UserError
-from app.export.images import ImageOriginal
-from app.export.language_models import LanguageOriginal
-from app.export.originals import Original, summary
-from app.export.source import Source
-from app.export.texts import EmbeddingOriginal, TextOriginal
+from ortserve.app.errors import UserError
+from ortserve.app.export.images import ImageOriginal
+from ortserve.app.export.language_models import LanguageOriginal
+from ortserve.app.export.originals import Original, summary
+from ortserve.app.export.source import Source
+from ortserve.app.export.texts import EmbeddingOriginal, TextOriginal
 
 
 def load_original(source: Source, task: str) -> Original:

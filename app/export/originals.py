@@ -6,11 +6,11 @@ from typing import Any, Protocol
 import torch
 import transformers
 
-from app.errors import UserError
-from app.export import backbones
-from app.export.source import Source
-from app.models.entry import ModelEntry
-from workers.ipc.tensors import Tensors
+from ortserve.app.errors import UserError
+from ortserve.app.export import backbones
+from ortserve.app.export.source import Source
+from ortserve.app.formats.entry import ModelEntry
+from ortserve.workers.ipc.tensors import Tensors
 
 # No code comes from a repository: neither the model's own, nor an attention kernel that it names.
 SAFELY = {"trust_remote_code": False, "local_files_only": True}

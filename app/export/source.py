@@ -5,12 +5,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from app.errors import UserError
-from app.models import exports, hub
-from app.models.files import inside, read_json
-from app.models.sentence_files import MODULES, Settings
-from app.tasks.generation import ARCHITECTURES
-from app.tasks.shared.text_plan import architecture
+from ortserve.app.errors import UserError
+from ortserve.app.formats import exports, hub
+from ortserve.app.formats.files import inside, read_json
+from ortserve.app.formats.sentence_files import MODULES, Settings
+from ortserve.app.tasks.generation import ARCHITECTURES
+from ortserve.app.tasks.shared.text_plan import architecture
 
 # By the end of the name of the model's class.
 _TASKS = {

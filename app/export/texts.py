@@ -9,15 +9,23 @@ import numpy as np
 import torch
 import transformers
 
-from app.errors import UserError
-from app.export.originals import HEADS, LOADING, SAFELY, Differs, Graph, answers, load_network
-from app.export.source import Source
-from app.models.entry import ModelEntry
-from app.models.folder import matching
-from app.models.sentence_files import MODEL_CONFIG, MODULES, POOLED, SentenceFiles, Unfit
-from app.tasks.shared.tokenizer import open_tokenizer
-from app.text.tokenizer import Text
-from workers.ipc.tensors import Tensors
+from ortserve.app.errors import UserError
+from ortserve.app.export.originals import (
+    HEADS,
+    LOADING,
+    SAFELY,
+    Differs,
+    Graph,
+    answers,
+    load_network,
+)
+from ortserve.app.export.source import Source
+from ortserve.app.formats.entry import ModelEntry
+from ortserve.app.formats.folder import matching
+from ortserve.app.formats.sentence_files import MODEL_CONFIG, MODULES, POOLED, SentenceFiles, Unfit
+from ortserve.app.tasks.shared.tokenizer import open_tokenizer
+from ortserve.app.text.tokenizer import Text
+from ortserve.workers.ipc.tensors import Tensors
 
 _SHORT = "Zoë flew to São Paulo."
 _MIXED = ["Hi", "It's 3.14 in  北京,\nand Привет 😀 from İstanbul!", _SHORT]

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from app.errors import Invalid, TooLarge
-from app.images.settings import ImageSettings
-from workers.ipc.tensors import Array
+from ortserve.app.errors import Invalid, TooLarge
+from ortserve.app.images.settings import ImageSettings
+from ortserve.workers.ipc.tensors import Array
 
 # Room for a camera's 61 megapixels. Decoded, a pixel takes four bytes.
 MAX_PIXELS = 64_000_000

@@ -8,8 +8,8 @@ from typing import Any, Self
 
 import msgspec
 
-from app.models.entry import ModelEntry
-from app.models.sentence_files import Settings, Unfit
+from ortserve.app.formats.entry import ModelEntry
+from ortserve.app.formats.sentence_files import Settings, Unfit
 
 FILENAME = "preprocessor_config.json"
 PIXEL_VALUES = "pixel_values"

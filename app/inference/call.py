@@ -9,7 +9,7 @@ from itertools import islice
 from time import monotonic
 from typing import TypeAlias, TypeVar
 
-from app.errors import (
+from ortserve.app.errors import (
     Expired,
     Failed,
     Invalid,
@@ -19,18 +19,18 @@ from app.errors import (
     TooLarge,
     Unavailable,
 )
-from app.inference.client import Inference
-from app.inference.groups import trimmed
-from app.inference.lifetime import Lifetime
-from app.inference.model import Model
-from app.inference.sequences import Generation, slot_size
-from app.inference.slots import Full, Slot
-from app.inference.staging import StagedInputs
-from app.inference.submissions import UNGROUPED, Submission, SubmissionInParts
-from app.settings import MIB
-from workers.ipc.messages import Generate, Rejection
-from workers.ipc.sequence import Sampling
-from workers.ipc.tensors import Tensors
+from ortserve.app.inference.client import Inference
+from ortserve.app.inference.groups import trimmed
+from ortserve.app.inference.lifetime import Lifetime
+from ortserve.app.inference.model import Model
+from ortserve.app.inference.sequences import Generation, slot_size
+from ortserve.app.inference.slots import Full, Slot
+from ortserve.app.inference.staging import StagedInputs
+from ortserve.app.inference.submissions import UNGROUPED, Submission, SubmissionInParts
+from ortserve.app.settings import MIB
+from ortserve.workers.ipc.messages import Generate, Rejection
+from ortserve.workers.ipc.sequence import Sampling
+from ortserve.workers.ipc.tensors import Tensors
 
 # Larger copies would hold up other requests, so they leave the event loop.
 THREAD_BYTES = 4 * MIB

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-from app.errors import Invalid
-from workers.ipc.tensors import DATATYPES, DTYPES, Array, Tensors
-from workers.ipc.traits import ModelTraits, TensorSpec
+from ortserve.app.errors import Invalid
+from ortserve.workers.ipc.tensors import DATATYPES, DTYPES, Array, Tensors
+from ortserve.workers.ipc.traits import ModelTraits, TensorSpec
 
 
 def _listed(names: Iterable[str]) -> str:

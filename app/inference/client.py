@@ -10,19 +10,19 @@ from typing import Any
 
 import msgspec
 
-from app.errors import Failed, Invalid, NotFound, NotLoaded, Unavailable, UserError
-from app.inference.directory import Directory
-from app.inference.groups import Groups
-from app.inference.jobs import Jobs
-from app.inference.model import Model
-from app.inference.sequences import Generations
-from app.inference.slots import Slots
-from app.inference.tally import Accounts, OpenCall
-from app.models.entry import Listing, ServedModel
-from workers.ipc import messages
-from workers.ipc.arena import Arena
-from workers.ipc.heap import return_freed_memory
-from workers.ipc.pipe import Pipe
+from ortserve.app.errors import Failed, Invalid, NotFound, NotLoaded, Unavailable, UserError
+from ortserve.app.formats.entry import Listing, ServedModel
+from ortserve.app.inference.directory import Directory
+from ortserve.app.inference.groups import Groups
+from ortserve.app.inference.jobs import Jobs
+from ortserve.app.inference.model import Model
+from ortserve.app.inference.sequences import Generations
+from ortserve.app.inference.slots import Slots
+from ortserve.app.inference.tally import Accounts, OpenCall
+from ortserve.workers.ipc import messages
+from ortserve.workers.ipc.arena import Arena
+from ortserve.workers.ipc.heap import return_freed_memory
+from ortserve.workers.ipc.pipe import Pipe
 
 TALLY_SECONDS = 0.25
 

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from itertools import accumulate
 from typing import Any
 
-from app.errors import LoadFailure, NotFound, NotLoaded, Unavailable, UserError
-from app.inference.model import Model
-from app.models.entry import Listing, ServedModel
-from workers.ipc.logs import log
+from ortserve.app.errors import LoadFailure, NotFound, NotLoaded, Unavailable, UserError
+from ortserve.app.formats.entry import Listing, ServedModel
+from ortserve.app.inference.model import Model
+from ortserve.workers.ipc.logs import log
 
 # Steps of this size around a circle give every share closely over any stretch of requests, and
 # fall into step with no client's rhythm.

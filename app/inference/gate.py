@@ -4,8 +4,8 @@ import asyncio
 import hmac
 from collections.abc import Callable
 
-from app.errors import Unavailable
-from app.settings import Settings
+from ortserve.app.errors import Unavailable
+from ortserve.app.settings import Settings
 
 # Requests are still taken for this long after readiness has failed, so that a load balancer can
 # notice before any is turned away.

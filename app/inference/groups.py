@@ -16,17 +16,17 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
-from app.errors import RequestError
-from app.inference.jobs import Jobs
-from app.inference.model import Model
-from app.inference.plans import Plan
-from app.inference.slots import Slots
-from app.inference.staging import StagedInputs
-from app.inference.submissions import UNGROUPED, Submission
-from app.settings import MIB
-from workers.ipc.logs import log
-from workers.ipc.pipe import Pipe
-from workers.ipc.tensors import Array, Tensors
+from ortserve.app.errors import RequestError
+from ortserve.app.inference.jobs import Jobs
+from ortserve.app.inference.model import Model
+from ortserve.app.inference.plans import Plan
+from ortserve.app.inference.slots import Slots
+from ortserve.app.inference.staging import StagedInputs
+from ortserve.app.inference.submissions import UNGROUPED, Submission
+from ortserve.app.settings import MIB
+from ortserve.workers.ipc.logs import log
+from ortserve.workers.ipc.pipe import Pipe
+from ortserve.workers.ipc.tensors import Array, Tensors
 
 # Any member's outputs hold the whole slot, as a slow reader's may for long.
 MOST_BYTES = 2 * MIB

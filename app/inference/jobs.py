@@ -15,15 +15,23 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from app.inference.model import Model
-from app.inference.slots import Slots
-from app.inference.staging import StagedInputs
-from app.inference.submissions import UNGROUPED, Submission
-from app.settings import size_text
-from workers.ipc.arena import read_tensor
-from workers.ipc.messages import Answers, Cancel, Descriptor, JobSummary, Rejection, Result, Submit
-from workers.ipc.pipe import Pipe
-from workers.ipc.tensors import Array, Tensors
+from ortserve.app.inference.model import Model
+from ortserve.app.inference.slots import Slots
+from ortserve.app.inference.staging import StagedInputs
+from ortserve.app.inference.submissions import UNGROUPED, Submission
+from ortserve.app.settings import size_text
+from ortserve.workers.ipc.arena import read_tensor
+from ortserve.workers.ipc.messages import (
+    Answers,
+    Cancel,
+    Descriptor,
+    JobSummary,
+    Rejection,
+    Result,
+    Submit,
+)
+from ortserve.workers.ipc.pipe import Pipe
+from ortserve.workers.ipc.tensors import Array, Tensors
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode_result = msgspec.msgpack.Decoder(Result).decode

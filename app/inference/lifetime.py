@@ -13,10 +13,10 @@ from typing import Any, Self, TypeAlias, TypeVar
 
 from msgspec import Struct
 
-from app.errors import Expired, RequestError
-from app.inference.client import Inference
-from app.inference.model import Model
-from app.inference.submissions import Submission
+from ortserve.app.errors import Expired, RequestError
+from ortserve.app.inference.client import Inference
+from ortserve.app.inference.model import Model
+from ortserve.app.inference.submissions import Submission
 
 # A deadline gets a timer only once it is this near, so that most requests never pay for one.
 TIMER_HORIZON = 2.0

@@ -3,9 +3,9 @@
 from collections.abc import Hashable
 from typing import Any, TypeVar
 
-from app.inference.plans import Plan, make_plan
-from app.models.entry import ServedModel
-from workers.ipc.tensors import Tensors
+from ortserve.app.formats.entry import ServedModel
+from ortserve.app.inference.plans import Plan, make_plan
+from ortserve.workers.ipc.tensors import Tensors
 
 T = TypeVar("T")
 

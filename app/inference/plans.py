@@ -4,13 +4,13 @@ import math
 from dataclasses import dataclass
 from hashlib import blake2b
 
-from app.inference import checks
-from app.models.entry import ServedModel
-from app.scheduling.costs import length_class
-from workers.ipc.arena import aligned
-from workers.ipc.placing import numbers_in_a_row
-from workers.ipc.tensors import DATATYPES, Shape, Tensors, pack_strings
-from workers.ipc.traits import ModelTraits
+from ortserve.app.formats.entry import ServedModel
+from ortserve.app.inference import checks
+from ortserve.app.scheduling.costs import length_class
+from ortserve.workers.ipc.arena import aligned
+from ortserve.workers.ipc.placing import numbers_in_a_row
+from ortserve.workers.ipc.tensors import DATATYPES, Shape, Tensors, pack_strings
+from ortserve.workers.ipc.traits import ModelTraits
 
 # A part shorter than this costs more in messages than another worker gains.
 SHORTEST_PART_SECONDS = 0.002

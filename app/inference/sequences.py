@@ -8,9 +8,9 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from app.inference.slots import Slot
-from workers.ipc.arena import aligned
-from workers.ipc.messages import (
+from ortserve.app.inference.slots import Slot
+from ortserve.workers.ipc.arena import aligned
+from ortserve.workers.ipc.messages import (
     Generate,
     Placed,
     Progress,
@@ -18,9 +18,9 @@ from workers.ipc.messages import (
     Release,
     SequenceDescriptor,
 )
-from workers.ipc.pipe import Pipe
-from workers.ipc.sequence import Sampling, SequenceTensors
-from workers.ipc.tensors import DATATYPES, Tensors
+from ortserve.workers.ipc.pipe import Pipe
+from ortserve.workers.ipc.sequence import Sampling, SequenceTensors
+from ortserve.workers.ipc.tensors import DATATYPES, Tensors
 
 # A sequence whose reader is this many tokens behind gives its row up, until they are read.
 MOST_UNREAD = 256

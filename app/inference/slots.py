@@ -12,10 +12,10 @@ from time import monotonic
 
 import numpy as np
 
-from app.errors import Refused, TooLarge
-from app.settings import MIB, size_text
-from workers.ipc.arena import ALIGNMENT, Arena, aligned
-from workers.ipc.tensors import Array
+from ortserve.app.errors import Refused, TooLarge
+from ortserve.app.settings import MIB, size_text
+from ortserve.workers.ipc.arena import ALIGNMENT, Arena, aligned
+from ortserve.workers.ipc.tensors import Array
 
 _BYTE = np.dtype(np.uint8)
 

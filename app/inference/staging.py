@@ -7,13 +7,13 @@ Inputs that already lie in the arena stay where they are.
 
 import numpy as np
 
-from app.errors import Invalid
-from app.inference.model import Model
-from app.inference.plans import Plan, RowRange, key_for
-from app.inference.slots import Slot, Slots
-from workers.ipc.arena import aligned
-from workers.ipc.messages import Placed
-from workers.ipc.tensors import Array, Tensors, pack_strings
+from ortserve.app.errors import Invalid
+from ortserve.app.inference.model import Model
+from ortserve.app.inference.plans import Plan, RowRange, key_for
+from ortserve.app.inference.slots import Slot, Slots
+from ortserve.workers.ipc.arena import aligned
+from ortserve.workers.ipc.messages import Placed
+from ortserve.workers.ipc.tensors import Array, Tensors, pack_strings
 
 # Below this size a copy is quicker than finding out whether it is needed.
 IN_PLACE_BYTES = 32 * 1024

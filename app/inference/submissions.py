@@ -5,8 +5,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from workers.ipc.messages import Answers, Rejection
-from workers.ipc.tensors import Tensors
+from ortserve.workers.ipc.messages import Answers, Rejection
+from ortserve.workers.ipc.tensors import Tensors
 
 # For a request whose group has met a fault that may be another's: it is to run again, alone.
 UNGROUPED = Rejection([], "failed")

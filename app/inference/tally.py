@@ -6,11 +6,11 @@ from typing import Protocol
 
 import numpy as np
 
-from app.errors import Expired, Failed, LoadFailure, Refused, RequestError
-from app.inference.model import Model
-from app.metrics.histogram import SECONDS, fine_steps
-from workers.ipc.messages import Ended, Errors
-from workers.ipc.tensors import Array
+from ortserve.app.errors import Expired, Failed, LoadFailure, Refused, RequestError
+from ortserve.app.inference.model import Model
+from ortserve.app.metrics.histogram import SECONDS, fine_steps
+from ortserve.workers.ipc.messages import Ended, Errors
+from ortserve.workers.ipc.tensors import Array
 
 
 class OpenCall(Protocol):

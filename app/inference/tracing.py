@@ -10,9 +10,9 @@ from collections.abc import Iterator, Mapping
 from importlib.metadata import version
 from time import monotonic, time_ns
 
-from app.errors import Failed, RequestError
-from app.inference.call import Call
-from workers.ipc.logs import log
+from ortserve.app.errors import Failed, RequestError
+from ortserve.app.inference.call import Call
+from ortserve.workers.ipc.logs import log
 
 # A collector that is away must not hold up a shutdown for longer.
 FLUSH_SECONDS = 3.0

@@ -9,7 +9,7 @@ from typing import Any
 
 import pynvml
 
-from app.errors import UserError
+from ortserve.app.errors import UserError
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 _MASK_WORDS = 64

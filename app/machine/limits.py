@@ -2,9 +2,9 @@
 
 import resource
 
-from app.errors import UserError
-from app.settings import GIB, MIB, Settings, size_text
-from workers.ipc.logs import log
+from ortserve.app.errors import UserError
+from ortserve.app.settings import GIB, MIB, Settings, size_text
+from ortserve.workers.ipc.logs import log
 
 # More than enough, and below what macOS refuses.
 _DESCRIPTORS = 65536

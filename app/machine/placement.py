@@ -8,9 +8,9 @@ import random
 import re
 from dataclasses import dataclass
 
-from app.errors import UserError
-from app.machine.cores import Cores, read_cores
-from app.machine.gpus import Gpu, survey
+from ortserve.app.errors import UserError
+from ortserve.app.machine.cores import Cores, read_cores
+from ortserve.app.machine.gpus import Gpu, survey
 
 # NumPy's BLAS would otherwise start a thread for every core, which no worker has work for.
 _ENVIRONMENT = {"ORT_DISABLE_TELEMETRY": "1", "OPENBLAS_NUM_THREADS": "1"}

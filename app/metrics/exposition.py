@@ -14,11 +14,11 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from app.machine import gpus
-from app.metrics import fleet, triton
-from app.metrics.families import add_histogram
-from app.metrics.histogram import Histogram
-from app.metrics.ledger import OUTCOMES, RESTART_REASONS, STAGES, ModelLedger, Moment
+from ortserve.app.machine import gpus
+from ortserve.app.metrics import fleet, triton
+from ortserve.app.metrics.families import add_histogram
+from ortserve.app.metrics.histogram import Histogram
+from ortserve.app.metrics.ledger import OUTCOMES, RESTART_REASONS, STAGES, ModelLedger, Moment
 
 
 class Scrape(Collector):

@@ -5,7 +5,7 @@ from itertools import accumulate
 from prometheus_client.core import HistogramMetricFamily
 from prometheus_client.utils import floatToGoString
 
-from app.metrics.histogram import Histogram
+from ortserve.app.metrics.histogram import Histogram
 
 
 def add_histogram(family: HistogramMetricFamily, labels: list[str], parts: list[Histogram]) -> None:

@@ -10,8 +10,8 @@ from prometheus_client.core import (
     Metric,
 )
 
-from app.metrics.families import add_histogram
-from app.metrics.ledger import OUTCOMES, Moment
+from ortserve.app.metrics.families import add_histogram
+from ortserve.app.metrics.ledger import OUTCOMES, Moment
 
 
 def families(moment: Moment) -> list[Metric]:

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from time import process_time, time
 from typing import Literal, TypeAlias, cast
 
-from app.metrics.histogram import PADDING, PREDICTION, ROWS, SECONDS, Histogram
-from app.models.entry import ModelEntry, ServedModel
-from app.scheduling.core import Batch
-from app.settings import Settings
-from workers.ipc.messages import Tally
+from ortserve.app.formats.entry import ModelEntry, ServedModel
+from ortserve.app.metrics.histogram import PADDING, PREDICTION, ROWS, SECONDS, Histogram
+from ortserve.app.scheduling.core import Batch
+from ortserve.app.settings import Settings
+from ortserve.workers.ipc.messages import Tally
 
 OUTCOMES = ("ok", "invalid", "refused", "expired", "cancelled", "failed")
 STAGES = ("decode", "queue", "run", "encode")

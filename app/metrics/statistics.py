@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from app.metrics.ledger import ModelLedger, Moment
+from ortserve.app.metrics.ledger import ModelLedger, Moment
 
 
 def describe(moment: Moment, name: str, version: str) -> dict[str, Any]:

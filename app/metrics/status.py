@@ -7,11 +7,11 @@ from functools import lru_cache
 from time import time
 from typing import Any
 
-from app.machine import gpus
-from app.metrics.bottleneck import RecentErrors, Signs, diagnose
-from app.metrics.histogram import fine_quantile
-from app.metrics.ledger import OUTCOMES, STAGES, Activity, ModelRow, Moment, Queue, Totals
-from workers.ipc.traits import Finding
+from ortserve.app.machine import gpus
+from ortserve.app.metrics.bottleneck import RecentErrors, Signs, diagnose
+from ortserve.app.metrics.histogram import fine_quantile
+from ortserve.app.metrics.ledger import OUTCOMES, STAGES, Activity, ModelRow, Moment, Queue, Totals
+from ortserve.workers.ipc.traits import Finding
 
 # The workers' own account of the device counts if it covers this much of their busy time.
 _LEAST_TIMED = 0.8

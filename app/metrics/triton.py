@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 import psutil
 from prometheus_client.core import GaugeMetricFamily, Metric, UnknownMetricFamily
 
-from app.machine.gpus import GpuUsage
-from app.metrics.ledger import ModelLedger, Moment
+from ortserve.app.machine.gpus import GpuUsage
+from ortserve.app.metrics.ledger import ModelLedger, Moment
 
 _LABELS = ["model", "version"]
 _REASONS = {

@@ -5,12 +5,12 @@ import math
 
 import numpy as np
 
-from app.errors import Invalid
-from app.inference.call import Call
-from app.models.entry import Port, Signature
-from app.protocol.footprint import hold_strings
-from app.protocol.wording import listed, quoted, shown
-from workers.ipc.tensors import DTYPES, Array, Tensors, unpack_strings
+from ortserve.app.errors import Invalid
+from ortserve.app.formats.entry import Port, Signature
+from ortserve.app.inference.call import Call
+from ortserve.app.protocol.footprint import hold_strings
+from ortserve.app.protocol.wording import listed, quoted, shown
+from ortserve.workers.ipc.tensors import DTYPES, Array, Tensors, unpack_strings
 
 
 async def read_strings(call: Call, packed: memoryview, port: Port, count: int) -> Array:

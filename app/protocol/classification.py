@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from app.models.entry import Port
-from workers.ipc.tensors import Array
+from ortserve.app.formats.entry import Port
+from ortserve.workers.ipc.tensors import Array
 
 
 def classify(scores: Array, port: Port, top: int, batched: bool) -> Array:

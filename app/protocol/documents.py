@@ -13,8 +13,8 @@ from typing import TypeAlias, TypeVar
 import msgspec
 from msgspec.json import Decoder
 
-from app.errors import Invalid, TooLarge
-from app.protocol.wording import clip, near
+from ortserve.app.errors import Invalid, TooLarge
+from ortserve.app.protocol.wording import clip, near
 
 T = TypeVar("T")
 Text: TypeAlias = bytes | memoryview | msgspec.Raw

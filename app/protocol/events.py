@@ -1,6 +1,6 @@
 """Server-sent events, each of which holds JSON."""
 
-from app.protocol.exchange import Reply, Request
+from ortserve.app.protocol.exchange import Reply, Request
 
 EVENT_STREAM = b"text/event-stream; charset=utf-8"
 

@@ -5,7 +5,7 @@ from typing import Any, Protocol, TypeAlias
 
 from msgspec import Struct
 
-from app.inference.call import Call
+from ortserve.app.inference.call import Call
 
 JSON = b"application/json"
 BINARY = b"application/octet-stream"

@@ -9,11 +9,11 @@ import re
 
 import numpy as np
 
-from app.inference.call import Call
-from app.models.entry import Signature
-from app.protocol.documents import Text
-from app.protocol.writing import write_values
-from workers.ipc.tensors import DTYPES, Tensors
+from ortserve.app.formats.entry import Signature
+from ortserve.app.inference.call import Call
+from ortserve.app.protocol.documents import Text
+from ortserve.app.protocol.writing import write_values
+from ortserve.workers.ipc.tensors import DTYPES, Tensors
 
 # Less than this is not worth the counting, as with bodies that stay out of the arena.
 COUNTED_BYTES = 32 * 1024

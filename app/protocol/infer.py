@@ -7,26 +7,32 @@ from typing import Any, TypeAlias
 import numpy as np
 import orjson
 
-from app.errors import Invalid
-from app.inference.call import Call, Parameters
-from app.inference.model import Model
-from app.models.entry import Port, Signature
-from app.protocol.binary import read_numbers, read_raw, read_strings
-from app.protocol.classification import classify
-from app.protocol.documents import Lifted, Misshapen, read_document, resolve
-from app.protocol.envelope import ALL_PARAMETERS, ENVELOPE, Input, Output
-from app.protocol.exchange import BINARY, Reply, Request
-from app.protocol.footprint import COUNTED_BYTES, hold_json_of, hold_tensors
-from app.protocol.ports import check_complete, count_values, from_graph, to_graph, unknown_input
-from app.protocol.reading import MISFITS, SHORT_BYTES, Packer, packer, read_long_values
-from app.protocol.wording import clip, listed, quoted, shown
-from app.protocol.writing import (
+from ortserve.app.errors import Invalid
+from ortserve.app.formats.entry import Port, Signature
+from ortserve.app.inference.call import Call, Parameters
+from ortserve.app.inference.model import Model
+from ortserve.app.protocol.binary import read_numbers, read_raw, read_strings
+from ortserve.app.protocol.classification import classify
+from ortserve.app.protocol.documents import Lifted, Misshapen, read_document, resolve
+from ortserve.app.protocol.envelope import ALL_PARAMETERS, ENVELOPE, Input, Output
+from ortserve.app.protocol.exchange import BINARY, Reply, Request
+from ortserve.app.protocol.footprint import COUNTED_BYTES, hold_json_of, hold_tensors
+from ortserve.app.protocol.ports import (
+    check_complete,
+    count_values,
+    from_graph,
+    to_graph,
+    unknown_input,
+)
+from ortserve.app.protocol.reading import MISFITS, SHORT_BYTES, Packer, packer, read_long_values
+from ortserve.app.protocol.wording import clip, listed, quoted, shown
+from ortserve.app.protocol.writing import (
     SLICE_VALUES,
     write_binary,
     write_long_values,
     write_values,
 )
-from workers.ipc.tensors import DATATYPES, Array, Shape, Tensors
+from ortserve.workers.ipc.tensors import DATATYPES, Array, Shape, Tensors
 
 _HEADER_LENGTH = b"inference-header-content-length"
 _NO_BYTES = memoryview(b"")

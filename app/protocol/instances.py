@@ -13,13 +13,13 @@ import msgspec
 import numpy as np
 from msgspec import Raw
 
-from app.errors import Invalid, TooLarge
-from app.models.entry import Port, Signature
-from app.protocol.documents import Lifted, Text, read_document, resolve
-from app.protocol.nesting import has_more_entries, read_nested
-from app.protocol.ports import MAX_RANK, check_complete, fits, to_graph, unknown_input
-from app.protocol.wording import listed, quoted, shown
-from workers.ipc.tensors import Array, Shape, Tensors
+from ortserve.app.errors import Invalid, TooLarge
+from ortserve.app.formats.entry import Port, Signature
+from ortserve.app.protocol.documents import Lifted, Text, read_document, resolve
+from ortserve.app.protocol.nesting import has_more_entries, read_nested
+from ortserve.app.protocol.ports import MAX_RANK, check_complete, fits, to_graph, unknown_input
+from ortserve.app.protocol.wording import listed, quoted, shown
+from ortserve.workers.ipc.tensors import Array, Shape, Tensors
 
 Row = TypeVar("Row")
 

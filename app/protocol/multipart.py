@@ -5,8 +5,8 @@ import json
 import math
 from typing import Any
 
-from app.errors import Invalid
-from app.protocol.wording import quoted
+from ortserve.app.errors import Invalid
+from ortserve.app.protocol.wording import quoted
 
 _MAX_PARTS = 1024
 _URL_SAFE = str.maketrans("-_", "+/", " \t\r\n=")

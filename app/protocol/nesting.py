@@ -7,11 +7,17 @@ from collections.abc import AsyncIterator
 
 import numpy as np
 
-from app.models.entry import Port
-from app.protocol.documents import Text
-from app.protocol.ports import MAX_RANK
-from app.protocol.reading import SHORT_BYTES, SLICE_BYTES, read_flat, read_long_values, read_values
-from workers.ipc.tensors import Array, Shape
+from ortserve.app.formats.entry import Port
+from ortserve.app.protocol.documents import Text
+from ortserve.app.protocol.ports import MAX_RANK
+from ortserve.app.protocol.reading import (
+    SHORT_BYTES,
+    SLICE_BYTES,
+    read_flat,
+    read_long_values,
+    read_values,
+)
+from ortserve.workers.ipc.tensors import Array, Shape
 
 ALL_BUT_STRUCTURE = bytes(set(range(256)) - set(b"[]{},"))
 _STEPS = bytes.maketrans(b"[{]},", b"\1\1\xff\xff\0")

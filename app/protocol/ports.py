@@ -3,10 +3,10 @@
 import math
 from collections.abc import Collection, Sequence
 
-from app.errors import Invalid
-from app.models.entry import Port, Signature
-from app.protocol.wording import listed, quoted, shown
-from workers.ipc.tensors import Array, Shape
+from ortserve.app.errors import Invalid
+from ortserve.app.formats.entry import Port, Signature
+from ortserve.app.protocol.wording import listed, quoted, shown
+from ortserve.workers.ipc.tensors import Array, Shape
 
 MAX_RANK = 32
 # No data vouches for the other dimensions of an empty tensor, yet outputs are sized by them.

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 import orjson
 
-from app.errors import Invalid
-from app.models.entry import Port, Signature
-from app.protocol.instances import ROWS_PER_TURN, Feed
-from app.protocol.ports import from_graph
-from app.protocol.wording import quoted, shown
-from app.protocol.writing import SLICE_VALUES, write_long_values, write_values
-from workers.ipc.tensors import Array, Tensors
+from ortserve.app.errors import Invalid
+from ortserve.app.formats.entry import Port, Signature
+from ortserve.app.protocol.instances import ROWS_PER_TURN, Feed
+from ortserve.app.protocol.ports import from_graph
+from ortserve.app.protocol.wording import quoted, shown
+from ortserve.app.protocol.writing import SLICE_VALUES, write_long_values, write_values
+from ortserve.workers.ipc.tensors import Array, Tensors
 
 
 async def write_predictions(

@@ -11,10 +11,10 @@ import msgspec
 import numpy as np
 import simdjson
 
-from app.errors import Invalid
-from app.protocol.documents import TOO_DEEP, Text, explain
-from app.protocol.wording import clip, near, quoted
-from workers.ipc.tensors import DTYPES, Array, Shape
+from ortserve.app.errors import Invalid
+from ortserve.app.protocol.documents import TOO_DEEP, Text, explain
+from ortserve.app.protocol.wording import clip, near, quoted
+from ortserve.workers.ipc.tensors import DTYPES, Array, Shape
 
 # About a third of a millisecond of parsing, after which other requests get a turn.
 SLICE_BYTES = 1 << 17

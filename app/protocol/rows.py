@@ -8,18 +8,18 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from app.errors import Invalid
-from app.inference.model import Model
-from app.protocol.documents import Misshapen, explain, read_document
-from app.protocol.events import end_events, send_event
-from app.protocol.exchange import JSON, Reply, Request
-from app.protocol.footprint import COUNTED_BYTES, hold_json_of, hold_objects, hold_tensors
-from app.protocol.instances import Feed, check_count, read_instances
-from app.protocol.multipart import is_multipart, read_row
-from app.protocol.nesting import ALL_BUT_STRUCTURE, BLANK_BRACKETS
-from app.protocol.predictions import write_predictions
-from app.protocol.reading import MISFITS, SHORT_BYTES, SLICE_BYTES, packer, read_plain
-from workers.ipc.tensors import DATATYPES, Tensors
+from ortserve.app.errors import Invalid
+from ortserve.app.inference.model import Model
+from ortserve.app.protocol.documents import Misshapen, explain, read_document
+from ortserve.app.protocol.events import end_events, send_event
+from ortserve.app.protocol.exchange import JSON, Reply, Request
+from ortserve.app.protocol.footprint import COUNTED_BYTES, hold_json_of, hold_objects, hold_tensors
+from ortserve.app.protocol.instances import Feed, check_count, read_instances
+from ortserve.app.protocol.multipart import is_multipart, read_row
+from ortserve.app.protocol.nesting import ALL_BUT_STRUCTURE, BLANK_BRACKETS
+from ortserve.app.protocol.predictions import write_predictions
+from ortserve.app.protocol.reading import MISFITS, SHORT_BYTES, SLICE_BYTES, packer, read_plain
+from ortserve.workers.ipc.tensors import DATATYPES, Tensors
 
 
 class Body(msgspec.Struct, gc=False):

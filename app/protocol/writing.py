@@ -6,8 +6,8 @@ import math
 import numpy as np
 import orjson
 
-from app.errors import Invalid
-from workers.ipc.tensors import DTYPES, Array, pack_strings
+from ortserve.app.errors import Invalid
+from ortserve.workers.ipc.tensors import DTYPES, Array, pack_strings
 
 # About half a millisecond of printing, after which other requests get a turn.
 SLICE_VALUES = 1 << 14

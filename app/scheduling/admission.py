@@ -4,8 +4,8 @@ Only the model's own backlog counts, and of that only what is as urgent. Countin
 starve the model with the tightest deadline, whose lanes take their turns whatever else is queued.
 """
 
-from app.scheduling.fleet import ModelState, Placement
-from app.scheduling.work import Job, Refusal
+from ortserve.app.scheduling.fleet import ModelState, Placement
+from ortserve.app.scheduling.work import Job, Refusal
 
 # An idle server refuses for at least this long before it tests its prediction.
 _PROBE_SECONDS = 1.0

@@ -5,18 +5,18 @@ from itertools import accumulate
 from math import inf
 from operator import attrgetter
 
-from app.scheduling import mixing
-from app.scheduling.fleet import Placement
-from app.scheduling.lanes import Lane, urgency
-from app.scheduling.neighbours import Neighbours
-from app.scheduling.selection import (
+from ortserve.app.scheduling import mixing
+from ortserve.app.scheduling.fleet import Placement
+from ortserve.app.scheduling.lanes import Lane, urgency
+from ortserve.app.scheduling.neighbours import Neighbours
+from ortserve.app.scheduling.selection import (
     SMALLEST_SHARE_SECONDS,
     is_hopeless,
     on_time_alone,
     row_limit,
     select,
 )
-from app.scheduling.work import Job
+from ortserve.app.scheduling.work import Job
 
 _MOST_LANES_PASSED = 16
 # A deadline is safe if the whole backlog could run this many times before it.

@@ -10,17 +10,17 @@ from collections.abc import Iterable
 from itertools import count
 from math import inf
 
-from app.scheduling import admission, batching
-from app.scheduling.buckets import Buckets
-from app.scheduling.costs import Costs
-from app.scheduling.fleet import ModelState, Placement, WorkerState
-from app.scheduling.flights import Flights
-from app.scheduling.lanes import Lane
-from app.scheduling.load import OfferedWork
-from app.scheduling.neighbours import RECENT_SECONDS, Neighbours, may_stall
-from app.scheduling.priorities import Priorities
-from app.scheduling.selection import is_hopeless
-from app.scheduling.work import Batch, Job, Policy, Refusal
+from ortserve.app.scheduling import admission, batching
+from ortserve.app.scheduling.buckets import Buckets
+from ortserve.app.scheduling.costs import Costs
+from ortserve.app.scheduling.fleet import ModelState, Placement, WorkerState
+from ortserve.app.scheduling.flights import Flights
+from ortserve.app.scheduling.lanes import Lane
+from ortserve.app.scheduling.load import OfferedWork
+from ortserve.app.scheduling.neighbours import RECENT_SECONDS, Neighbours, may_stall
+from ortserve.app.scheduling.priorities import Priorities
+from ortserve.app.scheduling.selection import is_hopeless
+from ortserve.app.scheduling.work import Batch, Job, Policy, Refusal
 
 __all__ = ["Batch", "Job", "Policy", "Refusal", "Scheduler"]
 

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterable
 from functools import lru_cache
 
-from app.scheduling.curve import SHORTEST, Curve
+from ortserve.app.scheduling.curve import SHORTEST, Curve
 
 # One batch counts as off by at most this factor, so that a single stall moves little.
 _LARGEST_ERROR = 2.0

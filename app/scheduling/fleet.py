@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from app.scheduling.buckets import Buckets
-from app.scheduling.costs import Costs, length_class
-from app.scheduling.lanes import Lanes
-from app.scheduling.work import Batch, Policy
+from ortserve.app.scheduling.buckets import Buckets
+from ortserve.app.scheduling.costs import Costs, length_class
+from ortserve.app.scheduling.lanes import Lanes
+from ortserve.app.scheduling.work import Batch, Policy
 
 # A batch this long spends 95% of its time on rows. A longer one would only add waiting.
 LAUNCHES_PER_BATCH = 20

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from itertools import count
 from math import inf
 
-from app.scheduling.fleet import BatchInFlight, Placement, WorkerState
-from app.scheduling.work import Batch, Job
+from ortserve.app.scheduling.fleet import BatchInFlight, Placement, WorkerState
+from ortserve.app.scheduling.work import Batch, Job
 
 # A batch that is this far past its prediction is expected to run as long again.
 _OVERDUE_SECONDS = 0.25

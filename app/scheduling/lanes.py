@@ -10,8 +10,8 @@ from collections.abc import Iterable, Iterator
 from math import inf
 from operator import attrgetter
 
-from app.scheduling.costs import length_class
-from app.scheduling.work import Job
+from ortserve.app.scheduling.costs import length_class
+from ortserve.app.scheduling.work import Job
 
 urgency = attrgetter("deadline", "order")
 

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from math import inf
 from operator import attrgetter
 
-from app.scheduling.fleet import Placement
-from app.scheduling.lanes import Lane
-from app.scheduling.selection import row_limit, select
-from app.scheduling.work import Job
+from ortserve.app.scheduling.fleet import Placement
+from ortserve.app.scheduling.lanes import Lane
+from ortserve.app.scheduling.selection import row_limit, select
+from ortserve.app.scheduling.work import Job
 
 # While more urgent work is queued, a batch takes only one of this many parts of its slack.
 _URGENT_BATCHES_TO_COME = 4

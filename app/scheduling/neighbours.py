@@ -7,9 +7,9 @@ work that was admitted before its turn came, and whatever arrives later is admit
 from collections.abc import Collection
 from math import inf
 
-from app.scheduling.fleet import ModelState, Placement, WorkerState
-from app.scheduling.priorities import Priorities
-from app.scheduling.work import Job
+from ortserve.app.scheduling.fleet import ModelState, Placement, WorkerState
+from ortserve.app.scheduling.priorities import Priorities
+from ortserve.app.scheduling.work import Job
 
 # A model limits its neighbours' batches for this long after its last request.
 RECENT_SECONDS = 2.0

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from math import inf
 
-from app.scheduling.load import OfferedWork
+from ortserve.app.scheduling.load import OfferedWork
 
 # A level counts for this long after its last request.
 _RECENT_SECONDS = 3.0

@@ -4,9 +4,9 @@ from bisect import bisect_left, bisect_right
 from itertools import accumulate
 from operator import attrgetter
 
-from app.scheduling.fleet import LAUNCHES_PER_BATCH, Placement
-from app.scheduling.lanes import Lane, urgency
-from app.scheduling.work import Job
+from ortserve.app.scheduling.fleet import LAUNCHES_PER_BATCH, Placement
+from ortserve.app.scheduling.lanes import Lane, urgency
+from ortserve.app.scheduling.work import Job
 
 # Sharing work among workers makes no piece shorter than this: its messages would cost more.
 SMALLEST_SHARE_SECONDS = 3e-4

@@ -12,8 +12,8 @@ from typing import Any, Generic, TypeVar
 import msgspec
 import psutil
 
-from workers.ipc import boot
-from workers.ipc.pipe import Pipe
+from ortserve.workers.ipc import boot
+from ortserve.workers.ipc.pipe import Pipe
 
 T = TypeVar("T")
 

@@ -10,18 +10,18 @@ from time import monotonic
 
 import msgspec
 
-from app.errors import RequestError, UserError
-from app.metrics import exposition, statistics, status
-from app.metrics.ledger import Ledger, Moment, Queue
-from app.settings import Settings
-from app.supervision.dispatcher import Dispatcher
-from app.supervision.ensembles import Ensembles
-from app.supervision.ingress import Ingress
-from app.supervision.loaded_models import LoadedModels
-from app.supervision.records import index, with_the_unloaded
-from app.supervision.worker import Worker
-from workers.ipc import messages
-from workers.ipc.logs import log
+from ortserve.app.errors import RequestError, UserError
+from ortserve.app.metrics import exposition, statistics, status
+from ortserve.app.metrics.ledger import Ledger, Moment, Queue
+from ortserve.app.settings import Settings
+from ortserve.app.supervision.dispatcher import Dispatcher
+from ortserve.app.supervision.ensembles import Ensembles
+from ortserve.app.supervision.ingress import Ingress
+from ortserve.app.supervision.loaded_models import LoadedModels
+from ortserve.app.supervision.records import index, with_the_unloaded
+from ortserve.app.supervision.worker import Worker
+from ortserve.workers.ipc import messages
+from ortserve.workers.ipc.logs import log
 
 # A scrape waits this long for an ingress that is busy, and then goes by its last tally.
 FLUSH_SECONDS = 0.5

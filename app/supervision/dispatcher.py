@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterable
 from time import monotonic
 from typing import Any
 
-from app.metrics.ledger import Ledger, ModelLedger, WorkerLedger
-from app.models.entry import ServedModel
-from app.scheduling.core import Batch, Job, Policy, Scheduler
-from app.supervision.tickets import (
+from ortserve.app.formats.entry import ServedModel
+from ortserve.app.metrics.ledger import Ledger, ModelLedger, WorkerLedger
+from ortserve.app.scheduling.core import Batch, Job, Policy, Scheduler
+from ortserve.app.supervision.tickets import (
     Client,
     Payload,
     Ticket,
@@ -23,10 +23,10 @@ from app.supervision.tickets import (
     rejoined,
     singly,
 )
-from app.supervision.turns import Turn, Turns
-from app.supervision.watchdog import Watchdog
-from workers.ipc.logs import log
-from workers.ipc.messages import (
+from ortserve.app.supervision.turns import Turn, Turns
+from ortserve.app.supervision.watchdog import Watchdog
+from ortserve.workers.ipc.logs import log
+from ortserve.workers.ipc.messages import (
     Answers,
     Generate,
     JobSummary,
@@ -37,7 +37,7 @@ from workers.ipc.messages import (
     Run,
     Submit,
 )
-from workers.ipc.pipe import Pipe
+from ortserve.workers.ipc.pipe import Pipe
 
 # A batch that has run for less is likely to end by itself as soon as it could be stopped.
 STOP_AFTER_SECONDS = 0.1

@@ -3,9 +3,9 @@
 import asyncio
 import contextlib
 
-from app.errors import NotFound, UserError
-from app.models.triton_config import step_names
-from app.supervision.loaded_models import LoadedModels
+from ortserve.app.errors import NotFound, UserError
+from ortserve.app.formats.triton_config import step_names
+from ortserve.app.supervision.loaded_models import LoadedModels
 
 
 class Ensembles:

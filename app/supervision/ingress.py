@@ -8,16 +8,16 @@ from collections.abc import Awaitable, Callable
 from math import inf
 from time import monotonic
 
-from app.http.boot import IngressBoot
-from app.settings import Settings
-from app.supervision.children import Child, backoff
-from app.supervision.dispatcher import Dispatcher
-from app.supervision.tickets import Client
-from app.supervision.waiting import first_of
-from workers.ipc import messages
-from workers.ipc.arena import create_memory
-from workers.ipc.logs import log
-from workers.ipc.pipe import Pipe
+from ortserve.app.ingress.boot import IngressBoot
+from ortserve.app.settings import Settings
+from ortserve.app.supervision.children import Child, backoff
+from ortserve.app.supervision.dispatcher import Dispatcher
+from ortserve.app.supervision.tickets import Client
+from ortserve.app.supervision.waiting import first_of
+from ortserve.workers.ipc import messages
+from ortserve.workers.ipc.arena import create_memory
+from ortserve.workers.ipc.logs import log
+from ortserve.workers.ipc.pipe import Pipe
 
 # An ingress that has said nothing for this long is asked to, and gets at least that long to answer.
 QUIET_SECONDS = 1.0
@@ -68,7 +68,9 @@ class Ingress:
             replacement=self.child is not None,
         )
         child = Child[messages.FromIngress](messages.FromIngress, self.receive)
-        await child.start("app.http", boot, [boot.arena, boot.fd_socket, boot.listener], {})
+        await child.start(
+            "ortserve.app.ingress", boot, [boot.arena, boot.fd_socket, boot.listener], {}
+        )
         self.child = child
         self.attach(child.pipe)
 

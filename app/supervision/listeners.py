@@ -4,7 +4,7 @@ import errno
 import socket
 import sys
 
-from app.errors import UserError
+from ortserve.app.errors import UserError
 
 BACKLOG = 4096
 

@@ -15,21 +15,21 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from app.catalogue import Catalogue
-from app.catalogue.identity import is_stale_for_ingress
-from app.catalogue.repository import pins_version
-from app.errors import NotFound, Unavailable, UserError
-from app.metrics.ledger import Ledger, ModelRow
-from app.models.entry import Listing, ModelEntry, ServedModel
-from app.models.signature import served_model
-from app.models.stamps import FilesChanged, changed
-from app.models.text_report import task_report
-from app.supervision.publisher import Publisher
-from app.supervision.records import Record
-from app.supervision.residents import Resident, Residents
-from app.supervision.worker import LoadFailed
-from workers.ipc.logs import log
-from workers.ipc.traits import ModelTraits
+from ortserve.app.catalogue import Catalogue
+from ortserve.app.catalogue.identity import is_stale_for_ingress
+from ortserve.app.catalogue.repository import pins_version
+from ortserve.app.errors import NotFound, Unavailable, UserError
+from ortserve.app.formats.entry import Listing, ModelEntry, ServedModel
+from ortserve.app.formats.signature import served_model
+from ortserve.app.formats.stamps import FilesChanged, changed
+from ortserve.app.formats.text_report import task_report
+from ortserve.app.metrics.ledger import Ledger, ModelRow
+from ortserve.app.supervision.publisher import Publisher
+from ortserve.app.supervision.records import Record
+from ortserve.app.supervision.residents import Resident, Residents
+from ortserve.app.supervision.worker import LoadFailed
+from ortserve.workers.ipc.logs import log
+from ortserve.workers.ipc.traits import ModelTraits
 
 # How often one load starts afresh, where the files change under it.
 TRIES_PER_LOAD = 3

@@ -4,15 +4,15 @@ import contextlib
 import multiprocessing
 from collections.abc import AsyncIterator, Sequence
 
-from app.catalogue import Catalogue
-from app.inference.client import Inference
-from app.machine.placement import plan
-from app.settings import Settings
-from app.supervision.service import Service
-from app.tasks import prepare
-from workers.ipc.arena import Arena
-from workers.ipc.messages import FromIngress
-from workers.ipc.pipe import Pipe
+from ortserve.app.catalogue import Catalogue
+from ortserve.app.inference.client import Inference
+from ortserve.app.machine.placement import plan
+from ortserve.app.settings import Settings
+from ortserve.app.supervision.service import Service
+from ortserve.app.tasks import prepare
+from ortserve.workers.ipc.arena import Arena
+from ortserve.workers.ipc.messages import FromIngress
+from ortserve.workers.ipc.pipe import Pipe
 
 
 @contextlib.asynccontextmanager

@@ -7,10 +7,10 @@ from typing import Literal
 
 import msgspec
 
-from app.errors import UserError
-from app.models.entry import Listing
-from app.supervision.ingress import Ingress
-from workers.ipc import messages
+from ortserve.app.errors import UserError
+from ortserve.app.formats.entry import Listing
+from ortserve.app.supervision.ingress import Ingress
+from ortserve.workers.ipc import messages
 
 
 class Publisher:

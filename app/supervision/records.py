@@ -5,10 +5,10 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from math import inf
 
-from app.catalogue import Catalogue
-from app.catalogue.repository import pins_version
-from app.metrics.ledger import ModelRow, State
-from app.models.entry import Listing, ModelEntry, ServedModel
+from ortserve.app.catalogue import Catalogue
+from ortserve.app.catalogue.repository import pins_version
+from ortserve.app.formats.entry import Listing, ModelEntry, ServedModel
+from ortserve.app.metrics.ledger import ModelRow, State
 
 
 @dataclass(eq=False)

@@ -8,19 +8,19 @@ from math import exp, inf
 from time import monotonic
 from typing import Any
 
-from app.errors import UserError
-from app.metrics.ledger import Ledger
-from app.models.entry import ModelEntry, ServedModel
-from app.models.signature import served_model
-from app.models.stamps import check_unchanged
-from app.scheduling.residency import Evict, Holdings, ModelDemand, next_action
-from app.settings import size_text
-from app.supervision.dispatcher import Dispatcher
-from app.supervision.studies import Studies
-from app.supervision.worker import LoadFailed, Worker, WorkerLost, suits
-from workers.ipc.logs import log
-from workers.ipc.messages import Loaded
-from workers.ipc.traits import ModelTraits, Timing
+from ortserve.app.errors import UserError
+from ortserve.app.formats.entry import ModelEntry, ServedModel
+from ortserve.app.formats.signature import served_model
+from ortserve.app.formats.stamps import check_unchanged
+from ortserve.app.metrics.ledger import Ledger
+from ortserve.app.scheduling.residency import Evict, Holdings, ModelDemand, next_action
+from ortserve.app.settings import size_text
+from ortserve.app.supervision.dispatcher import Dispatcher
+from ortserve.app.supervision.studies import Studies
+from ortserve.app.supervision.worker import LoadFailed, Worker, WorkerLost, suits
+from ortserve.workers.ipc.logs import log
+from ortserve.workers.ipc.messages import Loaded
+from ortserve.workers.ipc.traits import ModelTraits, Timing
 
 # A model is given up once this many workers in a row have ended while loading it.
 MOST_CRASHES = 3

@@ -12,19 +12,19 @@ from socket import socket
 import uvloop
 from msgspec.structs import replace
 
-from app.catalogue import Catalogue
-from app.certificates import Certificates
-from app.errors import UserError
-from app.machine import share
-from app.machine.limits import raise_descriptor_limit
-from app.machine.placement import ProcessPlan, plan
-from app.metrics.exposition import serve_metrics
-from app.settings import Settings
-from app.supervision.listeners import cannot_listen, listen, reserve
-from app.supervision.service import Service
-from app.supervision.waiting import first_of
-from workers.ipc.boot import STOP_SIGNALS
-from workers.ipc.logs import configure_logging, log
+from ortserve.app.catalogue import Catalogue
+from ortserve.app.certificates import Certificates
+from ortserve.app.errors import UserError
+from ortserve.app.machine import share
+from ortserve.app.machine.limits import raise_descriptor_limit
+from ortserve.app.machine.placement import ProcessPlan, plan
+from ortserve.app.metrics.exposition import serve_metrics
+from ortserve.app.settings import Settings
+from ortserve.app.supervision.listeners import cannot_listen, listen, reserve
+from ortserve.app.supervision.service import Service
+from ortserve.app.supervision.waiting import first_of
+from ortserve.workers.ipc.boot import STOP_SIGNALS
+from ortserve.workers.ipc.logs import configure_logging, log
 
 # `timeout` and a closing terminal send one wish to stop as two signals, this close together.
 ECHO_SECONDS = 0.25

@@ -6,25 +6,25 @@ from collections.abc import Coroutine, Sequence
 from time import monotonic
 from typing import Any
 
-from app.catalogue import Catalogue
-from app.errors import UserError
-from app.machine import limits
-from app.machine.placement import ProcessPlan
-from app.metrics.ledger import Ledger
-from app.settings import Settings
-from app.supervision.control import ControlHandler
-from app.supervision.dispatcher import Dispatcher
-from app.supervision.ingress import Ingress
-from app.supervision.loaded_models import LoadedModels
-from app.supervision.publisher import Publisher
-from app.supervision.residents import Residents
-from app.supervision.startup import load_all
-from app.supervision.studies import Studies
-from app.supervision.waiting import all_or_none
-from app.supervision.watching import retry_argument, watch_bucket, watch_files
-from app.supervision.worker import Worker
-from workers.ipc import messages
-from workers.ipc.logs import log
+from ortserve.app.catalogue import Catalogue
+from ortserve.app.errors import UserError
+from ortserve.app.machine import limits
+from ortserve.app.machine.placement import ProcessPlan
+from ortserve.app.metrics.ledger import Ledger
+from ortserve.app.settings import Settings
+from ortserve.app.supervision.control import ControlHandler
+from ortserve.app.supervision.dispatcher import Dispatcher
+from ortserve.app.supervision.ingress import Ingress
+from ortserve.app.supervision.loaded_models import LoadedModels
+from ortserve.app.supervision.publisher import Publisher
+from ortserve.app.supervision.residents import Residents
+from ortserve.app.supervision.startup import load_all
+from ortserve.app.supervision.studies import Studies
+from ortserve.app.supervision.waiting import all_or_none
+from ortserve.app.supervision.watching import retry_argument, watch_bucket, watch_files
+from ortserve.app.supervision.worker import Worker
+from ortserve.workers.ipc import messages
+from ortserve.workers.ipc.logs import log
 
 CHECK_SECONDS = 0.25
 # After this many failed starts of every worker, requests stop waiting for one.

@@ -4,11 +4,11 @@ import asyncio
 import contextlib
 from pathlib import Path
 
-from app.errors import NotFound, UserError
-from app.models.entry import ModelEntry
-from app.models.outline import outline
-from app.supervision.loaded_models import LoadedModels
-from app.supervision.records import Record
+from ortserve.app.errors import NotFound, UserError
+from ortserve.app.formats.entry import ModelEntry
+from ortserve.app.formats.outline import outline
+from ortserve.app.supervision.loaded_models import LoadedModels
+from ortserve.app.supervision.records import Record
 
 
 async def load_all(models: LoadedModels, keep_going: bool) -> None:

@@ -9,13 +9,13 @@ import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from app.machine.placement import Seat
-from app.models.entry import ModelEntry
-from app.settings import MIB, Settings
-from app.supervision.children import Child
-from app.supervision.waiting import first_of
-from app.supervision.worker import LoadFailed, boot_for, suits
-from workers.ipc import messages
+from ortserve.app.formats.entry import ModelEntry
+from ortserve.app.machine.placement import Seat
+from ortserve.app.settings import MIB, Settings
+from ortserve.app.supervision.children import Child
+from ortserve.app.supervision.waiting import first_of
+from ortserve.app.supervision.worker import LoadFailed, boot_for, suits
+from ortserve.workers.ipc import messages
 
 IDLE_SECONDS = 10.0
 # A study that has run this long may be joined by a second.
@@ -91,7 +91,9 @@ class _Helper:
 
         child = Child[messages.FromWorker](messages.FromWorker, receive)
         try:
-            await child.start("workers.study_process", self._boot, [], self.seat.environment)
+            await child.start(
+                "ortserve.workers.process.study_helper", self._boot, [], self.seat.environment
+            )
         except OSError as error:
             raise LoadFailed(entry, f"no process can study it: {error}", passing=True) from None
         self.child = child

@@ -5,10 +5,10 @@ from typing import Any, Protocol
 
 from msgspec import Struct
 
-from app.scheduling.core import Job
-from app.scheduling.sequences import Sequence
-from workers.ipc.messages import JobSummary
-from workers.ipc.pipe import Pipe
+from ortserve.app.scheduling.core import Job
+from ortserve.app.scheduling.sequences import Sequence
+from ortserve.workers.ipc.messages import JobSummary
+from ortserve.workers.ipc.pipe import Pipe
 
 
 class Client:

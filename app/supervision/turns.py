@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from app.metrics.ledger import ModelLedger, WorkerLedger
-from app.scheduling.core import Batch, Job, Scheduler
-from app.scheduling.sequences import OPENING_SECONDS, Sequence, Sequences
-from app.supervision.tickets import Client
-from workers.ipc.messages import (
+from ortserve.app.metrics.ledger import ModelLedger, WorkerLedger
+from ortserve.app.scheduling.core import Batch, Job, Scheduler
+from ortserve.app.scheduling.sequences import OPENING_SECONDS, Sequence, Sequences
+from ortserve.app.supervision.tickets import Client
+from ortserve.workers.ipc.messages import (
     Generate,
     Progress,
     Raised,
@@ -26,8 +26,8 @@ from workers.ipc.messages import (
     Step,
     Stepped,
 )
-from workers.ipc.pipe import Pipe
-from workers.ipc.traits import GenerationTraits
+from ortserve.workers.ipc.pipe import Pipe
+from ortserve.workers.ipc.traits import GenerationTraits
 
 # A turn steps for this long. It is the delay of a streamed token, and of other models' batches.
 TURN_SECONDS = 0.025

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from math import inf
 
-from app.scheduling.core import Batch, Scheduler
+from ortserve.app.scheduling.core import Batch, Scheduler
 
 LEAST_SECONDS = 5.0
 TIMES_PREDICTED = 10

@@ -5,10 +5,10 @@ from collections.abc import Callable, Coroutine, Hashable
 from time import monotonic
 from typing import Any
 
-from app.catalogue.buckets import Mirror
-from app.errors import UserError
-from app.supervision.loaded_models import LoadedModels
-from workers.ipc.logs import log
+from ortserve.app.catalogue.buckets import Mirror
+from ortserve.app.errors import UserError
+from ortserve.app.supervision.loaded_models import LoadedModels
+from ortserve.workers.ipc.logs import log
 
 WATCH_SECONDS = 1.0
 # Each listing of a bucket is charged for.

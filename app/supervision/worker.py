@@ -5,20 +5,20 @@ import os
 from collections.abc import Awaitable, Callable, Sequence
 from time import monotonic
 
-from app.errors import UserError
-from app.machine.placement import Seat
-from app.metrics.ledger import WorkerLedger
-from app.models.entry import ModelEntry
-from app.settings import Settings
-from app.supervision.children import Child, backoff
-from app.supervision.dispatcher import Dispatcher
-from app.supervision.waiting import first_of
-from app.supervision.watchdog import LEAST_SECONDS
-from workers.ipc import messages
-from workers.ipc.boot import WorkerBoot
-from workers.ipc.logs import log
-from workers.ipc.side_channel import SideChannel
-from workers.ipc.traits import ModelTraits, Timing
+from ortserve.app.errors import UserError
+from ortserve.app.formats.entry import ModelEntry
+from ortserve.app.machine.placement import Seat
+from ortserve.app.metrics.ledger import WorkerLedger
+from ortserve.app.settings import Settings
+from ortserve.app.supervision.children import Child, backoff
+from ortserve.app.supervision.dispatcher import Dispatcher
+from ortserve.app.supervision.waiting import first_of
+from ortserve.app.supervision.watchdog import LEAST_SECONDS
+from ortserve.workers.ipc import messages
+from ortserve.workers.ipc.boot import WorkerBoot
+from ortserve.workers.ipc.logs import log
+from ortserve.workers.ipc.side_channel import SideChannel
+from ortserve.workers.ipc.traits import ModelTraits, Timing
 
 Reply = messages.Started | messages.Loaded | messages.Studied | messages.NotLoaded
 
@@ -102,7 +102,7 @@ class Worker:
         self._reply = asyncio.get_running_loop().create_future()
         shared = [*arenas, *fd_sockets, *boot.side_channel]
         tunables = _huge_pages() if settings.model_memory else {}
-        await child.start("workers", boot, shared, self.seat.environment | tunables)
+        await child.start("ortserve.workers", boot, shared, self.seat.environment | tunables)
         self.child = child
         self.account.pid = child.pid
         if (started := await self._await_reply()) is None:

@@ -3,12 +3,12 @@
 from functools import cache
 from importlib import import_module
 
-from app.errors import UserError
-from app.models.entry import ServedModel
-from app.models.manifest import TASK_NAMES
-from app.models.stamps import check_unchanged
-from app.tasks.shared.task import Endpoint, Task
-from workers.ipc.logs import log
+from ortserve.app.errors import UserError
+from ortserve.app.formats.entry import ServedModel
+from ortserve.app.formats.manifest import TASK_NAMES
+from ortserve.app.formats.stamps import check_unchanged
+from ortserve.app.tasks.shared.task import Endpoint, Task
+from ortserve.workers.ipc.logs import log
 
 
 @cache

@@ -5,17 +5,17 @@ from typing import TYPE_CHECKING, Annotated, ClassVar
 
 import msgspec
 
-from app.models.entry import ServedModel
-from app.models.manifest import Manifest
-from app.models.sentence_files import Settings
-from app.tasks.shared import scores
-from app.tasks.shared.hub_task import NoParameters, list_of
-from app.tasks.shared.image_task import FILE_SCHEMA, ROW_SCHEMA, ImageTask
-from app.tasks.shared.task import Json, TaskPlan
-from workers.ipc.tensors import Array
+from ortserve.app.formats.entry import ServedModel
+from ortserve.app.formats.manifest import Manifest
+from ortserve.app.formats.sentence_files import Settings
+from ortserve.app.tasks.shared import scores
+from ortserve.app.tasks.shared.hub_task import NoParameters, list_of
+from ortserve.app.tasks.shared.image_task import FILE_SCHEMA, ROW_SCHEMA, ImageTask
+from ortserve.app.tasks.shared.task import Json, TaskPlan
+from ortserve.workers.ipc.tensors import Array
 
 if TYPE_CHECKING:
-    from app.images.decoding import Picture
+    from ortserve.app.images.decoding import Picture
 
 _USUAL_LABELS = 5
 

@@ -6,18 +6,18 @@ from typing import TYPE_CHECKING, Annotated, ClassVar
 import msgspec
 import numpy as np
 
-from app.models.entry import ServedModel
-from app.models.manifest import Manifest
-from app.models.sentence_files import Unfit
-from app.tasks.shared import scores
-from app.tasks.shared.hub_task import INTEGER, STRING, NoParameters, list_of
-from app.tasks.shared.image_task import FILE_SCHEMA, ROW_SCHEMA, ImageTask
-from app.tasks.shared.task import Json, TaskPlan
-from app.tasks.shared.text_routes import record
-from workers.ipc.tensors import Array
+from ortserve.app.formats.entry import ServedModel
+from ortserve.app.formats.manifest import Manifest
+from ortserve.app.formats.sentence_files import Unfit
+from ortserve.app.tasks.shared import scores
+from ortserve.app.tasks.shared.hub_task import INTEGER, STRING, NoParameters, list_of
+from ortserve.app.tasks.shared.image_task import FILE_SCHEMA, ROW_SCHEMA, ImageTask
+from ortserve.app.tasks.shared.task import Json, TaskPlan
+from ortserve.app.tasks.shared.text_routes import record
+from ortserve.workers.ipc.tensors import Array
 
 if TYPE_CHECKING:
-    from app.images.decoding import Picture
+    from ortserve.app.images.decoding import Picture
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 _BOX = record(dict.fromkeys(_CORNERS, INTEGER))

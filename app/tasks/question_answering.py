@@ -10,19 +10,19 @@ from typing import Annotated, Any, ClassVar, NamedTuple
 import msgspec
 import numpy as np
 
-from app.errors import Invalid
-from app.inference.call import Call
-from app.inference.model import Model
-from app.models.entry import ServedModel
-from app.models.manifest import Manifest
-from app.tasks.shared import scores, spans
-from app.tasks.shared.hub_task import INTEGER, STRING, NoParameters, blaming, read_texts
-from app.tasks.shared.task import Bulk, Json, TaskPlan
-from app.tasks.shared.text_model import in_turn
-from app.tasks.shared.text_routes import record
-from app.text.alignment import Located
-from app.text.windows import Row, Template, window_starts
-from workers.ipc.tensors import Array
+from ortserve.app.errors import Invalid
+from ortserve.app.formats.entry import ServedModel
+from ortserve.app.formats.manifest import Manifest
+from ortserve.app.inference.call import Call
+from ortserve.app.inference.model import Model
+from ortserve.app.tasks.shared import scores, spans
+from ortserve.app.tasks.shared.hub_task import INTEGER, STRING, NoParameters, blaming, read_texts
+from ortserve.app.tasks.shared.task import Bulk, Json, TaskPlan
+from ortserve.app.tasks.shared.text_model import in_turn
+from ortserve.app.tasks.shared.text_routes import record
+from ortserve.app.text.alignment import Located
+from ortserve.app.text.windows import Row, Template, window_starts
+from ortserve.workers.ipc.tensors import Array
 
 _OUTPUTS = ("start_logits", "end_logits")
 _QUESTION = record({"question": STRING, "context": STRING})

@@ -9,22 +9,22 @@ import msgspec
 import numpy as np
 import orjson
 
-from app.errors import Failed, Invalid
-from app.inference.call import Call
-from app.inference.model import Model
-from app.models import text_report
-from app.models.entry import ServedModel
-from app.models.manifest import Manifest
-from app.models.sentence_files import Settings
-from app.models.tokenizer_files import TOKENIZER
-from app.protocol.exchange import Reply, Request
-from app.tasks.shared import scores, text_fields, text_routes
-from app.tasks.shared.hub_task import HUB_ENDPOINT, list_of
-from app.tasks.shared.sequences import TEI_PREDICT, SequenceTask, tei_predict_path
-from app.tasks.shared.task import Endpoint, Example, Json, TaskPlan
-from app.tasks.shared.text_plan import TextPlanner, architecture, text_settings_files
-from app.tasks.shared.text_routes import record
-from workers.ipc.tensors import Array
+from ortserve.app.errors import Failed, Invalid
+from ortserve.app.formats import text_report
+from ortserve.app.formats.entry import ServedModel
+from ortserve.app.formats.manifest import Manifest
+from ortserve.app.formats.sentence_files import Settings
+from ortserve.app.formats.tokenizer_files import TOKENIZER
+from ortserve.app.inference.call import Call
+from ortserve.app.inference.model import Model
+from ortserve.app.protocol.exchange import Reply, Request
+from ortserve.app.tasks.shared import scores, text_fields, text_routes
+from ortserve.app.tasks.shared.hub_task import HUB_ENDPOINT, list_of
+from ortserve.app.tasks.shared.sequences import TEI_PREDICT, SequenceTask, tei_predict_path
+from ortserve.app.tasks.shared.task import Endpoint, Example, Json, TaskPlan
+from ortserve.app.tasks.shared.text_plan import TextPlanner, architecture, text_settings_files
+from ortserve.app.tasks.shared.text_routes import record
+from ortserve.workers.ipc.tensors import Array
 
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "Identity": lambda logits: logits,

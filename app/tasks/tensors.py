@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from app.protocol.infer import infer
-from app.protocol.rows import predict
-from app.tasks.shared.task import Endpoint, Task
+from ortserve.app.protocol.infer import infer
+from ortserve.app.protocol.rows import predict
+from ortserve.app.tasks.shared.task import Endpoint, Task
 
 
 class PlainTensors(Task):

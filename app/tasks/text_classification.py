@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from app.models.manifest import Manifest
-from app.tasks.shared import scores
-from app.tasks.shared.hub_task import HUB_ENDPOINT, STRING
-from app.tasks.shared.sequences import TEI_PREDICT, SequenceTask, tei_predict_path
-from app.tasks.shared.task import Bulk, Json, TaskPlan
-from app.tasks.shared.text_plan import TextPlanner
-from app.tasks.shared.text_routes import record
+from ortserve.app.formats.manifest import Manifest
+from ortserve.app.tasks.shared import scores
+from ortserve.app.tasks.shared.hub_task import HUB_ENDPOINT, STRING
+from ortserve.app.tasks.shared.sequences import TEI_PREDICT, SequenceTask, tei_predict_path
+from ortserve.app.tasks.shared.task import Bulk, Json, TaskPlan
+from ortserve.app.tasks.shared.text_plan import TextPlanner
+from ortserve.app.tasks.shared.text_routes import record
 
 
 class _Planner(TextPlanner):

@@ -11,7 +11,7 @@ from typing import Any, Protocol, TypeAlias
 
 import msgspec
 
-from app.text.alignment import Aligner, Located, Saved, Vocabulary
+from ortserve.app.text.alignment import Aligner, Located, Saved, Vocabulary
 
 Text: TypeAlias = str | tuple[str, str]
 

@@ -2,7 +2,7 @@
 
 from typing import TypeAlias
 
-from app.text.tokenizer import Tokenizer
+from ortserve.app.text.tokenizer import Tokenizer
 
 # The token ids of one row, and which text of a pair each belongs to.
 Row: TypeAlias = tuple[list[int], list[int] | None]

@@ -9,14 +9,14 @@ import os
 import tempfile
 from pathlib import Path
 
-from app.machine.limits import raise_descriptor_limit
 from benchmarks.gpu import embeddings, served, ways
 from benchmarks.gpu.subjects import FULL, REHEARSAL, SHORT, write_models
 from benchmarks.hardware import describe
-from workers import gpu
-from workers.faults import DeviceError
-from workers.ipc.arena import Arena, create_memory
-from workers.runner import Device
+from ortserve.app.machine.limits import raise_descriptor_limit
+from ortserve.workers.faults import DeviceError
+from ortserve.workers.ipc.arena import Arena, create_memory
+from ortserve.workers.runner import Device
+from ortserve.workers.runners import gpu
 
 PARTS = {"ways": ways.compare, "served": served.compare, "embeddings": embeddings.compare}
 
@@ -26,7 +26,7 @@ def start_gpu():
         gpu.prepare()
     except DeviceError as error:
         raise SystemExit(str(error)) from None
-    from workers.gpu.cuda import device_name
+    from ortserve.workers.runners.gpu.cuda import device_name
 
     return device_name()
 

@@ -11,12 +11,12 @@ import time
 import numpy as np
 from msgspec.structs import replace
 
-from workers import gpu
-from workers.faults import LoadError, plain_words
-from workers.gpu import forms
-from workers.gpu.buckets import run_options
-from workers.loading import load
-from workers.rewrites import mask_lengths, without_host_copies
+from ortserve.workers.faults import LoadError, plain_words
+from ortserve.workers.forms.rewrites import mask_lengths, without_host_copies
+from ortserve.workers.process.loading import load
+from ortserve.workers.runners import gpu
+from ortserve.workers.runners.gpu import forms
+from ortserve.workers.runners.gpu.buckets import run_options
 
 
 class _Turn:

@@ -7,7 +7,7 @@ from time import sleep
 
 import uvloop
 
-from app.bench.generator import Load
+from ortserve.app.bench.generator import Load
 
 
 class Crowd:

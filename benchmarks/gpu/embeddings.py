@@ -10,10 +10,10 @@ import numpy as np
 import uvloop
 from tokenizers import Tokenizer
 
-from app.bench.generator import Load, http_request
 from benchmarks.gpu.crowd import Crowd
 from benchmarks.gpu.served import TOLERANCE
 from benchmarks.workloads import open_session
+from ortserve.app.bench.generator import Load, http_request
 from tests.serving import serving
 
 SENTENCE = "the ferry left the harbour an hour late and nobody on board seemed to mind the delay"

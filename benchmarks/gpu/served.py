@@ -20,9 +20,9 @@ from benchmarks.gpu.bare import Bare
 from benchmarks.gpu.crowd import Crowd
 from benchmarks.peers.contenders import FASTAPI, OURS, start
 from benchmarks.workloads import INFER, Workload
-from workers.gpu import tensorrt
-from workers.ipc.load_spec import LoadSpec
-from workers.rewrites import halved
+from ortserve.workers.forms.rewrites import halved
+from ortserve.workers.ipc.load_spec import LoadSpec
+from ortserve.workers.runners.gpu import tensorrt
 
 COLUMNS = (
     *("Rows a second", "Rows a request", "Bare", "ortserve", "Plain FastAPI", "PyTorch"),

@@ -7,9 +7,9 @@ import onnx
 
 from benchmarks.exports import write_companions, write_export
 from benchmarks.networks import minilm, resnet50
+from ortserve.workers.ipc.load_spec import Reduction
+from ortserve.workers.reductions import append_reductions
 from tests.graphs import save
-from workers.ipc.load_spec import Reduction
-from workers.reductions import append_reductions
 
 
 @dataclass(frozen=True)

@@ -8,20 +8,20 @@ import numpy as np
 from msgspec.structs import replace
 
 from benchmarks.gpu.subjects import Effort, Models
-from workers import gpu
-from workers.agreement import relative_error
-from workers.expected import expected_shapes
-from workers.faults import LoadError
-from workers.gpu.bound import BoundRunner
-from workers.gpu.opening import Opener
-from workers.gpu.shapes import Unbindable
-from workers.ipc.arena import Arena, aligned
-from workers.ipc.load_spec import LoadSpec
-from workers.ipc.tensors import DTYPES, Array, Tensors
-from workers.ipc.traits import ModelTraits
-from workers.loading import load
-from workers.runner import BatchItem, Device, OutputLayout, Runner, Running
-from workers.study.samples import make_inputs, make_shapes
+from ortserve.workers.expected import expected_shapes
+from ortserve.workers.faults import LoadError
+from ortserve.workers.forms.agreement import relative_error
+from ortserve.workers.ipc.arena import Arena, aligned
+from ortserve.workers.ipc.load_spec import LoadSpec
+from ortserve.workers.ipc.tensors import DTYPES, Array, Tensors
+from ortserve.workers.ipc.traits import ModelTraits
+from ortserve.workers.process.loading import load
+from ortserve.workers.runner import BatchItem, Device, OutputLayout, Runner, Running
+from ortserve.workers.runners import gpu
+from ortserve.workers.runners.gpu.bound import BoundRunner
+from ortserve.workers.runners.gpu.opening import Opener
+from ortserve.workers.runners.gpu.shapes import Unbindable
+from ortserve.workers.study.samples import make_inputs, make_shapes
 
 ROWS_PER_REQUEST = 8
 IMAGE_SHAPES = [(1, None), (8, None), (32, None), (128, None)]

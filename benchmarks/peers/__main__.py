@@ -8,10 +8,10 @@ import argparse
 import re
 from pathlib import Path
 
-from app.machine.limits import raise_descriptor_limit
 from benchmarks.hardware import describe
 from benchmarks.peers import page
 from benchmarks.peers.contests import CONTESTS, SCREENING_ROUNDS, hold
+from ortserve.app.machine.limits import raise_descriptor_limit
 
 DOCS = Path(__file__).parents[2] / "docs"
 

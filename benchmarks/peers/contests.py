@@ -13,10 +13,10 @@ from dataclasses import dataclass, field
 import numpy as np
 import uvloop
 
-from app.bench.generator import Load
 from benchmarks import workloads
 from benchmarks.bare import Bare
 from benchmarks.peers.contenders import ASYNC_FASTAPI, ECHO, FASTAPI, OURS, batching_peers, start
+from ortserve.app.bench.generator import Load
 
 BARE = "Bare ONNX Runtime, one core, best batch"
 BARE_SINGLY = "Bare ONNX Runtime, one core, one at a time"

@@ -5,9 +5,9 @@ from heapq import heappop, heappush
 from itertools import cycle
 from math import inf
 
-from app.scheduling.core import Batch, Job, Policy, Scheduler
-from app.scheduling.costs import length_class
 from benchmarks.simulator.scenario import NOISE, Scenario, Score
+from ortserve.app.scheduling.core import Batch, Job, Policy, Scheduler
+from ortserve.app.scheduling.costs import length_class
 
 
 def simulate(scenario: Scenario, one_lane_a_batch: bool = False) -> Score:

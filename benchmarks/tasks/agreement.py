@@ -20,8 +20,8 @@ from PIL import Image
 from sentence_transformers import SentenceTransformer
 from sklearn.datasets import load_sample_images
 
-from app.export.originals import load_network
-from app.export.source import Source
+from ortserve.app.export.originals import load_network
+from ortserve.app.export.source import Source
 from tests.images.files import on_its_side, saved
 from tests.serving import serving
 

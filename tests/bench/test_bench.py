@@ -6,10 +6,10 @@ import time
 import numpy as np
 import pytest
 
-from app.bench.generator import NO_REPLY, Load, Measurement, http_request
-from app.bench.inputs import from_signature, read_bodies
-from app.bench.run import bottleneck, percentiles
-from app.errors import UserError
+from ortserve.app.bench.generator import NO_REPLY, Load, Measurement, http_request
+from ortserve.app.bench.inputs import from_signature, read_bodies
+from ortserve.app.bench.run import bottleneck, percentiles
+from ortserve.app.errors import UserError
 from tests.graphs import save, scale
 from tests.serving import infer_body, ortserve, serving, wait_until
 from tests.traps import metric

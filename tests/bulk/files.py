@@ -11,12 +11,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from app.bulk import run as running
-from app.bulk.backend import Description
-from app.bulk.job import Job
-from app.bulk.stored import digest
-from app.errors import Invalid
-from app.models.entry import Port
+from ortserve.app.bulk import run as running
+from ortserve.app.bulk.backend import Description
+from ortserve.app.bulk.job import Job
+from ortserve.app.bulk.stored import digest
+from ortserve.app.errors import Invalid
+from ortserve.app.formats.entry import Port
 from tests.graphs import build, constant, node, tensor
 
 WEIGHTS = np.array([[1, 0.5], [10, -1], [100, 2], [1000, 0.25]], np.float32)

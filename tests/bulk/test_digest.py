@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
-from app.catalogue.identity import digests
-from app.catalogue.reading import read_folder
+from ortserve.app.catalogue.identity import digests
+from ortserve.app.catalogue.reading import read_folder
 from tests.bulk.files import WEIGHTS, linear
 from tests.graphs import save
 

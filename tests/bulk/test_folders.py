@@ -1,9 +1,9 @@
 import pytest
 
-from app.bulk.inputs import check_input
-from app.bulk.inputs.folders import walk
-from app.bulk.job import Job, Shard
-from app.errors import UserError
+from ortserve.app.bulk.inputs import check_input
+from ortserve.app.bulk.inputs.folders import walk
+from ortserve.app.bulk.job import Job, Shard
+from ortserve.app.errors import UserError
 
 
 def test_a_linked_folder_is_read_and_a_circle_of_links_is_named(tmp_path):

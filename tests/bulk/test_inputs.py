@@ -9,11 +9,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from app.bulk.columns import Columns
-from app.bulk.inputs import open_source
-from app.bulk.inputs.window import Limit, values_of
-from app.bulk.job import Job
-from app.errors import UserError
+from ortserve.app.bulk.columns import Columns
+from ortserve.app.bulk.inputs import open_source
+from ortserve.app.bulk.inputs.window import Limit, values_of
+from ortserve.app.bulk.job import Job
+from ortserve.app.errors import UserError
 from tests.bulk.files import WEIGHTS, features, predict, read_array, read_rows, write_features
 
 X = np.array([[1.5, 2, 3, 4], [-0.25, 6, 7, 8]], np.float32)

@@ -4,9 +4,9 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from app.bulk.outputs.format import Answers
-from app.bulk.outputs.json_lines import JsonLines
-from app.bulk.outputs.parquet import Parquet
+from ortserve.app.bulk.outputs.format import Answers
+from ortserve.app.bulk.outputs.json_lines import JsonLines
+from ortserve.app.bulk.outputs.parquet import Parquet
 
 
 def through_json(answers):

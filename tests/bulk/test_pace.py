@@ -1,6 +1,6 @@
 import pytest
 
-from app.bulk.pace import Pace
+from ortserve.app.bulk.pace import Pace
 
 
 def settle(pace, rate, answer_bytes=8):

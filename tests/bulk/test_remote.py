@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from app.bulk.job import Job
-from app.bulk.run import run
-from app.errors import UserError
+from ortserve.app.bulk.job import Job
+from ortserve.app.bulk.run import run
+from ortserve.app.errors import UserError
 from tests.bulk.files import WEIGHTS, features, linear, read_array, read_rows, write_features
 from tests.graphs import build, constant, node, save, tensor
 from tests.serving import MINILM, ortserve, serving

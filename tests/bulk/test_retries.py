@@ -5,8 +5,8 @@ from email.utils import formatdate
 import httpx
 import pytest
 
-from app.bulk.retries import Retrying
-from app.errors import Failed, Invalid, UserError
+from ortserve.app.bulk.retries import Retrying
+from ortserve.app.errors import Failed, Invalid, UserError
 
 
 def server(answer, concurrency=2):

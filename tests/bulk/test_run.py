@@ -7,10 +7,10 @@ import shutil
 import numpy as np
 import pytest
 
-from app.bulk import progress
-from app.bulk.job import Shard
-from app.bulk.merge import merge_shards
-from app.errors import UserError
+from ortserve.app.bulk import progress
+from ortserve.app.bulk.job import Shard
+from ortserve.app.bulk.merge import merge_shards
+from ortserve.app.errors import UserError
 from tests.bulk.files import (
     WEIGHTS,
     InProcess,

@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from app.bulk.job import Shard
-from app.bulk.merge import merge_shards
-from app.errors import UserError
+from ortserve.app.bulk.job import Shard
+from ortserve.app.bulk.merge import merge_shards
+from ortserve.app.errors import UserError
 from tests.bulk.files import WEIGHTS, features, linear, predict, read_cells, read_rows
 from tests.graphs import save
 from tests.serving import ortserve

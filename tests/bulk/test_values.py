@@ -2,9 +2,9 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from app.bulk.inputs.window import Cells
-from app.bulk.values import Converter
-from workers.ipc.tensors import DTYPES
+from ortserve.app.bulk.inputs.window import Cells
+from ortserve.app.bulk.values import Converter
+from ortserve.workers.ipc.tensors import DTYPES
 
 
 def convert(datatype, column):

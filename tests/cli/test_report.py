@@ -1,8 +1,8 @@
 import re
 
-from app.cli.report import show
-from app.models.entry import ModelEntry, Port, ServedModel, Signature
-from workers.ipc.traits import Finding, ModelTraits, TensorSpec, Timing
+from ortserve.app.cli.report import show
+from ortserve.app.formats.entry import ModelEntry, Port, ServedModel, Signature
+from ortserve.workers.ipc.traits import Finding, ModelTraits, TensorSpec, Timing
 
 HOSTILE = "[red]x[/] :smile: \x1b[2J"
 

@@ -4,8 +4,8 @@ Every model is a few ONNX nodes, so the right answer to any request can be
 worked out by hand.
 """
 
+from ortserve.workers.ipc.tensors import DTYPES
 from tests.graphs import build, constant, node, save, tensor
-from workers.ipc.tensors import DTYPES
 
 ELEMENT_TYPES = [datatype for datatype in DTYPES if datatype != "BF16"]
 LABELS = ["apple", "banana", "cherry", "dragon fruit"]

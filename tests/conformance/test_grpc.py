@@ -14,10 +14,10 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 )
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
+from ortserve.workers.ipc.tensors import DTYPES
 from tests import rpc
 from tests.conformance.repository import ELEMENT_TYPES
 from tests.conformance.wire import f32
-from workers.ipc.tensors import DTYPES
 
 A, B = f32([[1, 2, 3, 4]]), f32([[10, 20, 30, 40]])
 
@@ -60,7 +60,7 @@ def test_health_and_metadata(grpc_client, channel):
 
 
 def test_every_config_is_that_of_http(grpc_client, http):
-    from app.models.triton_schema import as_json
+    from ortserve.app.formats.triton_schema import as_json
 
     for row in grpc_client.get_model_repository_index().models:
         if row.state == "READY":

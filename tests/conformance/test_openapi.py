@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from app.http.openapi import document
+from ortserve.app.ingress.http.openapi import document
 from tests.conformance.typed_models import write_models
 from tests.serving import serving
 

@@ -17,11 +17,11 @@ import onnxruntime as ort
 import pytest
 from onnx.backend.test.case import node as node_cases
 
+from ortserve.workers.ipc.tensors import DATATYPES, pack_strings
 from tests import rpc
 from tests.conformance.wire import Answer, binary_input, infer, json_input
 from tests.graphs import save
 from tests.serving import serving
-from workers.ipc.tensors import DATATYPES, pack_strings
 
 EVERY_CASE = os.environ.get("ONNX_CASES") == "all"
 SAMPLE = 40

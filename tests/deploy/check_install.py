@@ -11,7 +11,7 @@ from tests import graphs
 from tests.deploy.programs import ROOT, run, running
 from tests.serving import Server, free_port, wait_until
 
-PAGE = ROOT / "app/http/page/static"
+PAGE = ROOT / "app/ingress/http/page/static"
 
 
 @pytest.fixture(params=["wheel", "git"])

@@ -1,12 +1,12 @@
 """Under a dry GPU, prints the small exports whose sessions refuse to capture graphs."""
 
+from ortserve.workers.faults import LoadError
+from ortserve.workers.forms.rewrites.host_values import move_host_values
+from ortserve.workers.ipc.load_spec import LoadSpec
+from ortserve.workers.runner import Device
+from ortserve.workers.runners import gpu
+from ortserve.workers.sessions import open_session
 from tests.workers.study.test_exports import EXPORTS, exported
-from workers import gpu
-from workers.faults import LoadError
-from workers.ipc.load_spec import LoadSpec
-from workers.rewrites.host_values import move_host_values
-from workers.runner import Device
-from workers.sessions import open_session
 
 gpu.prepare()
 load_spec, device = LoadSpec(name="m", path=""), Device("cuda", 1)

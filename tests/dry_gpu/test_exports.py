@@ -14,11 +14,11 @@ import numpy as np
 import pytest
 import uvloop
 
-from app.bench.generator import Load, http_request
-from app.bench.inputs import encode
 from benchmarks.exports import write_export
 from benchmarks.fleet import write_fleet
 from benchmarks.networks import resnet50
+from ortserve.app.bench.generator import Load, http_request
+from ortserve.app.bench.inputs import encode
 from tests.dry_gpu import DryGpu, lack
 from tests.graphs import save, scale, tensor
 from tests.serving import MINILM, serving, wait_until

@@ -13,7 +13,7 @@ import pytest
 import tritonclient.http as triton
 from PIL import ExifTags, Image
 
-from app.errors import UserError
+from ortserve.app.errors import UserError
 from tests.models.layouts import entries
 from tests.serving import serving
 

@@ -8,9 +8,9 @@ import pytest
 import torch
 import transformers as hf
 
-from app.errors import UserError
-from app.export import export_model, graphs
-from app.export.backbones import replace_timm_resnet
+from ortserve.app.errors import UserError
+from ortserve.app.export import export_model, graphs
+from ortserve.app.export.backbones import replace_timm_resnet
 from tests.export.originals import labelled, save_text
 from tests.models.layouts import write
 from tests.models.stand_in_hub import running_hub

@@ -3,7 +3,7 @@
 import pytest
 import transformers as hf
 
-from app.export import export_model
+from ortserve.app.export import export_model
 from tests.export.originals import BYTE_LEVEL, seeded
 from tests.serving import serving
 

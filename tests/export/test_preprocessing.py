@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import transformers as hf
 
-from app.images import settings
-from app.images.decoding import prepare_image
-from app.text.alignment import Aligner, Saved
+from ortserve.app.images import settings
+from ortserve.app.images.decoding import prepare_image
+from ortserve.app.text.alignment import Aligner, Saved
 from tests.images.files import picture, saved
 
 SIZES = [(64, 48), (33, 50), (40, 40), (301, 37), (23, 170), (48, 64), (49, 48)]

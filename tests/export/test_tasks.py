@@ -14,7 +14,7 @@ from PIL import Image
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
-from app.export import export_model
+from ortserve.app.export import export_model
 from tests import serving
 from tests.export import originals
 from tests.export.originals import QUESTIONS, RESNET, TEXTS, labelled, save_text, seeded

@@ -6,9 +6,9 @@ import shutil
 import pytest
 from pyarrow import fs
 
-from app.catalogue import Catalogue
-from app.catalogue.buckets import Mirror, _azure_options
-from app.errors import UserError
+from ortserve.app.catalogue import Catalogue
+from ortserve.app.catalogue.buckets import Mirror, _azure_options
+from ortserve.app.errors import UserError
 from tests.deploy.programs import need, running
 from tests.graphs import scale
 from tests.models.layouts import entries, save_with_external_weights

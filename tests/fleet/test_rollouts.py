@@ -7,7 +7,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from app.errors import UserError
+from ortserve.app.errors import UserError
 from tests.graphs import scale
 from tests.models.layouts import entries, triton_model, write
 from tests.models.test_reloading import (

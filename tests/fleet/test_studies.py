@@ -6,13 +6,13 @@ import os
 import psutil
 import pytest
 
-from app.machine.placement import Seat
-from app.settings import Settings
-from app.supervision import studies
+from ortserve.app.machine.placement import Seat
+from ortserve.app.settings import Settings
+from ortserve.app.supervision import studies
+from ortserve.workers.process.loading import agreed_size
 from tests.graphs import lookup_table, save, scale
 from tests.models.layouts import entries
 from tests.traps import until
-from workers.loading import agreed_size
 
 MIB = 1 << 20
 

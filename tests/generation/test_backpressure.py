@@ -3,8 +3,8 @@ from unittest.mock import Mock
 
 import numpy as np
 
-from app.inference.sequences import MOST_UNREAD, Generation, Generations
-from workers.ipc.messages import Generate, Progress, Rejection, Release
+from ortserve.app.inference.sequences import MOST_UNREAD, Generation, Generations
+from ortserve.workers.ipc.messages import Generate, Progress, Rejection, Release
 
 
 async def test_a_sequence_far_ahead_of_its_reader_gives_up_its_row_and_later_goes_on():

@@ -6,15 +6,15 @@ import onnxruntime
 import pytest
 from msgspec.structs import replace
 
-from app.catalogue.reading import read_folder
+from ortserve.app.catalogue.reading import read_folder
+from ortserve.workers.faults import LoadError
+from ortserve.workers.ipc.sequence import COUNT, Sampling, SequenceTensors, new_tensors
+from ortserve.workers.process.loading import load
+from ortserve.workers.runner import Device
+from ortserve.workers.runners import gpu
+from ortserve.workers.runners.generation import choice
+from ortserve.workers.runners.generation.choice import Rule, Vocabulary, choice_graph
 from tests.generation import REFERENCES, unpack
-from workers import gpu
-from workers.faults import LoadError
-from workers.generation import choice
-from workers.generation.choice import Rule, Vocabulary, choice_graph
-from workers.ipc.sequence import COUNT, Sampling, SequenceTensors, new_tensors
-from workers.loading import load
-from workers.runner import Device
 
 
 @pytest.fixture(params=["cpu", "host", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -95,7 +95,7 @@ def test_a_port_in_use_stops_the_start(server, models):
 
 
 def test_a_new_ingress_takes_the_port_over(server):
-    server.children("app.http")[0].kill()
+    server.children("app.ingress")[0].kill()
 
     def answers():
         with rpc.channel(server) as channel:

@@ -148,7 +148,7 @@ def test_deep_nesting_is_refused_even_where_it_would_be_ignored(server, place):
 
 def test_a_gzip_bomb_costs_no_memory(server):
     bomb = gzip.compress(bytes(16 * MIB)) * 64
-    (ingress,) = server.children("app.http")
+    (ingress,) = server.children("app.ingress")
     before = ingress.memory_info().rss
     response = server.http.post(PATH, content=bomb, headers={"Content-Encoding": "gzip"})
     assert (response.status_code, response.json()["error"]) == (

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from app.errors import UserError
-from app.machine.limits import arena_size
-from app.settings import GIB, MIB, Settings
+from ortserve.app.errors import UserError
+from ortserve.app.machine.limits import arena_size
+from ortserve.app.settings import GIB, MIB, Settings
 from tests.graphs import build, node, save, scale, tensor
 from tests.serving import serving
 
@@ -44,7 +44,7 @@ def listed(key, count, value):
 
 
 def watch_growth(server):
-    process = Path("/proc", str(server.children("app.http")[0].pid))
+    process = Path("/proc", str(server.children("app.ingress")[0].pid))
 
     def peak():
         return int(re.search(r"VmHWM:\s*(\d+)", (process / "status").read_text())[1]) * 1024

@@ -107,7 +107,7 @@ def test_renewal_needs_no_restart_and_a_broken_pair_is_not_used(server, authorit
         except httpx.TransportError:
             return False
 
-    old, ingresses = authority.client_context(), server.children("app.http")
+    old, ingresses = authority.client_context(), server.children("app.ingress")
     with client(server, old) as connected:
         assert connected.get("/v2").status_code == 200
         trustme.CA().issue_cert("127.0.0.1").private_key_pem.write_to_path(authority.key)
@@ -119,7 +119,7 @@ def test_renewal_needs_no_restart_and_a_broken_pair_is_not_used(server, authorit
     assert grpc_code(server, authority) == "OK"
     old.load_verify_locations(authority.ca)
     assert not opens(old), "the earlier authority's clients must be out"
-    assert server.children("app.http") == ingresses
+    assert server.children("app.ingress") == ingresses
 
 
 @pytest.mark.parametrize(
@@ -137,7 +137,7 @@ def test_a_mistake_in_the_files_stops_the_start(model, authority, flags, message
 
 
 def test_the_variable_holds_a_key_on_each_line(monkeypatch):
-    from app.cli.serve import _keys
+    from ortserve.app.cli.serve import _keys
 
     monkeypatch.setenv("ORTSERVE_API_KEY", "open sesame\r\n\r\nsecond\n")
     assert _keys(None) == ("open sesame", "second")

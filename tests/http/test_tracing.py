@@ -211,7 +211,7 @@ def test_a_fault_in_the_settings_is_said_once_and_the_server_serves(trap, collec
 
 START = """
 import os, sys
-from app.inference.tracing import start_tracing
+from ortserve.app.inference.tracing import start_tracing
 
 def attempt(**variables):
     os.environ.update(variables)

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from app.errors import Invalid, TooLarge
-from app.images.decoding import prepare_image
-from app.images.settings import ImageSettings
+from ortserve.app.errors import Invalid, TooLarge
+from ortserve.app.images.decoding import prepare_image
+from ortserve.app.images.settings import ImageSettings
 from tests.images.files import on_its_side, picture, saved
 
 PLAIN = {"processor": "ViT", "resample": 2, "scale": (1, 1, 1), "shift": (0, 0, 0)}

@@ -7,13 +7,13 @@ import pytest
 import pytest_asyncio
 from msgspec.structs import replace
 
-from app.errors import Invalid, Refused, TooLarge
-from app.inference.call import open_call
-from app.inference.plans import make_plan
-from app.settings import MIB, Settings
-from app.supervision.local import local_inference
+from ortserve.app.errors import Invalid, Refused, TooLarge
+from ortserve.app.inference.call import open_call
+from ortserve.app.inference.plans import make_plan
+from ortserve.app.settings import MIB, Settings
+from ortserve.app.supervision.local import local_inference
+from ortserve.workers.ipc.traits import Timing
 from tests.graphs import build, constant, node, save, scale, tensor
-from workers.ipc.traits import Timing
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 

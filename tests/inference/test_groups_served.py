@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from app.bench.inputs import encode
+from ortserve.app.bench.inputs import encode
 from tests import traps
 from tests.graphs import build, constant, node, save, tensor
 from tests.serving import infer_body, outputs_of, serving, wait_until
@@ -109,7 +109,7 @@ def in_one_turn(server, path, bodies, headers=None):
             stack.callback(client.close)
             client.request("GET", "/v2/health/live")
             client.getresponse().read()
-        (ingress,) = server.children("app.http")
+        (ingress,) = server.children("app.ingress")
         ingress.suspend()
         try:
             wait_until(lambda: ingress.status() == "stopped")

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from app.errors import Expired, Invalid
-from app.inference.lifetime import Lifetime
-from app.inference.tally import Accounts
+from ortserve.app.errors import Expired, Invalid
+from ortserve.app.inference.lifetime import Lifetime
+from ortserve.app.inference.tally import Accounts
 
 
 @pytest.fixture

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from app.errors import Refused, TooLarge
-from app.inference.slots import Slots
-from workers.ipc.arena import Arena, create_memory
+from ortserve.app.errors import Refused, TooLarge
+from ortserve.app.inference.slots import Slots
+from ortserve.workers.ipc.arena import Arena, create_memory
 
 
 def slots_of(size):

@@ -1,6 +1,6 @@
 import pytest
 
-from app.machine import gpus
+from ortserve.app.machine import gpus
 from tests.machine.fake_nvml import pynvml
 
 

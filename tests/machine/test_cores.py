@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from app.machine.cores import Cores, read_cores, read_quota
+from ortserve.app.machine.cores import Cores, read_cores, read_quota
 
 V1 = "cpu/kubepods/pod"
 

@@ -8,7 +8,7 @@ import numpy as np
 import psutil
 import pytest
 
-from app.machine.gpus import usage
+from ortserve.app.machine.gpus import usage
 from tests import graphs
 from tests.machine.fake_nvml.pynvml import UUIDS
 from tests.serving import free_port, ortserve, serving
@@ -20,7 +20,7 @@ without_gpu = pytest.mark.skipif(bool(usage()), reason="this machine has a GPU")
 WITNESS = """
 import os, sys, time
 from pathlib import Path
-if "workers" in sys.orig_argv:
+if "ortserve.workers" in sys.orig_argv:
     notes = Path(__file__).parent
     (notes / f"{os.getpid()}.draft").write_text(os.environ["CUDA_VISIBLE_DEVICES"])
     (notes / f"{os.getpid()}.draft").rename(notes / f"{os.getpid()}.seen")

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from app.errors import UserError
-from app.machine import gpus
-from app.machine.cores import Cores
-from app.machine.placement import plan
+from ortserve.app.errors import UserError
+from ortserve.app.machine import gpus
+from ortserve.app.machine.cores import Cores
+from ortserve.app.machine.placement import plan
 from tests.machine.fake_nvml import pynvml as fake_nvml
 from tests.machine.fake_nvml.pynvml import SLICES, UUIDS
 
@@ -163,7 +163,8 @@ def test_the_fake_has_nothing_that_nvml_lacks():
 
 def test_planning_loads_neither_onnx_runtime_nor_cuda():
     code = (
-        "import sys, workers.gpu; from app.machine.placement import plan; plan('auto', None, None);"
+        "import sys, ortserve.workers.runners.gpu;"
+        "from ortserve.app.machine.placement import plan; plan('auto', None, None);"
         "print({'onnxruntime', 'cuda'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from app.metrics.bottleneck import RecentErrors, Signs, diagnose
+from ortserve.app.metrics.bottleneck import RecentErrors, Signs, diagnose
 
 LIGHT = Signs(100, 0.2, 0, 0.3, 0, 0.1, 0.05, queueing=False)
 FAILING = RecentErrors("m", 500, 9, "it broke")

@@ -1,6 +1,6 @@
-from app.inference.directory import Directory
-from app.inference.tally import Accounts
-from app.models.entry import Listing
+from ortserve.app.formats.entry import Listing
+from ortserve.app.inference.directory import Directory
+from ortserve.app.inference.tally import Accounts
 
 
 def test_an_error_is_counted_under_a_failed_models_name_and_never_under_an_unknown_one():

@@ -6,8 +6,8 @@ import numpy as np
 import onnx
 from msgspec.structs import replace
 
-from app.catalogue import Catalogue
-from app.models.entry import Files
+from ortserve.app.catalogue import Catalogue
+from ortserve.app.formats.entry import Files
 from tests.graphs import build, constant, node, save, scale, tensor
 
 SCALE_TENSORS = """

@@ -7,10 +7,10 @@ import msgspec
 import onnx
 import pytest
 
-from app.catalogue import Catalogue
-from app.errors import NotFound, UserError
-from app.models import outline
-from app.models.entry import ModelEntry
+from ortserve.app.catalogue import Catalogue
+from ortserve.app.errors import NotFound, UserError
+from ortserve.app.formats import outline
+from ortserve.app.formats.entry import ModelEntry
 from tests.graphs import save, scale
 from tests.models.layouts import entries, entry, save_with_external_weights, triton_model, write
 
@@ -189,7 +189,7 @@ def test_an_entry_crosses_a_pipe_unchanged(tmp_path):
 
 def test_a_local_model_needs_no_heavy_library(tmp_path):
     program = (
-        "import sys, app.catalogue as c, app.models.signature;"
+        "import sys, ortserve.app.catalogue as c, ortserve.app.formats.signature;"
         "c.Catalogue(sys.argv[1:], 'fp32').read('net');"
         "print(*{'onnx', 'onnxruntime', 'huggingface_hub'} & set(sys.modules))"
     )

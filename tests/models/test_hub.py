@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 from huggingface_hub import HfApi, constants, hf_hub_url
 
-from app.errors import UserError
-from app.models import exports
+from ortserve.app.errors import UserError
+from ortserve.app.formats import exports
 from tests.graphs import scale
 from tests.models.layouts import encoder, entry, save_with_external_weights, write
 from tests.models.stand_in_hub import Hub, running_hub

@@ -9,18 +9,19 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from app.bulk.job import Job, Shard
-from app.bulk.local import local_backend
-from app.bulk.merge import merge_shards
-from app.bulk.stored import receipt_path
-from app.catalogue.identity import digests, is_stale_for_ingress
-from app.catalogue.reading import watched_files
-from app.errors import UserError
-from app.inference.call import open_call
-from app.settings import Settings
-from app.supervision import loaded_models
-from app.supervision.local import local_inference
-from app.supervision.worker import Worker
+from ortserve.app.bulk.job import Job, Shard
+from ortserve.app.bulk.local import local_backend
+from ortserve.app.bulk.merge import merge_shards
+from ortserve.app.bulk.stored import receipt_path
+from ortserve.app.catalogue.identity import digests, is_stale_for_ingress
+from ortserve.app.catalogue.reading import watched_files
+from ortserve.app.errors import UserError
+from ortserve.app.inference.call import open_call
+from ortserve.app.settings import Settings
+from ortserve.app.supervision import loaded_models
+from ortserve.app.supervision.local import local_inference
+from ortserve.app.supervision.worker import Worker
+from ortserve.workers.cache import cached
 from tests.bulk.files import WEIGHTS, InProcess, features, predict, read_array, write_features
 from tests.bulk.files import linear as linear_model
 from tests.graphs import save
@@ -28,7 +29,6 @@ from tests.models.layouts import entries, save_with_external_weights, write
 from tests.models.test_text_tasks import modules, text_model
 from tests.serving import serving, wait_until
 from tests.supervision.test_replacement import kill
-from workers.cache import cached
 
 # Enough rows to be spread over every worker.
 ONES = np.ones((100_000, 4), "f4")
@@ -97,12 +97,12 @@ def test_ingresses_run_the_same_code_before_and_after_one_restarts(server, root)
 
     write(root / "code", {"early.py": "VALUE = 2", "late.py": "VALUE = 2"})
     assert answers(0) == answers(1) == {1}
-    kill(server.children("app.http")[0])
+    kill(server.children("app.ingress")[0])
     wait_until(lambda: "the files of code have changed" in server.log())
     wait_until(lambda: answers(0) == answers(1) == {2}, 20)
 
     write(root / "code", {"early.py": "VALUE ="})
-    kill(server.children("app.http")[0])
+    kill(server.children("app.ingress")[0])
     wait_until(lambda: "code was not loaded" in server.log())
     wait_until(lambda: answers(0) == {503}, 20)
     assert server.infer("net", x=ONES[:1])["y"].shape == (1, 4)

@@ -7,9 +7,9 @@ import jsonschema
 import pytest
 import yaml
 
-from app.errors import UserError
-from app.models.entry import Port
-from app.models.manifest import (
+from ortserve.app.errors import UserError
+from ortserve.app.formats.entry import Port
+from ortserve.app.formats.manifest import (
     Datatype,
     Manifest,
     ModelSection,
@@ -17,10 +17,10 @@ from app.models.manifest import (
     json_schema,
     read_manifest,
 )
+from ortserve.workers.ipc.load_spec import Declared, LoadSpec, Reduction
+from ortserve.workers.ipc.tensors import DTYPES
 from tests.graphs import scale
 from tests.models.layouts import entries, entry, triton_model, write
-from workers.ipc.load_spec import Declared, LoadSpec, Reduction
-from workers.ipc.tensors import DTYPES
 
 DOCS = Path(__file__).parents[2] / "docs"
 # Every later release must read this as it is read here.
@@ -196,7 +196,7 @@ def test_a_pipelines_keys_are_checked(tmp_path, text, message):
 
 def test_the_published_schema_is_current():
     published = json.loads((DOCS / "model.schema.json").read_text())
-    assert published == json.loads(json_schema()), "rewrite it with python -m app.models.manifest"
+    assert published == json.loads(json_schema()), "rewrite it with scripts/reference"
     jsonschema.validate(yaml.safe_load(FORMAT_1), published)
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate({"max_row": 3}, published)

@@ -4,9 +4,9 @@ import re
 import pytest
 from google.protobuf import text_format
 
-from app.catalogue import Catalogue
-from app.errors import UserError
-from app.models.entry import QueuePolicy
+from ortserve.app.catalogue import Catalogue
+from ortserve.app.errors import UserError
+from ortserve.app.formats.entry import QueuePolicy
 from tests.graphs import scale
 from tests.models.layouts import SCALE_TENSORS, entries, entry, triton_model, write
 

@@ -4,13 +4,13 @@ import json
 
 import pytest
 
-from app.errors import UserError
-from app.models.images import image_shape
+from ortserve.app.errors import UserError
+from ortserve.app.formats.images import image_shape
+from ortserve.workers.faults import LoadError
+from ortserve.workers.ipc.load_spec import Declared
 from tests.graphs import scale
 from tests.models.layouts import entry, write
 from tests.workers.models import loaded
-from workers.faults import LoadError
-from workers.ipc.load_spec import Declared
 
 FREE = scale(2, ("batch", "channels", "height", "width"))
 

@@ -3,12 +3,12 @@ import re
 
 import pytest
 
-from app.catalogue import Catalogue
-from app.errors import UserError
-from app.models.signature import describe
+from ortserve.app.catalogue import Catalogue
+from ortserve.app.errors import UserError
+from ortserve.app.formats.signature import describe
+from ortserve.workers.ipc.traits import ModelTraits, TensorSpec
 from tests.graphs import scale
 from tests.models.layouts import SCALE_TENSORS, encoder, entries, entry, triton_model, write
-from workers.ipc.traits import ModelTraits, TensorSpec
 
 
 def graph(x=("batch", 4), y=("batch", 4), extra=(), independent=True, datatype="FP32"):

@@ -1,9 +1,9 @@
 import pytest
 
-from app.errors import UserError
+from ortserve.app.errors import UserError
+from ortserve.workers.ipc.load_spec import Reduction
 from tests.graphs import scale
 from tests.models.layouts import encoder, entry, write
-from workers.ipc.load_spec import Reduction
 
 BERT = {"architectures": ["BertModel"], "max_position_embeddings": 512}
 MODEL, TRANSFORMER = "config_sentence_transformers.json", "sentence_bert_config.json"

@@ -4,13 +4,13 @@ import asyncio
 import json
 from types import SimpleNamespace
 
-from app.inference.model import Forms
-from app.models.entry import Port, Signature
-from app.protocol.exchange import Request
-from app.protocol.infer import infer
-from app.protocol.rows import predict
-from app.tasks.shared.task import Task
-from workers.ipc.tensors import DTYPES
+from ortserve.app.formats.entry import Port, Signature
+from ortserve.app.inference.model import Forms
+from ortserve.app.protocol.exchange import Request
+from ortserve.app.protocol.infer import infer
+from ortserve.app.protocol.rows import predict
+from ortserve.app.tasks.shared.task import Task
+from ortserve.workers.ipc.tensors import DTYPES
 
 
 def port(name="x", datatype="FP32", shape=(-1, -1), **fields):

@@ -8,8 +8,8 @@ from unittest import mock
 
 
 def make_models():
+    from ortserve.workers.ipc.tensors import DTYPES
     from tests.protocol.echo import Echo, port
-    from workers.ipc.tensors import DTYPES
 
     scores = port(shape=(-1, 2), classes=("a%", 7))
     return [
@@ -27,9 +27,9 @@ def make_models():
 
 def exercise(model, body, header_length=None):
     """Each decoder either refuses the body briefly, or answers it with JSON."""
-    from app.errors import RequestError
-    from app.protocol.infer import infer
-    from app.protocol.rows import predict
+    from ortserve.app.errors import RequestError
+    from ortserve.app.protocol.infer import infer
+    from ortserve.app.protocol.rows import predict
 
     for handler in (infer, predict):
         try:
@@ -47,14 +47,14 @@ def exercise(model, body, header_length=None):
 def tiny_slices():
     """Sends short bodies down the paths that are meant for megabytes."""
     with (
-        mock.patch("app.protocol.documents._BLOCK", 20),
-        mock.patch("app.protocol.reading.SLICE_BYTES", 12),
-        mock.patch("app.protocol.nesting.SLICE_BYTES", 3),
-        mock.patch("app.protocol.nesting.SHORT_BYTES", 0),
-        mock.patch("app.protocol.infer.SHORT_BYTES", 0),
-        mock.patch("app.protocol.rows.SHORT_BYTES", 0),
-        mock.patch("app.protocol.writing.SLICE_VALUES", 3),
-        mock.patch("app.protocol.infer.SLICE_VALUES", 3),
+        mock.patch("ortserve.app.protocol.documents._BLOCK", 20),
+        mock.patch("ortserve.app.protocol.reading.SLICE_BYTES", 12),
+        mock.patch("ortserve.app.protocol.nesting.SLICE_BYTES", 3),
+        mock.patch("ortserve.app.protocol.nesting.SHORT_BYTES", 0),
+        mock.patch("ortserve.app.protocol.infer.SHORT_BYTES", 0),
+        mock.patch("ortserve.app.protocol.rows.SHORT_BYTES", 0),
+        mock.patch("ortserve.app.protocol.writing.SLICE_VALUES", 3),
+        mock.patch("ortserve.app.protocol.infer.SLICE_VALUES", 3),
     ):
         yield
 
@@ -86,7 +86,7 @@ def _write_seeds(folder, models):
 def main():
     import atheris
 
-    with atheris.instrument_imports(include=["app", "workers"]):
+    with atheris.instrument_imports(include=["ortserve"]):
         models = make_models()
     _write_seeds(Path(sys.argv[-1]), models)
 

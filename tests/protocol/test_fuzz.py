@@ -9,11 +9,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from app.errors import RequestError
-from app.protocol.nesting import has_more_entries
+from ortserve.app.errors import RequestError
+from ortserve.app.protocol.nesting import has_more_entries
+from ortserve.workers.ipc.tensors import DTYPES
 from tests.protocol.echo import Echo, body_of, port
 from tests.protocol.fuzzing import exercise, make_models, tiny_slices
-from workers.ipc.tensors import DTYPES
 
 seeded = settings(
     max_examples=150,

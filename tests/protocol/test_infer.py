@@ -6,11 +6,11 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from app.errors import Invalid
-from app.protocol.infer import infer
-from app.protocol.rows import predict
+from ortserve.app.errors import Invalid
+from ortserve.app.protocol.infer import infer
+from ortserve.app.protocol.rows import predict
+from ortserve.workers.ipc.tensors import DTYPES
 from tests.protocol.echo import Echo, body_of, port
-from workers.ipc.tensors import DTYPES
 
 # Padding takes a text past the reader for short arrays, and then past one slice.
 LENGTHS = pytest.mark.parametrize("filler", [0, 500, 80_000], ids=["short", "medium", "long"])

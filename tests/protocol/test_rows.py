@@ -3,8 +3,8 @@ import tracemalloc
 
 import pytest
 
-from app.errors import Invalid, TooLarge
-from app.protocol.rows import predict
+from ortserve.app.errors import Invalid, TooLarge
+from ortserve.app.protocol.rows import predict
 from tests.protocol.echo import Echo, port
 
 

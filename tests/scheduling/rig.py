@@ -2,7 +2,7 @@
 
 from math import inf
 
-from app.scheduling.core import Job, Policy, Scheduler
+from ortserve.app.scheduling.core import Job, Policy, Scheduler
 
 
 def resnet(rows, length=1):

@@ -5,12 +5,12 @@ import tracemalloc
 
 import pytest
 
-from app.scheduling.fleet import Placement
+from ortserve.app.scheduling.fleet import Placement
 from tests.scheduling.rig import Rig, gpu_text, resnet
 
 
 def test_the_core_imports_no_io_arrays_or_metrics():
-    code = "import sys, app.scheduling.core; print(*sys.modules)"
+    code = "import sys, ortserve.app.scheduling.core; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"asyncio", "numpy", "prometheus_client"} & set(modules)
 

@@ -3,7 +3,7 @@ import statistics
 
 import pytest
 
-from app.scheduling.costs import Costs, length_class
+from ortserve.app.scheduling.costs import Costs, length_class
 from tests.scheduling.rig import Rig, cpu_text, resnet, timings, tiny
 
 

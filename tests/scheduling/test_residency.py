@@ -3,7 +3,7 @@ from math import inf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from app.scheduling.residency import Evict, Holdings, Load, ModelDemand, next_action
+from ortserve.app.scheduling.residency import Evict, Holdings, Load, ModelDemand, next_action
 from tests.scheduling.test_properties import QUICK
 
 BOTH = frozenset({0, 1})

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from app.scheduling.sequences import Sequence, Sequences
+from ortserve.app.scheduling.sequences import Sequence, Sequences
 
 
 def table(rows, opening=1e-3):

@@ -5,11 +5,11 @@ from unittest.mock import Mock
 
 import pytest
 
-from app.scheduling.sequences import OPENING_SECONDS
-from app.supervision.tickets import Client
-from app.supervision.turns import Turns
+from ortserve.app.scheduling.sequences import OPENING_SECONDS
+from ortserve.app.supervision.tickets import Client
+from ortserve.app.supervision.turns import Turns
+from ortserve.workers.ipc.messages import Generate, Stepped
 from tests.scheduling.rig import Rig, resnet
-from workers.ipc.messages import Generate, Stepped
 
 
 class TurnsRig(Rig):
@@ -48,7 +48,7 @@ class TurnsRig(Rig):
 
 @pytest.fixture
 def rig(monkeypatch):
-    monkeypatch.setattr("app.supervision.turns.monotonic", lambda: 100.0)
+    monkeypatch.setattr("ortserve.app.supervision.turns.monotonic", lambda: 100.0)
     return TurnsRig()
 
 

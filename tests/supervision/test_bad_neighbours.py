@@ -5,7 +5,7 @@ import asyncio
 import numpy as np
 import onnxruntime
 
-from app.catalogue import Catalogue
+from ortserve.app.catalogue import Catalogue
 from tests.serving import MINILM, infer_body, outputs_of, serving
 from tests.traps import metric
 

@@ -179,14 +179,14 @@ def test_a_deadline_ends_the_request_but_keeps_its_slot_while_a_worker_holds_it(
 async def test_a_dead_ingress_is_replaced_once_its_batches_are_back(server):
     async with server.async_client() as client:
         worker, held, tasks = await queue_behind_a_frozen_worker(server, client, [traps.FINE] * 3)
-        (ingress,) = server.children("app.http")
+        (ingress,) = server.children("app.ingress")
         ingress.kill()
         lost = await asyncio.gather(held, *tasks, return_exceptions=True)
         assert all(isinstance(outcome, httpx.TransportError) for outcome in lost)
     async with server.async_client() as client:
         waiting = asyncio.ensure_future(post(client, 9))
         await asyncio.sleep(0.5)
-        assert not server.children("app.http")
+        assert not server.children("app.ingress")
         worker.resume()
         assert_right(await waiting, 9)
 

@@ -60,14 +60,14 @@ def kill(process):
 def test_requests_wait_until_a_new_ingress_has_its_models(tmp_path):
     with serving(write_pipeline(tmp_path, SLOW_TO_IMPORT)) as server:
         assert predict(server, 1) == {"predictions": [2]}
-        kill(*server.children("app.http"))
+        kill(*server.children("app.ingress"))
         assert predict(server, 2) == {"predictions": [4]}
 
 
 def test_a_pipelines_forked_processes_end_with_their_ingress(tmp_path):
     with serving(write_pipeline(tmp_path, WITH_A_PROCESS_POOL)) as server:
         assert predict(server, 3) == {"predictions": [9]}
-        (ingress,) = server.children("app.http")
+        (ingress,) = server.children("app.ingress")
         (forked,) = ingress.children()
         try:
             kill(ingress)
@@ -85,7 +85,7 @@ def test_a_pipelines_forked_processes_end_with_their_ingress(tmp_path):
 async def test_an_ingress_is_replaced_while_a_model_is_loading(tmp_path):
     save(scale(3), tmp_path / "scale" / "1" / "model.onnx")
     with serving(tmp_path, "--allow-model-control", "--workers", 2) as server:
-        (ingress,) = server.children("app.http")
+        (ingress,) = server.children("app.ingress")
         async with server.async_client() as client:
             # The load cannot end until the watchdog has killed both, one after the other.
             for worker in server.children("workers"):
@@ -94,7 +94,7 @@ async def test_an_ingress_is_replaced_while_a_model_is_loading(tmp_path):
             await asyncio.sleep(0.5)
             ingress.kill()
             await asyncio.gather(loading, return_exceptions=True)
-        await until(lambda: [p for p in server.children("app.http") if p != ingress])
+        await until(lambda: [p for p in server.children("app.ingress") if p != ingress])
         assert "has hung" not in server.log()
 
 

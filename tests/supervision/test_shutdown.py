@@ -74,7 +74,7 @@ async def test_no_connection_waits_for_an_ingress_that_has_finished_draining(tmp
             )
             server.http.close()
             server.process.terminate()
-            await until(lambda: len(server.children("app.http")) == 1)
+            await until(lambda: len(server.children("app.ingress")) == 1)
             await asyncio.sleep(0.5)
             for _ in range(16):
                 assert (await client.get("/v2/health/ready", timeout=10)).status_code == 503

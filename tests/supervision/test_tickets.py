@@ -1,7 +1,7 @@
 from msgspec import Raw
 
-from app.supervision.tickets import Client, make_job, rejoined
-from workers.ipc.messages import JobSummary
+from ortserve.app.supervision.tickets import Client, make_job, rejoined
+from ortserve.workers.ipc.messages import JobSummary
 
 
 def test_only_neighbouring_pieces_of_one_group_are_one_job_for_the_worker():

@@ -2,8 +2,8 @@ import math
 
 import pytest
 
-from app.scheduling.core import Batch, Job
-from app.supervision.watchdog import Watchdog, patience
+from ortserve.app.scheduling.core import Batch, Job
+from ortserve.app.supervision.watchdog import Watchdog, patience
 from tests.scheduling.rig import Rig
 
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from app.errors import Invalid, TooLarge
-from app.tasks.transcription import audio
+from ortserve.app.errors import Invalid, TooLarge
+from ortserve.app.tasks.transcription import audio
 from tests.speech import RATE, decode, encode, recording
 
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from app.tasks.transcription.features import Spectrogram, is_silent
+from ortserve.app.tasks.transcription.features import Spectrogram, is_silent
 from tests.speech import RATE, RECORDINGS, samples_of
 
 

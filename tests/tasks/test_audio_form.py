@@ -1,8 +1,8 @@
 import httpx
 import pytest
 
-from app.errors import Invalid, Unsupported
-from app.tasks.transcription.form import Form, read_form
+from ortserve.app.errors import Invalid, Unsupported
+from ortserve.app.tasks.transcription.form import Form, read_form
 
 FILE = {"file": ("é.wav", b"\r\n--\x00\xff" * 300_000)}
 

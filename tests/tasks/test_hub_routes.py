@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
-from app.errors import UserError
+from ortserve.app.errors import UserError
 from tests.images.files import saved
 from tests.models.layouts import entry, write
 from tests.serving import ortserve, serving

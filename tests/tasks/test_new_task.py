@@ -19,10 +19,10 @@ ROOT = Path(__file__).parents[2]
 def product(tmp_path_factory):
     """The environment in which `ortserve` runs the copy."""
     root = tmp_path_factory.mktemp("product")
-    shutil.copytree(ROOT / "app", root / "app")
+    shutil.copytree(ROOT / "src/ortserve", root / "ortserve")
     section = (ROOT / "docs/design.md").read_text().partition("## Adding a task")[2]
     path, code = re.search(r"`(app/tasks/\w+\.py)`.*?```python\n(.*?)```", section, re.S).groups()
-    (root / path).write_text(code)
+    (root / "ortserve" / path).write_text(code)
     return {"PYTHONPATH": str(root)}
 
 

@@ -201,7 +201,7 @@ def test_a_pipeline_without_tensors_points_to_its_route(server):
     ],
 )
 async def test_a_fault_ends_its_own_request_alone(server, root, how, status, words):
-    ingresses = server.children("app.http")
+    ingresses = server.children("app.ingress")
     async with server.async_client() as client:
         before, failed, after = await asyncio.gather(
             *(
@@ -213,7 +213,7 @@ async def test_a_fault_ends_its_own_request_alone(server, root, how, status, wor
     assert failed.status_code == status
     assert words in failed.json()["error"]
     assert not any(secret in failed.text for secret in (str(root), "secret", "Traceback"))
-    assert server.children("app.http") == ingresses
+    assert server.children("app.ingress") == ingresses
 
 
 def test_the_log_has_the_line_that_failed(server):

@@ -13,14 +13,14 @@ import pytest
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field
 
-from app.errors import UserError
-from app.models.entry import ModelEntry, Port, ServedModel, Signature
-from app.protocol.multipart import from_base64
-from app.tasks import prepare
-from app.tasks.pipeline.importing import import_pipeline
-from app.tasks.pipeline.types import Types
-from app.tasks.pipeline.values import to_array, to_json
-from workers.ipc.traits import ModelTraits
+from ortserve.app.errors import UserError
+from ortserve.app.formats.entry import ModelEntry, Port, ServedModel, Signature
+from ortserve.app.protocol.multipart import from_base64
+from ortserve.app.tasks import prepare
+from ortserve.app.tasks.pipeline.importing import import_pipeline
+from ortserve.app.tasks.pipeline.types import Types
+from ortserve.app.tasks.pipeline.values import to_array, to_json
+from ortserve.workers.ipc.traits import ModelTraits
 
 
 class Holder:
@@ -102,7 +102,7 @@ def test_siblings_belong_to_their_own_pipeline_and_shadow_nothing(tmp_path):
     ]
     assert [(m.app.N, m.lib.deep.N, m.late()) for m in modules] == [(1, 1, -1), (2, 2, -2)]
     assert modules[0].same is modules[0].app
-    assert not hasattr(sys.modules["app"], "N")
+    assert "app" not in sys.modules
     del holder
     gc.collect()
     assert not any(module.__name__ in sys.modules for module in modules)

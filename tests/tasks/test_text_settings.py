@@ -5,17 +5,17 @@ import json
 import numpy as np
 import pytest
 
-from app.bulk.job import Job
-from app.bulk.run import run
-from app.errors import UserError
-from app.models.entry import ServedModel, Signature
-from app.tasks.shared.text_model import TextModel
+from ortserve.app.bulk.job import Job
+from ortserve.app.bulk.run import run
+from ortserve.app.errors import UserError
+from ortserve.app.formats.entry import ServedModel, Signature
+from ortserve.app.tasks.shared.text_model import TextModel
+from ortserve.workers.ipc.traits import ModelTraits, TensorSpec
 from tests.graphs import build, constant, node, tensor
 from tests.models.layouts import encoder, entry, write
 from tests.models.test_text_tasks import BERT, MODEL, TRANSFORMER, pooled
 from tests.serving import ortserve, serving
 from tests.tasks import saved_settings
-from workers.ipc.traits import ModelTraits, TensorSpec
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "one", "two", "three", "four", "ask", "tell"]
 TABLE = np.random.default_rng(0).standard_normal((len(WORDS), 8)).astype("f4")

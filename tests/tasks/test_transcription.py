@@ -13,10 +13,10 @@ import pytest
 from huggingface_hub import hf_hub_download
 from prometheus_client.parser import text_string_to_metric_families
 
-from app.errors import Expired
-from app.tasks import transcription
-from app.tasks.transcription.audio import samples
-from app.tasks.transcription.form import Form
+from ortserve.app.errors import Expired
+from ortserve.app.tasks import transcription
+from ortserve.app.tasks.transcription.audio import samples
+from ortserve.app.tasks.transcription.form import Form
 from tests.serving import serving, wait_until
 from tests.speech import RATE, REFERENCES, WHISPER, encode, recording, samples_of, words
 
@@ -207,6 +207,6 @@ def test_a_stated_deadline_holds_however_long_the_recording(server):
 
 
 def test_importing_the_handler_loads_no_heavy_library():
-    code = "import sys, app.tasks.transcription; print(*sys.modules)"
+    code = "import sys, ortserve.app.tasks.transcription; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"av", "tokenizers", "onnxruntime", "onnx"} & set(modules)

@@ -15,7 +15,7 @@ from tests.triton.test_instances import PYTHON, X, body, post, write
 # Shows the server twice its cores, of which it would make several ingresses.
 MORE_CORES = """
 import runpy, sys
-from app.machine import cores, placement
+from ortserve.app.machine import cores, placement
 placement.read_cores = lambda: cores.Cores((cores.read_cores().allowed * 4)[:4])
 del sys.argv[0]
 runpy.run_path(sys.argv[0], run_name="__main__")
@@ -90,7 +90,7 @@ def factor(stub, model, version="", **options):
 
 def test_a_python_model_has_just_the_instances_that_it_asks_for(server):
     assert "using one HTTP process" in server.log()
-    (ingress,) = server.children("app.http")
+    (ingress,) = server.children("app.ingress")
     assert not ingress.children(), "they start on demand"
     assert np.array_equal(outputs_of(post(server, "echo", model="ranked"))["Y"], X)
     assert len(ingress.children()) == 1

@@ -6,8 +6,8 @@ import shutil
 import numpy as np
 import pytest
 
-from app.catalogue import Catalogue
-from app.errors import UserError
+from ortserve.app.catalogue import Catalogue
+from ortserve.app.errors import UserError
 from tests import rpc
 from tests.graphs import save, scale
 from tests.serving import infer_body, outputs_of, serving, wait_until
@@ -147,7 +147,7 @@ def test_finalize_runs_on_unloading_and_at_shutdown(server, notes):
     wait_until((notes / "finalized second").exists, 15)
     assert post(server, "echo", model="both").status_code == 404
     (instance,) = wait_until(
-        lambda: (c := server.children("app.http")[0].children())[1:] == [] and c
+        lambda: (c := server.children("app.ingress")[0].children())[1:] == [] and c
     )
     assert not (notes / "finalized first").exists()
     server.process.terminate()

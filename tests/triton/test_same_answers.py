@@ -3,14 +3,14 @@
 import numpy as np
 import pytest
 
-from app.catalogue import Catalogue
-from app.errors import UserError
-from app.models.entry import ServedModel
-from app.models.signature import describe
-from app.tasks import prepare
+from ortserve.app.catalogue import Catalogue
+from ortserve.app.errors import UserError
+from ortserve.app.formats.entry import ServedModel
+from ortserve.app.formats.signature import describe
+from ortserve.app.tasks import prepare
+from ortserve.workers.ipc.traits import ModelTraits
 from tests.serving import serving, wait_until
 from tests.triton.cases import CASES, HERE, answers, recorded, write_repositories
-from workers.ipc.traits import ModelTraits
 
 REFUSALS = {
     "cycle": "the steps form a cycle: .*'LATER' \\(from 'add'\\)",

@@ -4,10 +4,10 @@ import numpy as np
 import onnx.parser
 from huggingface_hub import hf_hub_download
 
+from ortserve.workers.ipc.load_spec import LoadSpec
+from ortserve.workers.process.loading import _study, load
+from ortserve.workers.runner import Device, run
 from tests.graphs import save
-from workers.ipc.load_spec import LoadSpec
-from workers.loading import _study, load
-from workers.runner import Device, run
 
 CPU = Device("cpu", 1)
 

@@ -3,8 +3,8 @@ import re
 import numpy as np
 import pytest
 
+from ortserve.workers.faults import DeviceError, classify
 from tests.workers.models import floats, loaded
-from workers.faults import DeviceError, classify
 
 CUDA_CALL = (
     "[ONNXRuntimeError] : 1 : FAIL : /src/core/providers/cuda/cuda_call.cc:129 void "

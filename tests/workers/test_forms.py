@@ -4,15 +4,15 @@ import pytest
 from msgspec.structs import replace
 
 from benchmarks.networks import minilm, resnet50
+from ortserve.workers.forms.agreement import relative_error
+from ortserve.workers.forms.rewrites import attention_check
+from ortserve.workers.ipc.load_spec import LoadSpec
+from ortserve.workers.ipc.traits import ModelTraits, Padding, TensorSpec
+from ortserve.workers.process import trials
+from ortserve.workers.runner import Device
+from ortserve.workers.runners.gpu import forms, tensorrt
+from ortserve.workers.study.samples import make_inputs
 from tests import graphs
-from workers import trials
-from workers.agreement import relative_error
-from workers.gpu import forms, tensorrt
-from workers.ipc.load_spec import LoadSpec
-from workers.ipc.traits import ModelTraits, Padding, TensorSpec
-from workers.rewrites import attention_check
-from workers.runner import Device
-from workers.study.samples import make_inputs
 
 CPU, GPU = Device("cpu", 1), Device("cuda", 1)
 NAMES = "input_ids", "attention_mask", "token_type_ids"

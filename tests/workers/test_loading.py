@@ -6,12 +6,12 @@ import pytest
 from skl2onnx import to_onnx
 from sklearn.linear_model import LogisticRegression
 
+from ortserve.workers.faults import LoadError
+from ortserve.workers.ipc.load_spec import Reduction
+from ortserve.workers.process.loading import load
+from ortserve.workers.runner import run
 from tests.graphs import build, constant, node, save, scale, tensor
 from tests.workers.models import CPU, Loaded, floats, loaded, x_to_y
-from workers.faults import LoadError
-from workers.ipc.load_spec import Reduction
-from workers.loading import load
-from workers.runner import run
 
 
 def product(weights):

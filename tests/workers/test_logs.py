@@ -2,7 +2,7 @@ import subprocess
 import sys
 
 PROGRAM = r"""
-from workers.ipc.logs import LogStyle, configure_logging, log
+from ortserve.workers.ipc.logs import LogStyle, configure_logging, log
 configure_logging(LogStyle(), "ingress 0")
 log.info("unknown model '%s'", "a\nINFO forged\x1b[2J\ud800", extra={"request_id": "7"})
 """

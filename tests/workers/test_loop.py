@@ -5,20 +5,21 @@ from multiprocessing import Pipe
 import msgspec
 import pytest
 
+from ortserve.workers.faults import plain_words
+from ortserve.workers.ipc.load_spec import LoadSpec
+from ortserve.workers.ipc.messages import FromWorker, Load, NotLoaded
 from tests.workers.test_faults import CUDA_CALL
-from workers.faults import plain_words
-from workers.ipc.load_spec import LoadSpec
-from workers.ipc.messages import FromWorker, Load, NotLoaded
 
 # A real loop, in which every load raises the given error. It exits with 0 once its pipe closes.
 WORKER = """
 import contextlib, sys
 from multiprocessing.connection import Connection
-from workers import faults, loading
-from workers.loop import Loop
-from workers.ipc.side_channel import SideChannel
-from workers.runner import Device
-from workers.stopping import CurrentBatch
+from ortserve.workers import faults
+from ortserve.workers.process import loading
+from ortserve.workers.process.loop import Loop
+from ortserve.workers.ipc.side_channel import SideChannel
+from ortserve.workers.runner import Device
+from ortserve.workers.process.stopping import CurrentBatch
 
 def load(*_):
     raise getattr(faults, sys.argv[2], RuntimeError)(sys.argv[3])

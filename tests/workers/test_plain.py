@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
+from ortserve.workers.ipc.load_spec import Declared
+from ortserve.workers.runner import BatchItem
 from tests.workers.models import DEPENDENT, floats, loaded, x_to_y
-from workers.ipc.load_spec import Declared
-from workers.runner import BatchItem
 
 TWO_WAYS = "(float[n,2] a, float[n,2] b) => (float[n,2] s, float[n,2] d) "
 TWO_WAYS += "{ s = Add(a, b) d = Sub(a, b) }"

@@ -9,10 +9,10 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 
+from ortserve.workers.faults import LoadError
+from ortserve.workers.portable import portable_path
 from tests.graphs import save, scale
 from tests.serving import serving
-from workers.faults import LoadError
-from workers.portable import portable_path
 
 TEXTS = ["Good boat", "bad Sea", "fine école", "awful hay"]
 CLASSIFIER = make_pipeline(TfidfVectorizer(), LogisticRegression()).fit(TEXTS, [1, 0, 1, 0])

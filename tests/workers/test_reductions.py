@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
+from ortserve.workers.faults import LoadError
+from ortserve.workers.ipc.load_spec import Reduction
 from tests.workers.models import floats, loaded, parse
-from workers.faults import LoadError
-from workers.ipc.load_spec import Reduction
 
 X = floats(3, 5, 6)
 # Whole, right-padded, and left-padded with a gap.

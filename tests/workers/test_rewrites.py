@@ -5,13 +5,13 @@ import onnx
 import onnxruntime
 import pytest
 
+from ortserve.workers.forms import rewrites
+from ortserve.workers.forms.agreement import relative_error
+from ortserve.workers.forms.rewrites import attention, attention_check, host_values, mask_lengths
+from ortserve.workers.study.samples import make_inputs
 from tests.graphs import save
 from tests.workers.models import floats, parse, studied
 from tests.workers.study.test_exports import EXPORTS, exported
-from workers import rewrites
-from workers.agreement import relative_error
-from workers.rewrites import attention, attention_check, host_values, mask_lengths
-from workers.study.samples import make_inputs
 
 ENCODERS = sorted(name for name in EXPORTS if name.startswith(("bert-", "distilbert-sdpa")))
 

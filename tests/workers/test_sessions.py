@@ -3,13 +3,13 @@ from types import SimpleNamespace
 import onnxruntime as ort
 import pytest
 
+from ortserve.workers.faults import DeviceError, LoadError
+from ortserve.workers.ipc.load_spec import LoadSpec
+from ortserve.workers.runner import Device
+from ortserve.workers.sessions import CPU, CUDA, open_session, placement
+from ortserve.workers.study.outline import Outline
 from tests.graphs import scale
 from tests.workers.models import parse, x_to_y
-from workers.faults import DeviceError, LoadError
-from workers.ipc.load_spec import LoadSpec
-from workers.runner import Device
-from workers.sessions import CPU, CUDA, open_session, placement
-from workers.study.outline import Outline
 
 MODEL = scale(2).SerializeToString()
 

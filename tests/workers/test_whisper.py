@@ -9,16 +9,16 @@ from huggingface_hub import hf_hub_download
 from msgspec.structs import replace
 from tokenizers import Tokenizer
 
-from app.tasks.transcription.features import Spectrogram
+from ortserve.app.tasks.transcription.features import Spectrogram
+from ortserve.workers.faults import LoadError
+from ortserve.workers.ipc.load_spec import LoadSpec
+from ortserve.workers.runner import Device, run
+from ortserve.workers.runners.generation import whisper
+from ortserve.workers.runners.generation.whisper.attention import write_lean_encoder
+from ortserve.workers.runners.generation.whisper.vocabulary import DETECT, read_vocabulary
+from ortserve.workers.sessions import open_session
 from tests import graphs
 from tests.speech import RATE, REFERENCES, samples_of
-from workers import whisper
-from workers.faults import LoadError
-from workers.ipc.load_spec import LoadSpec
-from workers.runner import Device, run
-from workers.sessions import open_session
-from workers.whisper.attention import write_lean_encoder
-from workers.whisper.vocabulary import DETECT, read_vocabulary
 
 CPU = Device("cpu", 1)
 ENGLISH, GERMAN = 50259, 50261
@@ -78,7 +78,9 @@ def test_a_batch_of_eight_gives_each_row_the_references_words(load_spec, loaded)
 def test_decoding_stops_where_the_decoder_can_see_no_further(load_spec, loaded, monkeypatch):
     vocabulary = read_vocabulary(Path(load_spec.companions["folder"]))
     endless = replace(vocabulary, suppressed=[vocabulary.end])
-    monkeypatch.setattr("workers.whisper.loading.read_vocabulary", lambda _: endless)
+    monkeypatch.setattr(
+        "ortserve.workers.runners.generation.whisper.loading.read_vocabulary", lambda _: endless
+    )
     runner, _, _ = whisper.load(load_spec, loaded[1], CPU)
     inputs = feed(samples_of("cards-1")) | {"prompt": np.full(223, 257)}
     [output] = run(runner, [inputs], ["tokens"])

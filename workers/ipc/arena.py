@@ -10,7 +10,7 @@ import tempfile
 
 import numpy as np
 
-from workers.ipc.tensors import DTYPES, Array, Shape, unpack_strings
+from ortserve.workers.ipc.tensors import DTYPES, Array, Shape, unpack_strings
 
 ALIGNMENT = 64
 

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import msgspec
 
-from workers.ipc.logs import LogStyle, configure_logging
+from ortserve.workers.ipc.logs import LogStyle, configure_logging
 
 # In the environment, where other users cannot read an API key as they could in the arguments.
 VARIABLE = "_ORTSERVE_BOOT"

@@ -13,10 +13,10 @@ from typing import Literal, TypeAlias
 
 from msgspec import Raw, Struct
 
-from workers.ipc.load_spec import LoadSpec
-from workers.ipc.sequence import Sampling
-from workers.ipc.tensors import Shape
-from workers.ipc.traits import ModelTraits, Timing
+from ortserve.workers.ipc.load_spec import LoadSpec
+from ortserve.workers.ipc.sequence import Sampling
+from ortserve.workers.ipc.tensors import Shape
+from ortserve.workers.ipc.traits import ModelTraits, Timing
 
 
 class Record(Struct, array_like=True, gc=False):

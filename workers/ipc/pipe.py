@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar, cast
 
 import msgspec
 
-from workers.ipc.messages import Message
+from ortserve.workers.ipc.messages import Message
 
 T = TypeVar("T")
 

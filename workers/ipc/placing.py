@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterable
 
-from workers.ipc.arena import aligned
-from workers.ipc.messages import Placed
-from workers.ipc.tensors import DTYPES, Shape
+from ortserve.workers.ipc.arena import aligned
+from ortserve.workers.ipc.messages import Placed
+from ortserve.workers.ipc.tensors import DTYPES, Shape
 
 
 def in_a_row(tensors: Iterable[tuple[str, str, Shape, int]]) -> tuple[list[Placed], int]:

@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 
 from msgspec import field
 
-from workers.ipc.boot import Boot
-from workers.ipc.messages import Message, Record
-from workers.ipc.tensors import Shape
+from ortserve.workers.ipc.boot import Boot
+from ortserve.workers.ipc.messages import Message, Record
+from ortserve.workers.ipc.tensors import Shape
 
 # Smaller tensors, and all strings, travel inside the message.
 LEASE_BYTES = 32 * 1024

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from msgspec import Struct
 
-from workers.ipc.tensors import Array, Tensors
+from ortserve.workers.ipc.tensors import Array, Tensors
 
 # The places in `state`. The count is written last, so it never covers a token that is not there.
 COUNT, LANGUAGE, NO_SPEECH = range(3)

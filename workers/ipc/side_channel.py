@@ -5,7 +5,7 @@ import mmap
 import os
 from collections.abc import Iterator
 
-from workers.ipc.arena import create_memory
+from ortserve.workers.ipc.arena import create_memory
 
 _ID_BYTES = 8
 

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from msgspec import Struct
 
-from workers.ipc.tensors import Shape, Tensors
+from ortserve.workers.ipc.tensors import Shape, Tensors
 
 # An input, and one of its axes.
 Dimension: TypeAlias = tuple[str, int]

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from workers.ipc import python_model as _messages
-from workers.ipc.tensors import Array, pack_strings, unpack_bytes
-from workers.python.errors import TritonError, TritonModelException, Unsupported
-from workers.python.link import Link
-from workers.python.model_config import ModelConfig
-from workers.python.requests import FINAL, InferenceRequest, InferenceResponse
-from workers.python.tensor import (
+from ortserve.workers.ipc import python_model as _messages
+from ortserve.workers.ipc.tensors import Array, pack_strings, unpack_bytes
+from ortserve.workers.python.errors import TritonError, TritonModelException, Unsupported
+from ortserve.workers.python.link import Link
+from ortserve.workers.python.model_config import ModelConfig
+from ortserve.workers.python.requests import FINAL, InferenceRequest, InferenceResponse
+from ortserve.workers.python.tensor import (
     TRITON_STRING_TO_NUMPY,
     Tensor,
     numpy_to_triton_type,

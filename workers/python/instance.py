@@ -11,13 +11,13 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
 
-from workers.ipc import python_model as messages
-from workers.python import backend_utils
-from workers.python.backend_utils import Logger
-from workers.python.errors import TritonError, TritonModelException, Unsupported
-from workers.python.link import Link
-from workers.python.model_config import ModelConfig
-from workers.python.requests import FINAL, InferenceRequest, InferenceResponse
+from ortserve.workers.ipc import python_model as messages
+from ortserve.workers.python import backend_utils
+from ortserve.workers.python.backend_utils import Logger
+from ortserve.workers.python.errors import TritonError, TritonModelException, Unsupported
+from ortserve.workers.python.link import Link
+from ortserve.workers.python.model_config import ModelConfig
+from ortserve.workers.python.requests import FINAL, InferenceRequest, InferenceResponse
 
 
 def run(pipe: int) -> NoReturn:

@@ -13,12 +13,12 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from workers.ipc import python_model as messages
-from workers.ipc.arena import Arena
-from workers.ipc.messages import Message
-from workers.ipc.python_model import LEASE_BYTES, Carried, Response
-from workers.ipc.tensors import DATATYPES, DTYPES, Array, pack_strings, unpack_bytes
-from workers.python.errors import TritonModelException, Unsupported
+from ortserve.workers.ipc import python_model as messages
+from ortserve.workers.ipc.arena import Arena
+from ortserve.workers.ipc.messages import Message
+from ortserve.workers.ipc.python_model import LEASE_BYTES, Carried, Response
+from ortserve.workers.ipc.tensors import DATATYPES, DTYPES, Array, pack_strings, unpack_bytes
+from ortserve.workers.python.errors import TritonModelException, Unsupported
 
 # How long a lease that was dropped may wait for a message to travel with.
 RELEASE_SECONDS = 0.1

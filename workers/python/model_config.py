@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from workers.python.errors import Partial
+from ortserve.workers.python.errors import Partial
 
 
 class ModelConfig(Partial):

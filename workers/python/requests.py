@@ -7,11 +7,17 @@ from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any
 
-from workers.ipc import python_model as messages
-from workers.ipc.tensors import Array
-from workers.python.errors import Code, Partial, TritonError, TritonModelException, Unsupported
-from workers.python.link import Link
-from workers.python.tensor import Tensor
+from ortserve.workers.ipc import python_model as messages
+from ortserve.workers.ipc.tensors import Array
+from ortserve.workers.python.errors import (
+    Code,
+    Partial,
+    TritonError,
+    TritonModelException,
+    Unsupported,
+)
+from ortserve.workers.python.link import Link
+from ortserve.workers.python.tensor import Tensor
 
 FINAL = 1
 

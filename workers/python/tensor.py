@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from workers.ipc.tensors import DATATYPES, DTYPES, Array
-from workers.python.errors import Partial, TritonModelException, Unsupported
+from ortserve.workers.ipc.tensors import DATATYPES, DTYPES, Array
+from ortserve.workers.python.errors import Partial, TritonModelException, Unsupported
 
 # In the order of TRITONSERVER_DataType, which counts from 1.
 _NUMBERED = list(DTYPES)[:12] + ["BYTES", "BF16"]  # noqa: RUF005

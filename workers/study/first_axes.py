@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 
 import onnx
 
-from workers.ipc.tensors import Shape
-from workers.ipc.traits import ModelTraits, TensorSpec
-from workers.study.outline import Node, Outline
+from ortserve.workers.ipc.tensors import Shape
+from ortserve.workers.ipc.traits import ModelTraits, TensorSpec
+from ortserve.workers.study.outline import Node, Outline
 
 # The shapes that went in and came out.
 Run = tuple[Mapping[str, Shape], Mapping[str, Shape]]

@@ -6,18 +6,18 @@ from typing import Any
 import onnxruntime as ort
 from msgspec.structs import replace
 
-from workers.faults import LoadError
-from workers.ipc.load_spec import LoadSpec
-from workers.ipc.tensors import Tensors
-from workers.ipc.traits import Finding, ModelTraits, Padding, TensorSpec
-from workers.runner import Device
-from workers.study import experiments, layouts, limits, verdicts, watching
-from workers.study.examples import find_example
-from workers.study.first_axes import whole_outputs
-from workers.study.outline import Outline
-from workers.study.probe import Probe, Rejected, read_sample, shapes_of
-from workers.study.proof.claims import Proof, follow_sizes
-from workers.study.samples import free_axes
+from ortserve.workers.faults import LoadError
+from ortserve.workers.ipc.load_spec import LoadSpec
+from ortserve.workers.ipc.tensors import Tensors
+from ortserve.workers.ipc.traits import Finding, ModelTraits, Padding, TensorSpec
+from ortserve.workers.runner import Device
+from ortserve.workers.study import experiments, layouts, limits, verdicts, watching
+from ortserve.workers.study.examples import find_example
+from ortserve.workers.study.first_axes import whole_outputs
+from ortserve.workers.study.outline import Outline
+from ortserve.workers.study.probe import Probe, Rejected, read_sample, shapes_of
+from ortserve.workers.study.proof.claims import Proof, follow_sizes
+from ortserve.workers.study.samples import free_axes
 
 ROWS = "Are rows independent?"
 PADDING = "Is padding harmless?"

@@ -7,15 +7,15 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from onnx import TensorProto
 
-from workers.ipc.tensors import Shape
-from workers.ipc.traits import Dimension, ModelTraits, TensorSpec
-from workers.runner import Device
-from workers.study.first_axes import Run
-from workers.study.outline import Node, Outline
-from workers.study.proof.claims import Proof, shapes_at
-from workers.study.proof.step import Limit
-from workers.study.proof.values import Mismatch, Value
-from workers.study.samples import free_axes, make_shapes
+from ortserve.workers.ipc.tensors import Shape
+from ortserve.workers.ipc.traits import Dimension, ModelTraits, TensorSpec
+from ortserve.workers.runner import Device
+from ortserve.workers.study.first_axes import Run
+from ortserve.workers.study.outline import Node, Outline
+from ortserve.workers.study.proof.claims import Proof, shapes_at
+from ortserve.workers.study.proof.step import Limit
+from ortserve.workers.study.proof.values import Mismatch, Value
+from ortserve.workers.study.samples import free_axes, make_shapes
 
 _RESHAPES = {"Reshape", "Flatten", "Squeeze", "Unsqueeze"}
 # Inputs whose values set the size of a result, or a number of turns.

@@ -7,12 +7,12 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
-from workers.cache import cached
-from workers.faults import LoadError
-from workers.ipc.load_spec import LoadSpec
-from workers.pixels import prepend_pixels
-from workers.reductions import append_reductions, standard_opset
-from workers.study.signature import Classes
+from ortserve.workers.cache import cached
+from ortserve.workers.faults import LoadError
+from ortserve.workers.ipc.load_spec import LoadSpec
+from ortserve.workers.pixels import prepend_pixels
+from ortserve.workers.reductions import append_reductions, standard_opset
+from ortserve.workers.study.signature import Classes
 
 # Part of the cache's key: raise it whenever a rewrite changes.
 _REVISION = 2

@@ -13,9 +13,9 @@ import onnx.inliner
 from onnx import TensorProto, helper, numpy_helper
 from onnx.external_data_helper import uses_external_data
 
-from workers.ipc.tensors import Array, Shape
-from workers.reductions import standard_opset
-from workers.study.model_file import embed_weights, graphs_within
+from ortserve.workers.ipc.tensors import Array, Shape
+from ortserve.workers.reductions import standard_opset
+from ortserve.workers.study.model_file import embed_weights, graphs_within
 
 _LARGE = 1 << 16
 _LARGEST_MASK = 1 << 24

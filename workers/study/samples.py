@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from workers.ipc.tensors import DTYPES, Array, Shape, Tensors
-from workers.ipc.traits import ModelTraits, TensorSpec
+from ortserve.workers.ipc.tensors import DTYPES, Array, Shape, Tensors
+from ortserve.workers.ipc.traits import ModelTraits, TensorSpec
 
 _WORDS = ["tea", "green tea", "café", "a", "the quick brown fox", "1", "b", "over the lazy dog"]
 SHORT = 8

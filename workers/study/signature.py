@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import onnx
 import onnxruntime as ort
 
-from workers.faults import LoadError
-from workers.ipc.tensors import DTYPES
-from workers.ipc.traits import Finding, ModelTraits, TensorSpec
+from ortserve.workers.faults import LoadError
+from ortserve.workers.ipc.tensors import DTYPES
+from ortserve.workers.ipc.traits import Finding, ModelTraits, TensorSpec
 
 _DATATYPES = {
     f"tensor({onnx.TensorProto.DataType.Name(element).lower()})": datatype

@@ -4,12 +4,12 @@ from dataclasses import dataclass, replace
 
 from msgspec import structs
 
-from workers.ipc.traits import ModelTraits, Padding
-from workers.study import layouts, limits
-from workers.study.outline import Outline
-from workers.study.proof.claims import Proof, prove_padding, prove_rows
-from workers.study.proof.step import Limit
-from workers.study.samples import free_axes
+from ortserve.workers.ipc.traits import ModelTraits, Padding
+from ortserve.workers.study import layouts, limits
+from ortserve.workers.study.outline import Outline
+from ortserve.workers.study.proof.claims import Proof, prove_padding, prove_rows
+from ortserve.workers.study.proof.step import Limit
+from ortserve.workers.study.samples import free_axes
 
 NO_ROWS = "no input has a free first dimension that counts rows"
 _NO_MASK = "it has no [rows, length] input with `mask` in its name"

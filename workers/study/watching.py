@@ -5,19 +5,19 @@ from pathlib import Path
 from msgspec.structs import replace
 from onnx import TensorProto, helper
 
-from workers.faults import LoadError
-from workers.ipc.load_spec import LoadSpec
-from workers.ipc.tensors import DATATYPES
-from workers.ipc.traits import ModelTraits, TensorSpec
-from workers.runner import Device
-from workers.sessions import open_session
-from workers.study.model_file import embed_all_weights, read_model
-from workers.study.outline import Node, Outline
-from workers.study.probe import Probe
-from workers.study.proof.claims import Proof
-from workers.study.proof.intervals import FLOATS
-from workers.study.proof.values import Value
-from workers.study.samples import is_mask
+from ortserve.workers.faults import LoadError
+from ortserve.workers.ipc.load_spec import LoadSpec
+from ortserve.workers.ipc.tensors import DATATYPES
+from ortserve.workers.ipc.traits import ModelTraits, TensorSpec
+from ortserve.workers.runner import Device
+from ortserve.workers.sessions import open_session
+from ortserve.workers.study.model_file import embed_all_weights, read_model
+from ortserve.workers.study.outline import Node, Outline
+from ortserve.workers.study.probe import Probe
+from ortserve.workers.study.proof.claims import Proof
+from ortserve.workers.study.proof.intervals import FLOATS
+from ortserve.workers.study.proof.values import Value
+from ortserve.workers.study.samples import is_mask
 
 _ROUNDING = {
     *("ArgMax", "ArgMin", "Binarizer", "Ceil", "Floor", "Hardmax", "Round", "Sign", "TopK"),

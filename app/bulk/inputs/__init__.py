@@ -8,17 +8,17 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from app.bulk.inputs import images, parquet_folder
-from app.bulk.inputs.arrays import NpyFile, NpzFile
-from app.bulk.inputs.csv_file import CsvFile
-from app.bulk.inputs.folders import walk
-from app.bulk.inputs.images import ImageFolder
-from app.bulk.inputs.json_lines import JsonLinesFile
-from app.bulk.inputs.parquet import ParquetFile
-from app.bulk.inputs.parquet_folder import ParquetFolder
-from app.bulk.inputs.window import Source
-from app.bulk.job import Job, shards_beside
-from app.errors import UserError
+from ortserve.app.bulk.inputs import images, parquet_folder
+from ortserve.app.bulk.inputs.arrays import NpyFile, NpzFile
+from ortserve.app.bulk.inputs.csv_file import CsvFile
+from ortserve.app.bulk.inputs.folders import walk
+from ortserve.app.bulk.inputs.images import ImageFolder
+from ortserve.app.bulk.inputs.json_lines import JsonLinesFile
+from ortserve.app.bulk.inputs.parquet import ParquetFile
+from ortserve.app.bulk.inputs.parquet_folder import ParquetFolder
+from ortserve.app.bulk.inputs.window import Source
+from ortserve.app.bulk.job import Job, shards_beside
+from ortserve.app.errors import UserError
 
 _TEXT_SUFFIXES = (".jsonl", ".ndjson", ".csv", ".tsv")
 _SUFFIXES = (".npy", ".npz", ".parquet", *_TEXT_SUFFIXES, *(f"{s}.gz" for s in _TEXT_SUFFIXES))

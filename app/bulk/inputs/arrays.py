@@ -10,8 +10,8 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy
 
-from app.bulk.inputs.window import BARE, Column, Limit, Window
-from workers.ipc.tensors import Array
+from ortserve.app.bulk.inputs.window import BARE, Column, Limit, Window
+from ortserve.workers.ipc.tensors import Array
 
 
 class Stored:

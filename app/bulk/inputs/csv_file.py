@@ -9,11 +9,11 @@ from itertools import chain, islice
 import pyarrow as pa
 import pyarrow.csv
 
-from app.bulk.inputs.csv_layout import UNNAMED, find_layout
-from app.bulk.inputs.text import Record, open_text, runs_of
-from app.bulk.inputs.window import Cells, Column, Limit, Window
-from app.bulk.job import Job
-from app.bulk.numerals import is_numeral
+from ortserve.app.bulk.inputs.csv_layout import UNNAMED, find_layout
+from ortserve.app.bulk.inputs.text import Record, open_text, runs_of
+from ortserve.app.bulk.inputs.window import Cells, Column, Limit, Window
+from ortserve.app.bulk.job import Job
+from ortserve.app.bulk.numerals import is_numeral
 
 _TOTAL = re.compile(r"\W*((grand |sub)?totals?|sum|summe|gesamt):?\"?[,;|\t]", re.IGNORECASE)
 

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from itertools import islice, takewhile
 from typing import NamedTuple
 
-from app.bulk.inputs.text import open_text
-from app.bulk.inputs.window import fold
-from app.bulk.job import Job
-from app.bulk.numerals import decimal_mark_of, is_meant_as_number, is_numeral
-from app.errors import UserError
+from ortserve.app.bulk.inputs.text import open_text
+from ortserve.app.bulk.inputs.window import fold
+from ortserve.app.bulk.job import Job
+from ortserve.app.bulk.numerals import decimal_mark_of, is_meant_as_number, is_numeral
+from ortserve.app.errors import UserError
 
 _SAMPLE_LINES = 200
 _TITLE_LINES = 20

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from app.errors import UserError
+from ortserve.app.errors import UserError
 
 
 def walk(folder: Path) -> Iterator[str]:

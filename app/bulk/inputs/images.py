@@ -5,10 +5,10 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from app.bulk.inputs.folders import stamp
-from app.bulk.inputs.window import Column, Limit, Window
-from app.errors import UserError
-from app.protocol.wording import listed
+from ortserve.app.bulk.inputs.folders import stamp
+from ortserve.app.bulk.inputs.window import Column, Limit, Window
+from ortserve.app.errors import UserError
+from ortserve.app.protocol.wording import listed
 
 PATH, IMAGE = "path", "image"
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")

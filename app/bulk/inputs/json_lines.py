@@ -9,9 +9,9 @@ from typing import Any
 
 import orjson
 
-from app.bulk.inputs.text import Record, open_text, runs_of
-from app.bulk.inputs.window import BARE, Column, Limit, Window, fold
-from app.bulk.job import Job
+from ortserve.app.bulk.inputs.text import Record, open_text, runs_of
+from ortserve.app.bulk.inputs.window import BARE, Column, Limit, Window, fold
+from ortserve.app.bulk.job import Job
 
 _SAMPLE_ROWS = 100
 # orjson rounds an integer past 64 bits to a float, which would spoil a kept id.

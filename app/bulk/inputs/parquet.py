@@ -6,7 +6,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from app.bulk.inputs.window import Limit, Window
+from ortserve.app.bulk.inputs.window import Limit, Window
 
 _BATCH_BYTES = 4 << 20
 

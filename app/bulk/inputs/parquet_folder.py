@@ -9,12 +9,12 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from app.bulk.inputs.folders import stamp
-from app.bulk.inputs.parquet import ParquetFile
-from app.bulk.inputs.window import Column, Limit, Window
-from app.bulk.stored import digest
-from app.errors import UserError
-from app.protocol.wording import listed
+from ortserve.app.bulk.inputs.folders import stamp
+from ortserve.app.bulk.inputs.parquet import ParquetFile
+from ortserve.app.bulk.inputs.window import Column, Limit, Window
+from ortserve.app.bulk.stored import digest
+from ortserve.app.errors import UserError
+from ortserve.app.protocol.wording import listed
 
 SUFFIXES = (".parquet", ".parq", ".pq")
 _NULL = "__HIVE_DEFAULT_PARTITION__"

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple, TextIO
 
-from app.bulk.inputs.window import Limit
-from app.bulk.job import Job
-from app.errors import UserError
+from ortserve.app.bulk.inputs.window import Limit
+from ortserve.app.bulk.job import Job
+from ortserve.app.errors import UserError
 
 
 class Record(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeAlias
 
 import pyarrow as pa
 
-from workers.ipc.tensors import Array
+from ortserve.workers.ipc.tensors import Array
 
 # The column of a file whose rows are bare values.
 BARE = "value"

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from app.bulk.outputs.csv_file import Csv
-from app.bulk.outputs.format import Format
-from app.bulk.outputs.json_lines import JsonLines
-from app.bulk.outputs.npy import Npy
-from app.bulk.outputs.parquet import Parquet
-from app.errors import UserError
+from ortserve.app.bulk.outputs.csv_file import Csv
+from ortserve.app.bulk.outputs.format import Format
+from ortserve.app.bulk.outputs.json_lines import JsonLines
+from ortserve.app.bulk.outputs.npy import Npy
+from ortserve.app.bulk.outputs.parquet import Parquet
+from ortserve.app.errors import UserError
 
 
 def format_of(path: Path, *, record_errors: bool = False) -> Format:

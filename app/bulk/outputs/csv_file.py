@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import orjson
 
-from app.bulk.inputs.window import values_of
-from app.bulk.outputs.format import ERROR, Answers, Chunk
-from app.bulk.outputs.json_lines import to_json
+from ortserve.app.bulk.inputs.window import values_of
+from ortserve.app.bulk.outputs.format import ERROR, Answers, Chunk
+from ortserve.app.bulk.outputs.json_lines import to_json
 
 # Without the byte-order mark, Excel takes UTF-8 for the local code page.
 _ENCODING = "utf-8-sig"

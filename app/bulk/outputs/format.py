@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
-from app.bulk.inputs.window import Column
-from workers.ipc.tensors import Array
+from ortserve.app.bulk.inputs.window import Column
+from ortserve.workers.ipc.tensors import Array
 
 # The key, or column, that holds a bad row's cause.
 ERROR = "error"

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import orjson
 
-from app.bulk.inputs.window import values_of
-from app.bulk.outputs.format import ERROR, Answers, Chunk
-from workers.ipc.tensors import Array
+from ortserve.app.bulk.inputs.window import values_of
+from ortserve.app.bulk.outputs.format import ERROR, Answers, Chunk
+from ortserve.workers.ipc.tensors import Array
 
 
 class JsonLines:

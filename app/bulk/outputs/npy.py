@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 from numpy.lib import format as npy
 
-from app.bulk.inputs.arrays import Stored
-from app.bulk.outputs.format import Answers, Chunk
-from app.errors import UserError
+from ortserve.app.bulk.inputs.arrays import Stored
+from ortserve.app.bulk.outputs.format import Answers, Chunk
+from ortserve.app.errors import UserError
 
 _ADVICE = "Write .jsonl or .parquet instead"
 

@@ -9,11 +9,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from app.bulk.inputs.parquet import batches_of
-from app.bulk.inputs.window import Cells, Column
-from app.bulk.outputs.format import ERROR, Answers, Chunk
-from app.errors import UserError
-from workers.ipc.tensors import Array
+from ortserve.app.bulk.inputs.parquet import batches_of
+from ortserve.app.bulk.inputs.window import Cells, Column
+from ortserve.app.bulk.outputs.format import ERROR, Answers, Chunk
+from ortserve.app.errors import UserError
+from ortserve.workers.ipc.tensors import Array
 
 _GROUP_BYTES = 16 << 20
 _ADVICE = "Parquet needs one type a column; write .jsonl instead"

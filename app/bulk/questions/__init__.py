@@ -1,14 +1,14 @@
 """Puts a file's rows to each kind of model."""
 
-from app.bulk.backend import Backend, Description
-from app.bulk.columns import TEXT_NAMES, Columns
-from app.bulk.inputs.images import IMAGE
-from app.bulk.job import Job
-from app.bulk.questions.rows import RowQuestion
-from app.bulk.questions.tensors import TensorQuestion
-from app.bulk.questions.text import TextQuestion
-from app.bulk.scoring import Question
-from app.errors import UserError
+from ortserve.app.bulk.backend import Backend, Description
+from ortserve.app.bulk.columns import TEXT_NAMES, Columns
+from ortserve.app.bulk.inputs.images import IMAGE
+from ortserve.app.bulk.job import Job
+from ortserve.app.bulk.questions.rows import RowQuestion
+from ortserve.app.bulk.questions.tensors import TensorQuestion
+from ortserve.app.bulk.questions.text import TextQuestion
+from ortserve.app.bulk.scoring import Question
+from ortserve.app.errors import UserError
 
 
 def expected_names(model: Description, job: Job) -> list[str]:

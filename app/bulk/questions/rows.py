@@ -6,16 +6,16 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from app.bulk.backend import Backend
-from app.bulk.columns import TEXT_NAMES, Columns
-from app.bulk.inputs.window import BARE, Cells, Window, values_of
-from app.bulk.job import Job
-from app.bulk.numerals import parse_numeral
-from app.bulk.scoring import Part
-from app.errors import Failed, Invalid, UserError
-from app.protocol.rows import read_parameters
-from app.tasks import all_tasks
-from workers.ipc.tensors import Array
+from ortserve.app.bulk.backend import Backend
+from ortserve.app.bulk.columns import TEXT_NAMES, Columns
+from ortserve.app.bulk.inputs.window import BARE, Cells, Window, values_of
+from ortserve.app.bulk.job import Job
+from ortserve.app.bulk.numerals import parse_numeral
+from ortserve.app.bulk.scoring import Part
+from ortserve.app.errors import Failed, Invalid, UserError
+from ortserve.app.protocol.rows import read_parameters
+from ortserve.app.tasks import all_tasks
+from ortserve.workers.ipc.tensors import Array
 
 # Where a result is no object, whose keys would name the outputs.
 _OUTPUT = "prediction"

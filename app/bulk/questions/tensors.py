@@ -6,17 +6,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from app.bulk.backend import Backend
-from app.bulk.columns import Columns
-from app.bulk.inputs.window import Window
-from app.bulk.job import Job
-from app.bulk.scoring import Part
-from app.bulk.values import Converter, Values
-from app.errors import UserError
-from app.models.entry import Port
-from app.protocol.ports import fits
-from app.protocol.wording import listed, shown
-from workers.ipc.tensors import DTYPES, Array, Shape, Tensors
+from ortserve.app.bulk.backend import Backend
+from ortserve.app.bulk.columns import Columns
+from ortserve.app.bulk.inputs.window import Window
+from ortserve.app.bulk.job import Job
+from ortserve.app.bulk.scoring import Part
+from ortserve.app.bulk.values import Converter, Values
+from ortserve.app.errors import UserError
+from ortserve.app.formats.entry import Port
+from ortserve.app.protocol.ports import fits
+from ortserve.app.protocol.wording import listed, shown
+from ortserve.workers.ipc.tensors import DTYPES, Array, Shape, Tensors
 
 
 class Prepared(NamedTuple):

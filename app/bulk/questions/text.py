@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from app.bulk.backend import Backend, Description
-from app.bulk.columns import TEXT_NAMES, Columns
-from app.bulk.inputs.window import Window, values_of
-from app.bulk.job import Job
-from app.bulk.scoring import Part
-from app.errors import UserError
-from app.protocol.wording import listed
-from workers.ipc.tensors import Array
+from ortserve.app.bulk.backend import Backend, Description
+from ortserve.app.bulk.columns import TEXT_NAMES, Columns
+from ortserve.app.bulk.inputs.window import Window, values_of
+from ortserve.app.bulk.job import Job
+from ortserve.app.bulk.scoring import Part
+from ortserve.app.errors import UserError
+from ortserve.app.protocol.wording import listed
+from ortserve.workers.ipc.tensors import Array
 
 _OUTPUT = "embedding"
 # A file of requests for /v1/embeddings may have these, and each would change its row's vector.

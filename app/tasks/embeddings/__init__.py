@@ -10,23 +10,23 @@ import msgspec
 import numpy as np
 import orjson
 
-from app.errors import Invalid, TooLarge
-from app.inference.call import Call
-from app.inference.model import Model
-from app.models.entry import ServedModel
-from app.models.manifest import Manifest
-from app.models.sentence_files import MODULES, POOLED, Settings
-from app.models.tokenizer_files import TOKENIZER
-from app.protocol.documents import explain
-from app.protocol.exchange import Reply, Request
-from app.tasks.embeddings.pooling import VectorPlanner
-from app.tasks.shared import text_fields, text_routes
-from app.tasks.shared.hub_task import HUB_ENDPOINT, STRING, HubTask, NoParameters, list_of
-from app.tasks.shared.task import Bulk, Endpoint, Example, Json, TaskPlan
-from app.tasks.shared.text_model import TextModel, TokenisedTexts
-from app.tasks.shared.text_plan import architecture, text_settings_files
-from app.tasks.shared.text_routes import record
-from workers.ipc.tensors import Array
+from ortserve.app.errors import Invalid, TooLarge
+from ortserve.app.formats.entry import ServedModel
+from ortserve.app.formats.manifest import Manifest
+from ortserve.app.formats.sentence_files import MODULES, POOLED, Settings
+from ortserve.app.formats.tokenizer_files import TOKENIZER
+from ortserve.app.inference.call import Call
+from ortserve.app.inference.model import Model
+from ortserve.app.protocol.documents import explain
+from ortserve.app.protocol.exchange import Reply, Request
+from ortserve.app.tasks.embeddings.pooling import VectorPlanner
+from ortserve.app.tasks.shared import text_fields, text_routes
+from ortserve.app.tasks.shared.hub_task import HUB_ENDPOINT, STRING, HubTask, NoParameters, list_of
+from ortserve.app.tasks.shared.task import Bulk, Endpoint, Example, Json, TaskPlan
+from ortserve.app.tasks.shared.text_model import TextModel, TokenisedTexts
+from ortserve.app.tasks.shared.text_plan import architecture, text_settings_files
+from ortserve.app.tasks.shared.text_routes import record
+from ortserve.workers.ipc.tensors import Array
 
 
 class _Body(text_fields.TextBody, kw_only=True):

@@ -1,12 +1,12 @@
 """Reads how a model's tokens become one vector, and adds that to its graph."""
 
-from app.errors import UserError
-from app.models import text_report
-from app.models.manifest import FILENAME, Pooling
-from app.models.outline import Outline
-from app.models.sentence_files import MODEL_CONFIG, MODULES, POOLED, Unfit
-from app.tasks.shared.text_plan import TextPlanner, architecture
-from workers.ipc.load_spec import Reduction
+from ortserve.app.errors import UserError
+from ortserve.app.formats import text_report
+from ortserve.app.formats.manifest import FILENAME, Pooling
+from ortserve.app.formats.outline import Outline
+from ortserve.app.formats.sentence_files import MODEL_CONFIG, MODULES, POOLED, Unfit
+from ortserve.app.tasks.shared.text_plan import TextPlanner, architecture
+from ortserve.workers.ipc.load_spec import Reduction
 
 EMBEDDING = "ortserve:embedding"
 

@@ -9,13 +9,13 @@ from time import monotonic
 
 from msgspec.structs import replace
 
-from app.errors import Invalid, NotFound, UserError
-from app.inference.call import Call
-from app.inference.model import Model
-from app.models.entry import ModelEntry, Port, ServedModel
-from app.protocol.ports import fits
-from app.tasks.ensemble.steps import Step, check_graph, check_models, read_steps
-from app.tasks.shared.configured import (
+from ortserve.app.errors import Invalid, NotFound, UserError
+from ortserve.app.formats.entry import ModelEntry, Port, ServedModel
+from ortserve.app.inference.call import Call
+from ortserve.app.inference.model import Model
+from ortserve.app.protocol.ports import fits
+from ortserve.app.tasks.ensemble.steps import Step, check_graph, check_models, read_steps
+from ortserve.app.tasks.shared.configured import (
     ConfiguredTask,
     Reader,
     ask,
@@ -23,8 +23,8 @@ from app.tasks.shared.configured import (
     inner_model,
     read_only,
 )
-from app.tasks.shared.task import Response
-from workers.ipc.tensors import Array, Tensors
+from ortserve.app.tasks.shared.task import Response
+from ortserve.workers.ipc.tensors import Array, Tensors
 
 # The ensembles whose steps are being read, the outermost first.
 _READING = ContextVar[tuple[str, ...]]("reading", default=())

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from app.errors import UserError
-from app.models.entry import ModelEntry
-from app.models.outline import outline
-from app.models.triton_schema import CONFIG_TYPES
+from ortserve.app.errors import UserError
+from ortserve.app.formats.entry import ModelEntry
+from ortserve.app.formats.outline import outline
+from ortserve.app.formats.triton_schema import CONFIG_TYPES
 
 
 class Step(Struct, frozen=True, eq=False):

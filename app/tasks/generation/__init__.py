@@ -9,29 +9,29 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from app.errors import Invalid, UserError
-from app.inference.model import Model
-from app.models.entry import ServedModel
-from app.models.files import read_json
-from app.models.folder import decoder_beside
-from app.models.manifest import Manifest
-from app.models.outline import check_complete, outline
-from app.models.sentence_files import Settings, Unfit
-from app.models.tokenizer_files import CONFIG, TOKENIZER, tokenizer_options
-from app.protocol.events import end_events, send_event
-from app.protocol.exchange import Reply, Request
-from app.tasks.generation import replies
-from app.tasks.generation.fields import ChatFields, CompletionFields, Fields, Reader
-from app.tasks.generation.replies import CHAT, COMPLETIONS, Replies
-from app.tasks.generation.settings import read_language_model
-from app.tasks.shared import text_routes
-from app.tasks.shared.detokenizer import Detokenizer
-from app.tasks.shared.task import Endpoint, Example, Json, Task, TaskPlan
-from app.tasks.shared.tokenizer import open_tokenizer
-from workers.ipc.sequence import new_tensors
+from ortserve.app.errors import Invalid, UserError
+from ortserve.app.formats.entry import ServedModel
+from ortserve.app.formats.files import read_json
+from ortserve.app.formats.folder import decoder_beside
+from ortserve.app.formats.manifest import Manifest
+from ortserve.app.formats.outline import check_complete, outline
+from ortserve.app.formats.sentence_files import Settings, Unfit
+from ortserve.app.formats.tokenizer_files import CONFIG, TOKENIZER, tokenizer_options
+from ortserve.app.inference.model import Model
+from ortserve.app.protocol.events import end_events, send_event
+from ortserve.app.protocol.exchange import Reply, Request
+from ortserve.app.tasks.generation import replies
+from ortserve.app.tasks.generation.fields import ChatFields, CompletionFields, Fields, Reader
+from ortserve.app.tasks.generation.replies import CHAT, COMPLETIONS, Replies
+from ortserve.app.tasks.generation.settings import read_language_model
+from ortserve.app.tasks.shared import text_routes
+from ortserve.app.tasks.shared.detokenizer import Detokenizer
+from ortserve.app.tasks.shared.task import Endpoint, Example, Json, Task, TaskPlan
+from ortserve.app.tasks.shared.tokenizer import open_tokenizer
+from ortserve.workers.ipc.sequence import new_tensors
 
 if TYPE_CHECKING:
-    from app.tasks.generation.template import ChatTemplate
+    from ortserve.app.tasks.generation.template import ChatTemplate
 
 ARCHITECTURES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "MTModel")
 # As OpenAI's.
@@ -114,7 +114,7 @@ class TextGeneration(Task):
         return replies.openapi_paths(names)
 
     def __init__(self, served: ServedModel) -> None:
-        from app.tasks.generation.template import read_template
+        from ortserve.app.tasks.generation.template import read_template
 
         entry = served.entry
         assert entry.load_spec and entry.load_spec.language_model

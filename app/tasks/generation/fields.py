@@ -7,9 +7,9 @@ from typing import Annotated, Any, Generic, Literal, TypeVar, cast
 import msgspec
 from msgspec import Meta
 
-from app.errors import Invalid
-from app.protocol.documents import read_document
-from workers.ipc.sequence import Sampling
+from ortserve.app.errors import Invalid
+from ortserve.app.protocol.documents import read_document
+from ortserve.workers.ipc.sequence import Sampling
 
 _Count = Annotated[int, Meta(ge=1)]
 _Stop = Annotated[str, Meta(min_length=1, max_length=1000)]

@@ -8,10 +8,10 @@ from typing import Any
 import msgspec
 import orjson
 
-from app.tasks.generation.fields import ChatFields, CompletionFields
-from app.tasks.shared import text_routes
-from app.tasks.shared.task import Json
-from app.tasks.shared.text_routes import record
+from ortserve.app.tasks.generation.fields import ChatFields, CompletionFields
+from ortserve.app.tasks.shared import text_routes
+from ortserve.app.tasks.shared.task import Json
+from ortserve.app.tasks.shared.text_routes import record
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 

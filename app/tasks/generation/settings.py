@@ -5,9 +5,9 @@ from typing import Any
 
 import msgspec
 
-from app.models.files import read_json
-from app.models.sentence_files import Unfit
-from workers.ipc.load_spec import LanguageModel
+from ortserve.app.formats.files import read_json
+from ortserve.app.formats.sentence_files import Unfit
+from ortserve.workers.ipc.load_spec import LanguageModel
 
 # Unless model.yaml's `max_length` says otherwise: every sequence has cache for all of it.
 DEFAULT_CONTEXT = 4096

@@ -12,9 +12,9 @@ from jinja2.exceptions import SecurityError, TemplateError
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from app.errors import Failed, Invalid
-from app.models.files import read_json
-from workers.ipc.logs import log
+from ortserve.app.errors import Failed, Invalid
+from ortserve.app.formats.files import read_json
+from ortserve.workers.ipc.logs import log
 
 FILES = ("chat_template.jinja", "tokenizer_config.json", "special_tokens_map.json")
 MOST_SECONDS = 2.0

@@ -7,20 +7,20 @@ from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from app.errors import Invalid, NotFound, UserError
-from app.inference.call import Call
-from app.inference.model import Model
-from app.models.entry import ModelEntry, ServedModel
-from app.models.folder import PIPELINE, Precision
-from app.models.manifest import Manifest, read_manifest
-from app.tasks.pipeline.faults import contained
-from app.tasks.pipeline.importing import import_pipeline
-from app.tasks.pipeline.models import Misuse, Models
-from app.tasks.pipeline.reading import read_pipeline
-from app.tasks.pipeline.types import Types
-from app.tasks.pipeline.values import to_json, to_tensor
-from app.tasks.shared.task import Bulk, FolderTask
-from workers.ipc.tensors import Tensors
+from ortserve.app.errors import Invalid, NotFound, UserError
+from ortserve.app.formats.entry import ModelEntry, ServedModel
+from ortserve.app.formats.folder import PIPELINE, Precision
+from ortserve.app.formats.manifest import Manifest, read_manifest
+from ortserve.app.inference.call import Call
+from ortserve.app.inference.model import Model
+from ortserve.app.tasks.pipeline.faults import contained
+from ortserve.app.tasks.pipeline.importing import import_pipeline
+from ortserve.app.tasks.pipeline.models import Misuse, Models
+from ortserve.app.tasks.pipeline.reading import read_pipeline
+from ortserve.app.tasks.pipeline.types import Types
+from ortserve.app.tasks.pipeline.values import to_json, to_tensor
+from ortserve.app.tasks.shared.task import Bulk, FolderTask
+from ortserve.workers.ipc.tensors import Tensors
 
 # Of one request. Enough to fill batches, while what they have decoded still fits in memory.
 ROWS_IN_FLIGHT = 64

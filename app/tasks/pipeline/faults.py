@@ -7,8 +7,8 @@ from collections.abc import Coroutine, Iterator
 from contextvars import ContextVar
 from typing import Any
 
-from app.errors import Failed, Invalid, RequestError
-from app.tasks.pipeline.models import Misuse
+from ortserve.app.errors import Failed, Invalid, RequestError
+from ortserve.app.tasks.pipeline.models import Misuse
 
 log = logging.getLogger("ortserve")
 

@@ -17,8 +17,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from app.errors import UserError
-from app.models.folder import code_files
+from ortserve.app.errors import UserError
+from ortserve.app.formats.folder import code_files
 
 _PREFIX = "ortserve_pipeline_"
 _NUMBERS = itertools.count(1)

@@ -8,13 +8,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from app.errors import Invalid, NotFound, NotLoaded
-from app.inference.call import Call
-from app.inference.model import Model
-from app.inference.plans import SMALL_BYTES
-from app.tasks.pipeline.values import to_array
-from workers.ipc.tensors import DTYPES, Array, Tensors
-from workers.ipc.traits import TensorSpec
+from ortserve.app.errors import Invalid, NotFound, NotLoaded
+from ortserve.app.inference.call import Call
+from ortserve.app.inference.model import Model
+from ortserve.app.inference.plans import SMALL_BYTES
+from ortserve.app.tasks.pipeline.values import to_array
+from ortserve.workers.ipc.tensors import DTYPES, Array, Tensors
+from ortserve.workers.ipc.traits import TensorSpec
 
 Caller: TypeAlias = Callable[..., Awaitable[Any]]
 

@@ -4,11 +4,11 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from app.errors import UserError
-from app.models.entry import ModelEntry, Port
-from app.models.files import existing
-from app.models.folder import PIPELINE, Precision, graph_entry, label_files, onnx_files
-from app.models.manifest import FILENAME, Manifest, ModelSection, TensorSection
+from ortserve.app.errors import UserError
+from ortserve.app.formats.entry import ModelEntry, Port
+from ortserve.app.formats.files import existing
+from ortserve.app.formats.folder import PIPELINE, Precision, graph_entry, label_files, onnx_files
+from ortserve.app.formats.manifest import FILENAME, Manifest, ModelSection, TensorSection
 
 
 def read_pipeline(

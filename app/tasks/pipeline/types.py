@@ -23,10 +23,10 @@ from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaMode
 from typing_extensions import TypedDict
 
-from app.models.entry import Port
-from app.protocol.multipart import from_base64
-from app.tasks.pipeline.values import to_array, to_tensor
-from workers.ipc.tensors import DATATYPES, Tensors
+from ortserve.app.formats.entry import Port
+from ortserve.app.protocol.multipart import from_base64
+from ortserve.app.tasks.pipeline.values import to_array, to_tensor
+from ortserve.workers.ipc.tensors import DATATYPES, Tensors
 
 Schema = dict[str, Any]
 

@@ -9,8 +9,8 @@ import numpy as np
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
-from app.models.entry import Port
-from workers.ipc.tensors import DTYPES, Array
+from ortserve.app.formats.entry import Port
+from ortserve.workers.ipc.tensors import DTYPES, Array
 
 
 def to_json(value: Any) -> Any:

@@ -10,22 +10,22 @@ from time import monotonic
 
 from msgspec.structs import replace
 
-from app.errors import RequestError, UserError
-from app.inference.call import Call
-from app.inference.model import Model
-from app.machine import share
-from app.models import triton_config
-from app.models.entry import ModelEntry, ServedModel
-from app.models.triton_config import Config
-from app.models.triton_entry import configured_entry, python_file
-from app.tasks.python.instances import Instances
-from app.tasks.python.leases import in_arena
-from app.tasks.python.process import Process
-from app.tasks.python.waiting import Job
-from app.tasks.shared.configured import ConfiguredTask, Reader
-from app.tasks.shared.task import Response
-from workers.ipc.python_model import Initialize
-from workers.ipc.tensors import Tensors
+from ortserve.app.errors import RequestError, UserError
+from ortserve.app.formats import triton_config
+from ortserve.app.formats.entry import ModelEntry, ServedModel
+from ortserve.app.formats.triton_config import Config
+from ortserve.app.formats.triton_entry import configured_entry, python_file
+from ortserve.app.inference.call import Call
+from ortserve.app.inference.model import Model
+from ortserve.app.machine import share
+from ortserve.app.tasks.python.instances import Instances
+from ortserve.app.tasks.python.leases import in_arena
+from ortserve.app.tasks.python.process import Process
+from ortserve.app.tasks.python.waiting import Job
+from ortserve.app.tasks.shared.configured import ConfiguredTask, Reader
+from ortserve.app.tasks.shared.task import Response
+from ortserve.workers.ipc.python_model import Initialize
+from ortserve.workers.ipc.tensors import Tensors
 
 
 class PythonModel(ConfiguredTask):

@@ -4,14 +4,14 @@ import asyncio
 import contextlib
 import threading
 
-from app.errors import Unavailable, UserError
-from app.inference.client import Inference
-from app.models.entry import ServedModel
-from app.models.stamps import check_unchanged
-from app.tasks.python.process import Process
-from app.tasks.python.session import Session
-from app.tasks.python.waiting import Waiting
-from workers.ipc.logs import log
+from ortserve.app.errors import Unavailable, UserError
+from ortserve.app.formats.entry import ServedModel
+from ortserve.app.formats.stamps import check_unchanged
+from ortserve.app.inference.client import Inference
+from ortserve.app.tasks.python.process import Process
+from ortserve.app.tasks.python.session import Session
+from ortserve.app.tasks.python.waiting import Waiting
+from ortserve.workers.ipc.logs import log
 
 # An `execute` that goes on for this long with nobody waiting for it is taken to hang.
 HANG_SECONDS = 30.0

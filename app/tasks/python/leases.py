@@ -5,10 +5,17 @@ from itertools import count
 
 import numpy as np
 
-from app.inference.call import ROOM_POLL_SECONDS, THREAD_BYTES
-from app.inference.slots import Full, Slots
-from workers.ipc.python_model import LEASE_BYTES, Carried
-from workers.ipc.tensors import DATATYPES, DTYPES, Array, Tensors, pack_strings, unpack_strings
+from ortserve.app.inference.call import ROOM_POLL_SECONDS, THREAD_BYTES
+from ortserve.app.inference.slots import Full, Slots
+from ortserve.workers.ipc.python_model import LEASE_BYTES, Carried
+from ortserve.workers.ipc.tensors import (
+    DATATYPES,
+    DTYPES,
+    Array,
+    Tensors,
+    pack_strings,
+    unpack_strings,
+)
 
 
 async def allocate(slots: Slots, size: int, *, wait: bool) -> Array:

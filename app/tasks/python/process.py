@@ -9,11 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
 
-from app.errors import UserError
-from app.machine import share
-from workers.ipc import boot
-from workers.ipc import python_model as messages
-from workers.ipc.logs import LogStyle, log
+from ortserve.app.errors import UserError
+from ortserve.app.machine import share
+from ortserve.workers.ipc import boot
+from ortserve.workers.ipc import python_model as messages
+from ortserve.workers.ipc.logs import LogStyle, log
 
 _decode = msgspec.msgpack.Decoder(list[messages.FromInstance]).decode
 # A child dies with the thread that started it, so this must be one that stays.
@@ -68,7 +68,7 @@ def _spawn(name: str, pipe: int) -> subprocess.Popen[bytes]:
     signal.pthread_sigmask(signal.SIG_BLOCK, boot.STOP_SIGNALS)
     # -B, or a __pycache__ would appear in the repository and count as a change to the model.
     return subprocess.Popen(
-        [sys.executable, "-BPu", "-m", "workers.python"],
+        [sys.executable, "-BPu", "-m", "ortserve.workers.python"],
         stdin=subprocess.DEVNULL,
         stdout=sys.__stderr__,
         env={**os.environ, boot.VARIABLE: msgspec.json.encode(plan).decode()},

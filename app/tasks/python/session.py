@@ -10,19 +10,19 @@ from itertools import count
 from time import monotonic
 from typing import Any
 
-from app import errors
-from app.errors import Failed, RequestError
-from app.inference.call import Call
-from app.inference.client import Inference
-from app.tasks.python.leases import Leases, allocate, in_arena
-from app.tasks.python.process import Process
-from app.tasks.python.waiting import Job
-from app.tasks.shared.configured import ask, inner_call, inner_model
-from app.tasks.shared.task import Response
-from workers.ipc import python_model as messages
-from workers.ipc.logs import log
-from workers.ipc.pipe import Pipe
-from workers.ipc.tensors import Tensors
+from ortserve.app import errors
+from ortserve.app.errors import Failed, RequestError
+from ortserve.app.inference.call import Call
+from ortserve.app.inference.client import Inference
+from ortserve.app.tasks.python.leases import Leases, allocate, in_arena
+from ortserve.app.tasks.python.process import Process
+from ortserve.app.tasks.python.waiting import Job
+from ortserve.app.tasks.shared.configured import ask, inner_call, inner_model
+from ortserve.app.tasks.shared.task import Response
+from ortserve.workers.ipc import python_model as messages
+from ortserve.workers.ipc.logs import log
+from ortserve.workers.ipc.pipe import Pipe
+from ortserve.workers.ipc.tensors import Tensors
 
 # By the name of a TritonError's code.
 _ERRORS: dict[str, type[RequestError]] = {

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from itertools import chain
 from time import monotonic
 
-from app.errors import Refused, RequestError, Unavailable
-from app.inference.call import Call
-from app.models.entry import ServedModel
-from app.tasks.shared.task import Response
-from workers.ipc.tensors import Tensors
+from ortserve.app.errors import Refused, RequestError, Unavailable
+from ortserve.app.formats.entry import ServedModel
+from ortserve.app.inference.call import Call
+from ortserve.app.tasks.shared.task import Response
+from ortserve.workers.ipc.tensors import Tensors
 
 
 @dataclass(eq=False)

@@ -9,18 +9,18 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from app.errors import Invalid, NotLoaded, Unavailable, Unimplemented, UserError
-from app.inference.call import Call, Parameters
-from app.inference.model import Model
-from app.models.entry import ModelEntry, ServedModel
-from app.models.folder import Precision
-from app.models.manifest import FILENAME, Manifest
-from app.protocol.envelope import Input, Output
-from app.protocol.infer import check_form, prepare_inputs, wanted_outputs
-from app.protocol.ports import check_complete, from_graph
-from app.protocol.wording import quoted
-from app.tasks.shared.task import Bulk, FolderTask, Response
-from workers.ipc.tensors import DATATYPES, DTYPES, Array, Tensors
+from ortserve.app.errors import Invalid, NotLoaded, Unavailable, Unimplemented, UserError
+from ortserve.app.formats.entry import ModelEntry, ServedModel
+from ortserve.app.formats.folder import Precision
+from ortserve.app.formats.manifest import FILENAME, Manifest
+from ortserve.app.inference.call import Call, Parameters
+from ortserve.app.inference.model import Model
+from ortserve.app.protocol.envelope import Input, Output
+from ortserve.app.protocol.infer import check_form, prepare_inputs, wanted_outputs
+from ortserve.app.protocol.ports import check_complete, from_graph
+from ortserve.app.protocol.wording import quoted
+from ortserve.app.tasks.shared.task import Bulk, FolderTask, Response
+from ortserve.workers.ipc.tensors import DATATYPES, DTYPES, Array, Tensors
 
 # Gives the entries of any model that the server knows.
 Reader: TypeAlias = Callable[[str], list[ModelEntry]]

@@ -14,18 +14,18 @@ from urllib.parse import quote
 import msgspec
 import orjson
 
-from app.errors import Invalid, TooLarge, UserError
-from app.inference.call import Call
-from app.inference.model import Model
-from app.models.sentence_files import Settings
-from app.protocol.documents import explain, read_document
-from app.protocol.exchange import Reply, Request
-from app.protocol.multipart import is_multipart, read_row
-from app.protocol.rows import read_parameters
-from app.protocol.wording import clip, listed, quoted
-from app.tasks.shared.task import Endpoint, Example, Json, Task
-from app.tasks.shared.text_plan import architecture
-from app.tasks.shared.text_routes import MAX_TEXTS, path_item, record
+from ortserve.app.errors import Invalid, TooLarge, UserError
+from ortserve.app.formats.sentence_files import Settings
+from ortserve.app.inference.call import Call
+from ortserve.app.inference.model import Model
+from ortserve.app.protocol.documents import explain, read_document
+from ortserve.app.protocol.exchange import Reply, Request
+from ortserve.app.protocol.multipart import is_multipart, read_row
+from ortserve.app.protocol.rows import read_parameters
+from ortserve.app.protocol.wording import clip, listed, quoted
+from ortserve.app.tasks.shared.task import Endpoint, Example, Json, Task
+from ortserve.app.tasks.shared.text_plan import architecture
+from ortserve.app.tasks.shared.text_routes import MAX_TEXTS, path_item, record
 
 STRING = {"type": "string"}
 INTEGER = {"type": "integer"}

@@ -13,25 +13,25 @@ from urllib.parse import quote
 import msgspec
 import numpy as np
 
-from app.errors import Invalid, UserError
-from app.images.settings import FILENAME, PIXEL_VALUES, ImageSettings, read_settings
-from app.inference.call import Call
-from app.inference.model import Model
-from app.models.entry import ServedModel
-from app.models.manifest import Manifest
-from app.models.outline import outline
-from app.models.sentence_files import Settings, Unfit
-from app.protocol.multipart import from_base64
-from app.tasks.shared import scores
-from app.tasks.shared.hub_task import HubTask, blaming
-from app.tasks.shared.task import Bulk, Example, TaskPlan
-from app.tasks.shared.text_routes import record
-from workers.ipc.load_spec import PIXELS, PixelInput
-from workers.ipc.tensors import DTYPES, Array, Tensors
-from workers.ipc.traits import Finding
+from ortserve.app.errors import Invalid, UserError
+from ortserve.app.formats.entry import ServedModel
+from ortserve.app.formats.manifest import Manifest
+from ortserve.app.formats.outline import outline
+from ortserve.app.formats.sentence_files import Settings, Unfit
+from ortserve.app.images.settings import FILENAME, PIXEL_VALUES, ImageSettings, read_settings
+from ortserve.app.inference.call import Call
+from ortserve.app.inference.model import Model
+from ortserve.app.protocol.multipart import from_base64
+from ortserve.app.tasks.shared import scores
+from ortserve.app.tasks.shared.hub_task import HubTask, blaming
+from ortserve.app.tasks.shared.task import Bulk, Example, TaskPlan
+from ortserve.app.tasks.shared.text_routes import record
+from ortserve.workers.ipc.load_spec import PIXELS, PixelInput
+from ortserve.workers.ipc.tensors import DTYPES, Array, Tensors
+from ortserve.workers.ipc.traits import Finding
 
 if TYPE_CHECKING:
-    from app.images.decoding import Picture
+    from ortserve.app.images.decoding import Picture
 
 FILE_SCHEMA = {"type": "string", "format": "byte", "description": "An image file, in base64"}
 ROW_SCHEMA = record({"image": FILE_SCHEMA})
@@ -82,7 +82,7 @@ class ImageTask(HubTask):
         return plan
 
     def __init__(self, served: ServedModel) -> None:
-        from app.images.decoding import prepare_image
+        from ortserve.app.images.decoding import prepare_image
 
         self._prepare, self.settings = prepare_image, ImageSettings.of(served.entry)
         specs = {spec.name: spec for spec in served.traits.inputs}

@@ -5,16 +5,16 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from app.errors import Failed, UserError
-from app.inference.model import Model
-from app.models.entry import ServedModel
-from app.models.manifest import FILENAME, Manifest
-from app.models.outline import outline
-from app.models.sentence_files import Settings, Unfit
-from app.tasks.shared.task import Json, TaskPlan
-from app.tasks.shared.text_routes import record
-from workers.ipc.tensors import Array
-from workers.ipc.traits import Finding
+from ortserve.app.errors import Failed, UserError
+from ortserve.app.formats.entry import ServedModel
+from ortserve.app.formats.manifest import FILENAME, Manifest
+from ortserve.app.formats.outline import outline
+from ortserve.app.formats.sentence_files import Settings, Unfit
+from ortserve.app.inference.model import Model
+from ortserve.app.tasks.shared.task import Json, TaskPlan
+from ortserve.app.tasks.shared.text_routes import record
+from ortserve.workers.ipc.tensors import Array
+from ortserve.workers.ipc.traits import Finding
 
 Function: TypeAlias = Literal["softmax", "sigmoid", "none"]
 

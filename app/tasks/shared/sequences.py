@@ -5,18 +5,18 @@ from typing import Annotated, Any, ClassVar
 import msgspec
 import orjson
 
-from app.errors import Invalid
-from app.inference.call import Call
-from app.inference.model import Model
-from app.models.entry import ServedModel
-from app.models.tokenizer_files import TOKENIZER
-from app.protocol.exchange import Reply, Request
-from app.tasks.shared import text_fields, text_routes
-from app.tasks.shared.hub_task import STRING, HubTask, NoParameters, list_of, read_texts
-from app.tasks.shared.scores import LABEL_SCHEMA, Function, Labels
-from app.tasks.shared.task import Endpoint, Json
-from app.tasks.shared.text_model import TextModel
-from app.text.tokenizer import Text
+from ortserve.app.errors import Invalid
+from ortserve.app.formats.entry import ServedModel
+from ortserve.app.formats.tokenizer_files import TOKENIZER
+from ortserve.app.inference.call import Call
+from ortserve.app.inference.model import Model
+from ortserve.app.protocol.exchange import Reply, Request
+from ortserve.app.tasks.shared import text_fields, text_routes
+from ortserve.app.tasks.shared.hub_task import STRING, HubTask, NoParameters, list_of, read_texts
+from ortserve.app.tasks.shared.scores import LABEL_SCHEMA, Function, Labels
+from ortserve.app.tasks.shared.task import Endpoint, Json
+from ortserve.app.tasks.shared.text_model import TextModel
+from ortserve.app.text.tokenizer import Text
 
 _TASKS = ("text-classification", "rerank")
 

@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-from app.errors import TooLarge
-from app.models.entry import ServedModel
-from app.models.manifest import Manifest
-from app.models.sentence_files import Unfit
-from app.models.tokenizer_files import TOKENIZER
-from app.tasks.shared.hub_task import HubTask
-from app.tasks.shared.text_model import TextModel
-from app.tasks.shared.text_plan import TextPlanner
+from ortserve.app.errors import TooLarge
+from ortserve.app.formats.entry import ServedModel
+from ortserve.app.formats.manifest import Manifest
+from ortserve.app.formats.sentence_files import Unfit
+from ortserve.app.formats.tokenizer_files import TOKENIZER
+from ortserve.app.tasks.shared.hub_task import HubTask
+from ortserve.app.tasks.shared.text_model import TextModel
+from ortserve.app.tasks.shared.text_plan import TextPlanner
 
 # Of one text. They bound the time for which it holds the tokenizer's thread, and the workers.
 MAX_CHARACTERS = 1_000_000

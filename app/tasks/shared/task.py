@@ -7,15 +7,15 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeAlias
 
 from msgspec import Struct
 
-from app.inference.call import Call, Parameters
-from app.inference.model import Model
-from app.models.entry import ModelEntry, ServedModel
-from app.models.folder import TASK_FILES, Precision, matching
-from app.models.manifest import Manifest
-from app.protocol.exchange import Handler
-from workers.ipc.load_spec import LanguageModel, PixelInput, Reduction
-from workers.ipc.tensors import Tensors
-from workers.ipc.traits import Finding
+from ortserve.app.formats.entry import ModelEntry, ServedModel
+from ortserve.app.formats.folder import TASK_FILES, Precision, matching
+from ortserve.app.formats.manifest import Manifest
+from ortserve.app.inference.call import Call, Parameters
+from ortserve.app.inference.model import Model
+from ortserve.app.protocol.exchange import Handler
+from ortserve.workers.ipc.load_spec import LanguageModel, PixelInput, Reduction
+from ortserve.workers.ipc.tensors import Tensors
+from ortserve.workers.ipc.traits import Finding
 
 Json: TypeAlias = dict[str, Any]
 

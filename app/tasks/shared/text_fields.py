@@ -7,11 +7,11 @@ from typing import Any, Generic, Literal, TypeVar, cast
 
 import msgspec
 
-from app.errors import Invalid
-from app.models.entry import ModelEntry
-from app.protocol.documents import Misshapen, read_document
-from app.protocol.wording import listed, quoted
-from workers.ipc.logs import log
+from ortserve.app.errors import Invalid
+from ortserve.app.formats.entry import ModelEntry
+from ortserve.app.protocol.documents import Misshapen, read_document
+from ortserve.app.protocol.wording import listed, quoted
+from ortserve.workers.ipc.logs import log
 
 _UNKNOWN = re.compile(r"unknown field `(.*)`$", re.DOTALL)
 _MOST_WARNINGS = 32

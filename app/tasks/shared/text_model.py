@@ -8,21 +8,21 @@ from typing import Any, TypeVar
 import numpy as np
 from msgspec import Struct
 
-from app.errors import Failed, Invalid, UserError
-from app.inference.call import Call
-from app.inference.model import Model
-from app.models import text_report
-from app.models.entry import ServedModel
-from app.tasks.shared.scores import check_finite
-from app.tasks.shared.text_fields import Prompts
-from app.tasks.shared.text_plan import CACHE_SWITCH, TOKEN_INPUTS, is_cache_input
-from app.tasks.shared.tokenizer import open_tokenizer
-from app.text.alignment import Located, Unaligned
-from app.text.tokenizer import Text
-from app.text.windows import Row, Template
-from workers.ipc.logs import log
-from workers.ipc.tensors import DTYPES, Array, Tensors
-from workers.ipc.traits import TensorSpec
+from ortserve.app.errors import Failed, Invalid, UserError
+from ortserve.app.formats import text_report
+from ortserve.app.formats.entry import ServedModel
+from ortserve.app.inference.call import Call
+from ortserve.app.inference.model import Model
+from ortserve.app.tasks.shared.scores import check_finite
+from ortserve.app.tasks.shared.text_fields import Prompts
+from ortserve.app.tasks.shared.text_plan import CACHE_SWITCH, TOKEN_INPUTS, is_cache_input
+from ortserve.app.tasks.shared.tokenizer import open_tokenizer
+from ortserve.app.text.alignment import Located, Unaligned
+from ortserve.app.text.tokenizer import Text
+from ortserve.app.text.windows import Row, Template
+from ortserve.workers.ipc.logs import log
+from ortserve.workers.ipc.tensors import DTYPES, Array, Tensors
+from ortserve.workers.ipc.traits import TensorSpec
 
 Result = TypeVar("Result")
 

@@ -2,15 +2,21 @@
 
 from pathlib import Path
 
-from app.errors import UserError
-from app.models import text_report
-from app.models.folder import TASK_FILES, matching
-from app.models.manifest import FILENAME, Manifest
-from app.models.outline import outline
-from app.models.sentence_files import MODEL_CONFIG, MODULES, SentenceFiles, Settings, Unfit
-from app.models.tokenizer_files import TOKENIZER, tokenizer_config, tokenizer_options
-from app.tasks.shared.task import TaskPlan
-from workers.ipc.traits import Finding
+from ortserve.app.errors import UserError
+from ortserve.app.formats import text_report
+from ortserve.app.formats.folder import TASK_FILES, matching
+from ortserve.app.formats.manifest import FILENAME, Manifest
+from ortserve.app.formats.outline import outline
+from ortserve.app.formats.sentence_files import (
+    MODEL_CONFIG,
+    MODULES,
+    SentenceFiles,
+    Settings,
+    Unfit,
+)
+from ortserve.app.formats.tokenizer_files import TOKENIZER, tokenizer_config, tokenizer_options
+from ortserve.app.tasks.shared.task import TaskPlan
+from ortserve.workers.ipc.traits import Finding
 
 TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 CACHE_SWITCH = "use_cache_branch"

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from app.errors import Invalid, NotFound, TooLarge
-from app.inference.call import Call
-from app.inference.model import Model
+from ortserve.app.errors import Invalid, NotFound, TooLarge
+from ortserve.app.inference.call import Call
+from ortserve.app.inference.model import Model
 
 MAX_TEXTS = 2048
 # This bounds the time that one request can take.

@@ -5,9 +5,9 @@ from typing import Any
 
 import msgspec
 
-from app.errors import UserError
-from app.models.entry import ModelEntry
-from app.text.tokenizer import Tokenizer, read_tokenizer
+from ortserve.app.errors import UserError
+from ortserve.app.formats.entry import ModelEntry
+from ortserve.app.text.tokenizer import Tokenizer, read_tokenizer
 
 
 def open_tokenizer(entry: ModelEntry) -> Tokenizer:

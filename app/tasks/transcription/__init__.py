@@ -11,25 +11,29 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from app.errors import Invalid, UserError
-from app.inference.model import Model
-from app.models.entry import ModelEntry, ServedModel
-from app.models.folder import Precision, is_whisper
-from app.models.manifest import Manifest
-from app.protocol.events import end_events, send_event
-from app.protocol.exchange import Reply, Request
-from app.tasks.shared import text_routes
-from app.tasks.shared.task import Bulk, Endpoint, Example, FolderTask, Json
-from app.tasks.shared.tokenizer import open_tokenizer
-from app.tasks.transcription import segments
-from app.tasks.transcription.features import Spectrogram
-from app.tasks.transcription.form import SCHEMA, Form, read_form
-from app.tasks.transcription.hearing import Hearing, Order, Whisper
-from app.tasks.transcription.reading import read_whisper
-from workers.faults import LoadError
-from workers.ipc.sequence import Sampling
-from workers.ipc.tensors import Array
-from workers.whisper.vocabulary import DETECT, read_settings, read_vocabulary
+from ortserve.app.errors import Invalid, UserError
+from ortserve.app.formats.entry import ModelEntry, ServedModel
+from ortserve.app.formats.folder import Precision, is_whisper
+from ortserve.app.formats.manifest import Manifest
+from ortserve.app.inference.model import Model
+from ortserve.app.protocol.events import end_events, send_event
+from ortserve.app.protocol.exchange import Reply, Request
+from ortserve.app.tasks.shared import text_routes
+from ortserve.app.tasks.shared.task import Bulk, Endpoint, Example, FolderTask, Json
+from ortserve.app.tasks.shared.tokenizer import open_tokenizer
+from ortserve.app.tasks.transcription import segments
+from ortserve.app.tasks.transcription.features import Spectrogram
+from ortserve.app.tasks.transcription.form import SCHEMA, Form, read_form
+from ortserve.app.tasks.transcription.hearing import Hearing, Order, Whisper
+from ortserve.app.tasks.transcription.reading import read_whisper
+from ortserve.workers.faults import LoadError
+from ortserve.workers.ipc.sequence import Sampling
+from ortserve.workers.ipc.tensors import Array
+from ortserve.workers.runners.generation.whisper.vocabulary import (
+    DETECT,
+    read_settings,
+    read_vocabulary,
+)
 
 TRANSCRIPTIONS, TRANSLATIONS = "/v1/audio/transcriptions", "/v1/audio/translations"
 # ISO 639-1 codes that Whisper spells otherwise.

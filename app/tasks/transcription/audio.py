@@ -13,8 +13,8 @@ import av
 import numpy as np
 from av.container import InputContainer
 
-from app.errors import Expired, Invalid, TooLarge
-from workers.ipc.tensors import Array
+from ortserve.app.errors import Expired, Invalid, TooLarge
+from ortserve.workers.ipc.tensors import Array
 
 MAX_SECONDS = 4 * 3600
 FORMATS = "WAV, MP3, FLAC, Ogg, Opus, M4A, MP4, AAC, WebM, AIFF, CAF, AU, AMR, WMA or MPEG"

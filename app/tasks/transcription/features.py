@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from workers.ipc.tensors import Array
+from ortserve.workers.ipc.tensors import Array
 
 # Whisper makes words up when it hears nothing. This is -70 dBFS, or ten steps of 16-bit audio.
 _SILENT_AMPLITUDE = 3e-4

@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from app.errors import Invalid, Unsupported
-from app.protocol.multipart import is_multipart, read_parts
+from ortserve.app.errors import Invalid, Unsupported
+from ortserve.app.protocol.multipart import is_multipart, read_parts
 
 _MAX_PARTS = 32
 _MAX_TEXT_BYTES = 16384

@@ -10,14 +10,24 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from app.inference.call import Call
-from app.inference.model import Model
-from app.tasks.shared.detokenizer import Detokenizer
-from app.tasks.transcription.features import Spectrogram, is_silent
-from app.tasks.transcription.segments import Segment, split_timed
-from workers.ipc.sequence import LANGUAGE, NO_SPEECH, Sampling, SequenceTensors, new_tensors
-from workers.ipc.tensors import Array
-from workers.whisper.vocabulary import NO_SPEECH_PROBABILITY, UNSURE_LOG_PROBABILITY, Vocabulary
+from ortserve.app.inference.call import Call
+from ortserve.app.inference.model import Model
+from ortserve.app.tasks.shared.detokenizer import Detokenizer
+from ortserve.app.tasks.transcription.features import Spectrogram, is_silent
+from ortserve.app.tasks.transcription.segments import Segment, split_timed
+from ortserve.workers.ipc.sequence import (
+    LANGUAGE,
+    NO_SPEECH,
+    Sampling,
+    SequenceTensors,
+    new_tensors,
+)
+from ortserve.workers.ipc.tensors import Array
+from ortserve.workers.runners.generation.whisper.vocabulary import (
+    NO_SPEECH_PROBABILITY,
+    UNSURE_LOG_PROBABILITY,
+    Vocabulary,
+)
 
 # Each holds 4 MB. Of that 1 MB is in the arena, which they may fill to a quarter.
 _MOST_WINDOWS, _ARENA_BYTES_PER_WINDOW = 64, 4 << 20
@@ -63,7 +73,7 @@ class Hearing:
 
     async def run(self, file: bytes, say: Callable[[str], Awaitable[None]] | None) -> None:
         """`say` gets the text in pieces, in order, as soon as each is sure."""
-        from app.tasks.transcription.audio import measure, samples
+        from ortserve.app.tasks.transcription.audio import measure, samples
 
         spectrogram, ended = self._whisper.spectrogram, Event()
         assert self._model.traits.generation

@@ -4,12 +4,12 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from app.errors import UserError
-from app.models.entry import ModelEntry
-from app.models.files import existing
-from app.models.folder import DECODER, ENCODER, Precision, graph_entry
-from app.models.manifest import FILENAME, Manifest
-from app.models.outline import check_complete
+from ortserve.app.errors import UserError
+from ortserve.app.formats.entry import ModelEntry
+from ortserve.app.formats.files import existing
+from ortserve.app.formats.folder import DECODER, ENCODER, Precision, graph_entry
+from ortserve.app.formats.manifest import FILENAME, Manifest
+from ortserve.app.formats.outline import check_complete
 
 # Whisper has its own runner, and is neither studied nor extended.
 _NOT_FOR_WHISPER = {

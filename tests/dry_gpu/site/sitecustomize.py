@@ -50,7 +50,10 @@ def skip_the_proof(readiness):
     readiness._run_once = lambda: None
 
 
-PATCHES = {"cuda.bindings.runtime": redirect, "workers.gpu.readiness": skip_the_proof}
+PATCHES = {
+    "cuda.bindings.runtime": redirect,
+    "ortserve.workers.runners.gpu.readiness": skip_the_proof,
+}
 
 
 class Patcher(importlib.abc.MetaPathFinder):

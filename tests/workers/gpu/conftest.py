@@ -1,8 +1,8 @@
 import pytest
 
+from ortserve.workers.runners.gpu import buffers, warm_up
+from ortserve.workers.runners.gpu.host import HostApi
 from tests.workers.gpu.rig import LOCKED_ARENAS, Rig
-from workers.gpu import buffers, warm_up
-from workers.gpu.host import HostApi
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -11,8 +11,8 @@ def rig(request, tmp_path, monkeypatch):
     monkeypatch.setattr(warm_up, "SECONDS", 1e3)
     monkeypatch.setattr(warm_up, "_SLOW_SECONDS", 1e3)
     if request.param == "cuda":
-        from workers.gpu import prepare
-        from workers.gpu.cuda import CudaApi
+        from ortserve.workers.runners.gpu import prepare
+        from ortserve.workers.runners.gpu.cuda import CudaApi
 
         prepare()
         rig = Rig("cuda", CudaApi(), tmp_path / "m.onnx")

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ortserve.workers.ipc.arena import aligned
+from ortserve.workers.ipc.tensors import DTYPES
+from ortserve.workers.ipc.traits import ModelTraits, Padding, TensorSpec
+from ortserve.workers.runner import BatchItem
 from tests.graphs import build, constant, node, save, tensor
-from workers.ipc.arena import aligned
-from workers.ipc.tensors import DTYPES
-from workers.ipc.traits import ModelTraits, Padding, TensorSpec
-from workers.runner import BatchItem
 
 
 def rows_model(path, width=4):

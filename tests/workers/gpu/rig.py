@@ -8,17 +8,17 @@ import onnxruntime
 import pytest
 from msgspec.structs import replace
 
+from ortserve.workers.ipc.arena import Arena, create_memory
+from ortserve.workers.ipc.load_spec import LoadSpec
+from ortserve.workers.ipc.traits import ModelTraits, TensorSpec
+from ortserve.workers.runner import Device
+from ortserve.workers.runners.gpu.bound import RECURRENCES
+from ortserve.workers.runners.gpu.card import Card
+from ortserve.workers.runners.gpu.opening import Opener
+from ortserve.workers.runners.gpu.overlap import BoundBatch
+from ortserve.workers.runners.gpu.pages import Pages
+from ortserve.workers.runners.gpu.warm_up import warm_up
 from tests.workers.gpu.models import Slots
-from workers.gpu.bound import RECURRENCES
-from workers.gpu.card import Card
-from workers.gpu.opening import Opener
-from workers.gpu.overlap import BoundBatch
-from workers.gpu.pages import Pages
-from workers.gpu.warm_up import warm_up
-from workers.ipc.arena import Arena, create_memory
-from workers.ipc.load_spec import LoadSpec
-from workers.ipc.traits import ModelTraits, TensorSpec
-from workers.runner import Device
 
 PIECE = 4096
 on_host = pytest.mark.parametrize("rig", ["cpu"], indirect=True)

@@ -5,6 +5,12 @@ import itertools
 import numpy as np
 import pytest
 
+from ortserve.workers.ipc.tensors import DTYPES
+from ortserve.workers.ipc.traits import ModelTraits, TensorSpec
+from ortserve.workers.runner import BatchItem, run
+from ortserve.workers.runners.gpu import buffers
+from ortserve.workers.runners.gpu.bound import BoundRunner
+from ortserve.workers.runners.gpu.unbound import UnboundRunner
 from tests.graphs import build, constant, node, save, scale, tensor
 from tests.workers.gpu.models import padded_model, rows_model
 from tests.workers.gpu.rig import (
@@ -17,12 +23,6 @@ from tests.workers.gpu.rig import (
     sequence,
     some_of,
 )
-from workers.gpu import buffers
-from workers.gpu.bound import BoundRunner
-from workers.gpu.unbound import UnboundRunner
-from workers.ipc.tensors import DTYPES
-from workers.ipc.traits import ModelTraits, TensorSpec
-from workers.runner import BatchItem, run
 
 
 @pytest.mark.usefixtures("small_bytes")

@@ -6,6 +6,13 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
+from ortserve.workers.expected import expected_shapes
+from ortserve.workers.faults import LoadError
+from ortserve.workers.ipc.load_spec import Declared, LoadSpec
+from ortserve.workers.ipc.traits import ModelTraits, TensorSpec
+from ortserve.workers.runner import BatchItem
+from ortserve.workers.runners.gpu import bound, card, warm_up
+from ortserve.workers.runners.gpu.shapes import step_up
 from tests.graphs import build, constant, node, save, scale, tensor
 from tests.workers.gpu.models import padded_model, rows_model
 from tests.workers.gpu.rig import (
@@ -17,13 +24,6 @@ from tests.workers.gpu.rig import (
     sequence,
     some_of,
 )
-from workers.expected import expected_shapes
-from workers.faults import LoadError
-from workers.gpu import bound, card, warm_up
-from workers.gpu.shapes import step_up
-from workers.ipc.load_spec import Declared, LoadSpec
-from workers.ipc.traits import ModelTraits, TensorSpec
-from workers.runner import BatchItem
 
 
 def segmenter(path):

@@ -6,14 +6,14 @@ import sys
 
 import pytest
 
-from workers.faults import DeviceError, classify
-from workers.gpu import prepare, readiness
-from workers.gpu.device_api import DeviceApi
-from workers.gpu.host import HostApi
+from ortserve.workers.faults import DeviceError, classify
+from ortserve.workers.runners.gpu import prepare, readiness
+from ortserve.workers.runners.gpu.device_api import DeviceApi
+from ortserve.workers.runners.gpu.host import HostApi
 
 runtime = pytest.importorskip("cuda.bindings.runtime")
 
-from workers.gpu.cuda import CudaApi  # noqa: E402
+from ortserve.workers.runners.gpu.cuda import CudaApi  # noqa: E402
 
 METHODS = [name for name in vars(DeviceApi) if not name.startswith("_")]
 
@@ -45,7 +45,7 @@ def test_both_wheels_together_are_named_with_the_way_out(tmp_path, monkeypatch):
 def test_missing_libraries_come_with_the_command_that_adds_them(monkeypatch, tmp_path):
     monkeypatch.setattr(readiness, "_check_driver", lambda: None)
     monkeypatch.setattr(readiness, "LIBRARIES", ("libc.so.6", "libabsent.so.13"))
-    checkout = readiness.Path(readiness.__file__).parents[2]
+    checkout = readiness.Path(__file__).parents[3]
     monkeypatch.setattr(sys, "prefix", str(checkout / ".venv"))
     monkeypatch.chdir(checkout)
     with pytest.raises(DeviceError, match=r"\(libabsent.so.13\). .*: scripts/setup cuda$"):

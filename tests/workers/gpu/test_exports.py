@@ -7,15 +7,16 @@ import onnxruntime
 import pytest
 
 from benchmarks.exports import write_export
+from ortserve.workers.forms.agreement import relative_error
+from ortserve.workers.ipc.load_spec import LoadSpec
+from ortserve.workers.process import trials
+from ortserve.workers.process.loading import load
+from ortserve.workers.runner import BatchItem, Device
+from ortserve.workers.runners import gpu
+from ortserve.workers.runners.gpu import warm_up
+from ortserve.workers.runners.gpu.bound import RECURRENCES
 from tests.workers.exported import request_for
 from tests.workers.gpu.rig import goes_through_run
-from workers import gpu, trials
-from workers.agreement import relative_error
-from workers.gpu import warm_up
-from workers.gpu.bound import RECURRENCES
-from workers.ipc.load_spec import LoadSpec
-from workers.loading import load
-from workers.runner import BatchItem, Device
 
 FUSED = "sst2", "e5", "vit", "mpnet", "roberta"
 

@@ -16,9 +16,9 @@ import onnxruntime
 import pytest
 
 from benchmarks.networks import minilm, resnet50
+from ortserve.workers.forms.agreement import relative_error
+from ortserve.workers.ipc.tensors import DATATYPES
 from tests.serving import outputs_of, serving
-from workers.agreement import relative_error
-from workers.ipc.tensors import DATATYPES
 
 ON_GPU = [
     pytest.param(("cuda", "fp32", False, 1e-3), id="cuda", marks=pytest.mark.gpu),

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
+from ortserve.workers.plain import PlainRunner
+from ortserve.workers.study import experiments
+from ortserve.workers.study.proof import reducing
 from tests.workers.models import studied, x_to_y
-from workers.plain import PlainRunner
-from workers.study import experiments
-from workers.study.proof import reducing
 
 MEAN = (
     "(float[n,t] x, float[n,t] mask) => ({} y) <float[2] offsets = {{0, 1e6}}, float big = {{1e6}}>"

@@ -8,16 +8,16 @@ import onnx
 import onnxruntime as ort
 import pytest
 
+from ortserve.workers.ipc.load_spec import LoadSpec, Reduction
+from ortserve.workers.plain import PlainRunner
+from ortserve.workers.runner import Device, run
+from ortserve.workers.study import watching
+from ortserve.workers.study.inquiry import study
+from ortserve.workers.study.outline import Outline
+from ortserve.workers.study.samples import make_inputs
+from ortserve.workers.study.signature import read_signature
 from tests.graphs import save
 from tests.workers.models import studied
-from workers.ipc.load_spec import LoadSpec, Reduction
-from workers.plain import PlainRunner
-from workers.runner import Device, run
-from workers.study import watching
-from workers.study.inquiry import study
-from workers.study.outline import Outline
-from workers.study.samples import make_inputs
-from workers.study.signature import read_signature
 
 EXPORTS = {
     path.name.removesuffix(".onnx.xz"): path for path in Path(__file__).parent.glob("*/*.xz")

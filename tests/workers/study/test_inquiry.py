@@ -2,13 +2,13 @@ import numpy as np
 import onnxruntime as ort
 import pytest
 
+from ortserve.workers.faults import LoadError
+from ortserve.workers.ipc.load_spec import Declared
+from ortserve.workers.ipc.traits import Padding
+from ortserve.workers.process.loading import load
+from ortserve.workers.runner import run
+from ortserve.workers.study.samples import make_inputs
 from tests.workers.models import CPU, Loaded, floats, loaded, minilm, x_to_y
-from workers.faults import LoadError
-from workers.ipc.load_spec import Declared
-from workers.ipc.traits import Padding
-from workers.loading import load
-from workers.runner import run
-from workers.study.samples import make_inputs
 
 # It runs only where a row has 13 values, which its signature does not say.
 FUSSY = (

@@ -13,8 +13,8 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC
 from xgboost import XGBClassifier, XGBRegressor
 
+from ortserve.workers.ipc.load_spec import Declared
 from tests.workers.models import DEPENDENT, floats, loaded, parse, x_to_y
-from workers.ipc.load_spec import Declared
 
 INDEPENDENT = {
     "softmax": x_to_y("y = Softmax<axis=1>(x)"),

@@ -2,9 +2,9 @@ import itertools
 
 import pytest
 
-from app.scheduling.curve import Curve
-from workers.ipc.traits import ModelTraits, TensorSpec
-from workers.study import timing
+from ortserve.app.scheduling.curve import Curve
+from ortserve.workers.ipc.traits import ModelTraits, TensorSpec
+from ortserve.workers.study import timing
 
 SPEC = TensorSpec("x", "FP32", ("batch", 4))
 TRAITS = ModelTraits(

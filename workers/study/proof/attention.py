@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from onnx import TensorProto
 
-from workers.study.proof import intervals, sizes
-from workers.study.proof.intervals import ANY, ONE, ZERO
-from workers.study.proof.step import Entry, Step
-from workers.study.proof.values import (
+from ortserve.workers.study.proof import intervals, sizes
+from ortserve.workers.study.proof.intervals import ANY, ONE, ZERO
+from ortserve.workers.study.proof.step import Entry, Step
+from ortserve.workers.study.proof.values import (
     FIRST,
     PADDED,
     UNIT,

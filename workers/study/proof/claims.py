@@ -6,16 +6,16 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import helper
 
-from workers.ipc.tensors import DTYPES, Shape
-from workers.ipc.traits import Dimension, ModelTraits, Padding, TensorSpec
-from workers.study.outline import Outline
-from workers.study.proof import intervals, sizes
-from workers.study.proof.forward import follow
-from workers.study.proof.intervals import ANY, FINITE, FLAG, ONE, ZERO, Interval
-from workers.study.proof.scaling import scaled_by
-from workers.study.proof.sizes import LENGTH, ROWS, Size
-from workers.study.proof.step import Entry, Limit, Pass
-from workers.study.proof.values import Axis, Unproved, Value, axes_of, holding, require
+from ortserve.workers.ipc.tensors import DTYPES, Shape
+from ortserve.workers.ipc.traits import Dimension, ModelTraits, Padding, TensorSpec
+from ortserve.workers.study.outline import Outline
+from ortserve.workers.study.proof import intervals, sizes
+from ortserve.workers.study.proof.forward import follow
+from ortserve.workers.study.proof.intervals import ANY, FINITE, FLAG, ONE, ZERO, Interval
+from ortserve.workers.study.proof.scaling import scaled_by
+from ortserve.workers.study.proof.sizes import LENGTH, ROWS, Size
+from ortserve.workers.study.proof.step import Entry, Limit, Pass
+from ortserve.workers.study.proof.values import Axis, Unproved, Value, axes_of, holding, require
 
 
 @dataclass(frozen=True)

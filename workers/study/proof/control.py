@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from onnx import TensorProto
 
-from workers.study.outline import Body
-from workers.study.proof import intervals, sizes
-from workers.study.proof.intervals import ANY, FLAG, ONE, ZERO, Interval
-from workers.study.proof.slicing import with_axis
-from workers.study.proof.step import Entry, Step
-from workers.study.proof.values import (
+from ortserve.workers.study.outline import Body
+from ortserve.workers.study.proof import intervals, sizes
+from ortserve.workers.study.proof.intervals import ANY, FLAG, ONE, ZERO, Interval
+from ortserve.workers.study.proof.slicing import with_axis
+from ortserve.workers.study.proof.step import Entry, Step
+from ortserve.workers.study.proof.values import (
     LARGEST,
     Axes,
     Axis,

@@ -8,10 +8,19 @@ from functools import reduce
 import numpy as np
 from onnx import TensorProto
 
-from workers.study.proof import formulas, intervals, sizes
-from workers.study.proof.intervals import ANY, FLAG, FLOATS, INDICES, ONE, ZERO, Interval, rising
-from workers.study.proof.step import Entry, Step, with_bounds
-from workers.study.proof.values import (
+from ortserve.workers.study.proof import formulas, intervals, sizes
+from ortserve.workers.study.proof.intervals import (
+    ANY,
+    FLAG,
+    FLOATS,
+    INDICES,
+    ONE,
+    ZERO,
+    Interval,
+    rising,
+)
+from ortserve.workers.study.proof.step import Entry, Step, with_bounds
+from ortserve.workers.study.proof.values import (
     LARGEST,
     Axis,
     Unproved,

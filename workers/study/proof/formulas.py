@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from workers.ipc.tensors import Array
-from workers.study.proof import intervals, sizes
-from workers.study.proof.intervals import Interval
-from workers.study.proof.sizes import Size
-from workers.study.proof.values import (
+from ortserve.workers.ipc.tensors import Array
+from ortserve.workers.study.proof import intervals, sizes
+from ortserve.workers.study.proof.intervals import Interval
+from ortserve.workers.study.proof.sizes import Size
+from ortserve.workers.study.proof.values import (
     FIRST,
     LARGEST,
     LATER,

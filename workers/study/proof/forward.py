@@ -9,10 +9,10 @@ from dataclasses import replace
 import numpy as np
 from onnx import TensorProto
 
-from workers.study.outline import Body, Constant, Node
-from workers.study.proof import intervals, sizes, table
-from workers.study.proof.step import Entry, Pass, Step
-from workers.study.proof.values import (
+from ortserve.workers.study.outline import Body, Constant, Node
+from ortserve.workers.study.proof import intervals, sizes, table
+from ortserve.workers.study.proof.step import Entry, Pass, Step
+from ortserve.workers.study.proof.values import (
     SMALL,
     Mismatch,
     Unproved,

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, helper
 
-from workers.ipc.tensors import Array
+from ortserve.workers.ipc.tensors import Array
 
 # No ordinary number is larger. The constants that masks are made of are.
 ORDINARY = 2.0**83

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 from onnx import TensorProto
 
-from workers.study.proof import intervals, sizes
-from workers.study.proof.intervals import ANY, ZERO
-from workers.study.proof.sizes import Size
-from workers.study.proof.slicing import with_axis
-from workers.study.proof.step import Entry, Step
-from workers.study.proof.values import (
+from ortserve.workers.study.proof import intervals, sizes
+from ortserve.workers.study.proof.intervals import ANY, ZERO
+from ortserve.workers.study.proof.sizes import Size
+from ortserve.workers.study.proof.slicing import with_axis
+from ortserve.workers.study.proof.step import Entry, Step
+from ortserve.workers.study.proof.values import (
     PADDED,
     Axis,
     Mismatch,

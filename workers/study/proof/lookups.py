@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from workers.study.proof import intervals, sizes
-from workers.study.proof.shaping import flattened, laid_out
-from workers.study.proof.sizes import Size
-from workers.study.proof.slicing import regrouped, with_axis
-from workers.study.proof.step import Step
-from workers.study.proof.values import (
+from ortserve.workers.study.proof import intervals, sizes
+from ortserve.workers.study.proof.shaping import flattened, laid_out
+from ortserve.workers.study.proof.sizes import Size
+from ortserve.workers.study.proof.slicing import regrouped, with_axis
+from ortserve.workers.study.proof.step import Step
+from ortserve.workers.study.proof.values import (
     FIRST,
     LATER,
     PADDED,

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from onnx import TensorProto
 
-from workers.study.proof import intervals
-from workers.study.proof.reducing import summed
-from workers.study.proof.shaping import laid_out
-from workers.study.proof.step import Step, with_bounds
-from workers.study.proof.values import (
+from ortserve.workers.study.proof import intervals
+from ortserve.workers.study.proof.reducing import summed
+from ortserve.workers.study.proof.shaping import laid_out
+from ortserve.workers.study.proof.step import Step, with_bounds
+from ortserve.workers.study.proof.values import (
     UNIT,
     Axis,
     Value,

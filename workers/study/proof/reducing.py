@@ -7,12 +7,12 @@ from dataclasses import replace
 import numpy as np
 from onnx import TensorProto
 
-from workers.ipc.tensors import Array
-from workers.study.proof import intervals, sizes
-from workers.study.proof.intervals import ANY, ONE, ZERO, Interval
-from workers.study.proof.slicing import regrouped, with_axis
-from workers.study.proof.step import Entry, Step, with_bounds
-from workers.study.proof.values import (
+from ortserve.workers.ipc.tensors import Array
+from ortserve.workers.study.proof import intervals, sizes
+from ortserve.workers.study.proof.intervals import ANY, ONE, ZERO, Interval
+from ortserve.workers.study.proof.slicing import regrouped, with_axis
+from ortserve.workers.study.proof.step import Entry, Step, with_bounds
+from ortserve.workers.study.proof.values import (
     FIRST,
     LARGEST,
     LATER,

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from workers.study.outline import Node, Outline
+from ortserve.workers.study.outline import Node, Outline
 
 # What these give is of a size that no request can choose.
 _RESCALING = {

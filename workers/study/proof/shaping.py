@@ -7,11 +7,11 @@ from dataclasses import replace
 import numpy as np
 from onnx import TensorProto, numpy_helper
 
-from workers.study.proof import formulas, intervals, sizes
-from workers.study.proof.intervals import INDICES, Interval
-from workers.study.proof.sizes import Size
-from workers.study.proof.step import Step
-from workers.study.proof.values import (
+from ortserve.workers.study.proof import formulas, intervals, sizes
+from ortserve.workers.study.proof.intervals import INDICES, Interval
+from ortserve.workers.study.proof.sizes import Size
+from ortserve.workers.study.proof.step import Step
+from ortserve.workers.study.proof.values import (
     LARGEST,
     SMALL,
     UNIT,

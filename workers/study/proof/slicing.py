@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from workers.ipc.tensors import Array
-from workers.study.proof import intervals, sizes
-from workers.study.proof.intervals import INDICES
-from workers.study.proof.shaping import laid_out
-from workers.study.proof.sizes import Size
-from workers.study.proof.step import Entry, Step
-from workers.study.proof.values import (
+from ortserve.workers.ipc.tensors import Array
+from ortserve.workers.study.proof import intervals, sizes
+from ortserve.workers.study.proof.intervals import INDICES
+from ortserve.workers.study.proof.shaping import laid_out
+from ortserve.workers.study.proof.sizes import Size
+from ortserve.workers.study.proof.step import Entry, Step
+from ortserve.workers.study.proof.values import (
     FIRST,
     LARGEST,
     LATER,

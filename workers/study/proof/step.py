@@ -9,12 +9,12 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from workers.ipc.tensors import Array
-from workers.study.outline import Body, Node, Outline
-from workers.study.proof import intervals, scaling, sizes
-from workers.study.proof.intervals import Interval
-from workers.study.proof.sizes import Size, Symbol
-from workers.study.proof.values import (
+from ortserve.workers.ipc.tensors import Array
+from ortserve.workers.study.outline import Body, Node, Outline
+from ortserve.workers.study.proof import intervals, scaling, sizes
+from ortserve.workers.study.proof.intervals import Interval
+from ortserve.workers.study.proof.sizes import Size, Symbol
+from ortserve.workers.study.proof.values import (
     SMALL,
     Axis,
     Mismatch,

@@ -1,6 +1,6 @@
 """The rule for each operator. One that is not here is not known to keep rows apart."""
 
-from workers.study.proof import (
+from ortserve.workers.study.proof import (
     attention,
     control,
     elementwise,
@@ -11,8 +11,8 @@ from workers.study.proof import (
     shaping,
     slicing,
 )
-from workers.study.proof.step import Rule, Step
-from workers.study.proof.values import Unproved, Value
+from ortserve.workers.study.proof.step import Rule, Step
+from ortserve.workers.study.proof.values import Unproved, Value
 
 # ONNX's own operators and ONNX Runtime's. Where two share a name, one rule serves both.
 DOMAINS = ("", "ai.onnx.ml", "com.microsoft")

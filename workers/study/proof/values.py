@@ -8,10 +8,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from workers.ipc.tensors import Array
-from workers.study.proof import intervals, sizes
-from workers.study.proof.intervals import Interval
-from workers.study.proof.sizes import LENGTH, ROWS, Size, Symbol
+from ortserve.workers.ipc.tensors import Array
+from ortserve.workers.study.proof import intervals, sizes
+from ortserve.workers.study.proof.intervals import Interval
+from ortserve.workers.study.proof.sizes import LENGTH, ROWS, Size, Symbol
 
 # The regions of a length: position 0, the request's other positions, and those that were added.
 FIRST, LATER, PADDED = range(3)

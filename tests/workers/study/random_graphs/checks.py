@@ -9,16 +9,16 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 
-from app.errors import Invalid
-from app.inference.plans import key_for, make_plan
-from app.models.entry import ModelEntry, ServedModel
+from ortserve.app.errors import Invalid
+from ortserve.app.formats.entry import ModelEntry, ServedModel
+from ortserve.app.inference.plans import key_for, make_plan
+from ortserve.workers.ipc.load_spec import LoadSpec
+from ortserve.workers.process import loading
+from ortserve.workers.runner import run
+from ortserve.workers.study import experiments, limits
+from ortserve.workers.study.probe import take_rows
 from tests.workers.models import CPU
 from tests.workers.study.random_graphs.graphs import random_model, random_requests
-from workers import loading
-from workers.ipc.load_spec import LoadSpec
-from workers.runner import run
-from workers.study import experiments, limits
-from workers.study.probe import take_rows
 
 # ONNX Runtime's kernels for these keep or drop a NaN according to the tensor's shape.
 _ORDERING = {"ArgMax", "ArgMin", "GlobalMaxPool", "MaxPool", "ReduceMax", "ReduceMin", "TopK"}

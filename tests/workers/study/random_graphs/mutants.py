@@ -8,14 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
-from workers.study.proof import claims, elementwise, formulas, intervals, table, values
+from ortserve.workers.study.proof import claims, elementwise, formulas, intervals, table, values
 
 _PACKAGE = Path(table.__file__).parent
 _RULES = {rule.__code__: rule.__name__ for rule in table.RULES.values()}
 _MODULES = [
     module
     for name, module in sys.modules.items()
-    if name.startswith("workers.study.proof.") and hasattr(module, "require")
+    if name.startswith("ortserve.workers.study.proof.") and hasattr(module, "require")
 ]
 _multiply, _span = intervals.multiply, formulas.span
 

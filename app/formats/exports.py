@@ -1,0 +1,88 @@
+"""Has a Hub model exported into the cache, once. PyTorch stays in a process of its own."""
+
+import fcntl
+import logging
+import shlex
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+from ortserve.app.errors import UserError
+from ortserve.workers import cache
+
+WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
+_CHECKOUT = Path(__file__).resolve().parents[2]
+# Part of an export's name: raise it when earlier exports should no longer be served.
+_REVISION = 1
+_LIBRARIES = ("torch", "transformers", "sentence_transformers", "onnxscript")
+
+log = logging.getLogger("ortserve")
+
+
+def is_installed() -> bool:
+    return all(map(find_spec, _LIBRARIES))
+
+
+def has_weights(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in WEIGHTS)
+
+
+def how_to_install() -> str:
+    if _runs_from_checkout():
+        return shlex.join([str(_CHECKOUT / "scripts/setup"), "export"])
+    return "in ortserve's source folder: pip install '.[export]'; or use the image's export target"
+
+
+def _runs_from_checkout() -> bool:
+    """As the README starts it. Neither this environment's pip nor `ortserve` is then on PATH."""
+    return Path(sys.prefix).resolve() == (_CHECKOUT / ".venv").resolve()
+
+
+def advice(source: str, name: str) -> str:
+    """The commands that turn `source` into a served model."""
+    folder = shlex.quote(f"{name}-onnx")
+    program = "ortserve"
+    if _runs_from_checkout():
+        program = shlex.quote(str(_CHECKOUT / "scripts/ortserve"))
+    commands = f"{program} export {shlex.quote(source)} {folder} && {program} serve {folder}"
+    if is_installed():
+        return f"Export it: {commands}"
+    return f"Add the extra `export` ({how_to_install()}), then: {commands}"
+
+
+def place(repository: str, commit: str) -> Path:
+    """The folder of that commit's export, which exists only once it is whole."""
+    return cache.folder() / "exports" / repository.replace("/", "--") / f"{commit}-{_REVISION}"
+
+
+def make(folder: Path, shown: str, source: str) -> None:
+    if not is_installed():
+        name = folder.parent.name.partition("--")[2]
+        raise UserError(f"{shown} holds PyTorch weights, and no ONNX file. {advice(shown, name)}")
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    # Replicas may share the cache.
+    with folder.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not folder.is_dir():
+            log.info("%s has no ONNX file, so it is exported, once, to %s", shown, folder)
+            _run(source, folder, shown)
+
+
+def _run(source: str, folder: Path, shown: str) -> None:
+    """The child prints a line for each step, and ends when its input closes."""
+    command = [sys.executable, "-P", "-m", "ortserve.app.export", source, str(folder)]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, errors="replace"
+    ) as child:
+        problem = ""
+        for line in child.stdout or ():
+            if problem or line.startswith("Error: "):
+                problem += line.removeprefix("Error: ")
+            else:
+                log.info("export: %s", line.rstrip())
+        if status := child.wait():
+            ended = "was killed, perhaps for its memory" if status < 0 else "failed"
+            raise UserError(
+                problem.strip().replace(source, shown) or f"the export of {shown} {ended}"
+            )

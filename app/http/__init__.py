@@ -1,1 +1,0 @@
-"""The ingress process: connections, routing, and the control routes."""

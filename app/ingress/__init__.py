@@ -1,0 +1,1 @@
+"""The ingress process, and the two transports by which requests reach it."""

@@ -1,0 +1,240 @@
+"""What every HTTP request goes through, whatever its route: the key, the limits, the deadline."""
+
+import asyncio
+import base64
+import binascii
+import logging
+import os
+import re
+from collections.abc import Callable
+from functools import partial
+from http import HTTPStatus
+from itertools import count
+from time import monotonic
+from typing import Protocol, TypeAlias
+
+from starlette.types import ASGIApp
+
+from ortserve.app.errors import Failed, RequestError, TooLarge, Unauthorized, Unavailable
+from ortserve.app.inference.call import Call
+from ortserve.app.inference.client import Inference
+from ortserve.app.inference.gate import Gate
+from ortserve.app.inference.tracing import Tracing, start_tracing
+from ortserve.app.ingress.http import coding
+from ortserve.app.ingress.http.asgi import call_asgi
+from ortserve.app.ingress.http.page import is_public
+from ortserve.app.ingress.http.replies import error_reply
+from ortserve.app.ingress.http.requests import Head, HttpRequest
+from ortserve.app.protocol.exchange import Handler, Reply, Request
+from ortserve.app.protocol.footprint import COUNTED_BYTES, hold_objects
+from ortserve.app.protocol.infer import infer
+from ortserve.app.protocol.rows import predict
+from ortserve.app.settings import MIB, Settings, size_text
+from ortserve.workers.ipc.arena import ALIGNMENT
+from ortserve.workers.ipc.logs import log
+
+# The control routes take a few keys and a config at most.
+CONTROL_BODY_BYTES = MIB
+_REQUEST_ID = re.compile(rb"[!-~]{1,128}")
+_DEADLINE_ADVICE = "; X-Deadline-Ms sets another"
+# Their JSON becomes tensors, which take far less memory than Python's objects.
+_COUNT_THEIR_OWN = (infer, predict)
+
+# Takes a request and its reply, or None where it was cancelled.
+Send: TypeAlias = Callable[[HttpRequest, Reply | None], None]
+
+
+class Cancellable(Protocol):
+    def cancel(self) -> object: ...
+
+
+class Front:
+    def __init__(self, settings: Settings, inference: Inference, control: ASGIApp) -> None:
+        self.inference = inference
+        self.gate = Gate(settings)
+        self.settings = settings
+        self._control = control
+        self.ids = map((os.urandom(6).hex().encode() + b"-%d").__mod__, count(1))
+        self._log_all = log.isEnabledFor(logging.DEBUG)
+        self.tracing = start_tracing(announce=inference.index == 0)
+
+    def close(self) -> None:
+        self.inference.send_tally()
+        if self.tracing is not None:
+            self.tracing.close()
+
+    def request_id(self, given: bytes | None) -> bytes:
+        return given if given and _REQUEST_ID.fullmatch(given) else next(self.ids)
+
+    def admit(self, head: Head) -> None:
+        """Raises for whatever can be told from the head alone."""
+        if self.gate.secured and not head.route.health and not is_public(head):
+            self._check_key(head)
+        self.check_length(head, head.length)
+        if head.route.handler:
+            self.gate.check_open()
+
+    def _check_key(self, head: Head) -> None:
+        scheme, _, token = head.headers.get(b"authorization", b"").strip().partition(b" ")
+        scheme, token = scheme.lower(), token.strip()
+        # A browser repeats a password for any site's request, so it opens nothing but reading.
+        if scheme == b"basic" and head.method == b"GET":
+            try:
+                scheme, token = b"bearer", base64.b64decode(token).partition(b":")[2]
+            except binascii.Error:
+                token = b""
+        if not (self.gate.accepts(token) and scheme == b"bearer"):
+            raise Unauthorized("the API key is missing or wrong: send 'Authorization: Bearer KEY'")
+
+    def _body_limit(self, head: Head) -> int:
+        most = self.settings.max_body
+        return most if head.route.handler else min(most, CONTROL_BODY_BYTES)
+
+    def check_length(self, head: Head, length: int) -> None:
+        if length > (limit := self._body_limit(head)):
+            whose = self._whose(limit)
+            raise TooLarge(f"the body of {size_text(length)} is over {whose}, {size_text(limit)}")
+
+    def _whose(self, limit: int) -> str:
+        return "--max-body" if limit == self.settings.max_body else "this route's limit"
+
+    def allocate_body(self, head: Head, length: int) -> memoryview:
+        """Space in the arena, placed so that the tensors after the JSON are aligned."""
+        declared = head.headers.get(b"inference-header-content-length", b"").strip()
+        shift = -int(declared) % ALIGNMENT if declared.isdigit() and len(declared) < 20 else 0
+        return self.inference.slots.allocate(shift + length).data[shift : shift + length]
+
+    def start(self, http: HttpRequest, send: Send) -> Cancellable | None:
+        """Calls `send` exactly once. Returns None if it has done so already."""
+        head, inference = http.head, self.inference
+        now, handler, route = monotonic(), head.handler, head.route
+        if handler is None:
+            task = asyncio.create_task(self._call_control(http))
+            task.add_done_callback(partial(self._control_ended, http, send, now))
+            return task
+        default = 0.0 if head.timeout > 0 else self.gate.timeout
+        deadline, size = now + (default or head.timeout), len(http.body)
+        call = Call(inference, now, deadline, _DEADLINE_ADVICE, size, head.priority, default)
+        request = Request(route.model, route.version, head.headers, http.body, call, http)
+        if head.unusual or http.error or inference.refusing or size > COUNTED_BYTES:
+            work = self._with_codings(handler, http, request)
+        elif inference.loads_on_demand:
+            work = call.when_loaded(partial(handler, request))
+        else:
+            work = handler(request)
+        return call if call.run(work, partial(self._ended, http, send, now, call)) else None
+
+    async def _with_codings(self, handler: Handler, http: HttpRequest, request: Request) -> Reply:
+        asked = request.headers.get(b"x-model-version", b"").strip()
+        request.call.version = asked.decode("latin-1") or None
+        request.call.priority = max(0, request.call.priority)
+        request.call.count_under(request.model, request.version)
+        if not http.error:
+            http.head.check()
+        await self._unpack(http)
+        if self.inference.refusing:
+            raise Unavailable(self.inference.problem)
+        request.body, request.call.body_bytes = http.body, len(http.body)
+        if handler not in _COUNT_THEIR_OWN:
+            await hold_objects(request.call, request.body)
+        reply = await request.call.when_loaded(partial(handler, request))
+        if chosen := coding.chosen_coding(request.headers.get(b"accept-encoding", b"")):
+            reply.chunks = await asyncio.to_thread(coding.deflate, reply.chunks, chosen)
+            reply.headers += b"content-encoding: %s\r\n" % chosen
+        return reply
+
+    async def _call_control(self, http: HttpRequest) -> Reply:
+        await self._unpack(http)
+        return await call_asgi(self._control, http)
+
+    def _control_ended(
+        self, http: HttpRequest, send: Send, started: float, task: asyncio.Task[Reply]
+    ) -> None:
+        error = asyncio.CancelledError() if task.cancelled() else task.exception()
+        self._ended(http, send, started, None, None if error else task.result(), error)
+
+    def _ended(
+        self,
+        http: HttpRequest,
+        send: Send,
+        started: float,
+        call: Call | None,
+        reply: Reply | None,
+        error: BaseException | None,
+    ) -> None:
+        if self.tracing and call:
+            _trace(self.tracing, call, http, error)
+        if error:
+            reply = _failure(http, error)
+        elif self._log_all and reply:
+            _log(http, logging.DEBUG, reply.status, f"{(monotonic() - started) * 1e3:.1f} ms")
+        if reply and not call and reply.status >= 400 and http.head.method == b"POST":
+            self._count_stray(http, reply.status)
+        if reply and call and call.label:
+            reply.headers += call.label.version_header
+        send(http, reply)
+
+    def _count_stray(self, http: HttpRequest, status: int) -> None:
+        """It may have been meant for a model, as with a mistyped path."""
+        text = f"POST {http.head.route.path[:200].decode('latin-1')}: {HTTPStatus(status).phrase}"
+        self.inference.accounts.record_status(
+            "", status, "failed" if status >= 500 else "invalid", text
+        )
+        self.inference.tally_soon()
+
+    async def _unpack(self, http: HttpRequest) -> None:
+        """Raise what the connection found wrong, or else decompress the body."""
+        if http.error:
+            raise http.error
+        name = http.head.headers.get(b"content-encoding", b"").strip().lower()
+        if name in (b"", b"identity"):
+            return
+        coding.check_coding(name)
+        packed, limit = http.body, self._body_limit(http.head)
+        size = await asyncio.to_thread(
+            coding.inflated_size, packed, name, limit, self._whose(limit)
+        )
+        body = self.allocate_body(http.head, size)
+
+        def fill() -> None:
+            end = 0
+            for chunk in coding.inflate(packed, name):
+                body[end : end + len(chunk)] = chunk
+                end += len(chunk)
+
+        await asyncio.to_thread(fill)
+        http.body = body
+
+
+# Overload would flood the log, and the metrics count it.
+_LEVELS = {429: logging.DEBUG, 503: logging.DEBUG, 504: logging.DEBUG, 500: logging.ERROR}
+
+
+def _failure(http: HttpRequest, error: BaseException) -> Reply | None:
+    if isinstance(error, asyncio.CancelledError):
+        return None
+    if isinstance(error, RequestError):
+        _log(http, _LEVELS.get(error.status, logging.INFO), error.status, str(error))
+        return error_reply(error, http.head.route)
+    log.error("a request failed", exc_info=error, extra={"request_id": http.id.decode()})
+    return error_reply(Failed("internal error; the server's log has the cause"), http.head.route)
+
+
+def _trace(tracing: Tracing, call: Call, http: HttpRequest, error: BaseException | None) -> None:
+    route = http.head.route
+    facts: dict[str, str | int] = {
+        "http.request.method": "POST",
+        "http.route": route.template,
+        "url.path": route.path[:200].decode("latin-1"),
+        "ortserve.request_id": http.id.decode(),
+    }
+    if not isinstance(error, asyncio.CancelledError):
+        failure = error.status if isinstance(error, RequestError) else 500
+        facts["http.response.status_code"] = failure if error else 200
+    tracing.record(call, f"POST {route.template}", facts, http.head.headers, error)
+
+
+def _log(http: HttpRequest, level: int, status: int, detail: str) -> None:
+    if log.isEnabledFor(level):
+        target = (http.head.method + b" " + http.head.route.path[:200]).decode("latin-1")
+        log.log(level, "%s %d: %s", target, status, detail, extra={"request_id": http.id.decode()})

@@ -1,0 +1,52 @@
+"""The OpenAPI document, which follows the loaded models.
+
+It keeps to what client generators handle: no unions, no recursion, explicit number formats, and
+JSON request bodies only.
+"""
+
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from ortserve.app.ingress.http.openapi.operations import (
+    ERRORS,
+    INFERENCE_ERRORS,
+    error_responses,
+    generic_paths,
+)
+from ortserve.app.ingress.http.openapi.requests import add_examples
+from ortserve.app.ingress.http.openapi.schemas import SCHEMAS, Json
+from ortserve.app.ingress.http.openapi.typed import Described, typed_paths
+from ortserve.app.tasks import all_tasks
+
+
+def document(models: Sequence[Described], secured: bool) -> Json:
+    paths, schemas = typed_paths(models)
+    paths |= _task_paths(models) | generic_paths()
+    add_examples(paths, models)
+    description = "Serves ONNX models. Each loaded model has typed operations, under `Models`."
+    spec: Json = {
+        "openapi": "3.1.0",
+        "info": {"title": "ortserve", "version": version("ortserve"), "description": description},
+        "paths": paths,
+        "components": {"schemas": SCHEMAS | schemas, "responses": error_responses()},
+    }
+    if secured:
+        spec["components"]["securitySchemes"] = {"apiKey": {"type": "http", "scheme": "bearer"}}
+        spec["security"] = [{"apiKey": []}]
+        for path in ("/v2/health/live", "/v2/health/ready"):
+            paths[path]["get"]["security"] = []
+    return spec
+
+
+def _task_paths(models: Sequence[Described]) -> Json:
+    paths: Json = {}
+    for name, task in all_tasks().items():
+        if names := sorted({model.entry.name for model in models if model.task.name == name}):
+            paths |= task.openapi_paths(names)
+    for item in paths.values():
+        # These routes have an error body of their own, which they give as the default reply.
+        responses = item["post"]["responses"]
+        if error := responses.pop("default", None):
+            for status in INFERENCE_ERRORS:
+                responses.setdefault(str(status), error | {"description": ERRORS[status][1]})
+    return paths

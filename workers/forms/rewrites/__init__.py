@@ -1,0 +1,97 @@
+"""The graph rewrites behind a model's faster forms, each made once and kept on disk."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import onnx
+import onnxruntime
+
+from ortserve.workers.cache import cached
+from ortserve.workers.forms.rewrites import (
+    attention,
+    attention_check,
+    graphs,
+    host_values,
+    mask_lengths,
+)
+from ortserve.workers.ipc.traits import ModelTraits
+
+# Raise it whenever a rewrite changes, so that files made by the old one are left alone.
+REVISION = 4
+
+
+def fused(path: str, traits: ModelTraits) -> str:
+    checked = _checks_every_index(traits)
+    facts = traits.independent_rows, traits.max_length, traits.padding, checked
+    return _rewritten(path, lambda model: _fuse(model, traits), "fused", facts)
+
+
+def halved(path: str) -> str:
+    return _rewritten(path, _halve, "fp16")
+
+
+def without_host_copies(path: str) -> str:
+    return _rewritten(path, host_values.move_host_values, "host values")
+
+
+def _rewritten(
+    path: str, rewrite: Callable[[onnx.ModelProto], onnx.ModelProto], *key: object
+) -> str:
+    def build(target: Path) -> None:
+        with _quiet():
+            graphs.save(rewrite(graphs.load_whole(path)), target)
+
+    return str(cached(path, "form", key, REVISION, onnxruntime.__version__, build=build))
+
+
+def _fuse(model: onnx.ModelProto, traits: ModelTraits) -> onnx.ModelProto:
+    from onnxruntime.transformers.fusion_options import FusionOptions
+    from onnxruntime.transformers.optimizer import optimize_by_fusion
+
+    finder, mask = attention.Finder(model.graph), attention_check.mask_of(traits)
+    if blocks := attention_check.confirmed(model, finder, traits):
+        attention.replace_blocks(model, finder, blocks, mask)
+    options = FusionOptions("bert")
+    # Its patterns take any divisor for the usual one, and would fuse the blocks just refused.
+    options.enable_attention = False
+    # The default reduces a mask to its length, which is silently wrong for left-padded rows.
+    options.use_raw_attention_mask(True)
+    # The fused lookup reads past its tables unless every index is checked at the door.
+    options.enable_embed_layer_norm = _checks_every_index(traits)
+    result = optimize_by_fusion(model, "bert", optimization_options=options)
+    result.topological_sort()
+    model = result.model
+    graphs.import_contrib(model)
+    if traits.padding:
+        mask_lengths.offer_lengths(model, traits.padding.mask)
+    return model
+
+
+def _checks_every_index(traits: ModelTraits) -> bool:
+    indices = {spec.name for spec in traits.inputs} - {attention_check.mask_of(traits)}
+    return bool(traits.max_length) and indices <= traits.index_ranges.keys()
+
+
+def _halve(model: onnx.ModelProto) -> onnx.ModelProto:
+    from onnxruntime.transformers.onnx_model import OnnxModel
+
+    wrapped = OnnxModel(model)
+    # Only symbolic inference knows the types that fused operators give.
+    symbolic = any(node.domain == "com.microsoft" for node in model.graph.node)
+    wrapped.convert_float_to_float16(use_symbolic_shape_infer=symbolic, keep_io_types=True)
+    wrapped.topological_sort()
+    halved: onnx.ModelProto = wrapped.model
+    return halved
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """The rewriters warn of every pattern that they miss. What counts is the check afterwards."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        yield
+    finally:
+        logging.disable(before)

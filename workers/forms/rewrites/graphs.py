@@ -1,0 +1,106 @@
+"""What every rewrite needs: a whole model in memory, and the way its tensors depend on others."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import onnx
+from onnx.external_data_helper import _get_all_tensors, uses_external_data
+
+from ortserve.workers.study.model_file import embed_weights, graphs_within, read_model, subgraphs
+
+SHAPE_READERS = ("Shape", "Size")
+CONTRIB = "com.microsoft"
+
+
+def load_whole(path: str) -> onnx.ModelProto:
+    """With its external weights, which `onnx.load` refuses where they are links."""
+    model = read_model(path)
+    for tensor in filter(uses_external_data, _get_all_tensors(model)):
+        embed_weights(tensor, Path(path).parent)
+    return model
+
+
+def save(model: onnx.ModelProto, target: Path) -> None:
+    # External weights are mapped, so workers share them; and no file outgrows protobuf's 2 GB.
+    onnx.save(model, target, save_as_external_data=True, location="weights")
+
+
+def import_contrib(model: onnx.ModelProto) -> None:
+    if all(opset.domain != CONTRIB for opset in model.opset_import):
+        model.opset_import.append(onnx.helper.make_opsetid(CONTRIB, 1))
+
+
+def reads(node: onnx.NodeProto) -> list[str]:
+    """Its inputs, and all that its branches or its body read."""
+    inner = [graph for subgraph in subgraphs(node) for graph in graphs_within(subgraph)]
+    nested = [name for graph in inner for each in graph.node for name in each.input]
+    return [*node.input, *nested, *(value.name for graph in inner for value in graph.output)]
+
+
+def constants(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto]:
+    """The tensors that no request can replace."""
+    inputs = {value.name for value in graph.input}
+    found = {tensor.name: tensor for tensor in graph.initializer if tensor.name not in inputs}
+    for node in graph.node:
+        if node.op_type == "Constant" and node.attribute[0].HasField("t"):
+            found[node.output[0]] = node.attribute[0].t
+        elif node.op_type == "Identity" and node.input[0] in found:
+            found[node.output[0]] = found[node.input[0]]
+    return found
+
+
+def value_sources(graph: onnx.GraphProto) -> dict[str, frozenset[str]]:
+    """For each tensor, the inputs whose values reach it, and not just their shapes."""
+    sources = {value.name: frozenset([value.name]) for value in graph.input}
+    for node in graph.node:
+        read = () if node.op_type in SHAPE_READERS else reads(node)
+        reaching = frozenset[str]().union(*(sources.get(name, ()) for name in read))
+        sources.update(dict.fromkeys(filter(None, node.output), reaching))
+    return sources
+
+
+def needed_for(
+    graph: onnx.GraphProto, names: Iterable[str]
+) -> tuple[list[onnx.NodeProto], set[str]]:
+    """The nodes, in order, and the tensors that it takes to compute these."""
+    needed, kept = set(names), []
+    for node in reversed(graph.node):
+        if needed.intersection(filter(None, node.output)):
+            needed.update(reads(node))
+            kept.append(node)
+    return kept[::-1], needed
+
+
+def replace_nodes(graph: onnx.GraphProto, nodes: list[onnx.NodeProto]) -> None:
+    """Put these in, and drop the nodes and the weights that no output needs any more."""
+    outputs = [value.name for value in graph.output]
+    kept, needed = needed_for(onnx.GraphProto(node=nodes), outputs)
+    del graph.node[:]
+    graph.node.extend(kept)
+    needed.update(value.name for value in graph.input)
+    for index in reversed(range(len(graph.initializer))):
+        if graph.initializer[index].name not in needed:
+            del graph.initializer[index]
+
+
+def drop_unread_inputs(graph: onnx.GraphProto) -> None:
+    read = {name for node in graph.node for name in reads(node)}
+    for index in reversed(range(len(graph.input))):
+        if graph.input[index].name not in read:
+            del graph.input[index]
+
+
+def part_for(model: onnx.ModelProto, names: Iterable[str]) -> onnx.ModelProto:
+    """A model that gives these tensors, with only the inputs that they need."""
+    names = list(names)
+    nodes, needed = needed_for(model.graph, names)
+    part = onnx.ModelProto(
+        ir_version=model.ir_version, opset_import=model.opset_import, functions=model.functions
+    )
+    part.graph.node.extend(nodes)
+    part.graph.input.extend(value for value in model.graph.input if value.name in needed)
+    part.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+    for tensor in model.graph.initializer:
+        if tensor.name in needed:
+            part.graph.initializer.add().CopyFrom(tensor)
+    return part

@@ -1,0 +1,1 @@
+"""A worker process and the study's helper: their start, their loads and the loop."""

@@ -1,0 +1,164 @@
+"""A decoder's fixed memory: a row of cache for each sequence, and a step's inputs and outputs."""
+
+import ctypes
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ortserve.workers.ipc.arena import aligned
+from ortserve.workers.ipc.tensors import Array, Shape
+from ortserve.workers.runners.generation.attention import SOURCE_LENGTHS, STARTS, updated
+from ortserve.workers.runners.generation.choice import CHOICES, NOISE, RULES, Choice, Rule
+from ortserve.workers.runners.generation.export import LOGITS, TOKENS
+from ortserve.workers.runners.generation.memory import CpuMemory
+from ortserve.workers.runners.generation.step_graph import Cache, Layout
+from ortserve.workers.runners.gpu.device_api import Memory
+
+# The most tokens of a prompt that one run feeds.
+CHUNK = 128
+
+
+class _Tensor(NamedTuple):
+    address: int
+    dtype: np.dtype[Any]
+    # Of one row.
+    shape: Shape
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class Filled(NamedTuple):
+    """How many positions of a row's own caches, and of those for its source, were written."""
+
+    own: int = 0
+    source: int = 0
+
+    def of(self, cache: Cache) -> int:
+        return self.source if cache.cross else self.own
+
+
+def row_bytes(layout: Layout) -> int:
+    cached = sum(math.prod(cache.shape) for cache in layout.caches)
+    return cached * (2 if layout.half else 4) + 4 * layout.vocabulary
+
+
+class Buffers:
+    """`host` mirrors the small tensors, which go to and from the device by name."""
+
+    def __init__(self, memory: Memory, layout: Layout, rows: int, noise: Shape) -> None:
+        self._memory, self._caches = memory, layout.caches
+        self._addresses: list[int] = []
+        self._locked = 0
+        self._tensors: dict[str, _Tensor] = {}
+        self.host: dict[str, Array] = {}
+        try:
+            self._allocate(layout, rows, noise)
+        except BaseException:
+            self.close()
+            raise
+
+    def _allocate(self, layout: Layout, rows: int, noise: Shape) -> None:
+        element = np.dtype(np.float16 if layout.half else np.float32)
+        large = {cache.name: _Tensor(0, element, cache.shape) for cache in layout.caches}
+        large[LOGITS] = _Tensor(0, np.dtype(np.float32), (1, layout.vocabulary))
+        for name, tensor in large.items():
+            self._addresses.append(self._memory.allocate(rows * tensor.row_bytes))
+            self._tensors[name] = tensor._replace(address=self._addresses[-1])
+        small: dict[str, Array] = {
+            TOKENS: np.empty(max(rows, CHUNK), np.int64),
+            STARTS: np.empty(rows, np.int64),
+            SOURCE_LENGTHS: np.empty(rows, np.int64),
+            RULES: np.empty((rows, len(Rule._fields)), np.float32),
+            NOISE: np.empty((rows, *noise), np.float32),
+            CHOICES: np.empty((rows, len(Choice._fields)), np.float32),
+        }
+        size, start = sum(aligned(array.nbytes) for array in small.values()), 0
+        self._addresses.append(self._memory.allocate(size))
+        self._locked = self._memory.allocate_locked(size)
+        mirror = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(self._locked))
+        mirror.fill(0)
+        for name, like in small.items():
+            self.host[name] = np.ndarray(like.shape, like.dtype, mirror, start)
+            self._tensors[name] = _Tensor(self._addresses[-1] + start, like.dtype, like.shape[1:])
+            start += aligned(like.nbytes)
+        self._inputs_bytes = self._tensors[NOISE].address - self._addresses[-1]
+
+    def bind(self, session: Any, rows: int, first_row: int = 0, tokens: int = 1) -> Any:
+        """Whatever the session takes and gives of these buffers. Only caches have a first row."""
+        binding, device = session.io_binding(), self._memory.device_type
+        names = {updated(cache.name): cache.name for cache in self._caches}
+        sides = (
+            (binding.bind_input, session.get_inputs()),
+            (binding.bind_output, session.get_outputs()),
+        )
+        cached = set(names.values())
+        for bind, ports in sides:
+            for port in ports:
+                name = names.get(port.name, port.name)
+                if tensor := self._tensors.get(name):
+                    address = tensor.address + first_row * tensor.row_bytes * (name in cached)
+                    shape = (rows, tokens) if name == TOKENS else (rows, *tensor.shape)
+                    bind(port.name, device, 0, tensor.dtype, shape, address)
+        return binding
+
+    def upload(self, noisy_rows: int = 0) -> None:
+        size = self._inputs_bytes + noisy_rows * self._tensors[NOISE].row_bytes
+        self._memory.copy(self._addresses[-1], self._locked, size, self._memory.compute)
+
+    def download(self, name: str, target: Array) -> Array:
+        """Waits for all that was launched."""
+        memory = self._memory
+        memory.copy(target.ctypes.data, self._tensors[name].address, target.nbytes, memory.compute)
+        memory.wait_for(memory.compute)
+        return target
+
+    def clear_row(self, row: int, filled: Filled) -> None:
+        """A CPU clears only what was written: its memory comes zeroed, and touching it is slow."""
+        memory = self._memory
+        for cache in self._caches:
+            if not cache.read_whole:
+                continue
+            start, pitch, width, heads = self._lines(cache, row, filled.of(cache))
+            if isinstance(memory, CpuMemory):
+                for head in range(heads):
+                    memory.clear(start + head * pitch, width, memory.compute)
+            elif not cache.cross:
+                memory.clear(start, heads * pitch, memory.compute)
+
+    def move_row(self, source: int, target: int, filled: Filled, replaced: Filled) -> None:
+        """Nothing that the target held stays where a step reads."""
+        memory = self._memory
+        for cache in self._caches:
+            length = filled.of(cache)
+            if cache.read_whole:
+                is_zeroed = isinstance(memory, CpuMemory)
+                length = max(length, replaced.of(cache)) if is_zeroed else cache.shape[1]
+            start, pitch, width, heads = self._lines(cache, source, length)
+            if width:
+                end = self._lines(cache, target, length)[0]
+                memory.copy_lines(end, pitch, start, pitch, width, heads, memory.compute)
+
+    def write_row(self, name: str, row: int, values: Array) -> None:
+        """On a CPU: the first positions of a cache, as [1, heads, positions, width]."""
+        cache = next(cache for cache in self._caches if cache.name == name)
+        start, pitch, width, heads = self._lines(cache, row, values.shape[2])
+        memory = self._memory
+        memory.copy_lines(start, pitch, values.ctypes.data, width, width, heads, memory.compute)
+
+    def close(self) -> None:
+        self.host.clear()
+        while self._addresses:
+            self._memory.free(self._addresses.pop())
+        if self._locked:
+            self._memory.free_locked(self._locked)
+            self._locked = 0
+
+    def _lines(self, cache: Cache, row: int, length: int) -> tuple[int, int, int, int]:
+        """Of a row's first positions: their address, a head's bytes and theirs, and the heads."""
+        tensor, (heads, capacity, _) = self._tensors[cache.name], cache.shape
+        pitch = tensor.row_bytes // heads
+        width = pitch // capacity * min(length, capacity)
+        return tensor.address + row * tensor.row_bytes, pitch, width, heads

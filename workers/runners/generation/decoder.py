@@ -1,0 +1,190 @@
+"""Runs a step graph on its fixed buffers. On a GPU a step is two replays and one wait."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from ortserve.workers.ipc.load_spec import LoadSpec
+from ortserve.workers.ipc.tensors import Array
+from ortserve.workers.runner import Device
+from ortserve.workers.runners.generation.attention import SOURCE_LENGTHS, STARTS
+from ortserve.workers.runners.generation.buffers import Buffers, Filled
+from ortserve.workers.runners.generation.choice import (
+    CHOICES,
+    NOISE,
+    RULES,
+    Rule,
+    Vocabulary,
+    choice_graph,
+)
+from ortserve.workers.runners.generation.export import LOGITS, SOURCE, SOURCE_MASK, TOKENS
+from ortserve.workers.runners.generation.memory import CpuMemory
+from ortserve.workers.runners.generation.step_graph import LAYOUT, SOURCE_GRAPH, STEP, Layout
+from ortserve.workers.runners.gpu.buckets import NO_GRAPH, run_options
+from ortserve.workers.runners.gpu.device_api import Memory
+from ortserve.workers.runners.gpu.shapes import step_up
+from ortserve.workers.sessions import open_session
+
+# A further race costs a CPU as much as the first, and a GPU less than waiting to ask for it.
+_RACES_ON_GPU = 4
+
+
+def read_layout(folder: Path) -> Layout:
+    return msgspec.json.decode((folder / LAYOUT).read_bytes(), type=Layout)
+
+
+class Decoder:
+    def __init__(
+        self,
+        folder: Path,
+        vocabulary: Vocabulary,
+        load_spec: LoadSpec,
+        device: Device,
+        memory: Memory,
+        graphs: bool,
+    ) -> None:
+        """Call `resize` before anything else."""
+
+        def opened(model: Path | bytes, graphs: bool) -> Any:
+            source = model if isinstance(model, bytes) else str(model)
+            options = memory.provider_options(graphs)
+            return open_session(source, load_spec, device, provider_options=options)
+
+        self.layout = read_layout(folder)
+        self.vocabulary = vocabulary._replace(size=self.layout.vocabulary)
+        self.rows = 0
+        self.bucketed = not isinstance(memory, CpuMemory)
+        self._races = _RACES_ON_GPU if self.bucketed else 1
+        self._memory = memory
+        self.session = opened(folder / STEP, graphs)
+        self._greedy = opened(choice_graph(self.vocabulary, 0), graphs)
+        self._sampling = opened(choice_graph(self.vocabulary, self._races), graphs)
+        has_source = (folder / SOURCE_GRAPH).exists()
+        self._source = opened(folder / SOURCE_GRAPH, False) if has_source else None
+        self._graph_ids = itertools.count(1) if graphs else itertools.repeat(NO_GRAPH)
+        self._launches: dict[tuple[Any, int], tuple[Any, Any, Any]] = {}
+        self._buffers: Buffers
+        # For each row: the positions that were written since it was opened, and its source's.
+        self._lengths: list[int] = []
+        self._source_lengths: list[int] = []
+
+    def resize(self, rows: int) -> None:
+        """Drops every sequence."""
+        self.close()
+        noise = self._races, 2, self.vocabulary.side
+        self._buffers = Buffers(self._memory, self.layout, rows, noise)
+        self.rows, self._lengths, self._source_lengths = rows, [0] * rows, [0] * rows
+
+    def close(self) -> None:
+        if self.rows:
+            self._launches.clear()
+            self._buffers.close()
+            self.rows = 0
+
+    def open(self, row: int, source: Any) -> None:
+        """`source` is the encoder's output for one row, as an OrtValue, or None."""
+        self._buffers.clear_row(row, self._filled(row))
+        self._lengths[row] = 0
+        if self._source is None:
+            return
+        length = self._source_lengths[row] = source.shape()[1]
+        # Only the shapes of any others are read.
+        unused = {TOKENS: np.zeros((1, 1), np.int64), SOURCE_MASK: np.ones((1, length), np.int64)}
+        read = unused.keys() & {port.name for port in self._source.get_inputs()}
+        if not self.bucketed:
+            feed = {SOURCE: source} | {name: unused[name] for name in read}
+            outputs = self._source.run(None, feed)
+            for port, values in zip(self._source.get_outputs(), outputs, strict=True):
+                self._buffers.write_row(port.name, row, values)
+            return
+        binding = self._buffers.bind(self._source, 1, row)
+        binding.bind_ortvalue_input(SOURCE, source)
+        for name in read:
+            binding.bind_cpu_input(name, unused[name])
+        self._memory.launch(self._source, binding, run_options(NO_GRAPH, wait=True))
+
+    def move(self, source: int, target: int) -> None:
+        self._buffers.move_row(source, target, self._filled(source), self._filled(target))
+        for lengths in (self._lengths, self._source_lengths):
+            lengths[target] = lengths[source]
+
+    def _filled(self, row: int) -> Filled:
+        return Filled(self._lengths[row], self._source_lengths[row])
+
+    def feed(self, row: int, tokens: Sequence[int], start: int) -> None:
+        """Adds up to CHUNK tokens to one row's cache."""
+        buffers, memory = self._buffers, self._memory
+        self._lengths[row] = max(self._lengths[row], start + len(tokens))
+        buffers.host[TOKENS][: len(tokens)] = tokens
+        buffers.host[STARTS][0] = start
+        buffers.host[SOURCE_LENGTHS][0] = self._source_lengths[row]
+        buffers.upload()
+        binding = buffers.bind(self.session, 1, row, len(tokens))
+        memory.launch(self.session, binding, run_options(NO_GRAPH, wait=False))
+        memory.wait_for(memory.compute)
+
+    def step(
+        self,
+        tokens: Sequence[int],
+        starts: Sequence[int],
+        rules: Sequence[Rule],
+        noise: Callable[[int, int], Array],
+    ) -> list[list[float]]:
+        """Feeds one token to each of the first rows, and returns the fields of each one's Choice.
+
+        `noise` gives a row's random numbers for its nth race.
+        """
+        count, host = len(tokens), self._buffers.host
+        rows = self.bucket(count)
+        for row, start in enumerate(starts):
+            self._lengths[row] = max(self._lengths[row], start + 1)
+        host[TOKENS][:count], host[STARTS][:count], host[RULES][:count] = tokens, starts, rules
+        host[SOURCE_LENGTHS][:] = self._source_lengths
+        if rows > count:
+            host[TOKENS][count:rows] = host[STARTS][count:rows] = host[RULES][count:rows] = 0
+        sampled = [row for row, rule in enumerate(rules) if rule.temperature]
+        self._upload(sampled, noise, 0)
+        self._launch(self.session, rows)
+        choices = self._choose(self._sampling if sampled else self._greedy, rows, count)
+        for race in itertools.count(self._races, self._races):
+            if not (sampled := [row for row in sampled if choices[row][-1] > 0]):
+                break
+            host[RULES][sampled, -1] = [choices[row][-1] for row in sampled]
+            self._upload(sampled, noise, race)
+            again = self._choose(self._sampling, rows, count)
+            for row in sampled:
+                choices[row] = again[row]
+        return choices
+
+    def bucket(self, count: int) -> int:
+        return min(step_up(count), self.rows) if self.bucketed else count
+
+    def logits(self, count: int) -> Array:
+        """Of the last step."""
+        return self._buffers.download(LOGITS, np.empty((count, self.vocabulary.size), np.float32))
+
+    def _upload(self, sampled: list[int], noise: Callable[[int, int], Array], race: int) -> None:
+        for row in sampled:
+            self._buffers.host[NOISE][row] = [noise(row, race + n) for n in range(self._races)]
+        self._buffers.upload(sampled[-1] + 1 if sampled else 0)
+
+    def _choose(self, session: Any, rows: int, count: int) -> list[list[float]]:
+        self._launch(session, rows)
+        choices: list[list[float]] = self._buffers.download(
+            CHOICES, self._buffers.host[CHOICES][:count]
+        ).tolist()
+        return choices
+
+    def _launch(self, session: Any, rows: int) -> None:
+        if (launch := self._launches.get((session, rows))) is None:
+            options = run_options(next(self._graph_ids), wait=False)
+            launch = self._launches[session, rows] = (
+                session,
+                self._buffers.bind(session, rows),
+                options,
+            )
+        self._memory.launch(*launch)

@@ -1,0 +1,44 @@
+"""One turn that the scheduler has granted: release, open, step."""
+
+from collections.abc import Sequence
+from time import monotonic
+from typing import Protocol, runtime_checkable
+
+import msgspec
+
+from ortserve.workers.ipc.arena import Arena, read_tensor
+from ortserve.workers.ipc.messages import SequenceDescriptor, Step, Stepped
+from ortserve.workers.ipc.sequence import COUNT, SequenceTensors
+from ortserve.workers.runners.generation.generator import Generator
+
+_decode = msgspec.msgpack.Decoder(SequenceDescriptor).decode
+
+
+@runtime_checkable
+class Generating(Protocol):
+    """A runner that also takes turns."""
+
+    generator: Generator
+
+
+def take_turn(generator: Generator, step: Step, arenas: Sequence[Arena]) -> Stepped:
+    """The turn names all that the cache is to hold. After a failure it holds nothing."""
+    started, described = monotonic(), dict(step.sequences)
+    generator.release_all_but(described)
+    try:
+        for key in [key for key in described if key not in generator.sequences]:
+            descriptor = _decode(described[key])
+            memory = arenas[descriptor.arena].memory
+            tensors = {
+                each.name: read_tensor(memory, each.datatype, each.shape, each.offset, each.size)
+                for each in descriptor.tensors
+            }
+            generator.open(key, SequenceTensors(**tensors), descriptor.sampling)
+        opening = monotonic() - started
+        opening += generator.advance(step.seconds)
+    except BaseException:
+        generator.release_all_but(())
+        raise
+    sequences = map(generator.sequences.__getitem__, described)
+    counts = [(int(each.tensors.state[COUNT]), each.finished) for each in sequences]
+    return Stepped(step.batch_id, counts, monotonic() - started, opening)

@@ -1,0 +1,158 @@
+"""Opens Whisper's sessions, and states what a study would find out about any other model."""
+
+import time
+from functools import partial
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from msgspec.structs import replace
+
+from ortserve.workers.cache import cached
+from ortserve.workers.faults import DeviceError, LoadError, classify
+from ortserve.workers.forms import rewrites
+from ortserve.workers.forms.agreement import relative_error
+from ortserve.workers.ipc.load_spec import LoadSpec
+from ortserve.workers.ipc.tensors import Array
+from ortserve.workers.ipc.traits import Finding, ModelTraits, TensorSpec, Timing
+from ortserve.workers.runner import Device, Runner
+from ortserve.workers.runners.generation.encoder import Encoder
+from ortserve.workers.runners.generation.generator import Generator
+from ortserve.workers.runners.generation.loading import FP16_TOLERANCE, DecoderSpec, open_decoder
+from ortserve.workers.runners.generation.whisper.attention import REVISION, write_lean_encoder
+from ortserve.workers.runners.generation.whisper.runner import WhisperRunner
+from ortserve.workers.runners.generation.whisper.script import choices, script
+from ortserve.workers.runners.generation.whisper.vocabulary import (
+    DETECT,
+    Vocabulary,
+    read_settings,
+    read_vocabulary,
+)
+from ortserve.workers.sessions import placement
+
+# A batch of tensors holds up everything else on its worker until its last window ends.
+_BATCH_ROWS = {"cpu": 8, "cuda": 16}
+# The steps that the first predictions assume. The scheduler corrects them from real batches.
+_TYPICAL_STEPS = 40
+# An encoder this quick is timed again when warm.
+_QUICK_SECONDS = 0.15
+# Steps slow down on a busy machine.
+_OVERRUN_MARGIN = 5
+
+
+class _Audio(msgspec.Struct):
+    num_mel_bins: int
+    max_source_positions: int
+    d_model: int
+
+
+def load_whisper(
+    load_spec: LoadSpec, known: ModelTraits | None, device: Device
+) -> tuple[Runner, ModelTraits, list[Timing]]:
+    folder = Path(load_spec.companions["folder"])
+    vocabulary = read_vocabulary(folder)
+    audio = read_settings(folder / "config.json", _Audio)
+    window = (audio.num_mel_bins, 2 * audio.max_source_positions)
+    source = audio.max_source_positions, audio.d_model
+    spec = DecoderSpec(
+        load_spec.companions["decoder"], choices(vocabulary), vocabulary.positions, source, True
+    )
+    decoder, generation, report = open_decoder(
+        spec, load_spec, known.generation if known else None, device
+    )
+    features = np.random.default_rng(0).uniform(-1, 1, window).astype(np.float32)
+    try:
+        encoder = _open_encoder(load_spec, device, generation.half, features)
+        seconds = _timed(encoder, features)
+        if device.kind == "cuda" or seconds < _QUICK_SECONDS:
+            seconds = _timed(encoder, features)
+    except Exception as error:  # ONNX Runtime's errors have no common base.
+        decoder.close()
+        fault, text = classify(error)
+        kind = DeviceError if fault == "device" else LoadError
+        raise kind(f"it does not run as a Whisper model: {text}") from error
+    rows = load_spec.declared.max_rows or _BATCH_ROWS[device.kind]
+    steps = _TYPICAL_STEPS * generation.step_seconds / generation.rows
+    timings = [Timing(n, 1, n * seconds + (n + 1) * steps) for n in sorted({1, rows})]
+    traits = known or replace(
+        _signature(vocabulary, window),
+        max_units=rows,
+        overrun_seconds=_OVERRUN_MARGIN * vocabulary.positions * generation.step_seconds,
+        generation=replace(generation, encoder_seconds=seconds),
+        report=(*_report(encoder, vocabulary, device), *report),
+    )
+    generator = Generator(decoder, encoder, partial(script, vocabulary))
+    return WhisperRunner(generator, vocabulary), traits, timings
+
+
+def _open_encoder(load_spec: LoadSpec, device: Device, half: bool, features: Array) -> Encoder:
+    path = _encoder_path(load_spec)
+    plain = Encoder(path, load_spec, device)
+    if not half:
+        return plain
+    halved = Encoder(rewrites.halved(path), load_spec, device)
+    actual, expected = ({"heard": each(features).numpy()} for each in (halved, plain))
+    return halved if relative_error(actual, expected) <= FP16_TOLERANCE else plain
+
+
+def _timed(encoder: Encoder, features: Array) -> float:
+    started = time.perf_counter()
+    encoder(features)
+    return time.perf_counter() - started
+
+
+def _encoder_path(load_spec: LoadSpec) -> str:
+    if load_spec.graph_level == "none":
+        return load_spec.path
+    try:
+        lean = cached(
+            load_spec.path,
+            "whisper",
+            REVISION,
+            build=lambda to: write_lean_encoder(load_spec.path, to),
+        )
+    except (OSError, DecodeError, onnx.checker.ValidationError, IndexError) as error:
+        raise LoadError(
+            f"cannot prepare the encoder {Path(load_spec.path).name}: {error}"
+        ) from error
+    return str(lean)
+
+
+def _signature(vocabulary: Vocabulary, window: tuple[int, int]) -> ModelTraits:
+    return ModelTraits(
+        inputs=(
+            TensorSpec("features", "FP32", ("rows", *window)),
+            TensorSpec("language", "INT64", ("rows",)),
+            TensorSpec("prompt", "INT64", ("prompt_length",), optional=True),
+        ),
+        outputs=(
+            TensorSpec("tokens", "INT32", ("rows", vocabulary.positions)),
+            TensorSpec("spoken_language", "INT64", ("rows",)),
+        ),
+        independent_rows=True,
+        shared_inputs=("prompt",),
+        index_ranges={
+            "language": (DETECT, max(vocabulary.languages.values(), default=DETECT)),
+            "prompt": (0, vocabulary.end - 1),
+        },
+        output_shapes={
+            "tokens": (("features", 0), vocabulary.positions),
+            "spoken_language": (("features", 0),),
+        },
+        example_shapes={"features": (1, *window), "language": (1,)},
+    )
+
+
+def _report(encoder: Encoder, vocabulary: Vocabulary, device: Device) -> list[Finding]:
+    count = len(vocabulary.languages)
+    return [
+        Finding("Are rows independent?", "yes", "each window is decoded from its own audio alone"),
+        Finding(
+            "Which languages does it know?",
+            f"{count}, detected unless given" if count else "English only",
+            "generation_config.json says so",
+        ),
+        replace(placement(encoder.session, device), question="Where do the encoder's nodes run?"),
+    ]

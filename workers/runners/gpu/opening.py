@@ -1,0 +1,193 @@
+"""Opens a model on a GPU in the fastest way that proves right.
+
+In order: a CUDA graph for each bucket, IO binding alone, and `run()`.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from ortserve.workers.cache import stamp
+from ortserve.workers.faults import DeviceError, LoadError, classify, plain_words
+from ortserve.workers.forms import rewrites
+from ortserve.workers.forms.rewrites import graphs, host_values, mask_lengths
+from ortserve.workers.ipc.load_spec import LoadSpec
+from ortserve.workers.ipc.traits import Finding, ModelTraits
+from ortserve.workers.meanwhile import aside
+from ortserve.workers.runner import Device
+from ortserve.workers.runners.gpu import forms
+from ortserve.workers.runners.gpu.bound import BoundRunner
+from ortserve.workers.runners.gpu.capture import Capturer
+from ortserve.workers.runners.gpu.card import Card
+from ortserve.workers.runners.gpu.late_form import LateForm
+from ortserve.workers.runners.gpu.shapes import Shapes, Unbindable
+from ortserve.workers.runners.gpu.unbound import UnboundRunner
+from ortserve.workers.sessions import run_options
+from ortserve.workers.study.model_file import graphs_within, read_model
+
+QUESTION = "How do batches reach the device?"
+
+# A replay would repeat the shapes, or the random numbers, of the run that it recorded.
+_UNREPEATABLE = {
+    *("NonZero", "NonMaxSuppression", "Unique", "Compress", "Multinomial", "Bernoulli"),
+    *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
+}
+# Some kernels add up in no fixed order, and those for lengths or a fused bias in another.
+_TOLERANCE = {"fp32": 1e-3, "fp16": 1e-2}
+
+
+@dataclass(frozen=True)
+class _Graph:
+    operators: set[str]
+    # Inputs whose values reach no output.
+    unread: set[str]
+    has_host_values: bool
+
+    @property
+    def convolves(self) -> bool:
+        return any("Conv" in operator for operator in self.operators)
+
+
+class Opener:
+    """One form of one model."""
+
+    def __init__(
+        self, path: str, load_spec: LoadSpec, traits: ModelTraits, device: Device, card: Card
+    ) -> None:
+        self._load_spec, self._traits, self._device, self._card = load_spec, traits, device, card
+        self._file = aside(partial(forms.file_of, path, traits))
+        self._graph = aside(partial(_read_graph, self._file, stamp(Path(self._file))))
+
+    def best(
+        self, prepare: Callable[[BoundRunner], object]
+    ) -> tuple[BoundRunner | UnboundRunner, Finding]:
+        """`prepare` gives a bound runner its first buckets, and raises Unbindable if it cannot."""
+        reasons = ["model.yaml says so"] * (not self._load_spec.binding)
+        for with_graphs in (True, False) * self._load_spec.binding:
+            try:
+                runner = self.bound(prepare, with_graphs)
+            except (Unbindable, LoadError) as error:
+                reasons.append(str(error))
+                continue
+            count = len(runner.table)
+            way = "a CUDA graph each" if with_graphs else "without CUDA graphs"
+            answer = f"by IO binding, in {count} shape bucket{'s' * (count > 1)}, {way}"
+            agreed = "every bucket agrees with run() on fresh inputs; shapes that recur get more"
+            return runner, Finding(QUESTION, answer, reasons[0] if reasons else agreed)
+        return self.unbound(), Finding(QUESTION, "through run()", reasons[-1])
+
+    def unbound(self) -> UnboundRunner:
+        session, options = self._open(self._file, {}), run_options(self._load_spec)
+        return UnboundRunner(session, self._traits, options, self._graph.convolves)
+
+    def bound(self, prepare: Callable[[BoundRunner], object], with_graphs: bool) -> BoundRunner:
+        """Raises Unbindable or LoadError."""
+        load_spec, shapes = self._load_spec, Shapes(self._traits)
+        self._check_graph(with_graphs)
+        file, options = self._file, self._card.api.provider_options(with_graphs)
+        if self._graph.has_host_values and "tensorrt" not in self._traits.form:
+            file = aside(partial(_without_host_copies, file))
+        session = self._open(file, options)
+        self._check_places(session)
+        parts = session.get_provider_graph_assignment_info()
+        operators = {node.op_type for part in parts for node in part.get_nodes()}
+        if with_graphs and (found := sorted(operators & _UNREPEATABLE)):
+            raise Unbindable(f"its {found[0]} node cannot be replayed")
+        del parts
+        overridable = {each.name for each in session.get_overridable_initializers()}
+        try:
+            shapes.takes_lengths = mask_lengths.INPUT in overridable
+            runner = self._prepared(session, shapes, prepare, with_graphs)
+        except Unbindable:
+            if not shapes.takes_lengths:
+                raise
+            # Its graphs belong to the session, and their ids cannot be used again.
+            shapes.takes_lengths, session = False, None
+            runner = self._prepared(self._open(file, options), shapes, prepare, with_graphs)
+        tries_forms = load_spec.forms != "none" and self._device.kind == "cuda"
+        # Its second session would take memory that nothing counts.
+        tries_forms = tries_forms and not self._device.model_memory
+        if with_graphs and tries_forms and "Conv" in self._graph.operators:
+            fused_bias = partial(self._open, file, options | {"fuse_conv_bias": "1"})
+            runner.late_form = LateForm(load_spec.name, fused_bias, runner.capturer, self._card)
+        return runner
+
+    def _prepared(
+        self,
+        session: Any,
+        shapes: Shapes,
+        prepare: Callable[[BoundRunner], object],
+        with_graphs: bool,
+    ) -> BoundRunner:
+        load_spec, card = self._load_spec, self._card
+        capturer = Capturer(shapes, card.pages, with_graphs, _TOLERANCE[load_spec.precision])
+        runner = BoundRunner(load_spec.name, session, shapes, capturer, card, self._graph.convolves)
+        if self._device.model_memory:
+            runner.most_bytes = self._device.model_memory // 2
+        try:
+            prepare(runner)
+        except DeviceError:
+            raise
+        except Exception as error:  # ONNX Runtime's errors have no common base.
+            try:
+                runner.close()
+            except RuntimeError as lasting:
+                raise DeviceError(classify(lasting)[1]) from error
+            raise Unbindable(plain_words(error)) from error
+        return runner
+
+    def _open(self, file: str, options: dict[str, str]) -> Any:
+        return forms.open_file(file, self._load_spec, self._traits, self._device, options)
+
+    def _check_graph(self, with_graphs: bool) -> None:
+        traits = self._traits
+        if run_options(self._load_spec) is not None:
+            raise Unbindable("its parameters ask for memory to be given back after each run")
+        if with_graphs and "tensorrt" in traits.form:
+            raise Unbindable("TensorRT keeps only one graph for a session")
+        # Where a graph can be captured, no shape follows the data.
+        for spec in () if with_graphs else traits.outputs:
+            if spec.name not in traits.output_shapes:
+                raise Unbindable(
+                    f"the shape of output {spec.name!r} does not follow from the inputs'"
+                )
+
+    def _check_places(self, session: Any) -> None:
+        """An input for the CPU would be copied once, when bound, and never be seen to change."""
+        if self._device.kind == "cpu":
+            return
+        inputs = zip(session.get_inputs(), session.get_input_memory_infos(), strict=False)
+        outputs = zip(session.get_outputs(), session.get_output_memory_infos(), strict=False)
+        for tensor, place in (*inputs, *outputs):
+            on_host = place is not None and place.name in ("Cpu", "CudaPinned")
+            if on_host and tensor.name not in self._graph.unread:
+                raise Unbindable(f"ONNX Runtime keeps {tensor.name!r} on the CPU")
+
+
+def for_card(traits: ModelTraits, card: Card) -> ModelTraits:
+    """The study allows a batch 4 GiB, which is an eighth of a large card."""
+    share = min(1.0, card.api.memory()[1] / (32 << 30))
+    return replace(traits, max_units=max(1, int(traits.max_units * share)))
+
+
+def _without_host_copies(file: str) -> str:
+    try:
+        return rewrites.without_host_copies(file)
+    except OSError as error:
+        raise Unbindable(f"its rewritten copy cannot be made: {error}") from error
+
+
+@lru_cache(maxsize=4096)
+def _read_graph(file: str, version: tuple[int, ...]) -> _Graph:
+    """Remembered, because a model that was evicted should come back quickly."""
+    model = read_model(file)
+    graph, sources = model.graph, graphs.value_sources(model.graph)
+    nodes = [node for each in graphs_within(graph) for node in each.node]
+    nodes += [node for function in model.functions for node in function.node]
+    read = {name for value in graph.output for name in sources.get(value.name, ())}
+    unread = {value.name for value in graph.input} - read
+    return _Graph({node.op_type for node in nodes}, unread, host_values.has_host_values(model))
