@@ -24,7 +24,7 @@ from ortserve.app.inference.groups import trimmed
 from ortserve.app.inference.lifetime import Lifetime
 from ortserve.app.inference.model import Model
 from ortserve.app.inference.sequences import Generation, slot_size
-from ortserve.app.inference.slots import Full, Slot
+from ortserve.app.inference.slots import Full, Lease, Slot
 from ortserve.app.inference.staging import StagedInputs
 from ortserve.app.inference.submissions import UNGROUPED, Submission, SubmissionInParts
 from ortserve.app.settings import MIB
@@ -109,8 +109,7 @@ class Call(Lifetime):
                 # A pipeline's code may have had effects, and must not run twice.
                 if label and label.name != name:
                     raise
-            self.label = None
-            self._release()
+            self.label = self._leases = None
             await self.inference.loaded(name)
 
     def count_under(self, name: str, version: str | None) -> None:
@@ -140,15 +139,25 @@ class Call(Lifetime):
             wait = model.earliest_finish - self.started
             raise Refused(self._refusal_text(f"at least {wait * 1e3:.0f} ms"), wait)
 
-    def hold(self, size: int) -> None:
-        """Count memory that the handler is about to use against the ingress's share."""
+    def hold(self, size: int) -> Lease:
+        """Count memory against `--memory` before it is used. Any thread may call it.
+
+        It counts until the call ends, or in `with call.hold(size):` for that block alone. Raises
+        TooLarge if this call could never fit, and Refused if others leave it no room.
+        """
         slots = self.inference.slots
-        slots.check_size(self.body_bytes + self.held_bytes + size)
-        if self._may_refuse() and not slots.has_room(size):
-            self.unseen = True
-            raise slots.full()
-        slots.outside += size
-        self.held_bytes += size
+        with slots.lock:
+            leases = self._leases = [lease for lease in self._leases or () if lease.size]
+            slots.check_size(self.body_bytes + self.held_bytes + size)
+            if self._may_refuse() and not slots.has_room(size):
+                self.unseen = True
+                raise slots.full()
+            leases.append(lease := Lease(slots, size))
+        return lease
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(lease.size for lease in self._leases or ())
 
     async def infer(
         self, model: Model, inputs: Tensors, wanted: tuple[str, ...] | None = None

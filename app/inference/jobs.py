@@ -16,7 +16,7 @@ import msgspec
 import numpy as np
 
 from ortserve.app.inference.model import Model
-from ortserve.app.inference.slots import Slots
+from ortserve.app.inference.slots import Lease, Slots
 from ortserve.app.inference.staging import StagedInputs
 from ortserve.app.inference.submissions import UNGROUPED, Submission
 from ortserve.app.settings import size_text
@@ -204,15 +204,8 @@ class Jobs:
 
     def _map(self, descriptor: int) -> Array:
         mapping = mmap.mmap(descriptor, 0)
-        self._count_outside(len(mapping))
-        release = weakref.finalize(
-            mapping, self._loop.call_soon_threadsafe, self._count_outside, -len(mapping)
-        )
-        release.atexit = False
+        weakref.finalize(mapping, Lease(self._slots, len(mapping)).release).atexit = False
         return np.frombuffer(mapping, np.uint8)
-
-    def _count_outside(self, size: int) -> None:
-        self._slots.outside += size
 
 
 def _has_rows(outputs: Tensors, rows: int) -> bool:

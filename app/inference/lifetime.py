@@ -16,6 +16,7 @@ from msgspec import Struct
 from ortserve.app.errors import Expired, RequestError
 from ortserve.app.inference.client import Inference
 from ortserve.app.inference.model import Model
+from ortserve.app.inference.slots import Lease
 from ortserve.app.inference.submissions import Submission
 
 # A deadline gets a timer only once it is this near, so that most requests never pay for one.
@@ -60,8 +61,8 @@ class Lifetime(Struct, eq=False):
     rows: int = 0
     # Refused without a word to the scheduler, which must still count the work as offered.
     unseen: bool = False
-    # What it holds outside the arena, until it ends: see `Call.hold`.
-    held_bytes: int = 0
+    # What it holds outside the arena: see `Call.hold`.
+    _leases: list[Lease] | None = None
     _handler: Coroutine[Any, Any, Any] | None = None
     _done: Done | None = None
     _stepping: bool = False
@@ -167,9 +168,7 @@ class Lifetime(Struct, eq=False):
 
     def _end(self, error: BaseException | None) -> BaseException | None:
         """Counts the call, and returns what it ended with."""
-        self._task = None
-        if self.held_bytes:
-            self._release()
+        self._task = self._leases = None
         if self._timer:
             self._timer.cancel()
             self._timer = None
@@ -186,10 +185,6 @@ class Lifetime(Struct, eq=False):
             self.inference.accounts.record_error(self.label, error)
         self.inference.end(self, error.outcome if isinstance(error, RequestError) else outcome)
         return error
-
-    def _release(self) -> None:
-        self.inference.slots.outside -= self.held_bytes
-        self.held_bytes = 0
 
     def _expiry(self) -> Expired:
         advice = "" if self._is_models_limit() else self.deadline_advice

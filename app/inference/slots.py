@@ -6,9 +6,11 @@ written, so no order of disconnects, deadlines and retries can free one that is 
 """
 
 import gc
+import threading
 from bisect import bisect
 from collections import deque
 from time import monotonic
+from typing import Self
 
 import numpy as np
 
@@ -32,6 +34,34 @@ class Slot(np.ndarray[tuple[int], np.dtype[np.uint8]]):
             self.released.append((self.offset, self.offset + len(self)))
 
 
+class Lease:
+    """Bytes outside the arena that count against it all the same. Any thread may use one.
+
+    It ends at `release`, at the end of a `with` statement, or when nothing refers to it.
+    """
+
+    __slots__ = ("_slots", "size")
+
+    def __init__(self, slots: "Slots", size: int = 0) -> None:
+        """Checks nothing: it is for memory that is already in use."""
+        self._slots, self.size = slots, 0
+        self.resize(size)
+
+    def resize(self, size: int) -> None:
+        if size != self.size:
+            with self._slots.lock:
+                self._slots.outside += size - self.size
+                self.size = size
+
+    def release(self, *_: object) -> None:
+        self.resize(0)
+
+    def __enter__(self) -> Self:
+        return self
+
+    __exit__ = __del__ = release
+
+
 class Full(Refused):
     def __init__(self, arena_size: int) -> None:
         text = f"the memory for requests in flight ({size_text(arena_size)}) is full"
@@ -45,8 +75,9 @@ class Slots:
         self.arena = arena
         # Large requests leave a share of the arena, so that they cannot shut small ones out.
         self.largest = arena.size - arena.size // 16
-        # Bytes held for requests outside the arena, which count against it all the same.
+        # The sum of all leases.
         self.outside = 0
+        self.lock = threading.RLock()
         self._held = 0
         # The starts and ends of the free stretches, in turn.
         self._edges = [0, arena.size]
@@ -55,20 +86,23 @@ class Slots:
 
     def held(self) -> int:
         if self._released:
-            self._reclaim()
+            with self.lock:
+                self._reclaim()
         return self._held + self.outside
 
     def allocate(self, size: int) -> Slot:
         """Raises Refused when there is no room now, and TooLarge when there never will be."""
         size = aligned(size) or ALIGNMENT
-        offset = self._take(size)
+        with self.lock:
+            offset = self._take(size)
         if offset is None:
             self.check_size(size)
         if offset is None and monotonic() > self._next_collection:
             # A traceback's reference cycle may be all that holds a slot.
             self._next_collection = monotonic() + 1
             gc.collect()
-            offset = self._take(size)
+            with self.lock:
+                offset = self._take(size)
         if offset is None:
             raise self.full()
         slot = Slot((size,), _BYTE, self.arena.memory, offset)

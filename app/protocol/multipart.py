@@ -3,12 +3,13 @@
 import base64
 import json
 import math
-from typing import Any
+from typing import Any, cast
 
 from ortserve.app.errors import Invalid
 from ortserve.app.protocol.wording import quoted
 
 _MAX_PARTS = 1024
+_SLICE_BYTES = 1 << 18
 _URL_SAFE = str.maketrans("-_", "+/", " \t\r\n=")
 
 Json = dict[str, Any]
@@ -72,7 +73,13 @@ def _allows(schema: Json, key: str, value: str) -> bool:
 
 
 def read_parts(content_type: bytes, body: bytes | memoryview, most: int) -> list[tuple[str, bytes]]:
-    from python_multipart.multipart import Field, File, FormParser, parse_options_header
+    from python_multipart.multipart import (
+        Field,
+        File,
+        FormParser,
+        MultipartParser,
+        parse_options_header,
+    )
 
     parts: list[tuple[str, bytes]] = []
     closed = False
@@ -88,6 +95,7 @@ def read_parts(content_type: bytes, body: bytes | memoryview, most: int) -> list
     def on_file(file: File) -> None:
         file.file_object.seek(0)
         keep(file.field_name, file.file_object.read())
+        file.close()
 
     def on_end() -> None:
         nonlocal closed
@@ -103,7 +111,12 @@ def read_parts(content_type: bytes, body: bytes | memoryview, most: int) -> list
             # The body is in memory already, and the file system may be read-only.
             config={"MAX_MEMORY_FILE_SIZE": math.inf},
         )
-        parser.write(bytes(body))
+        try:
+            for start in range(0, len(body), _SLICE_BYTES):
+                parser.write(bytes(body[start : start + _SLICE_BYTES]))
+        finally:
+            # They refer back to the parser, and the cycle would hold every part.
+            cast(MultipartParser, parser.parser).callbacks = {}
     except ValueError:
         raise Invalid("the body is not a multipart form with the boundary that it names") from None
     if not closed:

@@ -119,6 +119,24 @@ async def test_outputs_of_unforeseen_size_cannot_add_up_past_the_memory_limit(in
     answers.clear()
 
 
+async def test_held_memory_counts_until_its_block_or_its_call_ends(inference):
+    slots = inference.slots
+    with open_call(inference, 60) as call:
+        call.hold(10 * MIB)
+        with await asyncio.to_thread(call.hold, 100 * MIB):
+            assert slots.outside == 110 * MIB
+            with pytest.raises(TooLarge, match="needs 130 MiB"):
+                call.hold(20 * MIB)
+            with pytest.raises(Refused, match="is full"), open_call(inference, 60) as other:
+                other.hold(20 * MIB)
+        assert slots.outside == 10 * MIB
+        # As in a thread that outlives its call.
+        still_in_use = call.hold(20 * MIB)
+    assert slots.outside == 20 * MIB
+    still_in_use.release()
+    assert slots.outside == 0
+
+
 async def test_bulk_calls_that_wait_for_memory_hold_none_meanwhile(inference):
     async def count(feeds):
         with open_call(inference) as call:

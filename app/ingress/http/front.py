@@ -28,6 +28,7 @@ from ortserve.app.ingress.http.requests import Head, HttpRequest
 from ortserve.app.protocol.exchange import Handler, Reply, Request
 from ortserve.app.protocol.footprint import COUNTED_BYTES, hold_objects
 from ortserve.app.protocol.infer import infer
+from ortserve.app.protocol.multipart import is_multipart
 from ortserve.app.protocol.rows import predict
 from ortserve.app.settings import MIB, Settings, size_text
 from ortserve.workers.ipc.arena import ALIGNMENT
@@ -135,7 +136,9 @@ class Front:
         if self.inference.refusing:
             raise Unavailable(self.inference.problem)
         request.body, request.call.body_bytes = http.body, len(http.body)
-        if handler not in _COUNT_THEIR_OWN:
+        if is_multipart(request.headers.get(b"content-type", b"")):
+            request.call.hold(len(request.body))  # Its parts are copies.
+        elif handler not in _COUNT_THEIR_OWN:
             await hold_objects(request.call, request.body)
         reply = await request.call.when_loaded(partial(handler, request))
         if chosen := coding.chosen_coding(request.headers.get(b"accept-encoding", b"")):
