@@ -15,7 +15,25 @@ from ortserve.app.metrics.ledger import OUTCOMES, Moment
 
 
 def families(moment: Moment) -> list[Metric]:
-    return [*_versions(moment), *_loads(moment), *_memory(moment), _priorities(moment)]
+    return [
+        *_versions(moment),
+        *_loads(moment),
+        *_memory(moment),
+        _priorities(moment),
+        _dropped(moment),
+    ]
+
+
+def _dropped(moment: Moment) -> Metric:
+    family = GaugeMetricFamily(
+        "ortserve_dropped_paths",
+        "Checks that a tuned path has failed, so that a plainer one serves in its place.",
+        labels=["model", "version", "path"],
+    )
+    for served in filter(None, (row.served for row in moment.rows)):
+        for path, count in Counter(line.answer for line in moment.ledger.dropped(served)).items():
+            family.add_metric([served.entry.name, served.entry.version, path], count)
+    return family
 
 
 def _versions(moment: Moment) -> Iterator[Metric]:

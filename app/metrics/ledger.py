@@ -12,6 +12,7 @@ from ortserve.app.metrics.histogram import PADDING, PREDICTION, ROWS, SECONDS, H
 from ortserve.app.scheduling.core import Batch
 from ortserve.app.settings import Settings
 from ortserve.workers.ipc.messages import Tally
+from ortserve.workers.ipc.traits import DROPPED, Finding
 
 OUTCOMES = ("ok", "invalid", "refused", "expired", "cancelled", "failed")
 STAGES = ("decode", "queue", "run", "encode")
@@ -119,6 +120,8 @@ class WorkerLedger:
     device_seconds: float = 0.0
     device_timed_seconds: float = 0.0
     restarts: Counter[str] = field(default_factory=Counter)
+    # By load id: the tuned paths that failed their checks in the present process.
+    dropped: dict[int, list[Finding]] = field(default_factory=dict)
 
     def record_batch(self, seconds: float, device_seconds: float | None) -> None:
         self.busy_seconds += seconds
@@ -156,6 +159,13 @@ class Ledger:
 
     def loads(self, name: str) -> LoadLedger:
         return self.loads_by_name.get(name) or self.loads_by_name.setdefault(name, LoadLedger())
+
+    def dropped(self, served: ServedModel) -> list[Finding]:
+        """The paths that the model's study, or any worker since, has dropped."""
+        lines = [line for line in served.traits.report if line.question == DROPPED]
+        for worker in self.workers:
+            lines += worker.dropped.get(served.load_id, ())
+        return list(dict.fromkeys(lines))
 
     def record_tally(self, ingress: int, tally: Tally) -> None:
         self.ingresses[ingress] = IngressLedger(

@@ -11,7 +11,7 @@ from ortserve.app.machine import gpus
 from ortserve.app.metrics.bottleneck import RecentErrors, Signs, diagnose
 from ortserve.app.metrics.histogram import fine_quantile
 from ortserve.app.metrics.ledger import OUTCOMES, STAGES, Activity, ModelRow, Moment, Queue, Totals
-from ortserve.workers.ipc.traits import Finding
+from ortserve.workers.ipc.traits import DROPPED, Finding
 
 # The workers' own account of the device counts if it covers this much of their busy time.
 _LEAST_TIMED = 0.8
@@ -172,6 +172,8 @@ def _model(moment: Moment, row: ModelRow, clean: Callable[[str], str]) -> dict[s
     entry, served = row.entry, row.served
     queue = moment.queues[served.load_id] if served else Queue(0, 0.0)
     ledger = moment.ledger.model(row.name, row.version)
+    dropped = moment.ledger.dropped(served) if served else []
+    report = tuple(dict.fromkeys((*served.traits.report, *dropped))) if served else ()
     return {
         "name": row.name,
         "version": row.version or None,
@@ -186,11 +188,15 @@ def _model(moment: Moment, row: ModelRow, clean: Callable[[str], str]) -> dict[s
         "queue_seconds": ledger.seconds["queue"].sum,
         "queue_depth": queue.depth,
         "predicted_wait_seconds": queue.predicted_wait,
-        "findings": _findings(served.traits.report, clean) if served else [],
+        "dropped_paths": sorted({line.answer for line in dropped}),
+        "findings": _findings(report, clean),
     }
 
 
 # An open page asks every second.
 @lru_cache(maxsize=1024)
 def _findings(report: tuple[Finding, ...], clean: Callable[[str], str]) -> list[Finding]:
-    return [Finding(f.question, f.answer, clean(f.reason), f.warning) for f in report]
+    return [
+        Finding(f.question, f.answer, clean(f.reason), f.warning or f.question == DROPPED)
+        for f in report
+    ]

@@ -160,6 +160,7 @@ class Worker:
 
     def unload(self, load_id: int) -> None:
         """The batches that it already has are run first."""
+        self.account.dropped.pop(load_id, None)
         if self.child and self.loads.pop(load_id, None) is not None:
             self._dispatcher.core.displace(load_id, self.index)
             self.child.pipe.send(messages.Unload(load_id))
@@ -192,6 +193,7 @@ class Worker:
     async def stop(self) -> str:
         self._running = self.account.ready = False
         self.loads.clear()
+        self.account.dropped.clear()
         if self._dispatcher.worker_pipes.get(self.index):
             self._dispatcher.core.pause(self.index)
         if not self.child:
@@ -239,6 +241,8 @@ class Worker:
                 self._dispatcher.core.add_buckets(message.load_id, self.index, timings)
                 if message.load_id in self.loads:
                     self.loads[message.load_id] += message.size
+            elif isinstance(message, messages.PathsDropped):
+                self.account.dropped.setdefault(message.load_id, []).extend(message.findings)
             elif isinstance(message, messages.TraitsFound):
                 self._on_traits(message.traits)
             elif not isinstance(message, messages.Raised):

@@ -16,7 +16,7 @@ from msgspec import Raw, Struct
 from ortserve.workers.ipc.load_spec import LoadSpec
 from ortserve.workers.ipc.sequence import Sampling
 from ortserve.workers.ipc.tensors import Shape
-from ortserve.workers.ipc.traits import ModelTraits, Timing
+from ortserve.workers.ipc.traits import Finding, ModelTraits, Timing
 
 
 class Record(Struct, array_like=True, gc=False):
@@ -362,6 +362,13 @@ class BucketsAdded(Message):
     size: int
 
 
+class PathsDropped(Message):
+    """Sent unasked, during a load or between batches."""
+
+    load_id: int
+    findings: list[Finding]
+
+
 # "rejected": the model refused some input. "memory": the batch did not fit.
 # "device": the process can no longer be trusted, and is about to exit.
 # "internal": the server's own code failed, and the worker has logged why.
@@ -378,5 +385,14 @@ class Raised(Message):
 
 
 FromWorker: TypeAlias = (
-    Started | TraitsFound | Loaded | Studied | NotLoaded | Ran | Stepped | BucketsAdded | Raised
+    Started
+    | TraitsFound
+    | Loaded
+    | Studied
+    | NotLoaded
+    | Ran
+    | Stepped
+    | BucketsAdded
+    | PathsDropped
+    | Raised
 )

@@ -14,6 +14,8 @@ from ortserve.workers.ipc.tensors import Shape, Tensors
 Dimension: TypeAlias = tuple[str, int]
 # A dimension, and those whose sum it must be.
 SizeRule: TypeAlias = tuple[Dimension, tuple[Dimension, ...]]
+# The question of a finding whose answer is a tuned path that failed its check.
+DROPPED = "Which path was dropped?"
 # Its fourth power is still a float32. As a plain float it would overflow beside a float16.
 _LARGEST_PADDED = np.float32(2**31)
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from ortserve.workers import meanwhile
+from ortserve.workers import dropped, meanwhile
 from ortserve.workers.faults import DeviceError, LoadError, classify, is_the_models
 from ortserve.workers.ipc import heap
 from ortserve.workers.ipc.logs import log
@@ -23,6 +23,7 @@ from ortserve.workers.ipc.messages import (
     Load,
     Loaded,
     NotLoaded,
+    PathsDropped,
     Raised,
     Ran,
     Run,
@@ -30,6 +31,7 @@ from ortserve.workers.ipc.messages import (
     ToWorker,
     TraitsFound,
 )
+from ortserve.workers.ipc.traits import ModelTraits
 from ortserve.workers.process import loading
 from ortserve.workers.process.results import SlotItem
 from ortserve.workers.process.stopping import CurrentBatch
@@ -54,6 +56,7 @@ def receive(pipe: Connection) -> list[ToWorker]:
 def send_failure(pipe: Connection, message: Load, error: Exception) -> None:
     # A LoadError too may quote a failure of the device, met while opening a session.
     fault, text = classify(error)
+    dropped.untold.pop(message.load_spec.name, None)
     log.debug("loading %s raised", message.load_spec.name, exc_info=error)
     send(pipe, NotLoaded(str(error) if isinstance(error, LoadError) else text, fault == "memory"))
     _exit_if_broken(fault)
@@ -80,6 +83,7 @@ class Loop:
         self._device = device
         self._fd_sockets = fd_sockets
         self._runners: dict[int, Runner] = {}
+        self._names: dict[int, str] = {}
         self._adaptive: dict[int, Adaptive] = {}
         self._running: deque[_Started] = deque()
         self._last_finish = 0.0
@@ -113,13 +117,17 @@ class Loop:
                 self._start(message)
                 if self._adaptive:
                     self._adapt(message.load_id)
+                if dropped.untold:
+                    self._tell_dropped(message.load_id)
                 continue
             self._finish_all()
             if isinstance(message, Step):
                 self._step(message)
+                self._tell_dropped(message.load_id)
             elif isinstance(message, Load):
                 self._load(message)
             else:
+                del self._names[message.load_id]
                 self._adaptive.pop(message.load_id, None)
                 self._runners.pop(message.load_id).close()
                 # A load that follows at once will reuse the memory.
@@ -145,7 +153,12 @@ class Loop:
         mapped = (
             heap.large_blocks_mapped() if self._device.model_memory else contextlib.nullcontext()
         )
-        on_traits = None if message.traits else lambda found: send(self._pipe, TraitsFound(found))
+        name = message.load_spec.name
+
+        def found(traits: ModelTraits) -> None:
+            send(self._pipe, TraitsFound(dropped.with_dropped(traits, name)))
+
+        on_traits = None if message.traits else found
         try:
             with serving if message.traits else contextlib.nullcontext(), mapped:
                 runner, traits, timings = loading.load(
@@ -154,6 +167,8 @@ class Loop:
         except Exception as error:
             send_failure(self._pipe, message, error)
         else:
+            traits, self._names[message.load_id] = dropped.with_dropped(traits, name), name
+            self._tell_dropped(message.load_id)
             self._runners[message.load_id] = runner
             if isinstance(runner, Adaptive):
                 self._adaptive[message.load_id] = runner
@@ -211,6 +226,10 @@ class Loop:
         else:
             if timings or runner.bytes_held != held:
                 send(self._pipe, BucketsAdded(load_id, timings, runner.bytes_held - held))
+
+    def _tell_dropped(self, load_id: int) -> None:
+        if findings := dropped.untold.pop(self._names.get(load_id, ""), None):
+            send(self._pipe, PathsDropped(load_id, findings))
 
     def _finish_all(self) -> None:
         while self._running:

@@ -15,6 +15,7 @@ def main() -> None:
     boot = enter(WorkerBoot)
     os.nice(_NICENESS)
 
+    from ortserve.workers import dropped
     from ortserve.workers.ipc.messages import Load, Studied
     from ortserve.workers.process import loading
     from ortserve.workers.process.loop import receive, send, send_failure
@@ -28,7 +29,10 @@ def main() -> None:
         for message in receive(pipe):
             assert isinstance(message, Load)
             try:
-                send(pipe, Studied(*loading.examine(message.load_spec, device)))
+                traits, timings, size = loading.examine(message.load_spec, device)
+                traits = dropped.with_dropped(traits, message.load_spec.name)
+                dropped.untold.clear()
+                send(pipe, Studied(traits, timings, size))
             except Exception as error:
                 send_failure(pipe, message, error)
 
