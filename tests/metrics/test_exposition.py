@@ -64,7 +64,7 @@ def test_every_public_metric_is_there(server):
         *("model_evictions_total", "worker_model_bytes", "model_memory_bytes"),
         "priority_requests_total",
         *("generated_tokens_total", "first_token_seconds", "between_tokens_seconds"),
-        *("gpu_utilization_ratio", "gpu_memory_used_bytes"),
+        *("gpu_utilization_ratio", "gpu_memory_used_bytes", "dropped_paths"),
     }
 
 
