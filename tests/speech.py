@@ -8,7 +8,7 @@ from pathlib import Path
 import av
 import numpy as np
 
-from ortserve.app.tasks.transcription import audio
+from ortserve.app.audio import decoding as audio
 
 WHISPER = "hf://Xenova/whisper-tiny"
 RECORDINGS = Path(__file__).with_name("recordings")

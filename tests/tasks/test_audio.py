@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from ortserve.app.audio import decoding as audio
 from ortserve.app.errors import Invalid, TooLarge
-from ortserve.app.tasks.transcription import audio
 from tests.speech import RATE, decode, encode, recording
 
 

@@ -13,9 +13,9 @@ import pytest
 from huggingface_hub import hf_hub_download
 from prometheus_client.parser import text_string_to_metric_families
 
+from ortserve.app.audio.decoding import samples
 from ortserve.app.errors import Expired
 from ortserve.app.tasks import transcription
-from ortserve.app.tasks.transcription.audio import samples
 from ortserve.app.tasks.transcription.form import Form
 from tests.serving import serving, wait_until
 from tests.speech import RATE, REFERENCES, WHISPER, encode, recording, samples_of, words

@@ -73,7 +73,7 @@ class Hearing:
 
     async def run(self, file: bytes, say: Callable[[str], Awaitable[None]] | None) -> None:
         """`say` gets the text in pieces, in order, as soon as each is sure."""
-        from ortserve.app.tasks.transcription.audio import measure, samples
+        from ortserve.app.audio.decoding import measure, samples
 
         spectrogram, ended = self._whisper.spectrogram, Event()
         assert self._model.traits.generation

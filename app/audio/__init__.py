@@ -1,0 +1,1 @@
+"""What the tasks for speech share: recordings to samples and back, and where someone speaks."""
