@@ -24,7 +24,7 @@ import psutil
 import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
-from tokenizers import Padding, Tokenizer, Truncation
+from tokenizers import Tokenizer
 
 from benchmarks.embeddings import make_texts
 from benchmarks.hardware import describe
@@ -128,9 +128,10 @@ def padded_loop(texts: list[str]) -> tuple[float, np.ndarray]:
     """Texts a second and their vectors, in batches of 32 that are padded to their longest."""
     folder, model = download(Address.parse(MINILM))
     assert model
-    source = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    source.padding, source.truncation = Padding(), Truncation(256)
-    tokenizer, network, vectors = source.compile(), session(model, CORES), []
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.enable_padding()
+    tokenizer.enable_truncation(256)
+    network, vectors = session(model, CORES), []
     began = time.perf_counter()
     for n in range(0, len(texts), 32):
         encodings = tokenizer.encode_batch(texts[n : n + 32])

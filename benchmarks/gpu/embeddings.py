@@ -60,7 +60,7 @@ def _measure(url, texts, crowd, effort, small):
 
 def _check(url, path, texts, tolerance):
     session = open_session(path)
-    tokenizer = Tokenizer.from_file(str(path.parent / "tokenizer.json")).compile()
+    tokenizer = Tokenizer.from_file(str(path.parent / "tokenizer.json"))
     reply = httpx.post(url, json=_body(texts), trust_env=False, timeout=60).raise_for_status()
     for text, entry in zip(texts, reply.json()["data"], strict=True):
         encoding = tokenizer.encode(text)

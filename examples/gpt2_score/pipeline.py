@@ -7,8 +7,6 @@ from pydantic import Field
 from tokenizers import Tokenizer
 
 TOKENIZER = Tokenizer.from_file(str(Path(__file__).with_name("tokenizer.json")))
-# Release 1 of tokenizers has this step. Release 0, which transformers installs, does not.
-TOKENIZER = TOKENIZER.compile() if hasattr(TOKENIZER, "compile") else TOKENIZER
 # It comes first, so that the text's first token is predicted too.
 START = TOKENIZER.token_to_id("<|endoftext|>")
 MAX_TOKENS = 1023

@@ -20,7 +20,7 @@ from tests.export import originals
 from tests.export.originals import QUESTIONS, RESNET, TEXTS, labelled, save_text, seeded
 from tests.images.files import on_its_side, picture, saved
 
-# It has release 1 of tokenizers, where this environment has release 0.
+# It has neither PyTorch nor transformers.
 PLAIN_INSTALL = Path(__file__).parents[2] / ".venv/bin/ortserve"
 TAGS = labelled("O", "B-PER", "I-PER", "B-LOC", "I-LOC")
 ANIMALS = labelled("cat", "cow", "dog", "eel", "hen", "owl", "yak")

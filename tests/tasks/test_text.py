@@ -92,8 +92,10 @@ async def test_answers_do_not_change_under_load(server):
 
 
 def test_token_ids_give_their_texts_vectors_even_when_cut(client):
-    tokenizer = Tokenizer.from_file(hf_hub_download(*TOKENIZER)).compile()
-    short, long = (tokenizer.encode(TEXTS[i], padding=None, truncation=None).ids for i in (3, -1))
+    tokenizer = Tokenizer.from_file(hf_hub_download(*TOKENIZER))
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    short, long = (tokenizer.encode(TEXTS[i]).ids for i in (3, -1))
     assert len(long) > 512
     assert_original(vectors_of(client.embeddings.create(model=NAME, input=short)), [3])
     both = vectors_of(client.embeddings.create(model=NAME, input=[long, short]))

@@ -42,7 +42,7 @@ def feed(*windows, language=DETECT):
 
 
 def texts(load_spec, outputs):
-    tokenizer = Tokenizer.from_file(load_spec.companions["folder"] + "/tokenizer.json").compile()
+    tokenizer = Tokenizer.from_file(load_spec.companions["folder"] + "/tokenizer.json")
     return [tokenizer.decode(row).strip() for each in outputs for row in each["tokens"].tolist()]
 
 
