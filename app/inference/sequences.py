@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from ortserve.app.errors import Failed, Invalid
 from ortserve.app.inference.slots import Slot
 from ortserve.workers.ipc.arena import aligned
 from ortserve.workers.ipc.messages import (
@@ -19,11 +20,21 @@ from ortserve.workers.ipc.messages import (
     SequenceDescriptor,
 )
 from ortserve.workers.ipc.pipe import Pipe
-from ortserve.workers.ipc.sequence import Sampling, SequenceTensors
+from ortserve.workers.ipc.sequence import (
+    FAULT,
+    GRAMMAR_TOO_COMPLEX,
+    NOT_FINITE,
+    Sampling,
+    SequenceTensors,
+)
 from ortserve.workers.ipc.tensors import DATATYPES, Tensors
 
 # A sequence whose reader is this many tokens behind gives its row up, until they are read.
 MOST_UNREAD = 256
+_FAULTS = {
+    NOT_FINITE: (Failed, "the model's logits are not finite, so no token can be chosen"),
+    GRAMMAR_TOO_COMPLEX: (Invalid, "the schema is too complex to be enforced for this text"),
+}
 
 
 def slot_size(tensors: Tensors) -> int:
@@ -97,6 +108,9 @@ class Generation:
                 self._message.open_by, self._message.count = float("inf"), self._written
                 self._submit()
             await self._changed.wait()
+        if self.finished and not condition() and (fault := int(self.tensors.state[FAULT])):
+            kind, text = _FAULTS[fault]
+            raise kind(text)
 
     def _submit(self) -> None:
         self._id = self._message.id = self._table.add(self)

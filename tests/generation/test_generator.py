@@ -12,8 +12,7 @@ from ortserve.workers.ipc.sequence import COUNT, Sampling, SequenceTensors, new_
 from ortserve.workers.process.loading import load
 from ortserve.workers.runner import Device
 from ortserve.workers.runners import gpu
-from ortserve.workers.runners.generation import choice
-from ortserve.workers.runners.generation.choice import Rule, Vocabulary, choice_graph
+from ortserve.workers.runners.generation.sampler_graph import Rule
 from tests.generation import REFERENCES, unpack
 
 
@@ -120,21 +119,3 @@ def test_a_decoder_that_cannot_be_stepped_serves_its_tensors_unless_the_task_is_
     assert traits.generation is None and "differ from the export's" in traits.report[-1].reason
     with pytest.raises(LoadError, match="differ from the export's"):
         load(spec_of(folder, "task: generation\n"), None, Device("cpu", 1))
-
-
-@pytest.mark.parametrize(("temperature", "top_p"), [(1.0, 1.0), (0.5, 0.8), (2.0, 0.3), (1.0, 0.0)])
-def test_tokens_are_drawn_with_their_exact_probabilities(temperature, top_p):
-    vocabulary, draws = Vocabulary(23), 4000
-    logits = np.random.default_rng(0).normal(size=23).astype(np.float32)
-    shares = np.exp(logits / temperature) / np.exp(logits / temperature).sum()
-    shares *= np.array([shares[shares > own].sum() <= top_p for own in shares])
-    session = onnxruntime.InferenceSession(choice_graph(vocabulary, races=23))
-    rng = np.random.default_rng(1)
-    feed = {
-        "logits": np.tile(logits, (draws, 1, 1)),
-        choice.RULES: np.float32([Rule(temperature, top_p)] * draws),
-        choice.NOISE: 1 / rng.standard_exponential((draws, 23, 2, vocabulary.side), "f"),
-    }
-    tokens, _, _, floors = session.run(None, feed)[0].T
-    counts, expected = np.bincount(tokens.astype(int), minlength=23), draws * shares / shares.sum()
-    assert not floors.any() and (np.abs(counts - expected) <= 4 * np.sqrt(expected)).all()

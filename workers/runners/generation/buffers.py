@@ -9,7 +9,6 @@ import numpy as np
 from ortserve.workers.ipc.arena import aligned
 from ortserve.workers.ipc.tensors import Array, Shape
 from ortserve.workers.runners.generation.attention import SOURCE_LENGTHS, STARTS, updated
-from ortserve.workers.runners.generation.choice import CHOICES, NOISE, RULES, Choice, Rule
 from ortserve.workers.runners.generation.export import LOGITS, TOKENS
 from ortserve.workers.runners.generation.memory import CpuMemory
 from ortserve.workers.runners.generation.step_graph import Cache, Layout
@@ -42,25 +41,28 @@ class Filled(NamedTuple):
 
 def row_bytes(layout: Layout) -> int:
     cached = sum(math.prod(cache.shape) for cache in layout.caches)
-    return cached * (2 if layout.half else 4) + 4 * layout.vocabulary
+    # For each token: a logit, and the sampler's bias and two penalties.
+    return cached * (2 if layout.half else 4) + 16 * layout.vocabulary
 
 
 class Buffers:
     """`host` mirrors the small tensors, which go to and from the device by name."""
 
-    def __init__(self, memory: Memory, layout: Layout, rows: int, noise: Shape) -> None:
+    def __init__(
+        self, memory: Memory, layout: Layout, rows: int, sampler: dict[str, Shape]
+    ) -> None:
         self._memory, self._caches = memory, layout.caches
         self._addresses: list[int] = []
         self._locked = 0
         self._tensors: dict[str, _Tensor] = {}
         self.host: dict[str, Array] = {}
         try:
-            self._allocate(layout, rows, noise)
+            self._allocate(layout, rows, sampler)
         except BaseException:
             self.close()
             raise
 
-    def _allocate(self, layout: Layout, rows: int, noise: Shape) -> None:
+    def _allocate(self, layout: Layout, rows: int, sampler: dict[str, Shape]) -> None:
         element = np.dtype(np.float16 if layout.half else np.float32)
         large = {cache.name: _Tensor(0, element, cache.shape) for cache in layout.caches}
         large[LOGITS] = _Tensor(0, np.dtype(np.float32), (1, layout.vocabulary))
@@ -71,20 +73,20 @@ class Buffers:
             TOKENS: np.empty(max(rows, CHUNK), np.int64),
             STARTS: np.empty(rows, np.int64),
             SOURCE_LENGTHS: np.empty(rows, np.int64),
-            RULES: np.empty((rows, len(Rule._fields)), np.float32),
-            NOISE: np.empty((rows, *noise), np.float32),
-            CHOICES: np.empty((rows, len(Choice._fields)), np.float32),
+            **{name: np.empty((rows, *shape), np.float32) for name, shape in sampler.items()},
         }
         size, start = sum(aligned(array.nbytes) for array in small.values()), 0
         self._addresses.append(self._memory.allocate(size))
         self._locked = self._memory.allocate_locked(size)
         mirror = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(self._locked))
-        mirror.fill(0)
+        if not isinstance(self._memory, CpuMemory):
+            mirror.fill(0)
+            self._memory.clear(self._addresses[-1], size, self._memory.compute)
         for name, like in small.items():
             self.host[name] = np.ndarray(like.shape, like.dtype, mirror, start)
             self._tensors[name] = _Tensor(self._addresses[-1] + start, like.dtype, like.shape[1:])
             start += aligned(like.nbytes)
-        self._inputs_bytes = self._tensors[NOISE].address - self._addresses[-1]
+        self._inputs_bytes = self._tensors[next(iter(sampler))].address - self._addresses[-1]
 
     def bind(self, session: Any, rows: int, first_row: int = 0, tokens: int = 1) -> Any:
         """Whatever the session takes and gives of these buffers. Only caches have a first row."""
@@ -104,9 +106,16 @@ class Buffers:
                     bind(port.name, device, 0, tensor.dtype, shape, address)
         return binding
 
-    def upload(self, noisy_rows: int = 0) -> None:
-        size = self._inputs_bytes + noisy_rows * self._tensors[NOISE].row_bytes
-        self._memory.copy(self._addresses[-1], self._locked, size, self._memory.compute)
+    def upload(self) -> None:
+        """The step graph's inputs."""
+        memory = self._memory
+        memory.copy(self._addresses[-1], self._locked, self._inputs_bytes, memory.compute)
+
+    def upload_rows(self, name: str, first: int, count: int) -> None:
+        tensor, memory = self._tensors[name], self._memory
+        target = tensor.address + first * tensor.row_bytes
+        source = self._locked + target - self._addresses[-1]
+        memory.copy(target, source, count * tensor.row_bytes, memory.compute)
 
     def download(self, name: str, target: Array) -> Array:
         """Waits for all that was launched."""

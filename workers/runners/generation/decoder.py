@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,24 +14,15 @@ from ortserve.workers.ipc.tensors import Array
 from ortserve.workers.runner import Device
 from ortserve.workers.runners.generation.attention import SOURCE_LENGTHS, STARTS
 from ortserve.workers.runners.generation.buffers import Buffers, Filled
-from ortserve.workers.runners.generation.choice import (
-    CHOICES,
-    NOISE,
-    RULES,
-    Rule,
-    Vocabulary,
-    choice_graph,
-)
 from ortserve.workers.runners.generation.export import LOGITS, SOURCE, SOURCE_MASK, TOKENS
 from ortserve.workers.runners.generation.memory import CpuMemory
+from ortserve.workers.runners.generation.sampler import Edits, Sampler
+from ortserve.workers.runners.generation.sampler_graph import Rule, TokenTable
 from ortserve.workers.runners.generation.step_graph import LAYOUT, SOURCE_GRAPH, STEP, Layout
 from ortserve.workers.runners.gpu.buckets import NO_GRAPH, run_options
 from ortserve.workers.runners.gpu.device_api import Memory
 from ortserve.workers.runners.gpu.shapes import step_up
 from ortserve.workers.sessions import open_session
-
-# A further race costs a CPU as much as the first, and a GPU less than waiting to ask for it.
-_RACES_ON_GPU = 4
 
 
 def read_layout(folder: Path) -> Layout:
@@ -41,7 +33,7 @@ class Decoder:
     def __init__(
         self,
         folder: Path,
-        vocabulary: Vocabulary,
+        vocabulary: TokenTable,
         load_spec: LoadSpec,
         device: Device,
         memory: Memory,
@@ -58,11 +50,9 @@ class Decoder:
         self.vocabulary = vocabulary._replace(size=self.layout.vocabulary)
         self.rows = 0
         self.bucketed = not isinstance(memory, CpuMemory)
-        self._races = _RACES_ON_GPU if self.bucketed else 1
         self._memory = memory
         self.session = opened(folder / STEP, graphs)
-        self._greedy = opened(choice_graph(self.vocabulary, 0), graphs)
-        self._sampling = opened(choice_graph(self.vocabulary, self._races), graphs)
+        self.sampler = Sampler(self.vocabulary, self.bucketed, lambda graph: opened(graph, graphs))
         has_source = (folder / SOURCE_GRAPH).exists()
         self._source = opened(folder / SOURCE_GRAPH, False) if has_source else None
         self._graph_ids = itertools.count(1) if graphs else itertools.repeat(NO_GRAPH)
@@ -75,8 +65,8 @@ class Decoder:
     def resize(self, rows: int) -> None:
         """Drops every sequence."""
         self.close()
-        noise = self._races, 2, self.vocabulary.side
-        self._buffers = Buffers(self._memory, self.layout, rows, noise)
+        self._buffers = Buffers(self._memory, self.layout, rows, self.sampler.shapes)
+        self.sampler.forget_edits()
         self.rows, self._lengths, self._source_lengths = rows, [0] * rows, [0] * rows
 
     def close(self) -> None:
@@ -133,32 +123,21 @@ class Decoder:
         starts: Sequence[int],
         rules: Sequence[Rule],
         noise: Callable[[int, int], Array],
+        edits: Sequence[Edits] = (),
     ) -> list[list[float]]:
-        """Feeds one token to each of the first rows, and returns the fields of each one's Choice.
-
-        `noise` gives a row's random numbers for its nth race.
-        """
+        """Feeds one token to each of the first rows, and returns what the sampler chose."""
         count, host = len(tokens), self._buffers.host
         rows = self.bucket(count)
         for row, start in enumerate(starts):
             self._lengths[row] = max(self._lengths[row], start + 1)
-        host[TOKENS][:count], host[STARTS][:count], host[RULES][:count] = tokens, starts, rules
+        host[TOKENS][:count], host[STARTS][:count] = tokens, starts
         host[SOURCE_LENGTHS][:] = self._source_lengths
         if rows > count:
-            host[TOKENS][count:rows] = host[STARTS][count:rows] = host[RULES][count:rows] = 0
-        sampled = [row for row, rule in enumerate(rules) if rule.temperature]
-        self._upload(sampled, noise, 0)
+            host[TOKENS][count:rows] = host[STARTS][count:rows] = 0
+        self._buffers.upload()
         self._launch(self.session, rows)
-        choices = self._choose(self._sampling if sampled else self._greedy, rows, count)
-        for race in itertools.count(self._races, self._races):
-            if not (sampled := [row for row in sampled if choices[row][-1] > 0]):
-                break
-            host[RULES][sampled, -1] = [choices[row][-1] for row in sampled]
-            self._upload(sampled, noise, race)
-            again = self._choose(self._sampling, rows, count)
-            for row in sampled:
-                choices[row] = again[row]
-        return choices
+        launch = partial(self._launch, rows=rows)
+        return self.sampler.choose(self._buffers, launch, rules, noise, edits)
 
     def bucket(self, count: int) -> int:
         return min(step_up(count), self.rows) if self.bucketed else count
@@ -166,18 +145,6 @@ class Decoder:
     def logits(self, count: int) -> Array:
         """Of the last step."""
         return self._buffers.download(LOGITS, np.empty((count, self.vocabulary.size), np.float32))
-
-    def _upload(self, sampled: list[int], noise: Callable[[int, int], Array], race: int) -> None:
-        for row in sampled:
-            self._buffers.host[NOISE][row] = [noise(row, race + n) for n in range(self._races)]
-        self._buffers.upload(sampled[-1] + 1 if sampled else 0)
-
-    def _choose(self, session: Any, rows: int, count: int) -> list[list[float]]:
-        self._launch(session, rows)
-        choices: list[list[float]] = self._buffers.download(
-            CHOICES, self._buffers.host[CHOICES][:count]
-        ).tolist()
-        return choices
 
     def _launch(self, session: Any, rows: int) -> None:
         if (launch := self._launches.get((session, rows))) is None:

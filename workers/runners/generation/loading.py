@@ -18,9 +18,10 @@ from ortserve.workers.ipc.traits import Finding, GenerationTraits
 from ortserve.workers.runner import Device
 from ortserve.workers.runners import gpu
 from ortserve.workers.runners.generation.buffers import row_bytes
-from ortserve.workers.runners.generation.choice import Rule, Vocabulary, noise_for
 from ortserve.workers.runners.generation.decoder import Decoder
 from ortserve.workers.runners.generation.memory import CpuMemory
+from ortserve.workers.runners.generation.sampler import WARM_UP
+from ortserve.workers.runners.generation.sampler_graph import Rule, TokenTable, noise_for
 from ortserve.workers.runners.generation.step_graph import (
     REFERENCE,
     REVISION,
@@ -46,7 +47,7 @@ class DecoderSpec:
     """A decoder, as its model's settings describe it."""
 
     path: str
-    vocabulary: Vocabulary
+    vocabulary: TokenTable
     context: int
     # The most positions of the encoder's output, and their width; None with no encoder.
     source: tuple[int, int] | None = None
@@ -216,10 +217,10 @@ def _prepare(decoder: Decoder, rows: int) -> None:
     decoder.resize(rows)
     buckets = sorted({decoder.bucket(count) for count in range(1, rows + 1)}, reverse=True)
     for count in buckets if decoder.bucketed else [1]:
-        for temperature in (0.0, 1.0):
-            _step(decoder, [0] * count, [0] * count, temperature)
+        for rule in WARM_UP:
+            _step(decoder, [0] * count, [0] * count, rule)
 
 
-def _step(decoder: Decoder, tokens: list[int], starts: list[int], temperature: float = 0.0) -> None:
+def _step(decoder: Decoder, tokens: list[int], starts: list[int], rule: Rule = WARM_UP[0]) -> None:
     noise = noise_for(0, 0, 0, decoder.vocabulary.side)
-    decoder.step(tokens, starts, [Rule(temperature)] * len(tokens), lambda *_: noise)
+    decoder.step(tokens, starts, [rule] * len(tokens), lambda *_: noise)

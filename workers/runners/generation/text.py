@@ -2,17 +2,26 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 
 import numpy as np
+from ortserve.workers.ipc.grammars import Grammars
 
 from ortserve.workers.ipc.load_spec import LanguageModel, LoadSpec
-from ortserve.workers.ipc.sequence import COUNT, Sampling, SequenceTensors
+from ortserve.workers.ipc.sequence import (
+    COUNT,
+    FAULT,
+    GRAMMAR_TOO_COMPLEX,
+    Sampling,
+    SequenceTensors,
+)
 from ortserve.workers.ipc.traits import Finding, GenerationTraits
 from ortserve.workers.runner import BatchItem, Device, Runner, Running
-from ortserve.workers.runners.generation.choice import BANNED, Rule, Vocabulary
 from ortserve.workers.runners.generation.encoder import Encoder
 from ortserve.workers.runners.generation.generator import Feed, Generator, Script
 from ortserve.workers.runners.generation.loading import DecoderSpec, open_decoder
+from ortserve.workers.runners.generation.processors import LogitsProcessors
+from ortserve.workers.runners.generation.sampler_graph import BANNED, Rule, TokenTable
 
 
 class TextRunner:
@@ -45,16 +54,63 @@ def open_generator(
         bans[0, model.banned] = BANNED
     source = (model.context, model.source_width) if model.source_width else None
     path = load_spec.companions.get("decoder", load_spec.path)
-    spec = DecoderSpec(path, Vocabulary(model.vocabulary, bans), model.context, source)
+    spec = DecoderSpec(path, TokenTable(model.vocabulary, bans), model.context, source)
     encoder = Encoder(load_spec.path, load_spec, device) if source else None
     decoder, traits, report = open_decoder(spec, load_spec, known, device)
-    return Generator(decoder, encoder, partial(_script, model)), traits, report
+    grammars = Grammars(Path(model.tokenizer).read_text("utf-8-sig", "replace"), model)
+    script = partial(_script, model, decoder.vocabulary.size, grammars)
+    return Generator(decoder, encoder, script), traits, report
 
 
-def _script(model: LanguageModel, tensors: SequenceTensors, sampling: Sampling) -> Script:
-    rule, count = Rule(sampling.temperature, sampling.top_p), int(tensors.state[COUNT])
-    unfed = [*tensors.prompt.tolist(), *tensors.tokens[:count].tolist()]
-    while count < len(tensors.tokens) and not (count and unfed[-1] in model.ends):
-        unfed = [(yield Feed(unfed, rule)).token]
-        tensors.tokens[count] = unfed[0]
-        tensors.state[COUNT] = count = count + 1
+def _script(
+    model: LanguageModel,
+    size: int,
+    grammars: Grammars,
+    tensors: SequenceTensors,
+    sampling: Sampling,
+) -> Script:
+    state, tokens, given = tensors.state, tensors.tokens, sampling.given
+    unfed = [*tensors.prompt.tolist(), *tokens[: int(state[COUNT])].tolist()]
+    for count in range(int(state[COUNT]), given):
+        choice = yield Feed(unfed, Rule(scored=True, given=int(tokens[count])))
+        tensors.log_probabilities[count] = choice.log_probability
+        state[COUNT], unfed = count + 1, [choice.token]
+    written: list[int] = tokens[given : int(state[COUNT])].tolist()
+    processors = _processors(model, size, tensors, sampling)
+    for token in written:
+        processors.add(token)
+    matcher = grammars.matcher(str(tensors.grammar.data, "utf-8")) if tensors.grammar.size else None
+    if matcher:
+        matcher.consume_tokens(written)
+    top_k, min_p, scored = sampling.top_k, sampling.min_p, sampling.scored
+    rule = Rule(sampling.temperature, sampling.top_p, top_k=top_k, min_p=min_p, scored=scored)
+    for count in range(int(state[COUNT]), len(tokens)):
+        if count > given and unfed[-1] in model.rules.ends:
+            return
+        allowed = None
+        if matcher:
+            bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+            allowed = np.unpackbits(bits, count=size, bitorder="little").view(bool)
+            if matcher.is_error():
+                state[FAULT] = GRAMMAR_TOO_COMPLEX
+                return
+        choice = yield Feed(unfed, rule, edits=processors.edits(allowed))
+        tokens[count], tensors.log_probabilities[count] = choice.token, choice.log_probability
+        state[COUNT], unfed = count + 1, [choice.token]
+        processors.add(choice.token)
+        if matcher:
+            matcher.consume_token(choice.token)
+
+
+def _processors(
+    model: LanguageModel, size: int, tensors: SequenceTensors, sampling: Sampling
+) -> LogitsProcessors:
+    return LogitsProcessors(
+        size,
+        sampling,
+        model.rules,
+        prompt=[*tensors.prompt.tolist(), *tensors.tokens[: sampling.given].tolist()],
+        limit=len(tensors.tokens) - sampling.given,
+        source=tensors.source.tolist(),
+        logit_bias=[(int(token), bias) for token, bias in tensors.logit_bias.tolist()],
+    )

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ortserve.workers.faults import InputError
-from ortserve.workers.ipc.sequence import LANGUAGE, Sampling, SequenceTensors, new_tensors
+from ortserve.workers.ipc.sequence import FAULT, LANGUAGE, Sampling, SequenceTensors, new_tensors
 from ortserve.workers.ipc.tensors import Array
 from ortserve.workers.runner import BatchItem
 from ortserve.workers.runners.generation.generator import Generator
@@ -23,6 +23,8 @@ class WhisperRunner:
     def start(self, items: Sequence[BatchItem]) -> None:
         windows = [self._windows(item) for item in items]
         self._transcribe([window for some in windows for window in some])
+        if any(window.state[FAULT] for some in windows for window in some):
+            raise InputError("its logits are not finite for these features")
         vocabulary = self._vocabulary
         for item, some in zip(items, windows, strict=True):
             tokens = np.full((len(some), vocabulary.positions), vocabulary.end, np.int32)

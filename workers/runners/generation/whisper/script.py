@@ -5,9 +5,8 @@ import enum
 import numpy as np
 
 from ortserve.workers.ipc.sequence import COUNT, LANGUAGE, NO_SPEECH, Sampling, SequenceTensors
-from ortserve.workers.runners.generation import choice
-from ortserve.workers.runners.generation.choice import BANNED, Rule
 from ortserve.workers.runners.generation.generator import Feed, Script
+from ortserve.workers.runners.generation.sampler_graph import BANNED, Rule, TokenTable
 from ortserve.workers.runners.generation.whisper.vocabulary import DETECT, Vocabulary
 
 
@@ -15,7 +14,7 @@ class _Bans(enum.IntEnum):
     USUAL, FIRST, ALL_BUT_LANGUAGES, TIMED, TEXT, ALL_BUT_TIMESTAMPS = range(6)
 
 
-def choices(vocabulary: Vocabulary) -> choice.Vocabulary:
+def choices(vocabulary: Vocabulary) -> TokenTable:
     bans = np.zeros((len(_Bans), vocabulary.size), np.float32)
     bans[:, vocabulary.suppressed] = BANNED
     bans[_Bans.FIRST, vocabulary.suppressed_at_first] = BANNED
@@ -24,9 +23,7 @@ def choices(vocabulary: Vocabulary) -> choice.Vocabulary:
     bans[_Bans.TIMED :, vocabulary.no_timestamps] = BANNED
     bans[_Bans.TEXT, : vocabulary.end] = BANNED
     bans[_Bans.ALL_BUT_TIMESTAMPS, : vocabulary.first_timestamp] = BANNED
-    return choice.Vocabulary(
-        vocabulary.size, bans, vocabulary.first_timestamp, vocabulary.no_speech
-    )
+    return TokenTable(vocabulary.size, bans, vocabulary.first_timestamp, vocabulary.no_speech)
 
 
 def script(vocabulary: Vocabulary, tensors: SequenceTensors, sampling: Sampling) -> Script:
