@@ -13,6 +13,7 @@ import av
 import numpy as np
 from av.container import InputContainer
 
+from ortserve.app.audio.clock import Clock
 from ortserve.app.errors import Expired, Invalid, TooLarge
 from ortserve.workers.ipc.tensors import Array
 
@@ -42,14 +43,18 @@ def measure(upload: bytes) -> float:
     return ticks * tick
 
 
-def samples(upload: bytes, rate: int, ended: Event | None = None) -> Iterator[Array]:
+def samples(
+    upload: bytes, rate: int, ended: Event | None = None, clock: Clock | None = None
+) -> Iterator[Array]:
     """The first audio track as float32 samples, a second at a time, its channels averaged.
 
     A small file can take a minute, so decoding stops once its request has `ended`.
+    The `clock` knows the times of all samples that have been given.
     """
     count = 0
     with _opened(upload) as container:
-        for frame in _resampled(_frames(container, ended), rate):
+        frames = _timed(_frames(container, ended), _origin(container), clock or Clock())
+        for frame in _resampled(frames, rate):
             count += frame.samples
             _check_duration(count / rate)
             piece = frame.to_ndarray().reshape(frame.samples, -1).mean(axis=1)
@@ -63,8 +68,11 @@ def _opened(upload: bytes) -> Iterator[InputContainer]:
     if not upload:
         raise Invalid("'file' is empty")
     try:
-        file = io.BytesIO(upload)
-        with av.open(file, "r", container_options=_CONFINED, metadata_errors="ignore") as container:
+        # A container is part of a reference cycle. Once closed, its file lets go of the upload.
+        with (
+            io.BytesIO(upload) as file,
+            av.open(file, "r", container_options=_CONFINED, metadata_errors="ignore") as container,
+        ):
             if not container.streams.audio:
                 raise Invalid("'file' has no audio track")
             yield container
@@ -94,6 +102,19 @@ def _frames(container: InputContainer, ended: Event | None) -> Iterator[av.Audio
         yield from frames
     if bad_packets and not heard:
         raise ValueError("no packet could be decoded")
+
+
+def _origin(container: InputContainer) -> float:
+    """The timestamp at which a player starts. Broadcasts and live streams begin at any."""
+    starts_at_zero = container.format.name.startswith(("matroska", "mov"))
+    return 0.0 if starts_at_zero else (container.start_time or 0) / av.time_base
+
+
+def _timed(frames: Iterator[av.AudioFrame], origin: float, clock: Clock) -> Iterator[av.AudioFrame]:
+    for frame in frames:
+        stamp = None if frame.time is None else frame.time - origin
+        clock.advance(stamp, frame.samples / max(frame.rate, 1))
+        yield frame
 
 
 def _resampled(frames: Iterator[av.AudioFrame], rate: int) -> Iterator[av.AudioFrame]:
