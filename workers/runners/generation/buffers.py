@@ -48,21 +48,19 @@ def row_bytes(layout: Layout) -> int:
 class Buffers:
     """`host` mirrors the small tensors, which go to and from the device by name."""
 
-    def __init__(
-        self, memory: Memory, layout: Layout, rows: int, sampler: dict[str, Shape]
-    ) -> None:
+    def __init__(self, memory: Memory, layout: Layout, rows: int, shapes: dict[str, Shape]) -> None:
         self._memory, self._caches = memory, layout.caches
         self._addresses: list[int] = []
         self._locked = 0
         self._tensors: dict[str, _Tensor] = {}
         self.host: dict[str, Array] = {}
         try:
-            self._allocate(layout, rows, sampler)
+            self._allocate(layout, rows, shapes)
         except BaseException:
             self.close()
             raise
 
-    def _allocate(self, layout: Layout, rows: int, sampler: dict[str, Shape]) -> None:
+    def _allocate(self, layout: Layout, rows: int, shapes: dict[str, Shape]) -> None:
         element = np.dtype(np.float16 if layout.half else np.float32)
         large = {cache.name: _Tensor(0, element, cache.shape) for cache in layout.caches}
         large[LOGITS] = _Tensor(0, np.dtype(np.float32), (1, layout.vocabulary))
@@ -73,7 +71,7 @@ class Buffers:
             TOKENS: np.empty(max(rows, CHUNK), np.int64),
             STARTS: np.empty(rows, np.int64),
             SOURCE_LENGTHS: np.empty(rows, np.int64),
-            **{name: np.empty((rows, *shape), np.float32) for name, shape in sampler.items()},
+            **{name: np.empty((rows, *shape), np.float32) for name, shape in shapes.items()},
         }
         size, start = sum(aligned(array.nbytes) for array in small.values()), 0
         self._addresses.append(self._memory.allocate(size))
@@ -86,7 +84,7 @@ class Buffers:
             self.host[name] = np.ndarray(like.shape, like.dtype, mirror, start)
             self._tensors[name] = _Tensor(self._addresses[-1] + start, like.dtype, like.shape[1:])
             start += aligned(like.nbytes)
-        self._inputs_bytes = self._tensors[next(iter(sampler))].address - self._addresses[-1]
+        self._inputs_bytes = self._tensors[next(iter(shapes))].address - self._addresses[-1]
 
     def bind(self, session: Any, rows: int, first_row: int = 0, tokens: int = 1) -> Any:
         """Whatever the session takes and gives of these buffers. Only caches have a first row."""

@@ -1,4 +1,4 @@
-"""Opens, steps and releases the sequences of one model. They fill the first rows of its KV cache."""
+"""Opens, steps and releases the sequences of one model, in the first rows of its KV cache."""
 
 from collections.abc import Callable, Collection
 from collections.abc import Generator as Coroutine

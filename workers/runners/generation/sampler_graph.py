@@ -198,13 +198,11 @@ def _sampled(
         most = min(stages.top_k, table.size)
         likeliest = node("Mul", _top(node, shares, most)[0], _JUST_BELOW)
         limited = node("Greater", rule["top_k"], 0.0)
-        kth = node(
-            "Where", limited, _at(node, likeliest, node("Sub", rule["top_k"], 1.0), most), zero
-        )
+        kth = _at(node, likeliest, node("Sub", rule["top_k"], 1.0), most)
+        kth = node("Where", limited, kth, zero)
         # The nucleus is a part of what `top_k` leaves.
-        top_p = node(
-            "Where", limited, node("Mul", top_p, node("ReduceSum", above(kth), [1])), top_p
-        )
+        kept = node("ReduceSum", above(kth), [1])
+        top_p = node("Where", limited, node("Mul", top_p, kept), top_p)
         least = node("Mul", node("Gather", likeliest, [0], axis=1), rule["min_p"])
         floor = node("Max", floor, kth, least)
     undecided = node("Greater", rule["temperature"], 0.0)
