@@ -6,8 +6,11 @@ from typing import Any, Protocol
 
 from ortserve.app.errors import Failed, Invalid, TooLarge
 from ortserve.app.formats.entry import Port
+from ortserve.app.protocol.capabilities import (
+    TakesParameters,
+)
+from ortserve.app.task_api.task import Bulk
 from ortserve.app.tasks import all_tasks
-from ortserve.app.tasks.shared.task import Bulk
 from ortserve.workers.ipc.tensors import Array, Tensors
 
 # What a backend raises when some row of a call is to blame. Anything else ends the run.
@@ -49,7 +52,7 @@ class Description:
 
     @property
     def takes_parameters(self) -> bool:
-        return self.task in all_tasks() and all_tasks()[self.task].takes_parameters
+        return issubclass(all_tasks().get(self.task, object), TakesParameters)
 
 
 class Backend(Protocol):

@@ -14,6 +14,9 @@ from ortserve.app.formats.signature import graph_port
 from ortserve.app.inference.call import Call, open_call
 from ortserve.app.inference.client import Inference
 from ortserve.app.inference.model import Model
+from ortserve.app.protocol.capabilities import (
+    TakesRows,
+)
 from ortserve.app.settings import Settings
 from ortserve.app.supervision.local import local_inference
 from ortserve.workers.ipc.tensors import Array, Tensors
@@ -89,6 +92,6 @@ def _describe(model: Model) -> Description:
         shared_inputs=traits.shared_inputs,
         whole_outputs=model.signature.whole_outputs,
         prompts=tuple(model.entry.task_options.get("prompts", ())),
-        parameters=model.task.row_schemas[0] if model.task.row_schemas else {},
+        parameters=model.task.row_schemas[0] if isinstance(model.task, TakesRows) else {},
         least_rows=2 * model.served.workers,
     )

@@ -23,8 +23,9 @@ from ortserve.app.formats.manifest import FILENAME, Manifest, read_manifest
 from ortserve.app.formats.stamps import FilesChanged
 from ortserve.app.formats.tokenizer_files import TOKENIZER
 from ortserve.app.formats.triton_config import Config
+from ortserve.app.task_api.task import FolderTask
 from ortserve.app.tasks import all_tasks
-from ortserve.app.tasks.shared.configured import ConfiguredTask
+from ortserve.app.tasks.triton import ConfiguredTask
 
 
 @dataclass(frozen=True)
@@ -108,7 +109,8 @@ class Catalogue:
             entries = [replace(e, files=stamp_files(e)) for e in self._read(name, config)]
         if len(entries) != len(before) or not all(map(_read_alike, entries, before)):
             raise FilesChanged(name)
-        is_code = not entries[-1].load_spec and all_tasks()[entries[-1].task].runs_code
+        task = all_tasks()[entries[-1].task]
+        is_code = not entries[-1].load_spec and issubclass(task, FolderTask) and task.runs_code
         if mirror and is_code and not self._allow_bucket_code:
             raise UserError(
                 f"{name} is Python code from {mirror.address}, which runs only with "

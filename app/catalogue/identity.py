@@ -22,6 +22,7 @@ from ortserve.app.tasks import all_tasks
 _CODE_AND_SETTINGS = (".py", ".json", ".yaml", ".yml", ".toml", ".txt")
 _WEIGHTS = (".npy", ".npz", ".pkl", ".pickle", ".joblib", ".pt", ".safetensors", ".bin", ".model")
 # Stored runs hold a digest of these files for the first release's tasks, so it can never change.
+FIRST_TASKS = ("embeddings", "rerank", "transcription")
 _FIRST_TASK_FILES = (
     *("config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"),
     *("generation_config.json", "preprocessor_config.json", "modules.json"),
@@ -150,7 +151,7 @@ def _first(entry: ModelEntry) -> set[Path]:
         return _of_pipeline(folder) - {folder / "chat_template.jinja"}
     files = _with_weights(Path(entry.load_spec.path))
     files += _nearest(entry, "config.pbtxt" if entry.triton else FILENAME)
-    if all_tasks()[entry.task].in_first_release:
+    if entry.task in FIRST_TASKS:
         files += matching(folder, _FIRST_TASK_FILES)
     return set(files)
 

@@ -8,12 +8,20 @@ import json
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
-from ortserve.app.catalogue.identity import Digests, digests, is_current, overwritten_weights
+from ortserve.app.catalogue.identity import (
+    FIRST_TASKS,
+    Digests,
+    digests,
+    is_current,
+    overwritten_weights,
+)
 from ortserve.app.errors import UserError
 from ortserve.app.formats.entry import ServedModel
 from ortserve.app.formats.sentence_files import MODULES, POOLED
 from ortserve.app.inference.model import Model
-from ortserve.app.tasks import all_tasks
+from ortserve.app.protocol.capabilities import (
+    TakesRows,
+)
 
 _KNOWN: WeakKeyDictionary[Model, dict[str, str]] = WeakKeyDictionary()
 
@@ -35,8 +43,8 @@ def properties(model: Model) -> dict[str, str]:
             found["version"] = model.version
         if prompts := model.entry.task_options.get("prompts"):
             found["prompts"] = json.dumps(list(prompts))
-        if schemas := model.task.row_schemas:
-            found["parameters"] = json.dumps(schemas[0])
+        if isinstance(model.task, TakesRows):
+            found["parameters"] = json.dumps(model.task.row_schemas[0])
         _KNOWN[model] = found
     if overwritten := overwritten_weights(model.entry):
         return _KNOWN[model] | {"overwritten": overwritten[0].name}
@@ -55,7 +63,7 @@ def loaded_digests(served: ServedModel) -> Digests:
 def revision(served: ServedModel) -> int:
     """Above 0 where the first release gave other answers from the same files."""
     # That release served a later task's models as tensors, and those are as they were.
-    options = served.entry.task_options if all_tasks()[served.entry.task].in_first_release else {}
+    options = served.entry.task_options if served.entry.task in FIRST_TASKS else {}
     pooled_anew = options.get("output") == POOLED and not any(
         Path(path).name == MODULES for path in served.entry.files.every
     )

@@ -1,12 +1,14 @@
 """Turns an ONNX file, or a folder with its model.yaml, into entries, by asking the tasks."""
 
 import contextlib
+from collections.abc import Collection
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from ortserve.app.errors import UserError
 from ortserve.app.formats import folder as folders
+from ortserve.app.formats.architectures import Clues, recognise, why_no_task
 from ortserve.app.formats.entry import ModelEntry
 from ortserve.app.formats.files import existing
 from ortserve.app.formats.folder import (
@@ -18,17 +20,15 @@ from ortserve.app.formats.folder import (
     task_folder,
 )
 from ortserve.app.formats.manifest import FILENAME, Manifest, ModelSection, read_manifest
-from ortserve.app.formats.sentence_files import Unfit
+from ortserve.app.formats.saved import Unfit
+from ortserve.app.task_api.task import FolderTask, Task, TaskPlan
 from ortserve.app.tasks import all_tasks
-from ortserve.app.tasks.shared.task import FolderTask, Task, TaskPlan
 from ortserve.app.tasks.tensors import PlainTensors
 
 
 def folder_task(folder: Path, manifest: Manifest) -> type[FolderTask] | None:
-    for task in all_tasks().values():
-        if issubclass(task, FolderTask) and _applies(task, folder, manifest):
-            return task
-    return None
+    task = _task(folder, manifest)
+    return task if issubclass(task, FolderTask) else None
 
 
 def watched_files(path: Path) -> list[Path]:
@@ -37,19 +37,13 @@ def watched_files(path: Path) -> list[Path]:
     folder = path if path.is_dir() else task_folder(path)
     # Broken files are for the reading to report.
     with contextlib.suppress(UserError):
-        manifest = read_manifest(folder)
-        task = folder_task(folder, manifest) or _graph_task(folder, manifest)
-        found += task.settings_files(folder)
+        found += _task(folder, read_manifest(folder)).settings_files(folder)
     return found
 
 
-def _graph_task(folder: Path, manifest: Manifest) -> type[Task]:
-    of_graphs = (task for task in all_tasks().values() if not issubclass(task, FolderTask))
-    return next((task for task in of_graphs if _applies(task, folder, manifest)), PlainTensors)
-
-
-def _applies(task: type[Task], folder: Path, manifest: Manifest) -> bool:
-    return manifest.task == task.name if manifest.task else task.recognises(folder, manifest)
+def _task(folder: Path, manifest: Manifest, but: Collection[str] = ()) -> type[Task]:
+    name = manifest.task or recognise(Clues(folder, manifest), but)
+    return all_tasks().get(name or "", PlainTensors)
 
 
 def read_folder(name: str, folder: Path, precision: Precision) -> list[ModelEntry]:
@@ -104,7 +98,13 @@ def read_model(
 
 def _plan(folder: Path, model: Path, manifest: Manifest) -> tuple[type[Task], TaskPlan]:
     """A task that was only recognised falls back to plain tensors; one that was stated fails."""
-    task = _graph_task(folder, manifest)
+    # A graph of such a folder has been named by itself.
+    whole = [name for name, task in all_tasks().items() if issubclass(task, FolderTask)]
+    task = _task(folder, manifest, but=whole)
+    if task is PlainTensors and not manifest.task and not folder_task(folder, manifest):
+        clues = Clues(folder, manifest)
+        if clues.architecture:
+            return task, TaskPlan(warnings=(f"only its tensors are served: {why_no_task(clues)}",))
     try:
         return task, task.plan(folder, model, manifest)
     except (Unfit, UserError) as reason:

@@ -15,7 +15,7 @@ from ortserve.app.export.originals import SAFELY, Differs, Graph, answers, load_
 from ortserve.app.export.source import Source
 from ortserve.app.export.texts import with_padding
 from ortserve.app.formats.entry import ModelEntry
-from ortserve.app.tasks.shared.tokenizer import open_tokenizer
+from ortserve.app.text.opening import open_tokenizer
 from ortserve.workers.faults import LoadError
 from ortserve.workers.ipc.tensors import Tensors
 from ortserve.workers.runner import Device

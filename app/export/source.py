@@ -7,22 +7,16 @@ from pathlib import Path
 
 from ortserve.app.errors import UserError
 from ortserve.app.formats import exports, hub
+from ortserve.app.formats.architectures import Clues, recognise
 from ortserve.app.formats.files import inside, read_json
-from ortserve.app.formats.sentence_files import MODULES, Settings
-from ortserve.app.tasks.generation import ARCHITECTURES
-from ortserve.app.tasks.shared.text_plan import architecture
+from ortserve.app.formats.manifest import Manifest
+from ortserve.app.formats.saved import SavedSettings
+from ortserve.app.formats.sentence_files import MODULES
 
-# By the end of the name of the model's class.
-_TASKS = {
-    "ForSequenceClassification": "text-classification",
-    "ForTokenClassification": "token-classification",
-    "ForQuestionAnswering": "question-answering",
-    "ForImageClassification": "image-classification",
-    "ForImageClassificationWithTeacher": "image-classification",
-    "ForObjectDetection": "object-detection",
-    **dict.fromkeys(ARCHITECTURES, "generation"),
-}
-TASKS = ("embeddings", "rerank", *dict.fromkeys(_TASKS.values()))
+TASKS = (
+    *("embeddings", "rerank", "text-classification", "token-classification", "question-answering"),
+    *("image-classification", "object-detection", "generation"),
+)
 # Settings and vocabularies. A SentencePiece model is a protocol buffer, and no pickle.
 _SMALL_FILES = ("*.json", "*.jinja", "vocab.txt", "merges.txt", "*.model", "*.codes")
 _PICKLE = "pytorch_model.bin"
@@ -39,7 +33,7 @@ class Source:
         self._modules = self._read_modules()
         # The oldest sentence-transformers models keep their transformer in a subfolder.
         self.network = self._modules[0] if self._modules else self.folder
-        self.config = Settings(self.network / "config.json")
+        self.config = SavedSettings(self.network / "config.json")
         if not self.config.get("model_type"):
             raise UserError(f"{text} is no transformers model: no config.json gives its model_type")
         if self.config.get("quantization_config"):
@@ -50,22 +44,13 @@ class Source:
             if stated not in TASKS:
                 raise UserError(f"--task is {stated!r}, and must be one of {', '.join(TASKS)}")
             return stated
-        named = architecture(self.config)
-        task = next((task for end, task in _TASKS.items() if named.endswith(end)), None)
-        labels = len(self.config.section("id2label").values) or self.config.get("num_labels")
-        # Whisper takes no text, and an embedding model may keep a language model's name.
-        if task == "generation" and (self._modules or "num_mel_bins" in self.config.values):
-            task = None
-        if task:
-            return "rerank" if task == "text-classification" and labels == 1 else task
-        bare = named.endswith("Model") and "Head" not in named
-        takes_text = "vocab_size" in self.config.values
-        if self._modules or (bare and takes_text and not self.config.get("is_encoder_decoder")):
-            return "embeddings"
+        clues = Clues(self.folder, Manifest(), self.network)
+        if (task := recognise(clues)) and task in TASKS:
+            return task
         raise UserError(
-            f"{self.name} is a {named or 'model that names no architecture'}, which is for none "
-            f"of the tasks that can be exported: {', '.join(TASKS)}. If its weights suit one, "
-            "name it: ortserve export SOURCE FOLDER --task TASK"
+            f"{self.name} is a {clues.architecture or 'model that names no architecture'}, which "
+            f"is for none of the tasks that can be exported: {', '.join(TASKS)}. If its weights "
+            "suit one, name it: ortserve export SOURCE FOLDER --task TASK"
         )
 
     def refuse_own_code(self, task: str) -> None:
@@ -80,7 +65,7 @@ class Source:
                 "config.json has no auto_map"
             )
         for folder in self._modules[1:]:
-            named = Settings(folder / "config.json").text("activation_function")
+            named = SavedSettings(folder / "config.json").text("activation_function")
             if named and not named.startswith("torch."):
                 raise UserError(f"{self.name} needs its own code, {named:.80}, which is never run")
 
@@ -100,7 +85,9 @@ class Source:
     def _download(self, address: hub.Address, say: Callable[[str], None]) -> None:
         files = hub.list_files(address, self.folder)
         for folder in dict.fromkeys([self.network, *self._modules]):
-            shards = Settings(folder / exports.WEIGHTS[1]).section("weight_map").values.values()
+            shards = (
+                SavedSettings(folder / exports.WEIGHTS[1]).section("weight_map").values.values()
+            )
             for shard in sorted({str(name) for name in shards} or {exports.WEIGHTS[0]}):
                 path = inside(folder, shard, f"{self.name}: a file of weights")
                 name = path.relative_to(self.folder).as_posix()

@@ -22,8 +22,9 @@ from ortserve.app.export.originals import (
 from ortserve.app.export.source import Source
 from ortserve.app.formats.entry import ModelEntry
 from ortserve.app.formats.folder import matching
-from ortserve.app.formats.sentence_files import MODEL_CONFIG, MODULES, POOLED, SentenceFiles, Unfit
-from ortserve.app.tasks.shared.tokenizer import open_tokenizer
+from ortserve.app.formats.saved import Unfit
+from ortserve.app.formats.sentence_files import MODEL_CONFIG, MODULES, POOLED, SentenceFiles
+from ortserve.app.text.opening import open_tokenizer
 from ortserve.app.text.tokenizer import Text
 from ortserve.workers.ipc.tensors import Tensors
 

@@ -20,12 +20,15 @@ from ortserve.app.formats.files import read_text
 
 FILENAME = "model.yaml"
 FORMAT = 1
-# Listed and not imported, since the tasks import this module.
-TASK_NAMES = tuple(
-    module.name.replace("_", "-")
-    for module in pkgutil.iter_modules([str(Path(__file__).parents[1] / "tasks")])
-    if module.name != "shared"
-)
+_TASKS = Path(__file__).parents[1] / "tasks"
+# Each task's module within app/tasks, by its name. Not imported, since the tasks import this one.
+TASK_MODULES = {
+    module.name.rpartition(".")[2].replace("_", "-"): module.name
+    for room, prefix in ((_TASKS, ""), (_TASKS / "triton", "triton."))
+    for module in pkgutil.iter_modules([str(room)], prefix)
+    if module.name != "triton"
+}
+TASK_NAMES = tuple(sorted(TASK_MODULES))
 if TYPE_CHECKING:
     TaskName = str
 else:

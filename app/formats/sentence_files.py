@@ -3,13 +3,12 @@
 The lists of keys follow the loaders of its releases 5.7 and 6.3.
 """
 
-from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
 from ortserve.app.errors import UserError
 from ortserve.app.formats.files import inside, read_json
 from ortserve.app.formats.manifest import Pooling
+from ortserve.app.formats.saved import SavedSettings, Unfit
 
 MODULES = "modules.json"
 MODEL_CONFIG = "config_sentence_transformers.json"
@@ -45,70 +44,20 @@ _POOLINGS: dict[str, Pooling] = {
 }
 
 
-class Unfit(Exception):
-    """The task cannot be served with the answers that the original model gives."""
-
-
-class Settings:
-    """One JSON file, or a section of one. A value of the wrong type is named with its file."""
-
-    def __init__(self, path: Path, values: dict[str, Any] | None = None) -> None:
-        self.path, self.name = path, path.name
-        self.values: dict[str, Any] = read_json(path) if values is None else values
-
-    def get(self, key: str) -> Any:
-        return self.values.get(key)
-
-    def section(self, key: str) -> "Settings":
-        return Settings(self.path, self._typed(key, dict, "a JSON object") or {})
-
-    def flag(self, key: str) -> bool | None:
-        flag: bool | None = self._typed(key, bool, "true or false")
-        return flag
-
-    def text(self, key: str) -> str | None:
-        text: str | None = self._typed(key, str, "a string")
-        return text
-
-    def number(self, key: str) -> float | None:
-        number: float | None = self._typed(key, int | float, "a number")
-        return number
-
-    def others(self, known: Collection[str]) -> list[str]:
-        """The keys that are set to something, and not known."""
-        unset: tuple[object, ...] = (None, {}, [])
-        return [
-            key for key, value in self.values.items() if key not in known and value not in unset
-        ]
-
-    def refuse_others(self, known: Collection[str]) -> None:
-        for key in self.others(known):
-            raise self.refusal(key)
-
-    def refusal(self, key: str) -> Unfit:
-        return Unfit(f"{self.name} sets {key} to {self.get(key)!r:.80}, which cannot be applied")
-
-    def _typed(self, key: str, kind: Any, expected: str) -> Any:
-        value = self.get(key)
-        if value is not None and not isinstance(value, kind):
-            raise UserError(f"{self.path}: {key} must be {expected}, but is {value!r:.40}")
-        return value
-
-
 class SentenceFiles:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._modules = _modules(folder / MODULES)
         # In order. Dropout does nothing once a model is trained.
         self.modules = [kind for kind, _ in self._modules if kind != "Dropout"]
-        self.model = Settings(folder / MODEL_CONFIG)
-        self.pooling = Settings(self._path("Pooling", "1_Pooling", "config.json"))
+        self.model = SavedSettings(folder / MODEL_CONFIG)
+        self.pooling = SavedSettings(self._path("Pooling", "1_Pooling", "config.json"))
         self.pooling.name = self.pooling.path.relative_to(folder).as_posix()
-        self.normalize = Settings(self._path("Normalize", "2_Normalize", "config.json"))
+        self.normalize = SavedSettings(self._path("Normalize", "2_Normalize", "config.json"))
         names = [f"sentence_{family}_config.json" for family in _FAMILIES]
         paths = [self._path("Transformer", "", name) for name in names]
         paths += [folder / name for name in names]
-        self.transformer = Settings(next(filter(Path.is_file, paths), paths[0]))
+        self.transformer = SavedSettings(next(filter(Path.is_file, paths), paths[0]))
 
     def paths(self) -> list[Path]:
         """Those that modules.json may place anywhere in the folder."""
@@ -122,9 +71,9 @@ class SentenceFiles:
         if self.model.get("model_type") not in (None, model_type):
             raise self.model.refusal("model_type")
         transformer = self.transformer
-        transformer.refuse_others({*_TRANSFORMER_KEYS, *_WEIGHT_SECTIONS})
+        transformer.check(applied={*_TRANSFORMER_KEYS, *_WEIGHT_SECTIONS})
         for section in _WEIGHT_SECTIONS:
-            transformer.section(section).refuse_others(_LOADING_KEYS)
+            transformer.section(section).check(harmless=_LOADING_KEYS)
         if transformer.get("transformer_task") not in (None, transformer_task):
             raise transformer.refusal("transformer_task")
         modalities = transformer.section("modality_config")
@@ -144,13 +93,15 @@ class SentenceFiles:
         calls = self.transformer.section("processing_kwargs")
         length = None
         for arguments in (calls.section("text"), calls.section("common")):
-            arguments.refuse_others({"max_length", "truncation", "padding", "pad_to_multiple_of"})
+            arguments.check(
+                {"max_length", "truncation"}, harmless={"padding", "pad_to_multiple_of"}
+            )
             if arguments.get("truncation") not in (None, True, "longest_first"):
                 raise arguments.refusal("truncation")
             length = arguments.number("max_length") or length
         return length
 
-    def tokenizer_arguments(self) -> Settings:
+    def tokenizer_arguments(self) -> SavedSettings:
         """What overrides tokenizer_config.json."""
         old = self.transformer.section("tokenizer_args")
         return old if old.values else self.transformer.section("processor_kwargs")
@@ -162,7 +113,7 @@ class SentenceFiles:
                 raise Unfit(f"{config.name} is missing; state `pooling` in model.yaml")
             return None
         flags = [key for key in config.values if key.startswith(prefix)]
-        config.refuse_others({*_POOLING_KEYS, "pooling_mode", *flags})
+        config.check(applied={*_POOLING_KEYS, "pooling_mode", *flags})
         flagged = [key.removeprefix(prefix) for key in flags if config.flag(key)]
         stated = config.get("pooling_mode") or flagged or "mean"
         mode = "+".join(map(str, stated)) if isinstance(stated, list) else str(stated)

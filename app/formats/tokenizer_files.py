@@ -9,7 +9,8 @@ from typing import Any
 import msgspec
 
 from ortserve.app.errors import UserError
-from ortserve.app.formats.sentence_files import SentenceFiles, Settings, Unfit
+from ortserve.app.formats.saved import SavedSettings, Unfit
+from ortserve.app.formats.sentence_files import SentenceFiles
 
 TOKENIZER = "tokenizer.json"
 CONFIG = "tokenizer_config.json"
@@ -39,13 +40,13 @@ class _Steps(msgspec.Struct):
     truncation: Json | None = None
 
 
-def tokenizer_config(folder: Path, files: SentenceFiles) -> Settings:
-    config = Settings(folder / CONFIG)
+def tokenizer_config(folder: Path, files: SentenceFiles) -> SavedSettings:
+    config = SavedSettings(folder / CONFIG)
     config.values |= files.tokenizer_arguments().values
     return config
 
 
-def tokenizer_options(folder: Path, config: Settings) -> Json:
+def tokenizer_options(folder: Path, config: SavedSettings) -> Json:
     """For TextModel: only what differs from using tokenizer.json as it is. Raises Unfit."""
     steps = _read_steps(folder / TOKENIZER)
     for key in ("auto_map", "from_slow", "fix_mistral_regex"):
@@ -74,7 +75,7 @@ def _read_steps(path: Path) -> _Steps:
         raise UserError(f"{path} cannot be read: {error}") from None
 
 
-def _normalizer(config: Settings, saved: Json) -> Json | None:
+def _normalizer(config: SavedSettings, saved: Json) -> Json | None:
     if saved.get("type") != "BertNormalizer" or _is_of(config, _GENERIC):
         return None
     stated = {
@@ -85,7 +86,7 @@ def _normalizer(config: Settings, saved: Json) -> Json | None:
     return changed if changed != saved else None
 
 
-def _pre_tokenizer(config: Settings, saved: Json) -> Json | None:
+def _pre_tokenizer(config: SavedSettings, saved: Json) -> Json | None:
     if (wanted := config.flag("add_prefix_space")) is None:
         return None
     if saved.get("type") == "Metaspace" and not _is_of(config, _GENERIC):
@@ -99,7 +100,7 @@ def _pre_tokenizer(config: Settings, saved: Json) -> Json | None:
     return None
 
 
-def _check_ends(config: Settings, steps: _Steps) -> None:
+def _check_ends(config: SavedSettings, steps: _Steps) -> None:
     for key, end in (("add_bos_token", 0), ("add_eos_token", -1)):
         wanted = config.flag(key)
         matters = wanted or (wanted is False and _is_of(config, _REWRITING))
@@ -115,7 +116,7 @@ def _adds_token(processor: Json, end: int) -> bool:
     return processor.get("type") in ("BertProcessing", "RobertaProcessing")
 
 
-def _added_tokens(folder: Path, config: Settings, steps: _Steps) -> list[Json]:
+def _added_tokens(folder: Path, config: SavedSettings, steps: _Steps) -> list[Json]:
     """Words to match whole in a text, which tokenizer.json lacks or matches in another way."""
     saved = {token.get("content"): token for token in steps.added_tokens}
     listed = config.section("added_tokens_decoder")
@@ -126,8 +127,8 @@ def _added_tokens(folder: Path, config: Settings, steps: _Steps) -> list[Json]:
     named = config.values
     if not tokens:
         # The files of older releases.
-        named = named | Settings(folder / "special_tokens_map.json").values
-        words = Settings(folder / "added_tokens.json")
+        named = named | SavedSettings(folder / "special_tokens_map.json").values
+        words = SavedSettings(folder / "added_tokens.json")
         by_id = sorted(words.values, key=lambda word: words.number(word) or 0)
         changed += [{"content": word} for word in by_id if word not in saved]
     special = [named.get(key) for key in _SPECIAL_KEYS]
@@ -144,9 +145,9 @@ def _token(given: object) -> Json:
     return {"content": str(given.get("content")), **flags}
 
 
-def _is_of(config: Settings, classes: tuple[str, ...]) -> bool:
+def _is_of(config: SavedSettings, classes: tuple[str, ...]) -> bool:
     return (config.text("tokenizer_class") or "").startswith(classes)
 
 
-def _conflict(config: Settings, key: str) -> Unfit:
+def _conflict(config: SavedSettings, key: str) -> Unfit:
     return Unfit(f"{CONFIG} sets {key} to {config.get(key)}, and {TOKENIZER} does the opposite")

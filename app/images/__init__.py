@@ -1,1 +1,1 @@
-"""An image file to the pixels that a model takes. It knows no task or request."""
+"""What the tasks that take pictures share: from a file to the pixels that a model takes."""

@@ -9,7 +9,7 @@ from typing import Any, Self
 import msgspec
 
 from ortserve.app.formats.entry import ModelEntry
-from ortserve.app.formats.sentence_files import Settings, Unfit
+from ortserve.app.formats.saved import SavedSettings, Unfit
 
 FILENAME = "preprocessor_config.json"
 PIXEL_VALUES = "pixel_values"
@@ -123,7 +123,7 @@ def read_settings(folder: Path, model_type: object) -> ImageSettings:
     """Raises Unfit, or UserError for a value of the wrong type."""
     if not (folder / FILENAME).is_file():
         raise Unfit(f"there is no {FILENAME} beside it")
-    file = Settings(folder / FILENAME)
+    file = SavedSettings(folder / FILENAME)
     name = file.text("image_processor_type") or file.text("feature_extractor_type") or ""
     for suffix in _SUFFIXES:
         name = name.removesuffix(suffix)
@@ -159,7 +159,7 @@ def read_settings(folder: Path, model_type: object) -> ImageSettings:
     )
 
 
-def _resizing(file: Settings, defaults: dict[str, Any]) -> dict[str, Any]:
+def _resizing(file: SavedSettings, defaults: dict[str, Any]) -> dict[str, Any]:
     sizes = _size(file, "size", by_edge=defaults.get("by_edge", False))
     if "crop_pct" in defaults:
         edge, share = sizes.get("shortest_edge"), file.number("crop_pct") or 0
@@ -174,7 +174,7 @@ def _resizing(file: Settings, defaults: dict[str, Any]) -> dict[str, Any]:
     return sizes | ({"multiple": defaults.get("multiple", 1)} if "longest_edge" in sizes else {})
 
 
-def _size(file: Settings, key: str, *, by_edge: bool) -> dict[str, Any]:
+def _size(file: SavedSettings, key: str, *, by_edge: bool) -> dict[str, Any]:
     given = file.get(key)
     if isinstance(given, dict):
         given = {name: side for name, side in given.items() if side is not None}
@@ -190,13 +190,13 @@ def _size(file: Settings, key: str, *, by_edge: bool) -> dict[str, Any]:
     raise file.refusal(key)
 
 
-def _sides(file: Settings, key: str, *sides: Any) -> tuple[int, ...]:
+def _sides(file: SavedSettings, key: str, *sides: Any) -> tuple[int, ...]:
     if not all(type(side) is int and 0 < side <= _LARGEST_SIDE for side in sides):
         raise file.refusal(key)
     return sides
 
 
-def _channels(file: Settings, key: str) -> list[float]:
+def _channels(file: SavedSettings, key: str) -> list[float]:
     given = file.get(key)
     values = given if isinstance(given, list) else [given] * 3
     if len(values) != 3 or not all(type(value) in (int, float) for value in values):

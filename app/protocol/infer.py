@@ -12,6 +12,9 @@ from ortserve.app.formats.entry import Port, Signature
 from ortserve.app.inference.call import Call, Parameters
 from ortserve.app.inference.model import Model
 from ortserve.app.protocol.binary import read_numbers, read_raw, read_strings
+from ortserve.app.protocol.capabilities import (
+    StreamsTensors,
+)
 from ortserve.app.protocol.classification import classify
 from ortserve.app.protocol.documents import Lifted, Misshapen, read_document, resolve
 from ortserve.app.protocol.envelope import ALL_PARAMETERS, ENVELOPE, Input, Output
@@ -72,7 +75,7 @@ async def infer(request: Request) -> Reply:
             if parameters.priority:
                 call.priority = parameters.priority
         call.refuse_if_hopeless(model)
-        if model.task.reads_parameters:
+        if isinstance(model.task, StreamsTensors):
             call.id = envelope.id or ""
             call.parameters = await _all_parameters(head) if envelope.parameters else None
         binary = bool(envelope.parameters and envelope.parameters.binary_data_output)

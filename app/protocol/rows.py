@@ -10,6 +10,11 @@ import numpy as np
 
 from ortserve.app.errors import Invalid
 from ortserve.app.inference.model import Model
+from ortserve.app.protocol.capabilities import (
+    StreamsRows,
+    TakesParameters,
+    TakesRows,
+)
 from ortserve.app.protocol.documents import Misshapen, explain, read_document
 from ortserve.app.protocol.events import end_events, send_event
 from ortserve.app.protocol.exchange import JSON, Reply, Request
@@ -43,7 +48,7 @@ async def predict(request: Request) -> Reply:
     call = request.call
     model = call.model(request.model, request.version)
     call.refuse_if_hopeless(model)
-    if model.task.row_schemas and (reply := await _predict_with_task(request, model)):
+    if isinstance(model.task, TakesRows) and (reply := await _predict_with_task(request, model)):
         return reply
     signature = model.signature
     if len(request.body) > COUNTED_BYTES:
@@ -103,11 +108,11 @@ def _keep_form(model: Model, structure: bytes, feeds: list[Feed]) -> None:
 
 async def _predict_with_task(request: Request, model: Model) -> Reply | None:
     """None where the rows are tensors."""
-    task = model.task
+    task: TakesRows = model.task
     if is_multipart(content_type := request.headers.get(b"content-type", b"")):
         schema = task.row_schemas[0]
         row, others = await asyncio.to_thread(read_row, content_type, request.body, schema)
-        if task.takes_parameters:
+        if isinstance(task, TakesParameters):
             return await _answer(request, model, task.with_parameters(others), [row])
         return await _answer(request, model, task, [row | others])
     try:
@@ -127,7 +132,7 @@ async def _predict_with_task(request: Request, model: Model) -> Reply | None:
         raise Invalid(f"instances: {explain(error, body.instances)}") from None
     if not isinstance(rows, list):
         raise Invalid("instances must be an array, with one entry for each row")
-    if task.takes_parameters:
+    if isinstance(task, TakesParameters):
         task = task.with_parameters(read_parameters(body.parameters))
     return await _answer(request, model, task, rows)
 
@@ -141,8 +146,8 @@ def read_parameters(text: msgspec.Raw) -> dict[str, Any]:
         raise Invalid(f"parameters: {explain(error, text)}") from None
 
 
-async def _answer(request: Request, model: Model, task: Any, rows: list[Any]) -> Reply:
-    if task.streams and request.headers.get(b"accept") != JSON:
+async def _answer(request: Request, model: Model, task: TakesRows, rows: list[Any]) -> Reply:
+    if isinstance(task, StreamsRows) and task.streams and request.headers.get(b"accept") != JSON:
         if len(rows) != 1:
             raise Invalid(
                 f"{model.name!r} streams the results of one row; for several, send "

@@ -1,13 +1,13 @@
-"""One Task in each module or package here, found by being here. `shared` holds what they use."""
+"""One Task in each module or package here, found by being here. `triton` holds two more."""
 
 from functools import cache
 from importlib import import_module
 
 from ortserve.app.errors import UserError
 from ortserve.app.formats.entry import ServedModel
-from ortserve.app.formats.manifest import TASK_NAMES
+from ortserve.app.formats.manifest import TASK_MODULES, TASK_NAMES
 from ortserve.app.formats.stamps import check_unchanged
-from ortserve.app.tasks.shared.task import Endpoint, Task
+from ortserve.app.task_api.task import Endpoint, Task
 from ortserve.workers.ipc.logs import log
 
 
@@ -18,13 +18,13 @@ def all_tasks() -> dict[str, type[Task]]:
 
 
 def _task_in(name: str) -> type[Task]:
-    module = import_module(f"{__name__}.{name.replace('-', '_')}")
+    module = import_module(f"{__name__}.{TASK_MODULES[name]}")
     classes = (value for value in vars(module).values() if isinstance(value, type))
     found = [c for c in classes if issubclass(c, Task) and c.__module__ == module.__name__]
     if len(found) != 1:
         raise TypeError(
             f"{module.__file__} must define one subclass of Task, and defines {len(found)}; "
-            "code that several tasks use belongs in app/tasks/shared"
+            "code that several tasks use belongs in app/text, app/images or app/task_api"
         )
     return found[0]
 

@@ -7,11 +7,12 @@ import msgspec
 
 from ortserve.app.formats.entry import ServedModel
 from ortserve.app.formats.manifest import Manifest
-from ortserve.app.formats.sentence_files import Settings
-from ortserve.app.tasks.shared import scores
-from ortserve.app.tasks.shared.hub_task import NoParameters, list_of
-from ortserve.app.tasks.shared.image_task import FILE_SCHEMA, ROW_SCHEMA, ImageTask
-from ortserve.app.tasks.shared.task import Json, TaskPlan
+from ortserve.app.formats.saved import SavedSettings
+from ortserve.app.images.task import FILE_SCHEMA, ROW_SCHEMA, ImageTask
+from ortserve.app.protocol.schemas import Json, list_of
+from ortserve.app.task_api import scores
+from ortserve.app.task_api.hub_task import NoParameters
+from ortserve.app.task_api.task import TaskPlan
 from ortserve.workers.ipc.tensors import Array
 
 if TYPE_CHECKING:
@@ -26,7 +27,6 @@ class Parameters(NoParameters, kw_only=True):
 
 
 class ImageClassifier(ImageTask):
-    architectures = ("ForImageClassification", "ForImageClassificationWithTeacher")
     parameters: Parameters = Parameters()
     row_schemas = (ROW_SCHEMA, list_of(scores.LABEL_SCHEMA))
     hub_schemas: ClassVar[tuple[Json, Json]] = (FILE_SCHEMA, list_of(scores.LABEL_SCHEMA))
@@ -34,7 +34,7 @@ class ImageClassifier(ImageTask):
     @classmethod
     def plan(cls, folder: Path, graph: Path, manifest: Manifest) -> TaskPlan:
         plan = super().plan(folder, graph, manifest)
-        scores.plan_function(plan, Settings(folder / "config.json"))
+        scores.plan_function(plan, SavedSettings(folder / "config.json"))
         return plan
 
     def __init__(self, served: ServedModel) -> None:

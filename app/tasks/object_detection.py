@@ -8,12 +8,12 @@ import numpy as np
 
 from ortserve.app.formats.entry import ServedModel
 from ortserve.app.formats.manifest import Manifest
-from ortserve.app.formats.sentence_files import Unfit
-from ortserve.app.tasks.shared import scores
-from ortserve.app.tasks.shared.hub_task import INTEGER, STRING, NoParameters, list_of
-from ortserve.app.tasks.shared.image_task import FILE_SCHEMA, ROW_SCHEMA, ImageTask
-from ortserve.app.tasks.shared.task import Json, TaskPlan
-from ortserve.app.tasks.shared.text_routes import record
+from ortserve.app.formats.saved import Unfit
+from ortserve.app.images.task import FILE_SCHEMA, ROW_SCHEMA, ImageTask
+from ortserve.app.protocol.schemas import INTEGER, NUMBER, STRING, Json, list_of, record
+from ortserve.app.task_api import scores
+from ortserve.app.task_api.hub_task import NoParameters
+from ortserve.app.task_api.task import TaskPlan
 from ortserve.workers.ipc.tensors import Array
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 _BOX = record(dict.fromkeys(_CORNERS, INTEGER))
-_OBJECTS = list_of(record({"score": scores.NUMBER, "label": STRING, "box": _BOX}))
+_OBJECTS = list_of(record({"score": NUMBER, "label": STRING, "box": _BOX}))
 _USUAL_THRESHOLD = 0.5
 # By image processor. With these, a box has one label, and the last class means no object.
 _ONE_LABEL = ("Detr", "Yolos")
@@ -34,7 +34,6 @@ class Parameters(NoParameters, kw_only=True):
 
 
 class ObjectDetector(ImageTask):
-    architectures = ("ForObjectDetection",)
     outputs = ("logits", "pred_boxes")
     parameters: Parameters = Parameters()
     row_schemas = (ROW_SCHEMA, _OBJECTS)

@@ -15,18 +15,19 @@ from ortserve.app.formats.entry import ServedModel
 from ortserve.app.formats.manifest import Manifest
 from ortserve.app.inference.call import Call
 from ortserve.app.inference.model import Model
-from ortserve.app.tasks.shared import scores, spans
-from ortserve.app.tasks.shared.hub_task import INTEGER, STRING, NoParameters, blaming, read_texts
-from ortserve.app.tasks.shared.task import Bulk, Json, TaskPlan
-from ortserve.app.tasks.shared.text_model import in_turn
-from ortserve.app.tasks.shared.text_routes import record
+from ortserve.app.protocol.schemas import INTEGER, NUMBER, STRING, Json, record
+from ortserve.app.task_api import scores
+from ortserve.app.task_api.hub_task import NoParameters, blaming, read_texts
+from ortserve.app.task_api.task import Bulk, TaskPlan
+from ortserve.app.text import spans
 from ortserve.app.text.alignment import Located
+from ortserve.app.text.model import in_turn
 from ortserve.app.text.windows import Row, Template, window_starts
 from ortserve.workers.ipc.tensors import Array
 
 _OUTPUTS = ("start_logits", "end_logits")
 _QUESTION = record({"question": STRING, "context": STRING})
-_ANSWER = record({"score": scores.NUMBER, "start": INTEGER, "end": INTEGER, "answer": STRING})
+_ANSWER = record({"score": NUMBER, "start": INTEGER, "end": INTEGER, "answer": STRING})
 _EXAMPLE = {"question": "Who eats hay?", "context": "Cats purr, and cows eat hay."}
 _USUAL_WINDOW, _USUAL_OVERLAP, _USUAL_ANSWER = 384, 128, 15
 
@@ -67,7 +68,6 @@ class _Planner(spans.SpanPlanner):
 
 
 class QuestionAnswerer(spans.SpanTask):
-    architectures = ("ForQuestionAnswering",)
     bulk = Bulk("rows")
     parameters: Parameters = Parameters()
     row_schemas = (_QUESTION, _ANSWER)

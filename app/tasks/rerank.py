@@ -13,17 +13,16 @@ from ortserve.app.errors import Failed, Invalid
 from ortserve.app.formats import text_report
 from ortserve.app.formats.entry import ServedModel
 from ortserve.app.formats.manifest import Manifest
-from ortserve.app.formats.sentence_files import Settings
-from ortserve.app.formats.tokenizer_files import TOKENIZER
 from ortserve.app.inference.call import Call
 from ortserve.app.inference.model import Model
 from ortserve.app.protocol.exchange import Reply, Request
-from ortserve.app.tasks.shared import scores, text_fields, text_routes
-from ortserve.app.tasks.shared.hub_task import HUB_ENDPOINT, list_of
-from ortserve.app.tasks.shared.sequences import TEI_PREDICT, SequenceTask, tei_predict_path
-from ortserve.app.tasks.shared.task import Endpoint, Example, Json, TaskPlan
-from ortserve.app.tasks.shared.text_plan import TextPlanner, architecture, text_settings_files
-from ortserve.app.tasks.shared.text_routes import record
+from ortserve.app.protocol.schemas import NUMBER, Json, list_of, path_item, record
+from ortserve.app.task_api import routes, scores
+from ortserve.app.task_api.hub_task import HUB_ENDPOINT
+from ortserve.app.task_api.task import Endpoint, Example, TaskPlan
+from ortserve.app.text import bodies
+from ortserve.app.text.plan import TextPlanner, text_settings_files
+from ortserve.app.text.sequences import TEI_PREDICT, SequenceTask, tei_predict_path
 from ortserve.workers.ipc.tensors import Array
 
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
@@ -37,7 +36,7 @@ class _Document(msgspec.Struct):
     text: str
 
 
-class _Body(text_fields.TextBody, kw_only=True):
+class _Body(bodies.TextBody, kw_only=True):
     query: str
     documents: list[str | _Document]
     top_n: Annotated[int, msgspec.Meta(ge=1)] | None = None
@@ -46,15 +45,15 @@ class _Body(text_fields.TextBody, kw_only=True):
     max_tokens_per_doc: int | None = None
 
 
-class _TeiBody(text_fields.TextBody, kw_only=True):
+class _TeiBody(bodies.TextBody, kw_only=True):
     query: str
     texts: list[str]
     raw_scores: bool | None = None
     return_text: bool | None = None
 
 
-_FOREIGN: text_fields.Foreign = {
-    **text_fields.FOREIGN,
+_FOREIGN: bodies.Foreign = {
+    **bodies.FOREIGN,
     **dict.fromkeys(("normalize", "activation", "activation_fn"), ((), "raw_scores")),
     "use_activation": ((True,), "raw_scores"),
     "apply_softmax": ((False,), ""),
@@ -63,8 +62,8 @@ _FOREIGN: text_fields.Foreign = {
     "rank_fields": ((["text"],), ""),
     "max_chunks_per_doc": ((1,), ""),
 }
-_READER = text_fields.BodyReader(_Body, "/v1/rerank", _FOREIGN)
-_TEI_READER = text_fields.BodyReader(_TeiBody, "/rerank", {**_FOREIGN, "top_n": ((), "/v1/rerank")})
+_READER = bodies.BodyReader(_Body, "/v1/rerank", _FOREIGN)
+_TEI_READER = bodies.BodyReader(_TeiBody, "/rerank", {**_FOREIGN, "top_n": ((), "/v1/rerank")})
 _EXAMPLE = {"query": "Who eats hay?", "documents": ["Cats purr.", "Cows graze."]}
 
 
@@ -97,7 +96,7 @@ class _ScorePlanner(TextPlanner):
 async def rerank(request: Request) -> Reply:
     call = request.call
     body = await _READER.read(request.body)
-    model = text_routes.choose_model(call, Reranker.name, body.model)
+    model = routes.choose_model(call, Reranker.name, body.model)
     call.refuse_if_hopeless(model)
     texts = [item if isinstance(item, str) else item.text for item in body.documents]
     reranker = cast(Reranker, model.task)
@@ -120,7 +119,7 @@ async def tei_rerank(request: Request) -> Reply:
     """That server's scores are a sigmoid's, whatever activation the model's files name."""
     call = request.call
     body = await _TEI_READER.read(request.body)
-    model = text_routes.choose_model(call, Reranker.name, body.model)
+    model = routes.choose_model(call, Reranker.name, body.model)
     call.refuse_if_hopeless(model)
     logits, _ = await cast(Reranker, model.task).logits(call, model, body, body.texts)
     found = logits if body.raw_scores else scores.sigmoid(logits)
@@ -141,17 +140,7 @@ class Reranker(SequenceTask):
         TEI_PREDICT,
     )
     optional = False
-    in_first_release = True
     keys = ("max_length", "prompts")
-
-    @classmethod
-    def recognises(cls, folder: Path, manifest: Manifest) -> bool:
-        if not (folder / TOKENIZER).is_file():
-            return False
-        config = Settings(folder / "config.json")
-        if not architecture(config).endswith("ForSequenceClassification"):
-            return False
-        return (len(config.section("id2label").values) or config.get("num_labels")) == 1
 
     @classmethod
     def plan(cls, folder: Path, graph: Path, manifest: Manifest) -> TaskPlan:
@@ -182,7 +171,7 @@ class Reranker(SequenceTask):
         # The query is tokenised again with each document.
         characters = (len(prompt) + len(body.query)) * len(texts) + sum(map(len, texts))
         field = "documents" if isinstance(body, _Body) else "texts"
-        text_routes.check_size(field, len(texts), characters)
+        routes.check_size(field, len(texts), characters)
         if not texts:
             return np.empty(0), 0
         pairs = [(body.query, text) for text in texts]
@@ -198,14 +187,14 @@ class Reranker(SequenceTask):
 
 def _openapi_paths(names: Sequence[str]) -> Json:
     string = {"type": "string"}
-    documents = {"type": "array", "items": string, "maxItems": text_routes.MAX_TEXTS}
+    documents = {"type": "array", "items": string, "maxItems": routes.MAX_TEXTS}
     request = record(
         {"query": string, "documents": documents},
         model={"type": "string", "description": f"One of: {', '.join(names)}"},
         top_n={"type": "integer", "minimum": 1, "description": "Return only the best so many"},
         return_documents={"type": "boolean", "default": False},
         raw_scores={"type": "boolean", "default": False, "description": "Give the logits"},
-        **text_fields.schema(),
+        **bodies.schema(),
     )
     request["examples"] = [{"model": names[0], **_EXAMPLE}]
     result = record(
@@ -224,11 +213,11 @@ def _openapi_paths(names: Sequence[str]) -> Json:
         {"query": string, "texts": documents},
         raw_scores={"type": "boolean", "default": False, "description": "Give the logits"},
         return_text={"type": "boolean", "default": False},
-        **text_fields.schema(),
+        **bodies.schema(),
     )
-    ranks = list_of(record({"index": {"type": "integer"}, "score": scores.NUMBER}, text=string))
+    ranks = list_of(record({"index": {"type": "integer"}, "score": NUMBER}, text=string))
     return {
-        "/v1/rerank": text_routes.path_item("rerank", summary, request, reply, string),
-        "/v2/rerank": text_routes.path_item("rerank_v2", summary, request, reply, string),
-        "/rerank": text_routes.path_item("tei_rerank", summary, tei, ranks, string),
+        "/v1/rerank": path_item("rerank", summary, request, reply, string),
+        "/v2/rerank": path_item("rerank_v2", summary, request, reply, string),
+        "/rerank": path_item("tei_rerank", summary, tei, ranks, string),
     }

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from ortserve.app.protocol.infer import infer
 from ortserve.app.protocol.rows import predict
-from ortserve.app.tasks.shared.task import Endpoint, Task
+from ortserve.app.task_api.task import Endpoint, Task
 
 
 class PlainTensors(Task):

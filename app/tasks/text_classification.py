@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ortserve.app.formats.manifest import Manifest
-from ortserve.app.tasks.shared import scores
-from ortserve.app.tasks.shared.hub_task import HUB_ENDPOINT, STRING
-from ortserve.app.tasks.shared.sequences import TEI_PREDICT, SequenceTask, tei_predict_path
-from ortserve.app.tasks.shared.task import Bulk, Json, TaskPlan
-from ortserve.app.tasks.shared.text_plan import TextPlanner
-from ortserve.app.tasks.shared.text_routes import record
+from ortserve.app.protocol.capabilities import TakesRows
+from ortserve.app.protocol.schemas import STRING, Json, record
+from ortserve.app.task_api import scores
+from ortserve.app.task_api.hub_task import HUB_ENDPOINT
+from ortserve.app.task_api.task import Bulk, TaskPlan
+from ortserve.app.text.plan import TextPlanner
+from ortserve.app.text.sequences import TEI_PREDICT, SequenceTask, tei_predict_path
 
 
 class _Planner(TextPlanner):
@@ -22,16 +23,11 @@ class _Planner(TextPlanner):
         scores.plan_function(self._plan, self._config)
 
 
-class TextClassifier(SequenceTask):
+class TextClassifier(SequenceTask, TakesRows):
     endpoints = (HUB_ENDPOINT, TEI_PREDICT)
     keys = ("max_length",)
     bulk = Bulk("rows", holds="text")
     row_schemas = (record({"text": STRING}, text_pair=STRING), scores.LABEL_SCHEMA)
-
-    @classmethod
-    def recognises(cls, folder: Path, manifest: Manifest) -> bool:
-        """A model with one label is taken by `rerank`, which is asked earlier."""
-        return cls.has_architecture(folder)
 
     @classmethod
     def plan(cls, folder: Path, graph: Path, manifest: Manifest) -> TaskPlan:

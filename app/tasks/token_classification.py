@@ -12,25 +12,19 @@ from ortserve.app.formats.entry import ServedModel
 from ortserve.app.formats.manifest import Manifest
 from ortserve.app.inference.call import Call
 from ortserve.app.inference.model import Model
-from ortserve.app.tasks.shared import scores, spans
-from ortserve.app.tasks.shared.hub_task import (
-    INTEGER,
-    STRING,
-    NoParameters,
-    blaming,
-    list_of,
-    read_texts,
-)
-from ortserve.app.tasks.shared.task import Bulk, Json, TaskPlan
-from ortserve.app.tasks.shared.text_model import CHARACTERS_PER_TOKEN, in_turn
-from ortserve.app.tasks.shared.text_routes import record
+from ortserve.app.protocol.schemas import INTEGER, NUMBER, STRING, Json, list_of, record
+from ortserve.app.task_api import scores
+from ortserve.app.task_api.hub_task import NoParameters, blaming, read_texts
+from ortserve.app.task_api.task import Bulk, TaskPlan
+from ortserve.app.text import spans
 from ortserve.app.text.alignment import Located
+from ortserve.app.text.model import CHARACTERS_PER_TOKEN, in_turn
 from ortserve.app.text.windows import window_starts
 from ortserve.workers.ipc.tensors import Array
 
 _ENTITIES = list_of(
     record(
-        {"score": scores.NUMBER, "word": STRING, "start": INTEGER, "end": INTEGER},
+        {"score": NUMBER, "word": STRING, "start": INTEGER, "end": INTEGER},
         entity=STRING | {"description": "With no aggregation"},
         index=INTEGER | {"description": "With no aggregation: the token's position"},
         entity_group=STRING | {"description": "With aggregation"},
@@ -59,7 +53,6 @@ class _Planner(spans.SpanPlanner):
 
 
 class TokenClassifier(spans.SpanTask):
-    architectures = ("ForTokenClassification",)
     bulk = Bulk("rows", holds="text")
     parameters: Parameters = Parameters()
     row_schemas = (record({"text": STRING}), _ENTITIES)

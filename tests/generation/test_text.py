@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from ortserve.app.errors import Failed, Invalid
 from ortserve.app.tasks.generation import template
 from ortserve.app.tasks.generation.template import ChatTemplate
-from ortserve.app.tasks.shared.detokenizer import Detokenizer
 from ortserve.app.tasks.transcription.segments import Segment, split_timed, srt, vtt
+from ortserve.app.text.detokenizer import Detokenizer
 from ortserve.app.text.tokenizer import read_tokenizer
 
 TEXTS = st.text("ab é北😀", max_size=30)

@@ -170,7 +170,8 @@ def test_the_architecture_tells_the_task(tmp_path, architecture, labels, task):
     config = {"architectures": [architecture], "id2label": dict.fromkeys(range(labels), "L")}
     files = {"config.json": config, "onnx/model.onnx": encoder(["logits"])}
     found = entry(text_model(tmp_path, files))
-    assert (found.task, found.warnings) == (task, ())
+    assert found.task == task
+    assert [architecture in warning for warning in found.warnings] == [True] * (task == "tensors")
     text = {"max_length": 512, "lowercase": False, "labels": ["L"] * labels}
     assert found.task_options == {
         "rerank": text | {"activation": "Sigmoid", "function": "sigmoid"},

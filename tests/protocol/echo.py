@@ -9,7 +9,7 @@ from ortserve.app.inference.model import Forms
 from ortserve.app.protocol.exchange import Request
 from ortserve.app.protocol.infer import infer
 from ortserve.app.protocol.rows import predict
-from ortserve.app.tasks.shared.task import Task
+from ortserve.app.task_api.task import Task
 from ortserve.workers.ipc.tensors import DTYPES
 
 

@@ -23,6 +23,9 @@ def product(tmp_path_factory):
     section = (ROOT / "docs/design.md").read_text().partition("## Adding a task")[2]
     path, code = re.search(r"`(app/tasks/\w+\.py)`.*?```python\n(.*?)```", section, re.S).groups()
     (root / "ortserve" / path).write_text(code)
+    table = root / "ortserve/app/formats/architectures.py"
+    rule = re.search(r"Rule\(.*?\)", section)[0]
+    table.write_text(table.read_text().replace("RULES = (", f"RULES = ({rule},"))
     return {"PYTHONPATH": str(root)}
 
 
@@ -32,6 +35,7 @@ def folder(tmp_path_factory):
     folder.mkdir()
     save(scale(2, ("batch", 1)), folder / "model.onnx")
     (folder / "words.json").write_text('{"scale": 10}')
+    (folder / "config.json").write_text('{"architectures": ["BertForWordLengths"]}')
     return folder
 
 

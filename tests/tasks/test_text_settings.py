@@ -9,7 +9,7 @@ from ortserve.app.bulk.job import Job
 from ortserve.app.bulk.run import run
 from ortserve.app.errors import UserError
 from ortserve.app.formats.entry import ServedModel, Signature
-from ortserve.app.tasks.shared.text_model import TextModel
+from ortserve.app.text.model import TextModel
 from ortserve.workers.ipc.traits import ModelTraits, TensorSpec
 from tests.graphs import build, constant, node, tensor
 from tests.models.layouts import encoder, entry, write

@@ -13,6 +13,9 @@ from ortserve.app.bulk.job import Job
 from ortserve.app.bulk.numerals import parse_numeral
 from ortserve.app.bulk.scoring import Part
 from ortserve.app.errors import Failed, Invalid, UserError
+from ortserve.app.protocol.capabilities import (
+    TakesParameters,
+)
 from ortserve.app.protocol.rows import read_parameters
 from ortserve.app.tasks import all_tasks
 from ortserve.workers.ipc.tensors import Array
@@ -72,7 +75,8 @@ def _read_parameters(text: str | None, task: str) -> dict[str, Any]:
         return {}
     try:
         parameters = read_parameters(msgspec.Raw(text.encode(errors="replace")))
-        all_tasks()[task].check_parameters(parameters)
+        if issubclass(kind := all_tasks()[task], TakesParameters):
+            kind.check_parameters(parameters)
     except Invalid as error:
         raise UserError(f"--parameters: {error}") from None
     return parameters

@@ -16,6 +16,9 @@ from ortserve.app.inference.call import Call
 from ortserve.app.ingress.grpc import codec
 from ortserve.app.ingress.grpc.core import Rpc
 from ortserve.app.ingress.grpc.front import STALL_SECONDS, Front, status_code
+from ortserve.app.protocol.capabilities import (
+    is_decoupled,
+)
 from ortserve.app.protocol.infer import prepare_inputs
 from ortserve.app.protocol.wording import quoted
 from ortserve.app.settings import MIB
@@ -112,7 +115,7 @@ async def _infer(
     inference = front.inference
     model = call.model(request.model_name, request.model_version or None)
     if part:
-        part.ordered = not model.task.decoupled
+        part.ordered = not is_decoupled(model.task)
         front.gate.check_open()
     if inference.refusing:
         raise Unavailable(inference.problem)
@@ -135,7 +138,7 @@ async def _infer(
     inputs = await codec.read_inputs(call, request, model)
     rows = prepare_inputs(inputs, model)
     reply: Pieces = []
-    if part and model.task.decoupled:
+    if part and is_decoupled(model.task):
         mark_end = (call.parameters or {}).get("triton_enable_empty_final_response")
         responses = model.task.stream(call, model, inputs, tuple(wanted))
         async with contextlib.aclosing(responses):

@@ -13,23 +13,24 @@ import orjson
 from ortserve.app.errors import Invalid, TooLarge
 from ortserve.app.formats.entry import ServedModel
 from ortserve.app.formats.manifest import Manifest
-from ortserve.app.formats.sentence_files import MODULES, POOLED, Settings
+from ortserve.app.formats.sentence_files import POOLED
 from ortserve.app.formats.tokenizer_files import TOKENIZER
 from ortserve.app.inference.call import Call
 from ortserve.app.inference.model import Model
 from ortserve.app.protocol.documents import explain
 from ortserve.app.protocol.exchange import Reply, Request
+from ortserve.app.protocol.schemas import STRING, Json, list_of, path_item, record
+from ortserve.app.task_api import routes
+from ortserve.app.task_api.hub_task import HUB_ENDPOINT, HubTask, NoParameters
+from ortserve.app.task_api.task import Bulk, Endpoint, Example, TaskPlan
 from ortserve.app.tasks.embeddings.pooling import VectorPlanner
-from ortserve.app.tasks.shared import text_fields, text_routes
-from ortserve.app.tasks.shared.hub_task import HUB_ENDPOINT, STRING, HubTask, NoParameters, list_of
-from ortserve.app.tasks.shared.task import Bulk, Endpoint, Example, Json, TaskPlan
-from ortserve.app.tasks.shared.text_model import TextModel, TokenisedTexts
-from ortserve.app.tasks.shared.text_plan import architecture, text_settings_files
-from ortserve.app.tasks.shared.text_routes import record
+from ortserve.app.text import bodies
+from ortserve.app.text.model import TextModel, TokenisedTexts
+from ortserve.app.text.plan import text_settings_files
 from ortserve.workers.ipc.tensors import Array
 
 
-class _Body(text_fields.TextBody, kw_only=True):
+class _Body(bodies.TextBody, kw_only=True):
     input: msgspec.Raw
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: Annotated[int, msgspec.Meta(ge=1)] | None = None
@@ -37,8 +38,8 @@ class _Body(text_fields.TextBody, kw_only=True):
     input_type: str | None = None
 
 
-_FOREIGN: text_fields.Foreign = {
-    **text_fields.FOREIGN,
+_FOREIGN: bodies.Foreign = {
+    **bodies.FOREIGN,
     **dict.fromkeys(("normalized", "normalize_embeddings", "use_activation"), ((), "normalize")),
     **dict.fromkeys(
         ("output_dimension", "output_dimensionality", "truncate_dim"), ((), "dimensions")
@@ -53,7 +54,7 @@ _FOREIGN: text_fields.Foreign = {
     "endianness": (("little", "native"), ""),
     "modality": (("text",), ""),
 }
-_READER = text_fields.BodyReader(_Body, "/v1/embeddings", _FOREIGN)
+_READER = bodies.BodyReader(_Body, "/v1/embeddings", _FOREIGN)
 _TEXTS = msgspec.json.Decoder(str | list[str])
 _TEXTS_OR_IDS = msgspec.json.Decoder(str | list[str | int | list[int]])
 # Decoded, token ids take up to twenty times the bytes of their JSON.
@@ -67,7 +68,7 @@ _EXAMPLE = {"input": ["A first text", "and a second"]}
 async def embeddings(request: Request) -> Reply:
     call = request.call
     body = await _READER.read(request.body)
-    model = text_routes.choose_model(call, Embedder.name, body.model)
+    model = routes.choose_model(call, Embedder.name, body.model)
     call.refuse_if_hopeless(model)
     embedder = cast(Embedder, model.task)
     groups = await _tokens(embedder.text, body)
@@ -83,23 +84,21 @@ async def embeddings(request: Request) -> Reply:
     return Reply([_REPLY % (b",".join(data), name, groups.tokens, groups.tokens)])
 
 
-class _TeiBody(text_fields.TextBody, kw_only=True):
+class _TeiBody(bodies.TextBody, kw_only=True):
     inputs: msgspec.Raw
     dimensions: Annotated[int, msgspec.Meta(ge=1)] | None = None
     normalize: bool | None = True
 
 
-_TEI_READER = text_fields.BodyReader(
-    _TeiBody, "/embed", {**_FOREIGN, "input_type": ((), "prompt_name")}
-)
+_TEI_READER = bodies.BodyReader(_TeiBody, "/embed", {**_FOREIGN, "input_type": ((), "prompt_name")})
 
 
 async def tei_embed(request: Request) -> Reply:
     call = request.call
     given = await _TEI_READER.read(request.body)
-    model = text_routes.choose_model(call, Embedder.name, given.model)
+    model = routes.choose_model(call, Embedder.name, given.model)
     call.refuse_if_hopeless(model)
-    fields = {name: getattr(given, name) for name in text_fields.TextBody.__struct_fields__}
+    fields = {name: getattr(given, name) for name in bodies.TextBody.__struct_fields__}
     groups = await _tokens(model.task.text, _Body(input=given.inputs, **fields))
     vectors = await model.task.vectors(call, model, groups, given.dimensions, given.normalize)
     return Reply([orjson.dumps(vectors, option=orjson.OPT_SERIALIZE_NUMPY)])
@@ -121,24 +120,11 @@ class Embedder(HubTask):
         HUB_ENDPOINT,
     )
     optional = False
-    in_first_release = True
     parameters: Parameters = Parameters()
     hub_schemas: ClassVar[tuple[Json, Json]] = (STRING | {"examples": ["A text"]}, _VECTOR)
     bulk = Bulk("texts")
     keys = ("pooling", "normalize", "max_length", "prompts")
     ingress_files = (TOKENIZER,)
-
-    @classmethod
-    def recognises(cls, folder: Path, manifest: Manifest) -> bool:
-        if not (folder / TOKENIZER).is_file():
-            return False
-        config = Settings(folder / "config.json")
-        if (named := architecture(config)).endswith("ForSequenceClassification"):
-            return False
-        bare = named.endswith("Model") and "Head" not in named
-        encoder = bare and not config.get("is_encoder_decoder")
-        described = any((folder / name).exists() for name in (MODULES, "1_Pooling"))
-        return encoder or described or manifest.pooling is not None
 
     @classmethod
     def plan(cls, folder: Path, graph: Path, manifest: Manifest) -> TaskPlan:
@@ -174,9 +160,7 @@ class Embedder(HubTask):
                 'inputs must be a string, a list of them, or {"source_sentence", "sentences"}'
             )
         prompt = self.text.prompts.choose(name=asked.prompt_name)
-        text_routes.check_size(
-            "inputs", len(texts), sum(map(len, texts)) + len(prompt) * len(texts)
-        )
+        routes.check_size("inputs", len(texts), sum(map(len, texts)) + len(prompt) * len(texts))
         left = asked.truncation_direction.lower() == "left" if asked.truncation_direction else None
         groups = await self.text.from_texts(texts, asked.truncate is not False, left, prompt)
         vectors = await self.vectors(
@@ -247,7 +231,7 @@ async def _tokens(text: TextModel, body: _Body) -> TokenisedTexts:
     if kinds == {int}:
         items = [items]
     prompt = text.prompts.choose(body.prompt, body.prompt_name, body.input_type)
-    text_routes.check_size("input", len(items), sum(map(len, items)) + len(prompt) * len(items))
+    routes.check_size("input", len(items), sum(map(len, items)) + len(prompt) * len(items))
     if kinds == {str}:
         return await text.from_texts(items, body.truncate, body.cuts_left(), prompt)
     if prompt and (body.prompt, body.prompt_name, body.input_type) != (None, None, None):
@@ -260,7 +244,7 @@ def _openapi_paths(names: Sequence[str]) -> Json:
     request = record(
         {
             "input": {
-                "description": f"A string, a list of up to {text_routes.MAX_TEXTS} strings, "
+                "description": f"A string, a list of up to {routes.MAX_TEXTS} strings, "
                 "a list of token ids, or a list of such lists"
             }
         },
@@ -269,7 +253,7 @@ def _openapi_paths(names: Sequence[str]) -> Json:
         dimensions={"type": "integer", "minimum": 1, "description": "Keep the first so many"},
         normalize={"type": "boolean", "description": "Scale each vector to length 1"},
         input_type={"type": "string", "description": "query or document: chooses the prompt"},
-        **text_fields.schema(),
+        **bodies.schema(),
     )
     request["examples"] = [{"model": names[0], **_EXAMPLE}]
     vector = {"description": "A list of numbers, or little-endian float32 in base64"}
@@ -289,9 +273,9 @@ def _openapi_paths(names: Sequence[str]) -> Json:
         {"inputs": list_of(STRING) | {"examples": [["A first text", "and a second"]]}},
         normalize={"type": "boolean", "default": True},
         dimensions={"type": "integer", "minimum": 1},
-        **text_fields.schema(),
+        **bodies.schema(),
     )
     return {
-        "/v1/embeddings": text_routes.path_item("embeddings", summary, request, reply, error),
-        "/embed": text_routes.path_item("tei_embed", summary, tei, list_of(_VECTOR), STRING),
+        "/v1/embeddings": path_item("embeddings", summary, request, reply, error),
+        "/embed": path_item("tei_embed", summary, tei, list_of(_VECTOR), STRING),
     }

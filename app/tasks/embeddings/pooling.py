@@ -2,10 +2,12 @@
 
 from ortserve.app.errors import UserError
 from ortserve.app.formats import text_report
+from ortserve.app.formats.architectures import architecture
 from ortserve.app.formats.manifest import FILENAME, Pooling
 from ortserve.app.formats.outline import Outline
-from ortserve.app.formats.sentence_files import MODEL_CONFIG, MODULES, POOLED, Unfit
-from ortserve.app.tasks.shared.text_plan import TextPlanner, architecture
+from ortserve.app.formats.saved import Unfit
+from ortserve.app.formats.sentence_files import MODEL_CONFIG, MODULES, POOLED
+from ortserve.app.text.plan import TextPlanner
 from ortserve.workers.ipc.load_spec import Reduction
 
 EMBEDDING = "ortserve:embedding"

@@ -1,7 +1,6 @@
 """POST /v1/completions and /v1/chat/completions: a language model writes text, token by token."""
 
 import asyncio
-import contextlib
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,31 +8,30 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ortserve.app.errors import Invalid, UserError
+from ortserve.app.errors import Invalid
 from ortserve.app.formats.entry import ServedModel
-from ortserve.app.formats.files import read_json
 from ortserve.app.formats.folder import decoder_beside
 from ortserve.app.formats.manifest import Manifest
 from ortserve.app.formats.outline import check_complete, outline
-from ortserve.app.formats.sentence_files import Settings, Unfit
+from ortserve.app.formats.saved import SavedSettings, Unfit
 from ortserve.app.formats.tokenizer_files import CONFIG, TOKENIZER, tokenizer_options
 from ortserve.app.inference.model import Model
 from ortserve.app.protocol.events import end_events, send_event
 from ortserve.app.protocol.exchange import Reply, Request
+from ortserve.app.protocol.schemas import Json
+from ortserve.app.task_api import routes
+from ortserve.app.task_api.task import Endpoint, Example, Task, TaskPlan
 from ortserve.app.tasks.generation import replies
 from ortserve.app.tasks.generation.fields import ChatFields, CompletionFields, Fields, Reader
 from ortserve.app.tasks.generation.replies import CHAT, COMPLETIONS, Replies
 from ortserve.app.tasks.generation.settings import read_language_model
-from ortserve.app.tasks.shared import text_routes
-from ortserve.app.tasks.shared.detokenizer import Detokenizer
-from ortserve.app.tasks.shared.task import Endpoint, Example, Json, Task, TaskPlan
-from ortserve.app.tasks.shared.tokenizer import open_tokenizer
+from ortserve.app.text.detokenizer import Detokenizer
+from ortserve.app.text.opening import open_tokenizer
 from ortserve.workers.ipc.sequence import new_tensors
 
 if TYPE_CHECKING:
     from ortserve.app.tasks.generation.template import ChatTemplate
 
-ARCHITECTURES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "MTModel")
 # As OpenAI's.
 _COMPLETION_TOKENS = 16
 # A request that states no deadline gets the default once for each so many tokens.
@@ -71,7 +69,7 @@ async def chat(request: Request) -> Reply:
 
 
 def _chosen(request: Request, fields: Fields) -> "tuple[Model, TextGeneration]":
-    model = text_routes.choose_model(request.call, TextGeneration.name, fields.model)
+    model = routes.choose_model(request.call, TextGeneration.name, fields.model)
     if not model.traits.generation:
         raise Invalid(f"model {model.name!r} serves only tensors: {model.traits.report[-1].reason}")
     return model, model.task
@@ -84,16 +82,9 @@ class TextGeneration(Task):
     optional = True
 
     @classmethod
-    def recognises(cls, folder: Path, manifest: Manifest) -> bool:
-        with contextlib.suppress(UserError, TypeError):
-            config = read_json(folder / "config.json")
-            writes = any(str(n).endswith(ARCHITECTURES) for n in config.get("architectures", ()))
-            takes_text = "vocab_size" in config and config.get("model_type") != "whisper"
-            return writes and takes_text and (folder / TOKENIZER).exists()
-        return False
-
-    @classmethod
     def plan(cls, folder: Path, graph: Path, manifest: Manifest) -> TaskPlan:
+        if not (folder / TOKENIZER).is_file():
+            raise Unfit(f"there is no {TOKENIZER} beside it; `ortserve export` writes one")
         model, idle = read_language_model(folder, manifest.max_length, manifest.task is not None)
         decoder = decoder_beside(graph) if model.source_width else graph
         if decoder is None:
@@ -103,7 +94,7 @@ class TextGeneration(Task):
             raise Unfit("the export has no cache; `ortserve export` makes one that has")
         unused = f"a request alone says how tokens are chosen, so {', '.join(idle)} has no effect"
         return TaskPlan(
-            options={"tokenizer": tokenizer_options(folder, Settings(folder / CONFIG))},
+            options={"tokenizer": tokenizer_options(folder, SavedSettings(folder / CONFIG))},
             language_model=model,
             companions={"decoder": str(decoder)} if model.source_width else {},
             warnings=(unused,) * bool(idle),

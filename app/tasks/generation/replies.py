@@ -8,10 +8,8 @@ from typing import Any
 import msgspec
 import orjson
 
+from ortserve.app.protocol.schemas import Json, path_item, record
 from ortserve.app.tasks.generation.fields import ChatFields, CompletionFields
-from ortserve.app.tasks.shared import text_routes
-from ortserve.app.tasks.shared.task import Json
-from ortserve.app.tasks.shared.text_routes import record
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 
@@ -73,9 +71,7 @@ def openapi_paths(names: Sequence[str]) -> Json:
             "items": record({"index": integer, **content, "finish_reason": reason}),
         }
         reply = record({"id": string, "model": string, "choices": choices, "usage": usage})
-        item = text_routes.path_item(
-            operation, summary, request, reply, record({"message": string})
-        )
+        item = path_item(operation, summary, request, reply, record({"message": string}))
         item["post"]["responses"]["200"]["content"]["text/event-stream"] = {"schema": string}
         paths[path] = item
     return paths

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from ortserve.app.formats.files import read_json
-from ortserve.app.formats.sentence_files import Unfit
+from ortserve.app.formats.saved import Unfit
 from ortserve.workers.ipc.load_spec import LanguageModel
 
 # Unless model.yaml's `max_length` says otherwise: every sequence has cache for all of it.

@@ -9,30 +9,29 @@ from typing import Any
 
 from ortserve.app.errors import Invalid, NotFound, UserError
 from ortserve.app.formats.entry import ModelEntry, ServedModel
-from ortserve.app.formats.folder import PIPELINE, Precision
+from ortserve.app.formats.folder import Precision
 from ortserve.app.formats.manifest import Manifest, read_manifest
 from ortserve.app.inference.call import Call
 from ortserve.app.inference.model import Model
+from ortserve.app.protocol.capabilities import (
+    StreamsRows,
+)
+from ortserve.app.task_api.task import Bulk, FolderTask
 from ortserve.app.tasks.pipeline.faults import contained
 from ortserve.app.tasks.pipeline.importing import import_pipeline
 from ortserve.app.tasks.pipeline.models import Misuse, Models
 from ortserve.app.tasks.pipeline.reading import read_pipeline
 from ortserve.app.tasks.pipeline.types import Types
 from ortserve.app.tasks.pipeline.values import to_json, to_tensor
-from ortserve.app.tasks.shared.task import Bulk, FolderTask
 from ortserve.workers.ipc.tensors import Tensors
 
 # Of one request. Enough to fill batches, while what they have decoded still fits in memory.
 ROWS_IN_FLIGHT = 64
 
 
-class Pipeline(FolderTask):
+class Pipeline(FolderTask, StreamsRows):
     bulk = Bulk("rows", or_tensors=False)
     keys = ("inputs", "outputs", "models")
-
-    @classmethod
-    def recognises(cls, folder: Path, manifest: Manifest) -> bool:
-        return (folder / PIPELINE).is_file()
 
     @classmethod
     def read(

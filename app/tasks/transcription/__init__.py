@@ -13,19 +13,20 @@ from msgspec.structs import replace
 
 from ortserve.app.errors import Invalid, UserError
 from ortserve.app.formats.entry import ModelEntry, ServedModel
-from ortserve.app.formats.folder import Precision, is_whisper
+from ortserve.app.formats.folder import Precision
 from ortserve.app.formats.manifest import Manifest
 from ortserve.app.inference.model import Model
 from ortserve.app.protocol.events import end_events, send_event
 from ortserve.app.protocol.exchange import Reply, Request
-from ortserve.app.tasks.shared import text_routes
-from ortserve.app.tasks.shared.task import Bulk, Endpoint, Example, FolderTask, Json
-from ortserve.app.tasks.shared.tokenizer import open_tokenizer
+from ortserve.app.protocol.schemas import Json, path_item, record
+from ortserve.app.task_api import routes
+from ortserve.app.task_api.task import Bulk, Endpoint, Example, FolderTask
 from ortserve.app.tasks.transcription import segments
 from ortserve.app.tasks.transcription.features import Spectrogram
 from ortserve.app.tasks.transcription.form import SCHEMA, Form, read_form
 from ortserve.app.tasks.transcription.hearing import Hearing, Order, Whisper
 from ortserve.app.tasks.transcription.reading import read_whisper
+from ortserve.app.text.opening import open_tokenizer
 from ortserve.workers.faults import LoadError
 from ortserve.workers.ipc.sequence import Sampling
 from ortserve.workers.ipc.tensors import Array
@@ -44,7 +45,7 @@ _TEXT = b"text/plain; charset=utf-8"
 async def transcribe(request: Request, translate: bool = False) -> Reply:
     content_type = request.headers.get(b"content-type", b"")
     form = await asyncio.to_thread(read_form, content_type, request.body)
-    model = text_routes.choose_model(request.call, Transcriber.name, form.model)
+    model = routes.choose_model(request.call, Transcriber.name, form.model)
     transcriber: Transcriber = model.task
     hearing = Hearing(request.call, model, transcriber.whisper, transcriber.order(form, translate))
     spoken = False
@@ -88,13 +89,8 @@ class Transcriber(FolderTask):
         Endpoint(TRANSLATIONS, partial(transcribe, translate=True), openai=True),
     )
     bulk = Bulk(None, takes="recordings")
-    in_first_release = True
     worker_files = ("config.json", "generation_config.json")
     ingress_files = (*worker_files, "preprocessor_config.json", "tokenizer.json")
-
-    @classmethod
-    def recognises(cls, folder: Path, manifest: Manifest) -> bool:
-        return is_whisper(folder)
 
     @classmethod
     def read(
@@ -161,23 +157,21 @@ def _openapi_paths(names: Sequence[str]) -> Json:
     fields = SCHEMA | {"model": string | {"description": f"One of: {', '.join(names)}"}}
     form = {"type": "object", "required": ["file"], "properties": fields}
     number = {"type": "number"}
-    segment = text_routes.record({"start": number, "end": number, "text": string})
-    timed = {
+    segment = record({"start": number, "end": number, "text": string})
+    timed: Json = {
         "language": string,
         "duration": number,
         "segments": {"type": "array", "items": segment},
     }
     reply, error = (
-        text_routes.record({"text": string}, **timed),
-        text_routes.record({"message": string}),
+        record({"text": string}, **timed),
+        record({"message": string}),
     )
     routes = {
         TRANSCRIPTIONS: ("transcribe", "Transcribe a recording"),
         TRANSLATIONS: ("translate", "Translate a recording into English"),
     }
-    paths = {
-        path: text_routes.path_item(*said, form, reply, error) for path, said in routes.items()
-    }
+    paths = {path: path_item(*said, form, reply, error) for path, said in routes.items()}
     for item in paths.values():
         operation = item["post"]
         operation["tags"] = ["speech"]

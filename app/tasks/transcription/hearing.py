@@ -12,9 +12,9 @@ from msgspec.structs import replace
 
 from ortserve.app.inference.call import Call
 from ortserve.app.inference.model import Model
-from ortserve.app.tasks.shared.detokenizer import Detokenizer
 from ortserve.app.tasks.transcription.features import Spectrogram, is_silent
 from ortserve.app.tasks.transcription.segments import Segment, split_timed
+from ortserve.app.text.detokenizer import Detokenizer
 from ortserve.workers.ipc.sequence import (
     LANGUAGE,
     NO_SPEECH,

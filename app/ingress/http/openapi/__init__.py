@@ -7,15 +7,11 @@ JSON request bodies only.
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from ortserve.app.ingress.http.openapi.operations import (
-    ERRORS,
-    INFERENCE_ERRORS,
-    error_responses,
-    generic_paths,
-)
+from ortserve.app.ingress.http.openapi.operations import error_responses, generic_paths
 from ortserve.app.ingress.http.openapi.requests import add_examples
-from ortserve.app.ingress.http.openapi.schemas import SCHEMAS, Json
+from ortserve.app.ingress.http.openapi.schemas import SCHEMAS
 from ortserve.app.ingress.http.openapi.typed import Described, typed_paths
+from ortserve.app.protocol.schemas import Json
 from ortserve.app.tasks import all_tasks
 
 
@@ -43,10 +39,4 @@ def _task_paths(models: Sequence[Described]) -> Json:
     for name, task in all_tasks().items():
         if names := sorted({model.entry.name for model in models if model.task.name == name}):
             paths |= task.openapi_paths(names)
-    for item in paths.values():
-        # These routes have an error body of their own, which they give as the default reply.
-        responses = item["post"]["responses"]
-        if error := responses.pop("default", None):
-            for status in INFERENCE_ERRORS:
-                responses.setdefault(str(status), error | {"description": ERRORS[status][1]})
     return paths

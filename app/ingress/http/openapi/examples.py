@@ -7,9 +7,9 @@ import numpy as np
 
 from ortserve.app.errors import Invalid
 from ortserve.app.formats.entry import ModelEntry, Port, Signature
-from ortserve.app.ingress.http.openapi.schemas import Json
 from ortserve.app.protocol.instances import row_shape
 from ortserve.app.protocol.ports import fits, from_graph
+from ortserve.app.protocol.schemas import Json
 from ortserve.workers.ipc.tensors import Array, Tensors
 from ortserve.workers.ipc.traits import ModelTraits
 from ortserve.workers.study.samples import make_inputs, make_shapes

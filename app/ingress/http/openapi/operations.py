@@ -1,64 +1,35 @@
 """The operations that are the same for every model, and the error replies of all."""
 
 import re
-from collections.abc import Iterable
 
-from ortserve.app.ingress.http.openapi.schemas import OBJECT, STRING, Json, array, ref
+from ortserve.app.ingress.http.openapi.schemas import ref
+from ortserve.app.protocol.schemas import (
+    ERRORS,
+    INFERENCE_ERRORS,
+    OBJECT,
+    QUERY_ERRORS,
+    STRING,
+    Json,
+    json_content,
+    list_of,
+    operation,
+)
 
-ERRORS = {
-    400: ("BadRequest", "The request is wrong; retrying will not help"),
-    401: ("Unauthorized", "The server has an API key, and the bearer token is missing or wrong"),
-    403: ("Forbidden", "Model control is off, or the request carries files"),
-    404: ("NotFound", "No such model or version is loaded"),
-    405: ("MethodNotAllowed", "The path belongs to a route with another method"),
-    408: ("RequestTimeout", "The upload stalled"),
-    413: ("TooLarge", "The request or its answer is over a limit"),
-    415: ("UnsupportedEncoding", "The Content-Encoding is neither gzip nor deflate"),
-    429: ("Refused", "It could not have met its deadline, or memory is full; see Retry-After"),
-    500: ("Failed", "The server's fault, or this request crashed or hung a worker twice"),
-    503: ("Unavailable", "Starting, shutting down, or the workers keep failing to start"),
-    504: ("Expired", "It was admitted, and its deadline passed"),
-}
-_QUERY_ERRORS = (400, 401, 404, 405, 500, 503)
-_CONTROL_ERRORS = (*_QUERY_ERRORS, 403, 408, 413, 415, 429)
-INFERENCE_ERRORS = (400, 401, 404, 408, 413, 415, 429, 500, 503, 504)
-
+_CONTROL_ERRORS = (*QUERY_ERRORS, 403, 408, 413, 415, 429)
 _BINARY_TENSORS = (
     "For binary tensors, send the JSON and then their bytes, with the length of the JSON in the "
     "header `Inference-Header-Content-Length`. Binary outputs come back in the same way."
 )
 
 
-def _content(schema: Json) -> Json:
-    return {"application/json": {"schema": schema}}
-
-
 def error_responses() -> Json:
     responses: Json = {
-        name: {"description": description, "content": _content(ref("Problem"))}
+        name: {"description": description, "content": json_content(ref("Problem"))}
         for name, description in ERRORS.values()
     }
     wait = {"description": "Seconds until the queue has drained", "schema": {"type": "integer"}}
     responses["Refused"]["headers"] = {"Retry-After": wait}
     return responses
-
-
-def operation(
-    name: str,
-    summary: str,
-    reply: Json,
-    body: Json | None = None,
-    *,
-    errors: Iterable[int] = _QUERY_ERRORS,
-) -> Json:
-    responses = {"200": {"description": "Success", "content": _content(reply)}} | {
-        str(status): {"$ref": f"#/components/responses/{ERRORS[status][0]}"}
-        for status in sorted(errors)
-    }
-    described: Json = {"operationId": name, "summary": summary, "responses": responses}
-    if body is not None:
-        described["requestBody"] = {"required": True, "content": _content(body)}
-    return described
 
 
 def infer_operation(name: str, summary: str) -> Json:
@@ -110,7 +81,7 @@ def _model_routes() -> Json:
 
 def _repository() -> Json:
     model, errors = "/v2/repository/models/{name}", _CONTROL_ERRORS
-    entries = array(ref("IndexEntry"))
+    entries = list_of(ref("IndexEntry"))
     return {
         "/v2/repository/index": operation(
             "index", "Every model and its state", entries, ref("IndexRequest"), errors=errors

@@ -11,9 +11,12 @@ import numpy as np
 
 from ortserve.app.inference.model import Model
 from ortserve.app.ingress.http.openapi.examples import MAX_VALUES, constant, examples, value_for
-from ortserve.app.ingress.http.openapi.schemas import Json
 from ortserve.app.ingress.http.openapi.typed import Described
+from ortserve.app.protocol.capabilities import (
+    TakesRows,
+)
 from ortserve.app.protocol.instances import row_shape
+from ortserve.app.protocol.schemas import Json
 
 # A grey PNG of 8 x 8 pixels.
 _IMAGE = (
@@ -71,7 +74,7 @@ def _requests(model: Described) -> tuple[Json, Json]:
         tensors, rows = {_REPEATED: {"inputs": inputs}}, {_REPEATED: {"instances": [instance]}}
         if sum(math.prod(tensor["shape"]) for tensor in inputs) <= MAX_VALUES:
             tensors, rows = ({"example": _written_out(e[_REPEATED])} for e in (tensors, rows))
-    if model.task.row_schemas:
+    if isinstance(model.task, TakesRows):
         rows = {"example": {"instances": [value_for(model.task.row_schemas[0], _IMAGE)]}}
     return tensors, rows
 

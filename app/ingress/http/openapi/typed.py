@@ -9,15 +9,24 @@ from urllib.parse import quote
 import numpy as np
 
 from ortserve.app.formats.entry import ModelEntry, Port, Signature
-from ortserve.app.ingress.http.openapi.operations import (
-    INFERENCE_ERRORS,
-    infer_operation,
-    operation,
+from ortserve.app.ingress.http.openapi.operations import infer_operation
+from ortserve.app.ingress.http.openapi.schemas import ref
+from ortserve.app.protocol.capabilities import (
+    TakesRows,
+    is_decoupled,
 )
-from ortserve.app.ingress.http.openapi.schemas import BOOLEAN, STRING, Json, array, record, ref
 from ortserve.app.protocol.instances import bare_input, row_shape
+from ortserve.app.protocol.schemas import (
+    BOOLEAN,
+    INFERENCE_ERRORS,
+    STRING,
+    Json,
+    list_of,
+    operation,
+    record,
+)
 from ortserve.app.protocol.wording import listed
-from ortserve.app.tasks.shared.task import Task
+from ortserve.app.task_api.task import Task
 from ortserve.workers.ipc.tensors import DTYPES, Shape
 from ortserve.workers.ipc.traits import ModelTraits
 
@@ -44,7 +53,7 @@ def typed_paths(models: Sequence[Described]) -> tuple[Json, dict[str, Json]]:
     # A path with no version reaches the highest.
     for name, model in {model.entry.name: model for model in ordered}.items():
         identifier = _identifier(name, taken)
-        if model.task.decoupled:
+        if is_decoupled(model.task):
             continue  # Only gRPC's stream can call it.
         reply, body = _name_schemas(model, identifier.title().replace("_", ""), schemas)
         predict = operation(
@@ -78,7 +87,7 @@ def _identifier(name: str, taken: set[str]) -> str:
 
 def _name_schemas(model: Described, prefix: str, schemas: dict[str, Json]) -> tuple[Json, Json]:
     """Adds the model's schemas, and gives references to those of its reply and its request."""
-    own = model.task.row_schemas
+    own = model.task.row_schemas if isinstance(model.task, TakesRows) else None
     instance, prediction = map(_no_null_unions, own) if own else _row_schemas(model)
     for kind, key, row in (
         ("Instance", "instances", instance),
@@ -87,7 +96,7 @@ def _name_schemas(model: Described, prefix: str, schemas: dict[str, Json]) -> tu
         if "properties" in row:
             schemas[prefix + kind] = row
             row = ref(prefix + kind)
-        schemas[f"{prefix}{kind}s"] = record({key: array(row)})
+        schemas[f"{prefix}{kind}s"] = record({key: list_of(row)})
     return ref(f"{prefix}Predictions"), ref(f"{prefix}Instances")
 
 
@@ -150,7 +159,7 @@ def _nested(value: Json, shape: Shape | None) -> Json:
     if shape is None:
         return {"description": "A value or nested arrays of values, of any rank"}
     for size in reversed(shape):
-        value = array(value) | ({} if size == -1 else {"minItems": size, "maxItems": size})
+        value = list_of(value) | ({} if size == -1 else {"minItems": size, "maxItems": size})
     return value
 
 

@@ -5,8 +5,11 @@ from urllib.parse import quote
 
 from ortserve.app.inference.model import Model
 from ortserve.app.ingress.http.openapi.examples import constant, examples, value_for
-from ortserve.app.ingress.http.openapi.schemas import Json
-from ortserve.app.tasks.shared.task import Example, Task
+from ortserve.app.protocol.capabilities import (
+    TakesRows,
+)
+from ortserve.app.protocol.schemas import Json
+from ortserve.app.task_api.task import Example, Task
 
 _FILE = "@FILE@"
 
@@ -16,7 +19,7 @@ def example_for(model: Model, version: str | None) -> Example:
     if own := task.example(model):
         return own
     where = quote(model.name, safe="") + (f"/versions/{version}" if version else "")
-    if task.row_schemas:
+    if isinstance(task, TakesRows):
         body = _text({"instances": [value_for(task.row_schemas[0], _FILE)]})
         source = "row's schema" if model.entry.load_spec else "pipeline's annotations"
         note = f"The values are made up from the {source}."

@@ -18,12 +18,12 @@ from ortserve.app.formats.triton_entry import configured_entry, python_file
 from ortserve.app.inference.call import Call
 from ortserve.app.inference.model import Model
 from ortserve.app.machine import share
-from ortserve.app.tasks.python.instances import Instances
-from ortserve.app.tasks.python.leases import in_arena
-from ortserve.app.tasks.python.process import Process
-from ortserve.app.tasks.python.waiting import Job
-from ortserve.app.tasks.shared.configured import ConfiguredTask, Reader
-from ortserve.app.tasks.shared.task import Response
+from ortserve.app.protocol.capabilities import Response
+from ortserve.app.tasks.triton import ConfiguredTask, Reader
+from ortserve.app.tasks.triton.python.instances import Instances
+from ortserve.app.tasks.triton.python.leases import in_arena
+from ortserve.app.tasks.triton.python.process import Process
+from ortserve.app.tasks.triton.python.waiting import Job
 from ortserve.workers.ipc.python_model import Initialize
 from ortserve.workers.ipc.tensors import Tensors
 

@@ -11,11 +11,13 @@ from ortserve.app.formats.tokenizer_files import TOKENIZER
 from ortserve.app.inference.call import Call
 from ortserve.app.inference.model import Model
 from ortserve.app.protocol.exchange import Reply, Request
-from ortserve.app.tasks.shared import text_fields, text_routes
-from ortserve.app.tasks.shared.hub_task import STRING, HubTask, NoParameters, list_of, read_texts
-from ortserve.app.tasks.shared.scores import LABEL_SCHEMA, Function, Labels
-from ortserve.app.tasks.shared.task import Endpoint, Json
-from ortserve.app.tasks.shared.text_model import TextModel
+from ortserve.app.protocol.schemas import STRING, Json, list_of, path_item, record
+from ortserve.app.task_api import routes
+from ortserve.app.task_api.hub_task import HubRowTask, NoParameters, read_texts
+from ortserve.app.task_api.scores import LABEL_SCHEMA, Function, Labels
+from ortserve.app.task_api.task import Endpoint
+from ortserve.app.text import bodies
+from ortserve.app.text.model import TextModel
 from ortserve.app.text.tokenizer import Text
 
 _TASKS = ("text-classification", "rerank")
@@ -27,8 +29,7 @@ class Parameters(NoParameters, kw_only=True):
     truncation: bool | None = True
 
 
-class SequenceTask(HubTask):
-    architectures = ("ForSequenceClassification",)
+class SequenceTask(HubRowTask):
     ingress_files = (TOKENIZER,)
     parameters: Parameters = Parameters()
     hub_schemas: ClassVar[tuple[Json, Json]] = (
@@ -68,16 +69,16 @@ class SequenceTask(HubTask):
 
 def _check_size(texts: list[Text]) -> None:
     characters = sum(len(t) if isinstance(t, str) else len(t[0]) + len(t[1]) for t in texts)
-    text_routes.check_size("inputs", len(texts), characters)
+    routes.check_size("inputs", len(texts), characters)
 
 
-class _TeiBody(text_fields.TextBody, kw_only=True):
+class _TeiBody(bodies.TextBody, kw_only=True):
     inputs: str | list[str | list[str]]
     raw_scores: bool | None = None
 
 
-_READER = text_fields.BodyReader(
-    _TeiBody, "/predict", {**text_fields.FOREIGN, "top_k": ((), ""), "parameters": (({},), "")}
+_READER = bodies.BodyReader(
+    _TeiBody, "/predict", {**bodies.FOREIGN, "top_k": ((), ""), "parameters": (({},), "")}
 )
 
 
@@ -88,7 +89,7 @@ async def tei_predict(request: Request) -> Reply:
     tasks = {name: its for name, its in call.inference.directory.tasks().items() if its in _TASKS}
     asked = (body.model or "").rpartition("/")[2]
     kind = tasks.get(asked) or min(tasks.values(), key=_TASKS.index, default=_TASKS[0])
-    model = text_routes.choose_model(call, kind, body.model)
+    model = routes.choose_model(call, kind, body.model)
     if not isinstance(task := model.task, SequenceTask):
         raise Invalid(f"model {model.name!r} serves only its tensors; the server's log says why")
     call.refuse_if_hopeless(model)
@@ -109,14 +110,10 @@ TEI_PREDICT = Endpoint("/predict", tei_predict)
 
 
 def tei_predict_path() -> Json:
-    request = text_routes.record(
+    request = record(
         {"inputs": STRING | {"examples": ["What a fine day for sailing."]}},
         raw_scores={"type": "boolean", "default": False, "description": "Give the logits"},
         truncate={"type": "boolean", "default": True},
     )
     summary = "Every label's score, as Text Embeddings Inference gives them"
-    return {
-        "/predict": text_routes.path_item(
-            "tei_predict", summary, request, list_of(LABEL_SCHEMA), STRING
-        )
-    }
+    return {"/predict": path_item("tei_predict", summary, request, list_of(LABEL_SCHEMA), STRING)}

@@ -17,15 +17,16 @@ from ortserve.app.errors import Invalid, UserError
 from ortserve.app.formats.entry import ServedModel
 from ortserve.app.formats.manifest import Manifest
 from ortserve.app.formats.outline import outline
-from ortserve.app.formats.sentence_files import Settings, Unfit
+from ortserve.app.formats.saved import SavedSettings, Unfit
 from ortserve.app.images.settings import FILENAME, PIXEL_VALUES, ImageSettings, read_settings
 from ortserve.app.inference.call import Call
 from ortserve.app.inference.model import Model
+from ortserve.app.protocol.capabilities import TakesRows
 from ortserve.app.protocol.multipart import from_base64
-from ortserve.app.tasks.shared import scores
-from ortserve.app.tasks.shared.hub_task import HubTask, blaming
-from ortserve.app.tasks.shared.task import Bulk, Example, TaskPlan
-from ortserve.app.tasks.shared.text_routes import record
+from ortserve.app.protocol.schemas import record
+from ortserve.app.task_api import scores
+from ortserve.app.task_api.hub_task import HubRowTask, blaming
+from ortserve.app.task_api.task import Bulk, Example, TaskPlan
 from ortserve.workers.ipc.load_spec import PIXELS, PixelInput
 from ortserve.workers.ipc.tensors import DTYPES, Array, Tensors
 from ortserve.workers.ipc.traits import Finding
@@ -42,7 +43,7 @@ _PLACEHOLDER = "@FILE@"
 _MOST_THREADS = 4
 
 
-class ImageTask(HubTask):
+class ImageTask(HubRowTask, TakesRows):
     """A subclass adds `result`."""
 
     keys = ("pixel_bytes",)
@@ -51,12 +52,8 @@ class ImageTask(HubTask):
     outputs: ClassVar[tuple[str, ...]] = ("logits",)
 
     @classmethod
-    def recognises(cls, folder: Path, manifest: Manifest) -> bool:
-        return cls.has_architecture(folder)
-
-    @classmethod
     def plan(cls, folder: Path, graph: Path, manifest: Manifest) -> TaskPlan:
-        config = Settings(folder / "config.json")
+        config = SavedSettings(folder / "config.json")
         settings, inputs = read_settings(folder, config.get("model_type")), outline(graph).inputs
         if {*inputs} - {_MASK} != {PIXEL_VALUES}:
             raise Unfit(

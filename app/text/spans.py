@@ -1,15 +1,13 @@
 """What the tasks that point into a text have in common."""
 
-from pathlib import Path
-
 from ortserve.app.errors import TooLarge
 from ortserve.app.formats.entry import ServedModel
-from ortserve.app.formats.manifest import Manifest
-from ortserve.app.formats.sentence_files import Unfit
+from ortserve.app.formats.saved import Unfit
 from ortserve.app.formats.tokenizer_files import TOKENIZER
-from ortserve.app.tasks.shared.hub_task import HubTask
-from ortserve.app.tasks.shared.text_model import TextModel
-from ortserve.app.tasks.shared.text_plan import TextPlanner
+from ortserve.app.protocol.capabilities import TakesRows
+from ortserve.app.task_api.hub_task import HubRowTask
+from ortserve.app.text.model import TextModel
+from ortserve.app.text.plan import TextPlanner
 
 # Of one text. They bound the time for which it holds the tokenizer's thread, and the workers.
 MAX_CHARACTERS = 1_000_000
@@ -28,14 +26,10 @@ class SpanPlanner(TextPlanner):
             raise Unfit("its tokenizer cuts long texts on the left")
 
 
-class SpanTask(HubTask):
+class SpanTask(HubRowTask, TakesRows):
     keys = ("max_length",)
     ingress_files = (TOKENIZER,)
     rows_at_once = 64
-
-    @classmethod
-    def recognises(cls, folder: Path, manifest: Manifest) -> bool:
-        return cls.has_architecture(folder)
 
     def __init__(self, served: ServedModel) -> None:
         self.text = TextModel(served)

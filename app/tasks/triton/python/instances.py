@@ -8,9 +8,9 @@ from ortserve.app.errors import Unavailable, UserError
 from ortserve.app.formats.entry import ServedModel
 from ortserve.app.formats.stamps import check_unchanged
 from ortserve.app.inference.client import Inference
-from ortserve.app.tasks.python.process import Process
-from ortserve.app.tasks.python.session import Session
-from ortserve.app.tasks.python.waiting import Waiting
+from ortserve.app.tasks.triton.python.process import Process
+from ortserve.app.tasks.triton.python.session import Session
+from ortserve.app.tasks.triton.python.waiting import Waiting
 from ortserve.workers.ipc.logs import log
 
 # An `execute` that goes on for this long with nobody waiting for it is taken to hang.

@@ -13,11 +13,11 @@ from ortserve.app.formats import text_report
 from ortserve.app.formats.entry import ServedModel
 from ortserve.app.inference.call import Call
 from ortserve.app.inference.model import Model
-from ortserve.app.tasks.shared.scores import check_finite
-from ortserve.app.tasks.shared.text_fields import Prompts
-from ortserve.app.tasks.shared.text_plan import CACHE_SWITCH, TOKEN_INPUTS, is_cache_input
-from ortserve.app.tasks.shared.tokenizer import open_tokenizer
+from ortserve.app.task_api.scores import check_finite
 from ortserve.app.text.alignment import Located, Unaligned
+from ortserve.app.text.bodies import Prompts
+from ortserve.app.text.opening import open_tokenizer
+from ortserve.app.text.plan import CACHE_SWITCH, TOKEN_INPUTS, is_cache_input
 from ortserve.app.text.tokenizer import Text
 from ortserve.app.text.windows import Row, Template
 from ortserve.workers.ipc.logs import log

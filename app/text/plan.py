@@ -7,15 +7,10 @@ from ortserve.app.formats import text_report
 from ortserve.app.formats.folder import TASK_FILES, matching
 from ortserve.app.formats.manifest import FILENAME, Manifest
 from ortserve.app.formats.outline import outline
-from ortserve.app.formats.sentence_files import (
-    MODEL_CONFIG,
-    MODULES,
-    SentenceFiles,
-    Settings,
-    Unfit,
-)
+from ortserve.app.formats.saved import SavedSettings, Unfit
+from ortserve.app.formats.sentence_files import MODEL_CONFIG, MODULES, SentenceFiles
 from ortserve.app.formats.tokenizer_files import TOKENIZER, tokenizer_config, tokenizer_options
-from ortserve.app.tasks.shared.task import TaskPlan
+from ortserve.app.task_api.task import TaskPlan
 from ortserve.workers.ipc.traits import Finding
 
 TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
@@ -34,11 +29,6 @@ _OFFSET_POSITIONS = {
 def is_cache_input(name: str) -> bool:
     """Of a decoder that was exported for generation. A whole text is run with an empty cache."""
     return name.startswith("past_key_values.") or name == CACHE_SWITCH
-
-
-def architecture(config: Settings) -> str:
-    listed = config.get("architectures")
-    return str(listed[0]) if listed and isinstance(listed, list) else ""
 
 
 def text_settings_files(folder: Path) -> list[Path]:
@@ -60,7 +50,7 @@ class TextPlanner:
             raise Unfit(f"there is no {TOKENIZER} beside it; `ortserve export` writes one")
         self._folder, self._graph, self._manifest = folder, outline(graph), manifest
         self._files = SentenceFiles(folder)
-        self._config = Settings(folder / "config.json")
+        self._config = SavedSettings(folder / "config.json")
         self._tokenizer = tokenizer_config(folder, self._files)
         self._plan = TaskPlan()
         self._options = self._plan.options
@@ -162,7 +152,7 @@ class TextPlanner:
             self._say(text_report.PROMPT, repr(prompt), f"default_prompt_name in {MODEL_CONFIG}")
 
 
-def _has_table(config: Settings) -> bool:
+def _has_table(config: SavedSettings) -> bool:
     """Rotary and relative positions go on past max_position_embeddings."""
     rotary = any("rope" in key or "rotary" in key for key in config.others(()))
     return not rotary and config.get("position_embedding_type") in (None, "absolute")

@@ -10,7 +10,7 @@ from time import monotonic
 from ortserve.app.errors import Refused, RequestError, Unavailable
 from ortserve.app.formats.entry import ServedModel
 from ortserve.app.inference.call import Call
-from ortserve.app.tasks.shared.task import Response
+from ortserve.app.protocol.capabilities import Response
 from ortserve.workers.ipc.tensors import Tensors
 
 

@@ -1,7 +1,5 @@
 """What the routes that name their model in the body have in common."""
 
-from typing import Any
-
 from ortserve.app.errors import Invalid, NotFound, TooLarge
 from ortserve.app.inference.call import Call
 from ortserve.app.inference.model import Model
@@ -9,18 +7,6 @@ from ortserve.app.inference.model import Model
 MAX_TEXTS = 2048
 # This bounds the time that one request can take.
 MAX_CHARACTERS = 16_000_000
-
-_FAILURES = {
-    "400": "The request is wrong",
-    "401": "The bearer token is missing or wrong",
-    "404": "No such model is served",
-    "413": "The request is too large",
-    "415": "The body's encoding is not supported",
-    "429": "The server is too busy to meet the deadline",
-    "500": "The server's fault",
-    "503": "The server is starting or shutting down",
-    "504": "The deadline passed",
-}
 
 
 def check_size(field: str, texts: int, characters: int) -> None:
@@ -58,32 +44,3 @@ def choose_model(call: Call, task: str, asked: str | None) -> Model:
         return call.model(last_part)
     except NotFound:
         raise NotFound(f"there is no model {asked[:200]!r}; {served}") from None
-
-
-def path_item(
-    operation: str,
-    summary: str,
-    request: dict[str, Any],
-    reply: dict[str, Any],
-    error: dict[str, Any],
-    tag: str = "text",
-) -> dict[str, Any]:
-    def content(schema: dict[str, Any]) -> dict[str, Any]:
-        return {"content": {"application/json": {"schema": schema}}}
-
-    failed = content(record({"error": error}))
-    failures = {code: {"description": why, **failed} for code, why in _FAILURES.items()}
-    return {
-        "post": {
-            "operationId": operation,
-            "summary": summary,
-            "tags": [tag],
-            "requestBody": {"required": True, **content(request)},
-            "responses": {"200": {"description": summary, **content(reply)}, **failures},
-        }
-    }
-
-
-def record(required: dict[str, Any], **optional: Any) -> dict[str, Any]:
-    """The JSON Schema of an object."""
-    return {"type": "object", "required": list(required), "properties": required | optional}

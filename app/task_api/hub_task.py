@@ -7,28 +7,27 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any, ClassVar, Self, TypeAlias
 from urllib.parse import quote
 
 import msgspec
 import orjson
 
-from ortserve.app.errors import Invalid, TooLarge, UserError
-from ortserve.app.formats.sentence_files import Settings
+from ortserve.app.errors import Invalid, TooLarge
 from ortserve.app.inference.call import Call
 from ortserve.app.inference.model import Model
+from ortserve.app.protocol.capabilities import (
+    TakesParameters,
+    TakesRows,
+)
 from ortserve.app.protocol.documents import explain, read_document
 from ortserve.app.protocol.exchange import Reply, Request
 from ortserve.app.protocol.multipart import is_multipart, read_row
 from ortserve.app.protocol.rows import read_parameters
+from ortserve.app.protocol.schemas import STRING, Json, path_item, record
 from ortserve.app.protocol.wording import clip, listed, quoted
-from ortserve.app.tasks.shared.task import Endpoint, Example, Json, Task
-from ortserve.app.tasks.shared.text_plan import architecture
-from ortserve.app.tasks.shared.text_routes import MAX_TEXTS, path_item, record
-
-STRING = {"type": "string"}
-INTEGER = {"type": "integer"}
+from ortserve.app.task_api.routes import MAX_TEXTS
+from ortserve.app.task_api.task import Endpoint, Example, Task
 
 # With no numbers in it, a body cannot become many times its size in objects.
 _Fields: TypeAlias = dict[str, str | list[str] | dict[str, str] | None]
@@ -60,7 +59,7 @@ async def answer_inputs(request: Request) -> Reply:
 
 async def _read(request: Request, task: "HubTask") -> tuple[Any, Json]:
     content_type, body = request.headers.get(b"content-type", b"").lower(), request.body
-    if is_multipart(content_type) and task.row_schemas:
+    if is_multipart(content_type) and isinstance(task, TakesRows):
         given = request.headers[b"content-type"]
         return await asyncio.to_thread(read_row, given, body, task.row_schemas[0])
     if not _JSON_START.match(body) and len(body):
@@ -94,27 +93,15 @@ async def _read(request: Request, task: "HubTask") -> tuple[Any, Json]:
 HUB_ENDPOINT = Endpoint("/models/{name}", answer_inputs)
 
 
-class HubTask(Task):
-    """Answers as transformers' pipeline of its name does. A subclass adds `read` and `answer`."""
+class HubTask(Task, TakesParameters):
+    """Answers as transformers' pipeline of its name does. A subclass adds `reply`."""
 
     endpoints: ClassVar[tuple[Endpoint, ...]] = (HUB_ENDPOINT,)
-    takes_parameters = True
     optional = True
-    # How the names of its models' classes end.
-    architectures: ClassVar[tuple[str, ...]] = ()
     # The defaults. A subclass gives an instance of its own struct.
     parameters: Any = NoParameters()
     # The JSON Schemas of `inputs` and of the reply, where `inputs` is not a list.
     hub_schemas: ClassVar[tuple[Json, Json]]
-    # How many rows `answer` is given at a time, which bounds a request's memory.
-    rows_at_once: ClassVar[int] = MAX_TEXTS
-
-    @classmethod
-    def has_architecture(cls, folder: Path) -> bool:
-        # A config.json that cannot be read may belong to some other program.
-        with contextlib.suppress(UserError):
-            return architecture(Settings(folder / "config.json")).endswith(cls.architectures)
-        return False
 
     @classmethod
     def openapi_paths(cls, names: Sequence[str]) -> Json:
@@ -151,6 +138,19 @@ class HubTask(Task):
         changed = copy.copy(self)
         changed.parameters = self.check_parameters(parameters)
         return changed
+
+    async def reply(self, call: Call, model: Model, inputs: Any) -> Any:
+        raise NotImplementedError
+
+
+class HubRowTask(HubTask):
+    """Each of its inputs is a row. A subclass adds `read` and `answer`.
+
+    With `TakesRows` and its schemas, it answers the same rows on `:predict`.
+    """
+
+    # How many rows `answer` is given at a time, which bounds a request's memory.
+    rows_at_once: ClassVar[int] = MAX_TEXTS
 
     async def reply(self, call: Call, model: Model, inputs: Any) -> Any:
         if isinstance(inputs, list):
@@ -199,10 +199,6 @@ def read_texts(row: Any, required: tuple[str, ...], optional: tuple[str, ...] = 
         if not isinstance(row.get(name), str) and (name in required or row.get(name) is not None):
             raise Invalid(f"{name} {'is missing' if row.get(name) is None else 'must be a string'}")
     return [row.get(name) for name in names]
-
-
-def list_of(item: Json) -> Json:
-    return {"type": "array", "items": item}
 
 
 def _operation(name: str) -> str:

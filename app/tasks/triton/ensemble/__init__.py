@@ -13,9 +13,12 @@ from ortserve.app.errors import Invalid, NotFound, UserError
 from ortserve.app.formats.entry import ModelEntry, Port, ServedModel
 from ortserve.app.inference.call import Call
 from ortserve.app.inference.model import Model
+from ortserve.app.protocol.capabilities import (
+    Response,
+    is_decoupled,
+)
 from ortserve.app.protocol.ports import fits
-from ortserve.app.tasks.ensemble.steps import Step, check_graph, check_models, read_steps
-from ortserve.app.tasks.shared.configured import (
+from ortserve.app.tasks.triton import (
     ConfiguredTask,
     Reader,
     ask,
@@ -23,7 +26,7 @@ from ortserve.app.tasks.shared.configured import (
     inner_model,
     read_only,
 )
-from ortserve.app.tasks.shared.task import Response
+from ortserve.app.tasks.triton.ensemble.steps import Step, check_graph, check_models, read_steps
 from ortserve.workers.ipc.tensors import Array, Tensors
 
 # The ensembles whose steps are being read, the outermost first.
@@ -157,7 +160,7 @@ class Ensemble(ConfiguredTask):
 
 async def _is_decoupled(call: Call, step: Step) -> bool:
     with _as_a_step():
-        return bool((await call.inference.find_loaded(step.model, step.version)).task.decoupled)
+        return is_decoupled((await call.inference.find_loaded(step.model, step.version)).task)
 
 
 @contextlib.contextmanager

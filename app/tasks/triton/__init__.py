@@ -15,22 +15,26 @@ from ortserve.app.formats.folder import Precision
 from ortserve.app.formats.manifest import FILENAME, Manifest
 from ortserve.app.inference.call import Call, Parameters
 from ortserve.app.inference.model import Model
+from ortserve.app.protocol.capabilities import (
+    Response,
+    StreamsTensors,
+    is_decoupled,
+)
 from ortserve.app.protocol.envelope import Input, Output
 from ortserve.app.protocol.infer import check_form, prepare_inputs, wanted_outputs
 from ortserve.app.protocol.ports import check_complete, from_graph
 from ortserve.app.protocol.wording import quoted
-from ortserve.app.tasks.shared.task import Bulk, FolderTask, Response
+from ortserve.app.task_api.task import Bulk, FolderTask
 from ortserve.workers.ipc.tensors import DATATYPES, DTYPES, Array, Tensors
 
 # Gives the entries of any model that the server knows.
 Reader: TypeAlias = Callable[[str], list[ModelEntry]]
 
 
-class ConfiguredTask(FolderTask):
+class ConfiguredTask(FolderTask, StreamsTensors):
     """A subclass has `stream`, which serves decoupled models and the others alike."""
 
     bulk = Bulk(None, "tensors through a server's inference route only")
-    reads_parameters = True
 
     @classmethod
     def read(
@@ -130,7 +134,7 @@ async def ask(
         present = (name for name in wanted if name in outputs)
         return {name: from_graph(outputs[name], signature.outputs[name]) for name in present}
 
-    if streamed and model.task.decoupled:
+    if streamed and is_decoupled(model.task):
         async with contextlib.aclosing(model.task.stream(call, model, given, wanted)) as responses:
             async for outputs, parameters, final in responses:
                 yield Response(shown(outputs), parameters, final)

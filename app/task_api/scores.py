@@ -9,16 +9,15 @@ from ortserve.app.errors import Failed, UserError
 from ortserve.app.formats.entry import ServedModel
 from ortserve.app.formats.manifest import FILENAME, Manifest
 from ortserve.app.formats.outline import outline
-from ortserve.app.formats.sentence_files import Settings, Unfit
+from ortserve.app.formats.saved import SavedSettings, Unfit
 from ortserve.app.inference.model import Model
-from ortserve.app.tasks.shared.task import Json, TaskPlan
-from ortserve.app.tasks.shared.text_routes import record
+from ortserve.app.protocol.schemas import NUMBER, Json, record
+from ortserve.app.task_api.task import TaskPlan
 from ortserve.workers.ipc.tensors import Array
 from ortserve.workers.ipc.traits import Finding
 
 Function: TypeAlias = Literal["softmax", "sigmoid", "none"]
 
-NUMBER = {"type": "number", "format": "double"}
 LABEL_SCHEMA = record({"label": {"type": "string"}, "score": NUMBER})
 
 
@@ -47,14 +46,14 @@ def need_outputs(graph: Path, manifest: Manifest, *names: str) -> None:
             raise Unfit(f"a reduction in {FILENAME} drops its output {name!r}: see keep_source")
 
 
-def plan_labels(plan: TaskPlan, config: Settings) -> None:
+def plan_labels(plan: TaskPlan, config: SavedSettings) -> None:
     names = config.section("id2label").values
     if names.keys() != set(map(str, range(len(names)))):
         raise Unfit(f"id2label in {config.name} must number its labels from 0, with no gap")
     plan.options["labels"] = [str(names[str(index)]) for index in range(len(names))]
 
 
-def plan_function(plan: TaskPlan, config: Settings) -> None:
+def plan_function(plan: TaskPlan, config: SavedSettings) -> None:
     kind = config.get("problem_type")
     function = {"regression": "none", "multi_label_classification": "sigmoid"}.get(str(kind))
     source = f"problem_type in {config.name}"

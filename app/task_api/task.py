@@ -1,23 +1,22 @@
 """What the rest of the server asks of a task. docs/design.md shows how to add one."""
 
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeAlias
+from typing import Any, ClassVar, Literal
 
 from msgspec import Struct
 
 from ortserve.app.formats.entry import ModelEntry, ServedModel
 from ortserve.app.formats.folder import TASK_FILES, Precision, matching
 from ortserve.app.formats.manifest import Manifest
-from ortserve.app.inference.call import Call, Parameters
+from ortserve.app.inference.call import Call
 from ortserve.app.inference.model import Model
 from ortserve.app.protocol.exchange import Handler
+from ortserve.app.protocol.schemas import Json
 from ortserve.workers.ipc.load_spec import LanguageModel, PixelInput, Reduction
 from ortserve.workers.ipc.tensors import Tensors
 from ortserve.workers.ipc.traits import Finding
-
-Json: TypeAlias = dict[str, Any]
 
 
 class Endpoint(Struct, frozen=True):
@@ -77,18 +76,11 @@ class Example(Struct, frozen=True):
     note: str = ""
 
 
-class Response(NamedTuple):
-    """One of a decoupled model's responses. It may lack any of the outputs."""
-
-    outputs: Tensors
-    parameters: Parameters
-    final: bool
-
-
 class Task:
     """The class is a kind of model, and an instance serves one load in one ingress.
 
-    Every member has a default, and together they serve a graph's plain tensors.
+    Every member has a default, and together they serve a graph's plain tensors. What else a task
+    can do is in app/protocol/capabilities.py, and its folders are in app/formats/architectures.py.
     """
 
     # Its module's name, with dashes for underscores.
@@ -103,32 +95,12 @@ class Task:
     ingress_files: ClassVar[tuple[str, ...]] = ()
     worker_files: ClassVar[tuple[str, ...]] = ()
 
-    # Whether `parameters` in a request, and predict's --parameters, reach `with_parameters`.
-    takes_parameters: ClassVar[bool] = False
     # Once recognised, it must not stop a model that has tensors to serve: any UserError from
-    # `plan` or `__init__` is then a warning. For a task whose models were once served without it.
+    # `plan` or `__init__` is then a warning.
     optional: ClassVar[bool] = False
-    # The first release served it, so stored bulk runs hold its answers and that release's digest.
-    in_first_release: ClassVar[bool] = False
-    # Whether its entry runs the user's code where it has no graph, which a bucket must be allowed.
-    runs_code: ClassVar[bool] = True
-
-    # The JSON Schemas of one row in and one row out, where `predict_rows` takes rows of its own.
-    row_schemas: tuple[Json, Json] | None = None
-    # Whether a request has any number of responses, which only `stream` can give.
-    decoupled: bool = False
-    # Whether it uses `call.id` and `call.parameters`, which cost HTTP a second parse.
-    reads_parameters: ClassVar[bool] = False
-    # It answers one row with many results, by `stream_row`.
-    streams = False
 
     def __init_subclass__(cls) -> None:
         cls.name = cls.__module__.rpartition(".")[2].replace("_", "-")
-
-    @classmethod
-    def recognises(cls, folder: Path, manifest: Manifest) -> bool:
-        """Asked of each task in the order of their names, where model.yaml states none."""
-        return False
 
     @classmethod
     def plan(cls, folder: Path, graph: Path, manifest: Manifest) -> TaskPlan:
@@ -144,11 +116,6 @@ class Task:
     def openapi_paths(cls, names: Sequence[str]) -> Json:
         """The path items of its endpoints, given the one or more models that have this task."""
         return {}
-
-    @classmethod
-    def check_parameters(cls, parameters: Json) -> Any:
-        """What `with_parameters` would apply. Raises Invalid."""
-        raise NotImplementedError
 
     def __init__(self, served: ServedModel) -> None:
         """Runs off the event loop, so it may block. Raises UserError."""
@@ -166,32 +133,12 @@ class Task:
         """The Open Inference Protocol, on any transport."""
         return call.infer(model, inputs, wanted)
 
-    def stream(
-        self, call: Call, model: Model, inputs: Tensors, wanted: tuple[str, ...]
-    ) -> AsyncGenerator[Response, None]:
-        """Takes the place of `infer` where the model is decoupled."""
-        raise NotImplementedError
-
-    def with_parameters(self, parameters: Json) -> Self:
-        """A copy that answers with these. Raises Invalid."""
-        raise NotImplementedError
-
-    async def predict_rows(self, call: Call, model: Model, rows: list[Any]) -> list[Any]:
-        """A result for each row, both as plain JSON values. Nothing has checked the rows yet.
-
-        `:predict` calls it only where there are `row_schemas`.
-        """
-        raise NotImplementedError
-
-    async def stream_row(
-        self, call: Call, row: Any, send: Callable[[Any], Awaitable[None]]
-    ) -> None:
-        """Awaits `send` with each result."""
-        raise NotImplementedError
-
 
 class FolderTask(Task):
-    """A task whose model is a whole folder, and not one graph in it. These are asked first."""
+    """A task whose model is a whole folder, and not one graph in it."""
+
+    # Whether its entry runs the user's code where it has no graph, which a bucket must be allowed.
+    runs_code: ClassVar[bool] = True
 
     @classmethod
     def read(

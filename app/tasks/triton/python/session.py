@@ -14,11 +14,11 @@ from ortserve.app import errors
 from ortserve.app.errors import Failed, RequestError
 from ortserve.app.inference.call import Call
 from ortserve.app.inference.client import Inference
-from ortserve.app.tasks.python.leases import Leases, allocate, in_arena
-from ortserve.app.tasks.python.process import Process
-from ortserve.app.tasks.python.waiting import Job
-from ortserve.app.tasks.shared.configured import ask, inner_call, inner_model
-from ortserve.app.tasks.shared.task import Response
+from ortserve.app.protocol.capabilities import Response
+from ortserve.app.tasks.triton import ask, inner_call, inner_model
+from ortserve.app.tasks.triton.python.leases import Leases, allocate, in_arena
+from ortserve.app.tasks.triton.python.process import Process
+from ortserve.app.tasks.triton.python.waiting import Job
 from ortserve.workers.ipc import python_model as messages
 from ortserve.workers.ipc.logs import log
 from ortserve.workers.ipc.pipe import Pipe

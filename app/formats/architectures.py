@@ -1,0 +1,98 @@
+"""Which task a folder is for, by the architecture that its config.json names."""
+
+import re
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import NamedTuple
+
+from ortserve.app.errors import UserError
+from ortserve.app.formats.folder import PIPELINE
+from ortserve.app.formats.manifest import Manifest
+from ortserve.app.formats.saved import SavedSettings
+from ortserve.app.formats.sentence_files import MODULES
+from ortserve.app.formats.tokenizer_files import TOKENIZER
+
+# Keys of config.json that only models of pictures or sound have.
+_NOT_TEXT = {"vision_config", "image_size", "num_channels", "num_mel_bins", "conv_dim"}
+_NOT_TEXT |= {"sampling_rate", "audio_config"}
+GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "MTModel")
+
+
+def architecture(config: SavedSettings) -> str:
+    listed = config.get("architectures")
+    return str(listed[0]) if listed and isinstance(listed, list) else ""
+
+
+class Clues:
+    """What a folder shows of its model. `network` holds config.json, where that lies deeper."""
+
+    def __init__(self, folder: Path, manifest: Manifest, network: Path | None = None) -> None:
+        self.folder, self.manifest = folder, manifest
+        path = (network or folder) / "config.json"
+        try:
+            self.config = SavedSettings(path)
+        except UserError:
+            if self.has(TOKENIZER) and not self.has(PIPELINE):
+                raise
+            # It may belong to some other program.
+            self.config = SavedSettings(path, {})
+        self.architecture = architecture(self.config)
+
+    def has(self, name: str) -> bool:
+        return (self.folder / name).exists()
+
+    def has_one_label(self) -> bool:
+        return (len(self.config.section("id2label").values) or self.config.get("num_labels")) == 1
+
+    def takes_text(self) -> bool:
+        return self.config.values.keys().isdisjoint(_NOT_TEXT)
+
+    def is_pooled(self) -> bool:
+        """An embedding model may keep the name of any class that it was trained from."""
+        described = self.has(MODULES) or self.has("1_Pooling") or self.manifest.pooling is not None
+        return described and self.takes_text()
+
+    def is_text_encoder(self) -> bool:
+        bare = "Head" not in self.architecture and not self.config.get("is_encoder_decoder")
+        return bare and self.takes_text()
+
+    def writes_text(self) -> bool:
+        return "vocab_size" in self.config.values and self.takes_text()
+
+
+class Rule(NamedTuple):
+    task: str
+    # How the architecture's name ends.
+    endings: str | tuple[str, ...] = ""
+    when: Callable[[Clues], bool] = lambda clues: True
+
+
+# The first rule that holds decides.
+RULES = (
+    Rule("pipeline", when=lambda clues: clues.has(PIPELINE)),
+    Rule("transcription", when=lambda clues: clues.config.get("model_type") == "whisper"),
+    Rule("rerank", "ForSequenceClassification", Clues.has_one_label),
+    Rule("text-classification", "ForSequenceClassification", Clues.takes_text),
+    Rule("embeddings", when=Clues.is_pooled),
+    Rule("generation", GENERATORS, Clues.writes_text),
+    Rule("token-classification", "ForTokenClassification"),
+    Rule("question-answering", "ForQuestionAnswering"),
+    Rule("image-classification", ("ForImageClassification", "ForImageClassificationWithTeacher")),
+    Rule("object-detection", "ForObjectDetection"),
+    Rule("embeddings", "Model", Clues.is_text_encoder),
+)
+
+
+def recognise(clues: Clues, but: Collection[str] = ()) -> str | None:
+    fitting = (rule for rule in RULES if clues.architecture.endswith(rule.endings))
+    return next((rule.task for rule in fitting if rule.task not in but and rule.when(clues)), None)
+
+
+def why_no_task(clues: Clues) -> str:
+    """Of a folder that names an architecture, and that no task fits."""
+    named = clues.architecture[:80]
+    purpose = named.partition("For")[2]
+    if purpose := re.sub(r"(?<=[a-z])(?=[A-Z])", " ", purpose):
+        words = (word if word.isupper() else word.lower() for word in purpose.split())
+        return f"{named} is for {' '.join(words)}, which no task does"
+    return f"no task fits its architecture, {named}"
