@@ -142,13 +142,14 @@ def _model_file(version: Path, config: Config, manifest: Manifest, where: str) -
 def _configure(entry: ModelEntry, config: Config, where: str) -> ModelEntry:
     """Add what config.pbtxt says. Where model.yaml speaks too, it has the last word."""
     assert entry.load_spec
-    declared = entry.load_spec.declared
-    if declared.independent_rows is None:
-        declared = replace(declared, independent_rows=triton_config.rows_may_merge(config))
+    declared, asks = entry.load_spec.declared, triton_config.asks_to_merge(config)
+    if declared.independent_rows is None and triton_config.is_complete(config) and not asks:
+        declared = replace(declared, independent_rows=False)
     declared = replace(declared, max_rows=declared.max_rows or config["max_batch_size"] or None)
     load_spec = replace(
         entry.load_spec,
         declared=declared,
+        asks_to_merge=asks,
         graph_level=triton_config.graph_level(config),
         parameters=triton_config.parameters(config, where),
     )

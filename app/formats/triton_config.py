@@ -136,11 +136,8 @@ def is_complete(config: Config) -> bool:
     return bool(config["input"] and config["output"])
 
 
-def rows_may_merge(config: Config) -> bool | None:
-    """What the operator has said; None where batching is left to auto-completion."""
-    if config["max_batch_size"] > 0 and "dynamic_batching" in config:
-        return True
-    return False if is_complete(config) else None
+def asks_to_merge(config: Config) -> bool:
+    return config["max_batch_size"] > 0 and "dynamic_batching" in config
 
 
 def queue_policy(config: Config) -> QueuePolicy:

@@ -29,22 +29,12 @@ def check_inputs(traits: ModelTraits, inputs: Tensors) -> None:
             _check_tensor(spec, inputs[name])
         elif not spec.optional:
             raise Invalid(f"input '{name}' is missing: got {_listed(inputs)}")
-    if traits.max_length is not None:
-        _check_length(traits, inputs, traits.max_length)
-
-
-def _check_length(traits: ModelTraits, inputs: Tensors, most: int) -> None:
-    """CUDA raises nothing for a position past the model's table."""
-    for name, array in inputs.items():
-        if array.ndim and name not in traits.shared_inputs:
-            if traits.padding is None:
-                length = traits.measure({name: array.shape})[1]
-            elif name in traits.padding.input_axes:
-                length = array.shape[traits.padding.input_axes[name]]
-            else:
-                continue
-            if length > most:
-                raise Invalid(f"input '{name}': expected a length of at most {most}, got {length}")
+    # CUDA raises nothing for a position past the model's table.
+    for dimensions, most in traits.length_limits:
+        sizes = [(inputs[name].shape[axis], name) for name, axis in dimensions if name in inputs]
+        length, name = min(sizes, key=lambda pair: pair[0], default=(0, ""))
+        if length > most:
+            raise Invalid(f"input '{name}': expected a length of at most {most}, got {length}")
 
 
 def _check_tensor(spec: TensorSpec, array: Array) -> None:

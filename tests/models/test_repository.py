@@ -63,19 +63,23 @@ def test_a_wrong_layout_is_explained(tmp_path, files, message):
 
 
 @pytest.mark.parametrize(
-    ("config", "independent", "max_rows"),
+    ("config", "asks", "independent", "max_rows"),
     [
-        (SCALE_TENSORS + "max_batch_size: 8 dynamic_batching {}", True, 8),
-        (SCALE_TENSORS + "max_batch_size: 8", False, 8),
-        (SCALE_TENSORS + "max_batch_size: 0 dynamic_batching {}", False, None),
-        ("max_batch_size: 8 dynamic_batching {}", True, 8),
-        ("max_batch_size: 8", None, 8),
-        ("dynamic_batching {}", None, None),
-        (None, None, None),
+        (SCALE_TENSORS + "max_batch_size: 8 dynamic_batching {}", True, None, 8),
+        (SCALE_TENSORS + "max_batch_size: 8", False, False, 8),
+        (SCALE_TENSORS + "max_batch_size: 0 dynamic_batching {}", False, False, None),
+        ("max_batch_size: 8 dynamic_batching {}", True, None, 8),
+        ("max_batch_size: 8", False, None, 8),
+        ("dynamic_batching {}", False, None, None),
+        (None, False, None, None),
     ],
 )
-def test_the_batching_block_is_the_operators_word(tmp_path, config, independent, max_rows):
-    declared = configured(tmp_path, config).load_spec.declared
+def test_the_batching_block_may_forbid_merging_but_only_asks_for_it(
+    tmp_path, config, asks, independent, max_rows
+):
+    load_spec = configured(tmp_path, config).load_spec
+    declared = load_spec.declared
+    assert load_spec.asks_to_merge == asks
     assert (declared.independent_rows, declared.max_rows) == (independent, max_rows)
 
 

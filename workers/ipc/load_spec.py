@@ -71,6 +71,8 @@ class LoadSpec(Struct, frozen=True, kw_only=True):
     companions: dict[str, str] = {}
     language_model: LanguageModel | None = None
     declared: Declared = Declared()
+    # Triton's `dynamic_batching`, which is a wish and no fact: the proof still decides.
+    asks_to_merge: bool = False
     reductions: tuple[Reduction, ...] = ()
     pixels: PixelInput | None = None
     precision: Literal["fp32", "fp16"] = "fp32"

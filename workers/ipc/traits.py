@@ -122,6 +122,8 @@ class ModelTraits(Struct, frozen=True, kw_only=True):
     index_ranges: dict[str, tuple[int, int]] = {}
     # The longest that the padded axis may be, where the model has a position table.
     max_length: int | None = None
+    # A request outruns a table of positions if all of these dimensions are longer than it.
+    length_limits: tuple[tuple[tuple[Dimension, ...], int], ...] = ()
     # For outputs whose size follows from the inputs': each dimension as a size, or as the
     # (input, axis) that it copies. True of every request that may be merged, whatever its sizes:
     # one whose inputs agree in rows and in padded length, and which obeys the size rules.

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from ortserve.workers.faults import LoadError
 from ortserve.workers.ipc.load_spec import LoadSpec
 from ortserve.workers.ipc.tensors import Tensors
-from ortserve.workers.ipc.traits import Finding, ModelTraits, Padding, TensorSpec
+from ortserve.workers.ipc.traits import Dimension, Finding, ModelTraits, Padding, TensorSpec
 from ortserve.workers.runner import Device
 from ortserve.workers.study import experiments, layouts, limits, verdicts, watching
 from ortserve.workers.study.examples import find_example
@@ -17,6 +17,7 @@ from ortserve.workers.study.first_axes import whole_outputs
 from ortserve.workers.study.outline import Outline
 from ortserve.workers.study.probe import Probe, Rejected, read_sample, shapes_of
 from ortserve.workers.study.proof.claims import Proof, follow_sizes
+from ortserve.workers.study.proof.step import Limit
 from ortserve.workers.study.samples import free_axes
 
 ROWS = "Are rows independent?"
@@ -35,6 +36,10 @@ _HOW_TO_MERGE = (
     "Requests run one at a time, and merging them could serve more each second. To allow it, give "
     "config.pbtxt `dynamic_batching` and a `max_batch_size` above 0, or take "
     "`independent_rows: false` out of model.yaml"
+)
+_HOW_TO_OVERRULE = (
+    "So `dynamic_batching` merges nothing. If you know that no row affects another, write "
+    "`independent_rows: true` in model.yaml"
 )
 _HOW_TO_PAD = (
     "Requests of unequal length could share a batch, and so be served faster. To allow it, take "
@@ -82,7 +87,7 @@ class _Inquiry:
         try:
             example = self._find_example(proof)
         except Rejected as objection:
-            self._answer_unprobed(f"random inputs cannot run it ({objection})")
+            self._answer_unprobed(proof, f"random inputs cannot run it ({objection})")
         else:
             self._answer_rows(proof, example)
             self._answer_sizes(example)
@@ -118,8 +123,12 @@ class _Inquiry:
         self._learn(example_shapes=shapes_of(example))
         return example
 
-    def _answer_unprobed(self, cause: str) -> None:
-        if self._declared.independent_rows is None:
+    def _answer_unprobed(self, proof: Proof, cause: str) -> None:
+        undeclared = self._declared.independent_rows is None
+        if undeclared and self._load_spec.asks_to_merge and proof.objection is None:
+            self._learn(independent_rows=True)
+            self._say(ROWS, "yes", f"proved from the graph, though {cause}")
+        elif undeclared:
             reason = f"{cause}, so requests are not merged. {_HOW_TO_HELP}"
             self._say(ROWS, "unknown", reason, warning=bool(self._batched()))
         else:
@@ -143,25 +152,31 @@ class _Inquiry:
         return replace(padding, output_axes=output_axes)
 
     def _answer_rows(self, proof: Proof, example: Tensors) -> None:
-        declared = self._declared.independent_rows
+        declared, asked = self._declared.independent_rows, self._load_spec.asks_to_merge
         possible = any(spec.name in example for spec in self._batched())
+        judged = self._found
+        if asked and proof.objection:
+            judged, proof = verdicts.without_row_counts(self._outline, judged, proof)
         mixing = proof.objection if possible else verdicts.NO_ROWS
         if mixing is None:
-            scores = watching.scores(self._outline, self._found, proof)
+            scores = watching.scores(self._outline, judged, proof)
             self._probe = watching.watching(
                 self._probe, self._path, scores, self._load_spec, self._device
             )
-            merging = replace(self._found, independent_rows=True)
+            merging = replace(judged, independent_rows=True)
             mixing = experiments.compare_rows(self._probe, merging, example, self._tolerance)
         evidence = mixing or "proved from the graph, and rows run alone and together agree"
         independent = mixing is None if declared is None else declared and possible
         self._learn(independent_rows=independent)
-        self._proof = proof if independent and mixing is None else None
+        whole = judged.outputs == self._found.outputs
+        self._proof = proof if independent and mixing is None and whole else None
         disagrees = declared is not None and declared != (mixing is None)
         if disagrees and declared:
             evidence = f"declared independent, but {evidence}"
         elif disagrees:
             evidence = f"merging is turned off, but {evidence}. {_HOW_TO_MERGE}"
+        elif asked and declared is None and mixing:
+            evidence, disagrees = f"{evidence}. {_HOW_TO_OVERRULE}", True
         self._say(ROWS, "yes" if independent else "no", evidence, warning=disagrees)
 
     def _answer_sizes(self, example: Tensors) -> None:
@@ -208,12 +223,23 @@ class _Inquiry:
                 self._probe.alone(self._found, larger)
                 return
 
+    def _answer_lengths(self, verdict: verdicts.PaddingVerdict) -> None:
+        own = limits.own_limits(self._outline, self._found)
+        found: dict[tuple[Dimension, ...], Limit] = {(each,): own[each] for each in own}
+        if together := verdict.limit:
+            self._learn(max_length=together.length)
+            if not any(d in own and own[d].length <= together.length for d in verdict.limited):
+                found[verdict.limited] = together
+        self._learn(length_limits=tuple((dims, limit.length) for dims, limit in found.items()))
+        if found:
+            answer = ", ".join(f"{limit.length:,} in {dims[0][0]}" for dims, limit in found.items())
+            tables = ", ".join(dict.fromkeys(str(limit.node) for limit in found.values()))
+            self._say(LENGTH, answer, f"it knows no further positions ({tables})")
+
     def _answer_padding(self, example: Tensors) -> None:
         declared = self._declared.harmless_padding
         verdict = verdicts.on_padding(self._outline, self._found, maskless=bool(declared))
-        if limit := verdict.limit:
-            self._learn(max_length=limit.length)
-            self._say(LENGTH, f"{limit.length:,}", f"it knows no further positions ({limit.node})")
+        self._answer_lengths(verdict)
         padding, harm = verdict.padding, verdict.objection
         if padding and (harm is None or declared):
             proved = padding

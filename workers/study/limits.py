@@ -5,17 +5,19 @@ import math
 from collections.abc import Iterable, Sequence
 
 import numpy as np
+from msgspec.structs import replace
 from onnx import TensorProto
 
 from ortserve.workers.ipc.tensors import Shape
-from ortserve.workers.ipc.traits import Dimension, ModelTraits, TensorSpec
+from ortserve.workers.ipc.traits import Dimension, ModelTraits, Padding, TensorSpec
 from ortserve.workers.runner import Device
 from ortserve.workers.study.first_axes import Run
+from ortserve.workers.study.layouts import batched
 from ortserve.workers.study.outline import Node, Outline
-from ortserve.workers.study.proof.claims import Proof, shapes_at
+from ortserve.workers.study.proof.claims import Proof, shapes_at, tables_along
 from ortserve.workers.study.proof.step import Limit
 from ortserve.workers.study.proof.values import Mismatch, Value
-from ortserve.workers.study.samples import free_axes, make_shapes
+from ortserve.workers.study.samples import free_axes, is_mask, make_shapes
 
 _RESHAPES = {"Reshape", "Flatten", "Squeeze", "Unsqueeze"}
 # Inputs whose values set the size of a result, or a number of turns.
@@ -74,16 +76,35 @@ def index_ranges(outline: Outline, traits: ModelTraits) -> dict[str, tuple[int, 
     return ranges
 
 
-def position_limit(outline: Outline, traits: ModelTraits, tables: Iterable[Limit]) -> Limit | None:
+def position_limit(
+    outline: Outline, traits: ModelTraits, padding: Padding, tables: Iterable[Limit]
+) -> Limit | None:
     """The shortest table of positions, if a longer row fails, which no run on CUDA would show."""
     limit = min(tables, key=lambda table: (table.length, not table.fails), default=None)
     if limit is None or limit.fails:
         return limit
+    longer = make_shapes(replace(traits, padding=padding), 1, limit.length + 1)
+    # The other inputs' sizes stay open, so that the failure is none of theirs.
     try:
-        shapes_at(outline, traits, make_shapes(traits, 1, limit.length + 1))
+        shapes_at(outline, traits, {n: s for n, s in longer.items() if n in padding.input_axes})
     except Mismatch:
         return limit
     return None
+
+
+def own_limits(outline: Outline, traits: ModelTraits) -> dict[Dimension, Limit]:
+    """The limit that each input's length has by itself, as a query's and a document's differ."""
+    found = {}
+    for spec in batched(traits):
+        axes = [axis for axis in free_axes(spec) if axis > 0]
+        # A KV cache is dozens of inputs of rank 4, whose positions come from another input.
+        if len(axes) == 1 and len(spec.shape or ()) < 4:
+            masked = is_mask(spec) and len(spec.shape or ()) == 2
+            alone = Padding(spec.name, {spec.name: axes[0]}, {}, masked)
+            tables = tables_along(outline, traits, alone)
+            if limit := position_limit(outline, traits, alone, tables):
+                found[spec.name, axes[0]] = limit
+    return found
 
 
 def max_units(outline: Outline, traits: ModelTraits, device: Device) -> int:

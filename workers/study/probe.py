@@ -73,7 +73,9 @@ class Probe:
 
     def alone(self, traits: ModelTraits, feed: Tensors) -> Tensors:
         [outputs] = self.together(traits, [feed])
-        self.seen.append((shapes_of(feed), shapes_of(outputs)))
+        # A run for some of the outputs says nothing of the others' shapes.
+        if not self.seen or self.seen[0][1].keys() <= outputs.keys():
+            self.seen.append((shapes_of(feed), shapes_of(outputs)))
         return outputs
 
 

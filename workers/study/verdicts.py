@@ -4,11 +4,13 @@ from dataclasses import dataclass, replace
 
 from msgspec import structs
 
-from ortserve.workers.ipc.traits import ModelTraits, Padding
+from ortserve.workers.ipc.traits import Dimension, ModelTraits, Padding
 from ortserve.workers.study import layouts, limits
 from ortserve.workers.study.outline import Outline
 from ortserve.workers.study.proof.claims import Proof, prove_padding, prove_rows
+from ortserve.workers.study.proof.sizes import ROWS
 from ortserve.workers.study.proof.step import Limit
+from ortserve.workers.study.proof.values import Axis, Value
 from ortserve.workers.study.samples import free_axes
 
 NO_ROWS = "no input has a free first dimension that counts rows"
@@ -23,6 +25,8 @@ class PaddingVerdict:
     proof: Proof | None = None
     # A longer row fails, whether or not rows are padded.
     limit: Limit | None = None
+    # The dimensions that were lengthened together to find it.
+    limited: tuple[Dimension, ...] = ()
 
 
 def on_rows(outline: Outline, traits: ModelTraits) -> tuple[ModelTraits, Proof]:
@@ -46,13 +50,31 @@ def on_rows(outline: Outline, traits: ModelTraits) -> tuple[ModelTraits, Proof]:
     return traits, proof
 
 
+def without_row_counts(
+    outline: Outline, traits: ModelTraits, proof: Proof
+) -> tuple[ModelTraits, Proof]:
+    """Sets aside the outputs that only say how large the batch is, and hold no request's data."""
+
+    def counts_rows(name: str) -> bool:
+        value = proof.tensors.get(name)
+        if not isinstance(value, Value) or value.formula is None:
+            return False
+        return value.axes[:1] == (Axis.of(ROWS),) and set(value.formula.flat) == {ROWS}
+
+    rest = tuple(spec for spec in traits.outputs if not counts_rows(spec.name))
+    if rest == traits.outputs:
+        return traits, proof
+    traits = structs.replace(traits, outputs=rest)
+    return traits, prove_rows(outline, traits)
+
+
 def on_padding(outline: Outline, traits: ModelTraits, *, maskless: bool) -> PaddingVerdict:
     """With `maskless`, a model that has no mask may be padded too."""
     refusals = []
     for padding in layouts.paddings(traits, maskless=True):
         verdict = _judged(outline, traits, padding)
         if not (padding.masked or maskless):
-            return PaddingVerdict(None, _NO_MASK, limit=verdict.limit)
+            return replace(verdict, padding=None, objection=_NO_MASK, proof=None)
         if verdict.objection is None:
             return _narrowed(outline, traits, padding, verdict)
         refusals.append(verdict)
@@ -63,14 +85,15 @@ def _judged(outline: Outline, traits: ModelTraits, padding: Padding) -> PaddingV
     proof = prove_padding(outline, traits, padding)
     trimmed = {spec.name: proof.trimmed_axes(spec.name) for spec in traits.outputs}
     padding = structs.replace(padding, output_axes={n: axes for n, axes in trimmed.items() if axes})
-    limit = limits.position_limit(outline, structs.replace(traits, padding=padding), proof.limits)
+    limit = limits.position_limit(outline, traits, padding, proof.limits)
     objection = proof.objection
     if objection is None and proof.limits and limit is None:
         table = min(proof.limits, key=lambda table: table.length)
         objection = f"{table.node} changes what it does past a length of {table.length}"
     # Without padding, a request's length is the product of all its free dimensions.
     one_axis = all(len(free_axes(spec)) <= 2 for spec in layouts.batched(traits))
-    return PaddingVerdict(padding, objection, proof, limit if one_axis or not objection else None)
+    limit = limit if one_axis or not objection else None
+    return PaddingVerdict(padding, objection, proof, limit, tuple(padding.input_axes.items()))
 
 
 def _narrowed(

@@ -55,6 +55,7 @@ def test_a_text_model_is_merged_and_padded(tmp_path, name):
     path, traits = studied(tmp_path, exported(name))
     assert traits.independent_rows and traits.padding, traits.report
     assert traits.max_length == LONGEST[name.split("-")[0]]
+    assert min((most for _, most in traits.length_limits), default=None) == traits.max_length
     assert len(traits.output_shapes) == len(traits.outputs)
     assert_batch_equals_alone(path, traits, text_requests(traits))
 

@@ -2,6 +2,8 @@ import numpy as np
 import onnxruntime as ort
 import pytest
 
+from ortserve.app.errors import Invalid
+from ortserve.app.inference.checks import check_inputs
 from ortserve.workers.faults import LoadError
 from ortserve.workers.ipc.load_spec import Declared
 from ortserve.workers.ipc.traits import Padding
@@ -325,6 +327,81 @@ def test_a_finite_mask_does_not_outweigh_a_score_that_grows_with_the_position(tm
         scores = Add(s, w) y = Softmax(scores)"""
     reason = loaded(tmp_path, masked(body, "float[n,t]")).finding("padding").reason
     assert "Softmax node 'y' works along" in reason
+
+
+def scored(scores, more=""):
+    """Softmax under a mask of -10000, over scores made from the rows `h` of a table."""
+    return f"""(int64[n,t] ids, int64[n,t] mask {more}) => (float[n,t] y)
+        <float[3,2] table = {{1, -2, 3, 1, -1, 2}}, float[2] k = {{1, -2}}, int64[1] one = {{1}},
+         float tiny = {{1e-6}}, float huge = {{1e5}}, float two = {{2}}> {{
+        h = Gather(table, ids) {scores} {HIDDEN.format(-10000.0, "s")} y = Softmax(w) }}"""
+
+
+SPREAD = "e = Sigmoid(q) c = Mul(h, e) "
+RMS = "p = Pow(c, two) m = ReduceMean<axes=[2]>(p) a = Add(m, tiny) r = Sqrt(a) "
+
+
+@pytest.mark.parametrize(
+    ("scores", "more"),
+    [
+        (
+            "e = Gather(table, q) v = ReduceSum<keepdims=0>(e, one) "
+            's = Einsum<equation="nld,nd->nl">(h, v)',
+            ", int64[n,k] q",
+        ),
+        ('e = Tanh(q) s = Einsum<equation="nld,nk->nl">(h, e)', ", float[n,k] q"),
+        ("e = Sigmoid(q) a = Add(e, tiny) c = Div(h, a) s = MatMul(c, k)", ", float[n,1,1] q"),
+        (
+            "e = Sigmoid(q) a = Add(e, tiny) r = Reciprocal(a) c = Mul(h, r) s = MatMul(c, k)",
+            ", float[n,1,1] q",
+        ),
+        ("p = Mul(h, h) e = Exp(p) c = Mul(e, h) s = MatMul(c, k)", ""),
+        (f"{SPREAD} {RMS} d = Div(h, r) s = MatMul(d, k)", ", float[n,1,1] q"),
+        ("l = LayerNormalization(h, k) c = Mul(l, huge) s = MatMul(c, k)", ""),
+    ],
+    ids=["sum", "product", "quotient", "reciprocal", "exponential", "other's norm", "constant"],
+)
+def test_a_finite_mask_does_not_outweigh_scores_that_have_no_bound(tmp_path, scores, more):
+    model = loaded(tmp_path, scored(scores, more))
+    assert model.traits.independent_rows and not model.traits.padding
+    assert "Softmax node 'y' works along" in model.finding("padding").reason
+
+
+@pytest.mark.parametrize("norm", [f"{RMS} d = Div(c, r)", "d = LayerNormalization(c, k)"])
+def test_a_finite_mask_outweighs_scores_of_normalised_values(tmp_path, norm):
+    text = scored(f"c = Mul(h, q) {norm} s = MatMul(d, k)", ", float[n,1,1] q")
+    assert loaded(tmp_path, text).traits.padding
+
+
+def tower(name, rows):
+    return f"""P{name} = Constant<value=float[{rows}]{{{",".join("1" * rows)}}}>()
+        n{name} = Shape<start=1>({name}) p{name} = Slice(P{name}, zero, n{name}, zero)
+        s{name} = Add({name}, p{name}) v{name} = ReduceMean<axes=[1]>(s{name}) """
+
+
+@pytest.mark.parametrize(
+    ("other", "most"),
+    [
+        (tower("doc", 30), 30),
+        ("vdoc = ReduceMean<axes=[1]>(doc)", None),
+        (
+            "end = Constant<value_ints=[20]>() axis = Constant<value_ints=[1]>() "
+            "cut = Slice(doc, zero, end, axis) vdoc = ReduceMean<axes=[1]>(cut)",
+            None,
+        ),
+    ],
+    ids=["its own table", "no table", "cut short"],
+)
+def test_a_table_of_positions_limits_only_its_own_input(tmp_path, other, most):
+    text = f"""(float[n,s] query, float[n,t] doc) => (float[n,1] y) <int64[1] zero = {{0}}> {{
+        {tower("query", 10)} {other} y = Mul(vquery, vdoc) }}"""
+    traits = loaded(tmp_path, text).traits
+    check_inputs(traits, {"query": floats(1, 10), "doc": floats(1, most or 5000)})
+    with pytest.raises(Invalid, match="'query': expected a length of at most 10, got 11"):
+        check_inputs(traits, {"query": floats(1, 11), "doc": floats(1, 5)})
+    if most:
+        with pytest.raises(Invalid, match="'doc': expected a length of at most 30, got 31"):
+            check_inputs(traits, {"query": floats(1, 5), "doc": floats(1, 31)})
 
 
 def test_the_least_of_one_size_is_that_size(tmp_path):

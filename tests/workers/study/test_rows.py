@@ -173,6 +173,29 @@ def test_a_declaration_wins_with_a_warning(tmp_path, kind, declared):
     assert model.finding("rows independent").warning
 
 
+@pytest.mark.parametrize("kind", ["softmax", "threshold", "batch_size", "position", "quantised"])
+def test_dynamic_batching_does_not_merge_rows_that_affect_each_other(tmp_path, kind):
+    model = loaded(tmp_path, DEPENDENT[kind][0], asks_to_merge=True)
+    line = model.finding("rows independent")
+    assert not model.traits.independent_rows
+    assert line.warning and "`independent_rows: true`" in line.reason
+
+
+@pytest.mark.parametrize(
+    ("other", "asks", "merges"),
+    [
+        ("Identity(x)", True, True),
+        ("Identity(x)", False, False),
+        ("Softmax<axis=0>(x)", True, False),
+    ],
+)
+def test_dynamic_batching_lets_an_output_tell_the_size_of_the_batch(tmp_path, other, asks, merges):
+    text = f"""(float[n,4] x) => (float[n,4] y, int64[n,4] rows) {{
+        y = {other} size = Shape<end=1>(x) shape = Shape(x) rows = Expand(size, shape) }}"""
+    model = loaded(tmp_path, text, asks_to_merge=asks)
+    assert model.traits.independent_rows == merges
+
+
 def test_a_cautious_declaration_is_told_how_to_allow_merging(tmp_path):
     model = loaded(tmp_path, INDEPENDENT["softmax"], declared=Declared(independent_rows=False))
     reason = model.finding("rows independent").reason

@@ -70,7 +70,7 @@ def attention(step: Step) -> list[Entry]:
     if keys and not any(axis.lengths for value in values for axis in value.axes):
         cache = holding(query.element, [rows, *axes_of(sizes.fresh() for _ in range(3))], ANY)
     return [
-        replace(result, bounds=step.learned(result.bounds)),
+        replace(result, bounds=step.learned(result.bounds, mask, bias)),
         cache,
         cache,
         Unproved("is not known"),
@@ -87,9 +87,10 @@ def _check_padding(step: Step, keys: int, mask: int, bias: int) -> None:
         require_fixed(value, [2])
     counted = hidden.rank == 1 and query.axes[1].offset == 0 and _is_count(hidden)
     require(counted or _is_mask(hidden, *query.axes[:2]), _NO_MASK)
-    name, unbounded = step.node.outputs[0], step.shared.unbounded
-    strong = step.node.attribute("mask_filter_value", -10000) <= -10000
-    if strong and unbounded is not None and name not in unbounded:
+    name, attribute = step.node.outputs[0], step.node.attribute
+    strong = attribute("mask_filter_value", -10000) <= -10000 and abs(attribute("scale", 0)) <= 1
+    width = query.axes[2].size if keys else step.data(1).axes[0].size
+    if strong and isinstance(width, int) and step.reads_usual(mask):
         step.shared.outweighed.add(name)
     require(name in step.shared.outweighed, _NO_MASK)
 
@@ -101,12 +102,12 @@ def embedding(step: Step) -> list[Entry]:
     rows, length = ids.axes
     require(not length.rows and not rows.lengths, "depends on a row's position in the batch")
     require(not length.lengths or length.offset == 0, "counts a length that is flattened")
+    if length.lengths and isinstance(size := positions.axes[0].size, int):
+        step.limit(size, fails=True)
     for index in filter(step.given, by_row):
         value = step.data(index)
         require_same(rows if index == 8 and value.axes[0] == UNIT else value.axes[0], rows)
         require_same(value.axes[1], length)
-    if length.lengths and isinstance(size := positions.axes[0].size, int):
-        step.limit(size, fails=True)
     part = intervals.finite(*(value.whole for value in (words, positions, *weights)))
     result = holding(words.element, [rows, length, words.axes[1]], part)
     counts: Entry = holding(TensorProto.INT32, [rows], ANY)
@@ -114,7 +115,7 @@ def embedding(step: Step) -> list[Entry]:
         formula = filled(sizes.fresh("element", sizes.LENGTH) + 1, 1)
         counts = replace(holding(TensorProto.INT32, [rows], ANY), formula=formula)
         require(_is_mask(step.data(7), rows, length), _NO_MASK)
-    return [replace(result, bounds=step.learned(result.bounds)), counts, result]
+    return [replace(result, bounds=step.learned(result.bounds, *by_row)), counts, result]
 
 
 def rotary(step: Step) -> Value:

@@ -10,9 +10,9 @@ from ortserve.workers.ipc.tensors import DTYPES, Shape
 from ortserve.workers.ipc.traits import Dimension, ModelTraits, Padding, TensorSpec
 from ortserve.workers.study.outline import Outline
 from ortserve.workers.study.proof import intervals, sizes
+from ortserve.workers.study.proof.estimate import Estimate
 from ortserve.workers.study.proof.forward import follow
 from ortserve.workers.study.proof.intervals import ANY, FINITE, FLAG, ONE, ZERO, Interval
-from ortserve.workers.study.proof.scaling import scaled_by
 from ortserve.workers.study.proof.sizes import LENGTH, ROWS, Size
 from ortserve.workers.study.proof.step import Entry, Limit, Pass
 from ortserve.workers.study.proof.values import Axis, Unproved, Value, axes_of, holding, require
@@ -49,12 +49,17 @@ def prove_padding(outline: Outline, traits: ModelTraits, padding: Padding) -> Pr
     if proof.objection is None:
         return proof
     # No bound on a model's weights shows that -10000 outweighs a score. An estimate may.
-    chosen = {spec.name for spec in traits.inputs} - {padding.mask}
-    estimate = Pass(outline, unbounded=scaled_by(outline, chosen))
+    estimate = Pass(outline, Estimate(outline))
     estimated = _prove(estimate, traits, dimensions, padding)
     if estimated.objection is not None:
         return estimated
     return _prove(Pass(outline, outweighed=estimate.outweighed), traits, dimensions, padding)
+
+
+def tables_along(outline: Outline, traits: ModelTraits, padding: Padding) -> list[Limit]:
+    """The tables of positions that are read along these axes, whatever size the others have."""
+    dimensions = _dimensions(traits, ROWS, padding, LENGTH)
+    return _prove(Pass(outline), traits, dimensions, padding).limits
 
 
 def follow_sizes(outline: Outline, traits: ModelTraits) -> Proof:

@@ -21,7 +21,6 @@ from ortserve.workers.study.proof.intervals import (
 )
 from ortserve.workers.study.proof.step import Entry, Step, with_bounds
 from ortserve.workers.study.proof.values import (
-    LARGEST,
     Axis,
     Unproved,
     Value,
@@ -109,6 +108,8 @@ def elementwise(step: Step) -> Value:
             bounds = each(lambda a, b: b if a == FLAG else a, bounds, by_position)
     else:
         bounds = each(function, *(value.bounds for value in values))
+    if step.shared.estimate and step.node.outputs[0] in step.shared.estimate.normalised:
+        bounds = step.normalised(bounds)
     if name in ("Div", "Mod") and element not in FLOATS:
         _check_divisor(values[1])
     exact = element in INDICES or element == _BOOL
@@ -198,9 +199,6 @@ def cast(step: Step) -> Value:
         parses = value.element == TensorProto.STRING
         require(not (parses and any(a.lengths for a in value.axes)), "parses padded text")
         bounds = filled(ANY, value.rank)
-    if value.element not in FLOATS and element in FLOATS and value.whole.magnitude >= LARGEST:
-        # A size, a count or a position, whichever node made it.
-        step.grows()
     if element == _BOOL:
         bounds = each(intervals.nonzero, bounds)
     narrows = element == TensorProto.INT32 and value.whole.magnitude >= 2**31 and not value.flaw
@@ -235,7 +233,11 @@ def quantise(step: Step) -> Value:
         blocked = step.node.attribute("block_size")
         require_fixed(value, range(value.rank) if blocked else [step.axis(value.rank, 1)])
     if step.node.operator == "DequantizeLinear":
-        return holding(scale.element, value.axes, intervals.finite(value.whole, scale.whole))
+        part = intervals.finite(value.whole, scale.whole)
+        if part.finite:
+            steps = intervals.subtract(value.whole, zero[0].whole if zero else ZERO)
+            part = intervals.multiply(steps, scale.whole)
+        return holding(scale.element, value.axes, part)
     stated = step.node.attribute("output_dtype") or TensorProto.UINT8
     return holding(zero[0].element if zero else stated, value.axes, ANY)
 

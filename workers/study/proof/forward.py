@@ -11,6 +11,7 @@ from onnx import TensorProto
 
 from ortserve.workers.study.outline import Body, Constant, Node
 from ortserve.workers.study.proof import intervals, sizes, table
+from ortserve.workers.study.proof.estimate import WEIGHT
 from ortserve.workers.study.proof.step import Entry, Pass, Step
 from ortserve.workers.study.proof.values import (
     SMALL,
@@ -54,6 +55,8 @@ def _follow_nodes(shared: Pass, body: Body, scope: Scope, strict: bool = False) 
             if constant is None:
                 return Located(f"{name!r} is neither an input nor a dense constant")
             known[name] = _CONSTANTS[constant] = _CONSTANTS.get(constant) or _constant(constant)
+            if shared.estimate and constant.array is None and constant.element in intervals.FLOATS:
+                known[name] = holding(constant.element, axes_of(constant.shape), WEIGHT)
         return known.get(name)
 
     for node in body.nodes:

@@ -204,7 +204,9 @@ def recurrence(step: Step) -> list[Entry]:
         require(not time.lengths, "gives its state after the padding")
     except Unproved as refusal:
         last = refusal
-    return [replace(every, bounds=step.learned(every.bounds)), last, last]
+    # With other activations than its own, such as Relu, the state may grow at every step.
+    bounds = every.bounds if attribute("activations") else step.learned(every.bounds)
+    return [replace(every, bounds=bounds), last, last]
 
 
 def reverse_sequence(step: Step) -> Value:

@@ -70,7 +70,7 @@ def _addressed(index: Size | None, within: Axes, axis: Axis) -> int | None:
     return along
 
 
-def _picked(step: Step, data: Value, span: range, within: Axes, along: int | None) -> Value:
+def _picked(data: Value, span: range, within: Axes, along: int | None) -> Value:
     """`data`, with the axes of `span` replaced by those of the indices."""
     bounds = data.regions()
     before, after = bounds.shape[: span.start], bounds.shape[span.stop :]
@@ -84,8 +84,7 @@ def _picked(step: Step, data: Value, span: range, within: Axes, along: int | Non
         bounds = regrouped(bounds, span.start, [FIRST, LATER, PADDED][: 3 if anywhere else 2])
     axes = (*data.axes[: span.start], *within, *data.axes[span.stop :])
     bounds = bounds.reshape((*before, *shape, *after))
-    table = not data.varies and data.element in intervals.FLOATS and data.constant is None
-    return Value(data.element, axes, step.learned(bounds) if table else bounds)
+    return Value(data.element, axes, bounds)
 
 
 def _only(formula: np.ndarray | None) -> Size | None:
@@ -107,7 +106,7 @@ def gather(step: Step) -> Value:
         along = _addressed(_only(indices.formula), indices.axes, axis)
     else:
         _check_range(step, step.data(1), axis.size)
-    return _picked(step, data, range(at, at + 1), indices.axes, along)
+    return _picked(data, range(at, at + 1), indices.axes, along)
 
 
 def gather_quantised(step: Step) -> Value:
@@ -116,8 +115,9 @@ def gather_quantised(step: Step) -> Value:
     _check_range(step, indices, data.axes[at].size)
     # Its entries may be packed, so that the last axis is longer than it is stored.
     axes = (*data.axes[:-1], Axis.of(sizes.fresh()))
-    table = Value(scales.element, axes, np.full(data.bounds.shape, intervals.FINITE))
-    return _picked(step, table, range(at, at + 1), indices.axes, None)
+    part = intervals.multiply(intervals.Interval(-255, 255), scales.whole)
+    table = Value(scales.element, axes, step.learned(np.full(data.bounds.shape, part), 1))
+    return _picked(table, range(at, at + 1), indices.axes, None)
 
 
 def _components(indices: Value) -> Sequence[Size | None]:
@@ -150,7 +150,7 @@ def gather_nd(step: Step) -> Value:
         else:
             part = Value(indices.element, within, indices.bounds[..., 0], np.array(index, object))
             _check_range(step, part.plain(), data.axes[at].size)
-    return _picked(step, data, span, within[batched:], along)
+    return _picked(data, span, within[batched:], along)
 
 
 def gather_elements(step: Step) -> Value:

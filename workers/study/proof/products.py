@@ -52,10 +52,10 @@ def _contracted(step: Step, operands: Sequence[Value], terms: Sequence[str], res
         functools.partial(each, intervals.multiply), (value.bounds for value in aligned)
     )
     along = range(len(result), len(labels))
-    step.grows_along(axes[len(result) :])
     bounds = summed(Value(operands[0].element, axes, bounds), along).squeeze(tuple(along))
     value = Value(operands[0].element, axes[: len(result)], bounds)
-    return with_bounds(value, step.learned(bounds))
+    fixed = all(isinstance(axes[at].size, int) for at in along)
+    return with_bounds(value, step.learned(bounds) if fixed else bounds)
 
 
 def _product(step: Step, a: Value, b: Value) -> Value:

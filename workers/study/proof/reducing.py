@@ -85,7 +85,7 @@ def require_outweighed(step: Step, value: Value, along: Sequence[int], margin: f
         for pad, first in zip(regions[added], firsts, strict=True)
     )
     name = step.node.outputs[0]
-    if below and step.shared.unbounded is not None:
+    if below and step.shared.estimate:
         step.shared.outweighed.add(name)
     require(below or name in step.shared.outweighed, _UNMASKED)
 
@@ -133,7 +133,6 @@ def reduction(step: Step) -> Value:
         return of_sizes(value.element, total)
     value = value.plain()
     if name in _TERMS:
-        step.grows_along(value.axes[at] for at in along)
         bounds = summed(replace(value, bounds=each(_TERMS[name], value.bounds)), along)
         result = _reduced(step, value, along, each(_AFTER_SUM.get(name, lambda x: x), bounds))
         return _counted(result, value, along) if name == "ReduceSum" else result
@@ -168,7 +167,6 @@ def arg_extreme(step: Step) -> Value:
     at = step.axis(value.rank, 0)
     axis = value.axes[at]
     require(not axis.lengths or axis.offset is not None, "counts a length that is flattened")
-    step.grows_along([axis])
     # Of equals it takes the first, unless it is told to take the last.
     margin = _NEGLIGIBLE if step.node.attribute("select_last_index") else 0
     lowest = step.node.operator == "ArgMin"
@@ -211,7 +209,6 @@ def running(step: Step) -> Value:
     axis, sums = value.axes[at], step.node.operator == "CumSum"
     require(not axis.rows, crossing(axis))
     require(not axis.lengths or axis.offset is not None, "counts a length that is flattened")
-    step.grows_along([axis])
     backwards = step.node.attribute("reverse")
     if backwards:
         _require_neutral(value, [at], ZERO if sums else ONE)
@@ -252,7 +249,12 @@ def layer_norm(step: Step) -> list[Entry]:
         bounds = filled(ANY, value.rank)
     reduced = [UNIT if at in along else axis for at, axis in enumerate(axes)]
     statistic = holding(TensorProto.FLOAT, reduced, ANY)
-    return [replace(value, bounds=step.learned(bounds)), statistic, statistic, value]
+    return [
+        replace(value, bounds=step.learned(bounds, *range(len(terms)))),
+        statistic,
+        statistic,
+        value,
+    ]
 
 
 def normalisation(step: Step) -> Value:

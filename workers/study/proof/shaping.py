@@ -70,7 +70,6 @@ def count(step: Step) -> Value:
     [start], [end], [delta] = step.sizes(0), step.sizes(1), step.sizes(2)
     require(delta == 1, "counts the batch in steps")
     element, (axis,) = step.value(0).element, new_axes([end - start])
-    step.grows_along([axis])
     if isinstance(axis.size, int) and axis.size <= SMALL:
         return of_sizes(element, np.array([start + n for n in range(axis.size)], object))
     formula = start + sizes.position(-1)

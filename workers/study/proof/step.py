@@ -1,8 +1,7 @@
 """One node as its rule sees it, and what a whole pass shares."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import TypeAlias
 
 import numpy as np
@@ -11,8 +10,9 @@ from onnx import helper, numpy_helper
 
 from ortserve.workers.ipc.tensors import Array
 from ortserve.workers.study.outline import Body, Node, Outline
-from ortserve.workers.study.proof import intervals, scaling, sizes
-from ortserve.workers.study.proof.intervals import Interval
+from ortserve.workers.study.proof import intervals, sizes
+from ortserve.workers.study.proof.estimate import PRODUCT, WEIGHT, Estimate, capped
+from ortserve.workers.study.proof.intervals import FLOATS
 from ortserve.workers.study.proof.sizes import Size, Symbol
 from ortserve.workers.study.proof.values import (
     SMALL,
@@ -24,9 +24,6 @@ from ortserve.workers.study.proof.values import (
     holding,
     require,
 )
-
-# What a product with learned weights is taken to stay within, in a pass that estimates.
-_USUAL = Interval(-1000, 1000)
 
 # A sequence is a tuple. None is a tensor of unknown shape that no batch changes.
 Entry: TypeAlias = Value | tuple[Value, ...] | Unproved | None
@@ -45,9 +42,8 @@ class Limit:
 @dataclass
 class Pass:
     outline: Outline
-    # Where this is given, the pass only estimates: it takes products to be of the usual size,
-    # except for these tensors, whose size a request can choose.
-    unbounded: set[str] | None = None
+    # Where this is given, the pass only estimates the bounds.
+    estimate: Estimate | None = None
     # The nodes at which, by such an estimate, a finite constant such as -10000 masks the padding.
     outweighed: set[str] = field(default_factory=set)
     limits: list[Limit] = field(default_factory=list)
@@ -55,10 +51,6 @@ class Pass:
     needs: dict[Symbol, int] = field(default_factory=dict)
     # Nodes that may fail alone and not in a batch, whether or not an output reads them.
     failures: list[Unproved] = field(default_factory=list)
-
-    @cached_property
-    def softmax_weights(self) -> set[str]:
-        return scaling.softmax_weights(self.outline)
 
 
 @dataclass
@@ -128,30 +120,24 @@ class Step:
         require(not self.node.nested, "reads a table of positions in a branch or a loop")
         self.shared.limits.append(Limit(length, self.node, fails))
 
-    def grows_along(self, axes: Iterable[Axis]) -> None:
-        """A sum or a count along the length is as large as a request is long."""
-        is_mean = not self.shared.softmax_weights.isdisjoint(self.node.inputs)
-        if any(axis.lengths for axis in axes) and not is_mean:
-            self.grows()
+    def reads_usual(self, *besides: int) -> bool:
+        """Whether this pass estimates, and the node's other inputs are all of the usual size."""
+        estimate, from_inputs = self.shared.estimate, self.shared.outline.from_inputs
+        return estimate is not None and all(
+            isinstance(entry, Value) and estimate.is_usual(name, entry.whole)
+            for index, (name, entry) in enumerate(zip(self.node.inputs, self.inputs, strict=True))
+            if name and index not in besides
+            # Constant whole numbers are packed weights, whose scales are among the floats.
+            if name in from_inputs or not isinstance(entry, Value) or entry.element in FLOATS
+        )
 
-    def grows(self) -> None:
-        """A request can make this node's outputs as large as it likes."""
-        shared = self.shared
-        if shared.unbounded is not None:
-            shared.unbounded |= scaling.scaled_by(shared.outline, self.node.outputs)
+    def learned(self, bounds: Array, *besides: int) -> Array:
+        """The bounds of a sum of a fixed number of products of the node's other inputs."""
+        return each(lambda x: capped(x, PRODUCT), bounds) if self.reads_usual(*besides) else bounds
 
-    def learned(self, bounds: Array) -> Array:
-        """The bounds of a product or of a table's entries."""
-        unbounded = self.shared.unbounded
-        if unbounded is None or self.node.outputs[0] in unbounded:
-            return bounds
-
-        def usual(part: Interval) -> Interval:
-            capped = intervals.minimum(part, intervals.point(_USUAL.high))
-            ordinary = part.magnitude <= intervals.ORDINARY
-            return intervals.maximum(capped, intervals.point(_USUAL.low)) if ordinary else part
-
-        return each(usual, bounds)
+    def normalised(self, bounds: Array) -> Array:
+        """The bounds of values whose mean square is 1."""
+        return each(lambda x: capped(x, WEIGHT), bounds) if self.shared.estimate else bounds
 
     def inferred(self) -> list[Value | None]:
         """The outputs' types and shapes by ONNX's own inference, with any values in them."""

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
-from ortserve.workers.study.proof import claims, elementwise, formulas, intervals, table, values
+from ortserve.workers.study.proof import elementwise, estimate, formulas, intervals, table, values
 
 _PACKAGE = Path(table.__file__).parent
 _RULES = {rule.__code__: rule.__name__ for rule in table.RULES.values()}
@@ -46,7 +46,7 @@ WRONG_BOUNDS = {
         formulas, "_ends", lambda region, own: [(0,), (1, own - 1), (own + 1, 2**32)][region]
     ),
     "no request can outweigh -10000": lambda: mock.patch.object(
-        claims, "scaled_by", lambda *_: set()
+        estimate.Estimate, "is_usual", lambda *_: True
     ),
     "an operator with no rule is elementwise": lambda: mock.patch.dict(
         table.RULES,
