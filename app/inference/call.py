@@ -80,6 +80,7 @@ class Call(Lifetime):
         if label is None:
             self.label = model
             if model.time_limit and self.deadline < math.inf:
+                self.default_seconds = 0.0
                 self._move_deadline(min(self.deadline, self.started + model.time_limit))
         elif model is not label:
             self.others = self.others or []
@@ -235,13 +236,11 @@ class Call(Lifetime):
             StagedInputs(slots, model, model.plan(feed, wanted, halvings), feed) for feed in feeds
         ]
         await self._fill(staged)
-        submission = self._submission(SubmissionInParts, self._may_refuse())
-        submission.priority = model.level(self.priority)
-        self.inference.jobs.submit(model, staged, submission)
-        try:
-            await submission.signal
-        finally:
-            self.inference.jobs.cancel(submission)
+        submission = await self._submit(model, staged)
+        if (rejection := submission.rejection) and rejection.kind == "lengthy":
+            # It runs between the requests that have deadlines, and so shuts none of them out.
+            self._move_deadline(max(self.deadline, rejection.finish + self.default_seconds))
+            submission = await self._submit(model, staged, lengthy=True)
         if rejection := submission.rejection:
             submission.parts.clear()
             if rejection.kind == "memory" and _can_halve(staged, halvings):
@@ -262,6 +261,20 @@ class Call(Lifetime):
             else:
                 results.append(await asyncio.to_thread(each.join, parts))
         return results
+
+    async def _submit(
+        self, model: Model, staged: list[StagedInputs], lengthy: bool = False
+    ) -> SubmissionInParts:
+        submission = self._submission(SubmissionInParts, self._may_refuse())
+        submission.priority, submission.on_progress = model.level(self.priority), self._progressed
+        if lengthy:
+            submission.deadline = math.inf
+        self.inference.jobs.submit(model, staged, submission)
+        try:
+            await submission.signal
+        finally:
+            self.inference.jobs.cancel(submission)
+        return submission
 
     async def _fill(self, staged: list[StagedInputs]) -> None:
         slots = self.inference.slots
@@ -327,10 +340,10 @@ def open_call(inference: Inference, timeout: float | None = None) -> Call:
 
 
 def _may_be_the_groups(rejection: Rejection, submission: Submission) -> bool:
-    """Whether the request might yet be answered unpadded, or in parts."""
+    """Whether the request might yet be answered unpadded, in parts, or with no deadline."""
     if rejection.kind == "invalid":
         return bool(submission.padded_to)
-    return rejection is UNGROUPED or rejection.kind == "memory"
+    return rejection is UNGROUPED or rejection.kind in ("memory", "lengthy")
 
 
 def _can_halve(staged: list[StagedInputs], halvings: int) -> bool:

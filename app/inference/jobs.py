@@ -74,7 +74,9 @@ class Jobs:
                 summaries.append(self._add(each, index, start, (submission,)))
                 start += cut.output_space
         submission.id, submission.count = summaries[0].id, len(summaries)
-        self._pipe.send(Submit(model.load_id, submission.may_refuse, summaries))
+        self._pipe.send(
+            Submit(model.load_id, submission.may_refuse, summaries, submission.open_ended)
+        )
 
     def submit_group(
         self, model: Model, staged: StagedInputs, members: Sequence[Submission], filled: float
@@ -82,7 +84,8 @@ class Jobs:
         """One job for several requests."""
         summary = self._add(staged, 0, staged.copied_bytes, members)
         summary.filled = filled
-        self._pipe.queue(Submit(model.load_id, members[0].may_refuse, [summary]))
+        first = members[0]
+        self._pipe.queue(Submit(model.load_id, first.may_refuse, [summary], first.open_ended))
 
     def _add(
         self, staged: StagedInputs, part: int, output_start: int, submissions: Sequence[Submission]

@@ -21,6 +21,10 @@ from ortserve.app.inference.submissions import Submission
 
 # A deadline gets a timer only once it is this near, so that most requests never pay for one.
 TIMER_HORIZON = 2.0
+# The loop's timers count in milliseconds, and may fire that much early.
+_TIMER_SLACK = 0.002
+# The default deadline leaves out the reading of a body, at up to this many seconds a byte.
+_READING_SECONDS = 4e-6
 
 # Takes a handler's result and None, or None and what it raised.
 Done: TypeAlias = Callable[[Any, BaseException | None], None]
@@ -48,7 +52,7 @@ class Lifetime(Struct, eq=False):
     body_bytes: int = 0
     # As the client gave it: 1 is the most urgent, and 0 leaves it to each model.
     priority: int = 0
-    # What its deadline allows, where the request has not stated one.
+    # Where the request has stated no deadline: how long it may wait for each next answer.
     default_seconds: float = 0.0
     # Counts and metrics go to the first model that the request names.
     label: Model | None = None
@@ -120,20 +124,32 @@ class Lifetime(Struct, eq=False):
         self.arm(monotonic())
 
     def _expire(self) -> None:
+        if self.default_seconds:
+            reading = 0.0 if self.submitted else self.body_bytes * _READING_SECONDS
+            renewed = (self.answered or self.started + reading) + self.default_seconds
+            if (deadline := max(self.deadline, renewed)) > monotonic() + _TIMER_SLACK:
+                self._move_deadline(deadline)
+                return
         self._expired = True
         self.cancel()
 
+    def _progressed(self) -> None:
+        self.answered = monotonic()
+
     def _submission(self, kind: type[S], may_refuse: bool) -> S:
         self.submitted = self.submitted or monotonic()
+        open_ended = self.default_seconds > 0
+        if open_ended and self.answered:
+            self.deadline = max(self.deadline, self.answered + self.default_seconds)
         if self._stepping:
-            return kind(self.deadline, may_refuse, _PAUSE, self._step)
+            return kind(self.deadline, may_refuse, open_ended, _PAUSE, self._step)
         if not (self._task or self._handler):
             raise Expired("the request has already ended")
         future: asyncio.Future[None] = self.inference.loop.create_future()
         futures = self._futures = self._futures or set()
         futures.add(future)
         future.add_done_callback(futures.discard)
-        return kind(self.deadline, may_refuse, future, partial(_resolve, future))
+        return kind(self.deadline, may_refuse, open_ended, future, partial(_resolve, future))
 
     def _step(self, thrown: BaseException | None = None) -> None:
         handler = self._handler

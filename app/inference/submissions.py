@@ -17,6 +17,7 @@ class Submission(Struct, eq=False):
 
     deadline: float
     may_refuse: bool
+    open_ended: bool
     signal: Awaitable[Any]
     # None once it is settled, or given up.
     wake: Callable[[], None] | None
@@ -51,6 +52,8 @@ class SubmissionInParts(Submission):
     # By id, as they come.
     parts: dict[int, Tensors] = {}
     last_batch: Answers | None = None
+    # Called for each batch that answers some of them.
+    on_progress: Callable[[], None] | None = None
 
     def answer(self, id: int, outputs: Tensors, batch: Answers) -> None:
         if not (wake := self.wake):
@@ -59,6 +62,8 @@ class SubmissionInParts(Submission):
         if batch is not self.last_batch:
             self.last_batch = batch
             self.run_seconds += batch.run_seconds
+            if self.on_progress:
+                self.on_progress()
         if len(self.parts) == self.count:
             self.wake = None
             wake()

@@ -91,15 +91,13 @@ class Accounts:
     def record_error(self, model: Model | None, error: BaseException) -> None:
         if model and isinstance(error, Refused | Expired):
             return
-        if not isinstance(error, RequestError):
-            error = Failed("internal error; the server's log has the cause")
+        kind = type(error) if isinstance(error, RequestError) else Failed
         name = model.name if model else error.name if isinstance(error, LoadFailure) else ""
-        self.record_status(name, error.status, error.outcome, str(error))
+        self.record_status(name, kind.status, kind.outcome)
 
-    def record_status(self, name: str, status: int, outcome: str, text: str) -> None:
-        errors = self._errors.setdefault((name, status), Errors(name, status, outcome, 0, ""))
-        errors.count += 1
-        errors.text = text[:300].encode(errors="backslashreplace").decode()
+    def record_status(self, name: str, status: int, outcome: str) -> None:
+        """Never an error's text, which may quote the request: every client can read /status."""
+        self._errors.setdefault((name, status), Errors(name, status, outcome, 0)).count += 1
 
     def take_errors(self) -> list[Errors]:
         errors, self._errors = list(self._errors.values()), {}

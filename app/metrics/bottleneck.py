@@ -16,7 +16,7 @@ class RecentErrors:
     model: str | None
     status: int
     count: int
-    # What the last of them was told.
+    # What the status means. It never quotes a request.
     text: str
 
 
@@ -127,7 +127,7 @@ def _errors(chief: RecentErrors, share: float) -> Bottleneck:
     return Bottleneck(
         "errors",
         f"{min(1, share):.0%} of requests get an error, most often {chief.status}{whose}.",
-        f"The last said: {chief.text}",
+        chief.text,
     )
 
 

@@ -29,8 +29,8 @@ class Activity:
     outcomes: Counter[str] = field(default_factory=Counter)
     # By `fine_steps`.
     latency: Counter[int] = field(default_factory=Counter)
-    # By model and status: how many, and the last one's text.
-    errors: dict[tuple[str, int], tuple[int, str]] = field(default_factory=dict)
+    # By model and status.
+    errors: Counter[tuple[str, int]] = field(default_factory=Counter)
     stage_seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(STAGES, 0.0))
     # Running totals at its start.
     totals: "Totals | None" = None
@@ -173,8 +173,7 @@ class Ledger:
         )
         activity = self.recent[-1]
         for errors in tally.errors:
-            count, _ = activity.errors.get(key := (errors.model, errors.status), (0, ""))
-            activity.errors[key] = count + errors.count, errors.text
+            activity.errors[errors.model, errors.status] += errors.count
             if not errors.model:
                 activity.outcomes[errors.outcome] += errors.count
         for ended in tally.ended:

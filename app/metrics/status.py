@@ -15,6 +15,18 @@ from ortserve.workers.ipc.traits import DROPPED, Finding
 
 # The workers' own account of the device counts if it covers this much of their busy time.
 _LEAST_TIMED = 0.8
+_WRONG = "The request is wrong"
+_MEANINGS = {
+    401: "The API key is missing or wrong",
+    403: "The server's flags do not allow it",
+    404: "No such model or route is served",
+    408: "The upload stalled",
+    413: "The request is too large",
+    500: "The server or the model's own code failed",
+    501: "The server does not support it",
+    503: "The model or the server is unavailable",
+}
+_SEE_LOG = ". Each reply names its cause, as does the server's log."
 
 
 def describe(moment: Moment, without_paths: Callable[[str], str]) -> dict[str, Any]:
@@ -106,12 +118,9 @@ def describe(moment: Moment, without_paths: Callable[[str], str]) -> dict[str, A
 
 def _errors(window: list[Activity]) -> list[RecentErrors]:
     """The most frequent first."""
-    counts, texts = Counter[tuple[str, int]](), {}
-    for activity in window:
-        for key, (count, texts[key]) in activity.errors.items():
-            counts[key] += count
+    counts = sum((activity.errors for activity in window), Counter[tuple[str, int]]())
     return [
-        RecentErrors(model or None, status, count, texts[model, status])
+        RecentErrors(model or None, status, count, _MEANINGS.get(status, _WRONG) + _SEE_LOG)
         for (model, status), count in counts.most_common()
         # Overload, before the request's model was known.
         if status not in (429, 504)

@@ -27,10 +27,13 @@ def full_queue(model: ModelState, now: float) -> Refusal:
     return Refusal(wait, wait, now, queue_full=True)
 
 
-def judge(model: ModelState, parts: list[Job], share: float, now: float) -> Refusal | None:
+def judge(
+    model: ModelState, parts: list[Job], share: float, now: float, open_ended: bool
+) -> Refusal | None:
     """Refuse what would be late, or mark it as a probe.
 
-    `share` is the part of the workers' time that more urgent requests will leave.
+    `share` is the part of the workers' time that more urgent requests will leave. An
+    `open_ended` request has the default deadline, which limits only its wait for others.
     """
     serving = model.serving()
     if not serving or not all(placement.costs.curve for placement in serving):
@@ -43,6 +46,14 @@ def judge(model: ModelState, parts: list[Job], share: float, now: float) -> Refu
     backlog = max(0.0, model.lanes.ahead_of(largest.priority)[1]) / len(serving) / share
     several = len(parts) > 1 or largest.members > 1
     own = sum(part.work for part in parts) / len(serving) if several else 0.0
+    allowed = parts[0].deadline - now
+    # The time of many parts is uncertain, and a deadline that passes wastes them all.
+    by_itself = max(
+        best.upper_estimate(rows, length), 2 * (own + launch) * margin if len(parts) > 1 else 0.0
+    )
+    if open_ended and by_itself > allowed:
+        wait = predicted_wait(model, now)
+        return Refusal(wait + by_itself, wait, now, queue_full=False, lengthy=wait <= allowed)
     # Its own length is not added to the backlog, or overload would shut out long rows.
     behind_queue = free + (backlog + own + launch) * margin
     alone = best.worker.free_in(now) + best.upper_estimate(rows, length)
@@ -50,8 +61,7 @@ def judge(model: ModelState, parts: list[Job], share: float, now: float) -> Refu
     if free > 2 * (full := rate.launch + rate.rows * rate.row_seconds):
         # Behind another's long batch a full one gathers, which is not cut down to save one request.
         behind_queue += full * margin
-    wait, allowed = max(behind_queue, alone), parts[0].deadline - now
-    if wait <= allowed:
+    if (wait := max(behind_queue, alone)) <= allowed:
         return None
     # A probe tests the model's own cost, and would only wait in vain behind another's long batch.
     may_probe = 2 * free < allowed and not model.lanes.backlog and largest.members == 1

@@ -133,10 +133,13 @@ class Scheduler:
         """How many requests of this shape may be queued as one job."""
         return self._models[model].largest_group(rows, length)
 
-    def admit(self, jobs: list[Job], now: float, may_refuse: bool) -> Refusal | None:
+    def admit(
+        self, jobs: list[Job], now: float, may_refuse: bool, open_ended: bool = False
+    ) -> Refusal | None:
         """Queue the parts of one request, all or none. They share a model and a deadline.
 
         A group that is refused has not counted as offered: offer its members one by one.
+        Nor has a lengthy request, which comes again.
         """
         deadline, members, priority = jobs[0].deadline, jobs[0].members, jobs[0].priority
         model = self._models[jobs[0].model]
@@ -153,8 +156,8 @@ class Scheduler:
         if may_refuse and most is not None and lanes.ahead_of(priority)[0] >= most:
             refusal = admission.full_queue(model, now)
         elif now + bound > deadline or self.flights.all_free_at + bound > deadline:
-            refusal = admission.judge(model, jobs, share, now)
-        if refusal and members > 1:
+            refusal = admission.judge(model, jobs, share, now, open_ended)
+        if refusal and (members > 1 or refusal.lengthy):
             return refusal
         self._offered.add(price, now)
         model.offered_requests += members

@@ -74,3 +74,5 @@ class Refusal:
     # idle server it is the present, so refusing by it never shuts out a probe.
     earliest_finish: float
     queue_full: bool
+    # Only its own size is in the way. It is welcome as work with no deadline.
+    lengthy: bool = False

@@ -91,10 +91,10 @@ class Dispatcher:
             return
         is_first_in_line = self.core.is_dormant(load_id)
         if len(summaries[0].deadlines) > 1:
-            self._admit_group(client, load_id, summaries[0], now, submit.may_refuse)
+            self._admit_group(client, load_id, summaries[0], now, submit)
         else:
             jobs = [make_job(client, load_id, summary, _ids(summary)) for summary in summaries]
-            self._admit(jobs, now, submit.may_refuse)
+            self._admit(jobs, now, submit)
         if is_first_in_line:
             self.on_unplaced()
 
@@ -108,21 +108,21 @@ class Dispatcher:
         return min(self.core.waiting_since(load_id), self.turns.waiting_since(load_id))
 
     def _admit_group(
-        self, client: Client, load_id: int, group: JobSummary, now: float, may_refuse: bool
+        self, client: Client, load_id: int, group: JobSummary, now: float, submit: Submit
     ) -> None:
         ids = _ids(group)
         most = self.core.largest_group(load_id, group.rows // len(ids), group.length)
         for start in range(0, len(ids), most):
             job = make_job(client, load_id, group, ids[start : start + most])
-            if job.members == 1 or self.core.admit([job], now, may_refuse):
+            if job.members == 1 or self.core.admit([job], now, submit.may_refuse):
                 for member in singly(job):
-                    self._admit([member], now, may_refuse)
+                    self._admit([member], now, submit)
 
-    def _admit(self, jobs: list[Job], now: float, may_refuse: bool) -> None:
-        if refusal := self.core.admit(jobs, now, may_refuse):
+    def _admit(self, jobs: list[Job], now: float, submit: Submit) -> None:
+        if refusal := self.core.admit(jobs, now, submit.may_refuse, submit.open_ended):
             text = "the model's queue is full" if refusal.queue_full else ""
             times = refusal.retry_after, now + refusal.wait, refusal.earliest_finish
-            self._reject(jobs, "refused", text, *times)
+            self._reject(jobs, "lengthy" if refusal.lengthy else "refused", text, *times)
 
     def cancel(self, client: Client, ids: Iterable[int]) -> None:
         dropped = []
@@ -253,8 +253,8 @@ class Dispatcher:
             known = self._models.get(batch.model)
             overrun = known[0].traits.overrun_seconds if known else 0.0
             first: Payload = batch.jobs[0].payload
-            awaited = (job.deadline for job in batch.jobs if not is_abandoned(job))
-            return first.overrun(overrun), first.is_suspect(), max(awaited, default=now)
+            awaited = (job.payload.awaited_until(job.deadline) for job in batch.jobs)
+            return first.overrun(overrun), first.is_suspect(), max(awaited)
 
         return self.watchdog.is_overdue(worker, now, allowance)
 

@@ -34,6 +34,9 @@ class Payload(Protocol):
     def overrun(self, of_model: float) -> float:
         """How long past its prediction its batch may run, and not have hung."""
 
+    def awaited_until(self, deadline: float) -> float:
+        """Until when anyone waits for it, given its job's deadline."""
+
 
 class Ticket(Struct, gc=False):
     """Some or all of the requests that an ingress submitted as one."""
@@ -50,6 +53,9 @@ class Ticket(Struct, gc=False):
 
     def overrun(self, of_model: float) -> float:
         return of_model
+
+    def awaited_until(self, deadline: float) -> float:
+        return 0.0 if self.is_abandoned() else deadline
 
 
 def make_job(client: Client, load_id: int, summary: JobSummary, ids: range) -> Job:

@@ -67,7 +67,12 @@ class Turn(NamedTuple):
         return False
 
     def is_suspect(self) -> bool:
-        return False
+        return any(each.failures for each in self.joined)
+
+    def awaited_until(self, deadline: float) -> float:
+        """Steps are short, but the encoder's run or the prefill of a new sequence may be long."""
+        awaited = (each.deadline for each in self.joined if not each.payload.abandoned)
+        return max(awaited, default=deadline)
 
     def overrun(self, of_model: float) -> float:
         return min(of_model, _OVERRUN_SECONDS)

@@ -78,9 +78,9 @@ def test_the_p99_is_within_a_tenth_of_the_slowest_answer(page, server):
 @pytest.mark.parametrize(
     ("path", "headline", "cause"),
     [
-        ("/v1/models/nap:predict", "500 from nap", "nap"),
-        ("/v1/models/<b>:predict", "404.", "unknown model '<b>'"),
-        ("/v1/model/nap", "404.", "POST /v1/model/nap: Not Found"),
+        ("/v1/models/nap:predict", "500 from nap", "own code failed"),
+        ("/v1/models/<b>:predict", "404.", "No such model or route"),
+        ("/v1/model/nap", "404.", "No such model or route"),
     ],
 )
 def test_errors_come_first_with_their_model(page, server, path, headline, cause):
@@ -93,6 +93,33 @@ def test_errors_come_first_with_their_model(page, server, path, headline, cause)
     expect(page.locator("#verdict")).to_have_class("card bad")
     expect(page.locator("#problem-list li").first).to_contain_text(headline[:3])
     assert is_as_wide_as_a_phone(page)
+
+
+def test_no_request_is_quoted_to_other_clients(server):
+    secret = "private-words"
+    tensor = {"name": secret, "shape": [1, 4], "datatype": secret, "data": [secret]}
+    for path, body, headers in [
+        ("/v1/models/one:predict", {"instances": [[secret]]}, {}),
+        ("/v2/models/one/infer", {"inputs": [tensor]}, {}),
+        ("/v2/models/one/infer", {}, {"X-Model-Version": secret}),
+        ("/v2/models/one/infer", {}, {"X-Priority": secret}),
+        ("/v1/models/nap:predict", {"instances": [{secret: 1}]}, {}),
+        (f"/v1/models/{secret}:predict", {}, {}),
+        (f"/v2/repository/models/{secret}/load", {}, {}),
+        ("/v2/repository/models/two/load", {"parameters": {"config": f'{{"{secret}": 1}}'}}, {}),
+        ("/v1/embeddings", {"model": secret, "input": "a"}, {}),
+        (f"/{secret}", {}, {}),
+    ]:
+        assert server.http.post(path, json=body, headers=headers).status_code >= 400, path
+    server.http.post(f"/v2/repository/models/{secret}/unload")
+    with rpc.channel(server) as channel:
+        assert secret in rpc.status_of(channel, "ModelInfer", rpc.request(secret))[1]
+    status = server.http.get("/status")
+    assert {400, 404} <= {each["status"] for each in status.json()["recent"]["errors"]}
+    assert secret not in status.text
+    for path in ("/metrics", "/v2/models/stats", "/openapi.json"):
+        assert secret not in server.http.get(path).text, path
+    assert secret not in server.http.post("/v2/repository/index").text
 
 
 def test_a_failed_load_or_reload_has_a_row_with_its_state_version_and_cause(page, server, root):

@@ -166,3 +166,16 @@ def test_a_tight_deadline_raises_the_price_of_a_request():
         rig.offer(timeout=timeout)
         loads.append(rig.scheduler.offered_load(rig.now))
     assert loads[1] / loads[0] == pytest.approx(resnet(16) / 16 / (6e-5 / 0.95), rel=0.02)
+
+
+def test_an_open_ended_request_is_refused_only_for_its_wait():
+    rig = Rig()
+
+    def offer():
+        parts = [rig.job(rows=100, timeout=0.02) for _ in range(10)]
+        return rig.scheduler.admit(parts, rig.now, may_refuse=True, open_ended=True)
+
+    assert offer().lengthy
+    rig.queue(10, rows=100)
+    assert not offer().lengthy
+    assert rig.offer(timeout=0.02) is None

@@ -52,6 +52,20 @@ def rig(monkeypatch):
     return TurnsRig()
 
 
+def test_a_turn_that_opens_a_sequence_is_awaited_until_that_sequences_deadline(rig):
+    def awaited():
+        rig.turns.decide(rig.now)
+        batch, _ = rig.scheduler.flights.oldest(0)
+        (job,) = batch.jobs
+        until = job.payload.awaited_until(job.deadline)
+        rig.turns.stepped(Mock(), Stepped(batch.id, [(1, False)], 0.02, 1e-3))
+        return until - rig.now
+
+    rig.submit()
+    assert awaited() == 60
+    assert awaited() < 1
+
+
 def test_a_stall_waits_only_for_what_it_would_make_late_and_came_before_it(rig):
     def may_stall(seconds=1):
         return rig.scheduler.may_stall(0, seconds, rig.now)

@@ -93,6 +93,8 @@ class Submit(Message):
     # False once some of a request's work is done, which a refusal would waste.
     may_refuse: bool
     jobs: list[JobSummary]
+    # Its client has stated no deadline, so its size is no reason to refuse it.
+    open_ended: bool = False
 
 
 class Cancel(Message):
@@ -145,8 +147,6 @@ class Errors(Record):
     status: int
     outcome: str
     count: int
-    # What the last of them was told.
-    text: str
 
 
 class Tally(Message):
@@ -198,6 +198,8 @@ RejectionKind: TypeAlias = Literal[
     "invalid", "too_large", "memory", "refused", "expired", "cancelled", "failed", "unavailable",
     # The load is gone, and the model may be about to get another.
     "reloading",
+    # It is too much work for the default deadline, and may be submitted again with none.
+    "lengthy",
 ]  # fmt: skip
 
 

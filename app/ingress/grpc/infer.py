@@ -70,6 +70,7 @@ async def _answer(front: Front, rpc: Rpc, data: bytes, part: _Streamed | None) -
     inference, now, remaining = front.inference, monotonic(), rpc.time_remaining()
     timeout = front.gate.timeout if remaining is None else remaining
     call = Call(inference, now, now + timeout, _DEADLINE_ADVICE)
+    call.default_seconds = timeout if remaining is None else 0.0
     slots, size, ending = inference.slots, len(data), None
     slots.outside += size
     try:
@@ -88,7 +89,11 @@ async def _answer(front: Front, rpc: Rpc, data: bytes, part: _Streamed | None) -
     except BaseException as error:
         ending = error
         # Triton knows its own timeouts as a queue's, and gives them that code.
-        if isinstance(error, Expired) and call.deadline != now + timeout:
+        if (
+            isinstance(error, Expired)
+            and not call.default_seconds
+            and call.deadline != now + timeout
+        ):
             raise Unavailable(str(error)) from None
         raise
     finally:

@@ -179,10 +179,8 @@ class Front:
 
     def _count_stray(self, http: HttpRequest, status: int) -> None:
         """It may have been meant for a model, as with a mistyped path."""
-        text = f"POST {http.head.route.path[:200].decode('latin-1')}: {HTTPStatus(status).phrase}"
-        self.inference.accounts.record_status(
-            "", status, "failed" if status >= 500 else "invalid", text
-        )
+        _log(http, logging.INFO, status, HTTPStatus(status).phrase)
+        self.inference.accounts.record_status("", status, "failed" if status >= 500 else "invalid")
         self.inference.tally_soon()
 
     async def _unpack(self, http: HttpRequest) -> None:
