@@ -3,6 +3,9 @@ import os
 import pytest
 
 from ortserve.app.machine.gpus import usage
+from tests import host_gpu
+
+host_gpu.install()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -14,6 +14,7 @@ import numpy as np
 import psutil
 
 from ortserve.workers.ipc.tensors import DATATYPES, DTYPES
+from tests import host_gpu
 
 ORTSERVE = str(Path(sys.executable).with_name("ortserve"))
 MINILM = "hf://Xenova/all-MiniLM-L6-v2"
@@ -100,6 +101,8 @@ def serving(*arguments, env=None, prefix=(), port=None, wait=True, grpc=False):
     grpc_port = free_port() if grpc else None
     command += ["--grpc-port", str(grpc_port)] if grpc else []
     environment = {**os.environ, "ORTSERVE_WORKERS": "1", "ORTSERVE_DEVICE": "cpu", **(env or {})}
+    if environment.get("ORTSERVE_REHEARSE_GPU") == "1":
+        environment = environment | host_gpu.environment() | (env or {})
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen(
             command, stdout=log, stderr=log, env=environment, start_new_session=True

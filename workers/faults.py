@@ -1,6 +1,7 @@
 """The ways in which loading or running a model fails, told apart by what to do next."""
 
 import re
+from collections.abc import Callable
 
 from ortserve.workers.ipc.messages import Fault
 
@@ -12,6 +13,8 @@ _LIBRARY_FAILURE = re.compile(
     r"\b(?:CUDA|CUBLAS|CUDNN(?:_FE)?|CURAND|CUFFT|CUSPARSE|NCCL) (?:failure|error) -?\d+"
     r"|\bcudaError[A-Z]\w+"
 )
+# CUDA refuses a launch whose grid is empty or too large, before anything runs.
+_NO_LAUNCH = re.compile(r"CUDA (?:failure|error) [19]\b|cudaErrorInvalid(?:Value|Configuration)")
 # cuDNN's way to turn down a shape, such as an image smaller than the kernel.
 _BAD_SHAPE = re.compile(r"CUDNN_STATUS_(?:BAD_PARAM|NOT_SUPPORTED)")
 # Its frontend gives only a number: the shape cannot be deduced (2), is not supported (5), has no
@@ -45,6 +48,10 @@ _NOISE = [
 ]
 
 
+# A worker on a GPU puts its card's own test here.
+device_works: Callable[[], bool] = lambda: True  # noqa: E731
+
+
 class LoadError(Exception):
     """The model cannot be loaded. The text is for the operator, and names the cause."""
 
@@ -60,17 +67,26 @@ class DeviceError(Exception):
 def classify(error: Exception) -> tuple[Fault, str]:
     """What a batch's exception means for the worker, and words for it that a client may see.
 
-    ONNX Runtime raises the same classes for a bad request and a broken GPU, so the text decides.
+    ONNX Runtime raises the same classes for a bad request and a broken GPU, and most of CUDA's
+    errors leave it sound. So an error that names CUDA is followed by a trivial operation.
     """
     text = str(error)
-    if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(text):
+    if is_out_of_memory(error):
         return "memory", "the model ran out of memory"
     if _NO_PLAN.search(text):
         return "rejected", "cuDNN has no way to run a convolution on inputs of this shape"
     failure = _LIBRARY_FAILURE.search(text)
-    if failure and not _BAD_SHAPE.search(text):
+    if not failure or _BAD_SHAPE.search(text):
+        return "device" if isinstance(error, DeviceError) else "rejected", plain_words(error)
+    if isinstance(error, DeviceError) or not device_works():
         return "device", f"the device failed ({failure[0]})"
-    return "device" if isinstance(error, DeviceError) else "rejected", plain_words(error)
+    if _NO_LAUNCH.search(text):
+        return "rejected", f"the GPU cannot run it on inputs of this shape ({failure[0]})"
+    return "internal", f"a call to the GPU failed ({failure[0]})"
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
 
 
 def is_the_models(error: Exception) -> bool:

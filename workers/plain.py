@@ -8,6 +8,7 @@ import numpy as np
 import onnxruntime as ort
 
 from ortserve.workers.faults import InputError
+from ortserve.workers.ipc.arena import copyable
 from ortserve.workers.ipc.tensors import DTYPES, Array, Tensors
 from ortserve.workers.ipc.traits import ModelTraits, Padding
 from ortserve.workers.runner import BatchItem
@@ -28,6 +29,7 @@ class PlainRunner:
     ) -> None:
         self.session = session
         self._run_options = run_options or ort.RunOptions()
+        self._on_gpu = "CUDAExecutionProvider" in session.get_providers()
         self._shared = frozenset(traits.shared_inputs)
         self._padding = traits.padding
         self._obeys = traits.obeys_size_rules if traits.size_rules else None
@@ -123,6 +125,8 @@ class PlainRunner:
         return outputs
 
     def _run(self, inputs: Tensors, wanted: Sequence[str]) -> Tensors:
+        if self._on_gpu:
+            inputs = {name: copyable(array) for name, array in inputs.items()}
         if self._gives_bfloat16:
             feed = {name: _to_value(array) for name, array in inputs.items()}
             values = self.session.run_with_ort_values(wanted, feed, self._run_options)

@@ -17,6 +17,7 @@ from ortserve.workers.faults import DeviceError
 from ortserve.workers.ipc.arena import Arena, create_memory
 from ortserve.workers.runner import Device
 from ortserve.workers.runners import gpu
+from tests import host_gpu
 
 PARTS = {"ways": ways.compare, "served": served.compare, "embeddings": embeddings.compare}
 
@@ -46,7 +47,8 @@ effort = REHEARSAL if arguments.rehearse else SHORT if arguments.short else FULL
 with tempfile.TemporaryDirectory() as folder:
     os.environ.setdefault("ORTSERVE_CACHE", folder)
     if arguments.rehearse:
-        os.environ["ORTSERVE_REHEARSE_GPU"] = "1"
+        host_gpu.install()
+        os.environ.update(host_gpu.environment())
     models = write_models(Path(folder), small=arguments.rehearse)
     for name in arguments.parts or list(PARTS)[arguments.short :]:
         PARTS[name](models, device, effort)

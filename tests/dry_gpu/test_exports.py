@@ -19,7 +19,7 @@ from benchmarks.fleet import write_fleet
 from benchmarks.networks import resnet50
 from ortserve.app.bench.generator import Load, http_request
 from ortserve.app.bench.inputs import encode
-from tests.dry_gpu import DryGpu, lack
+from tests.dry_gpu import DryGpu
 from tests.graphs import save, scale, tensor
 from tests.serving import MINILM, serving, wait_until
 from tests.traps import metric
@@ -28,12 +28,6 @@ from tests.workers.models import minilm
 
 pytestmark = pytest.mark.timeout(400)
 MIB = 1 << 20
-
-
-@pytest.fixture(autouse=True)
-def needs_a_dry_gpu():
-    if problem := lack():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"no dry GPU: {problem}")
 
 
 @pytest.fixture

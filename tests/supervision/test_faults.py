@@ -9,7 +9,7 @@ import onnx
 import psutil
 import pytest
 
-from tests import traps
+from tests import host_gpu, traps
 from tests.graphs import save, scale
 from tests.serving import MINILM, infer_body, serving, wait_until
 from tests.traps import assert_right, metric, post, queue_behind_a_frozen_worker, until
@@ -87,7 +87,8 @@ async def test_a_sticky_cuda_error_restarts_the_worker_and_its_requests_are_retr
     (gather,) = [node for node in model.graph.node if node.op_type == "Gather"]
     gather.name = "CUDA failure 700: an illegal memory access was encountered ; GPU=0"
     save(model, folder / "model.onnx")
-    with serving(folder) as server:
+    broken = host_gpu.environment("broken") | {"ORTSERVE_REHEARSE_GPU": "0"}
+    with serving(folder, env=broken) as server:
         codes = [traps.RAISE if number == 2 else traps.FINE for number in range(6)]
         responses = await in_one_batch(server, codes, headers=PATIENT)
         assert_all_right_but(responses, 2)

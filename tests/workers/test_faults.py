@@ -3,6 +3,7 @@ import re
 import numpy as np
 import pytest
 
+from ortserve.workers import faults
 from ortserve.workers.faults import DeviceError, classify
 from tests.workers.models import floats, loaded
 
@@ -56,11 +57,29 @@ def test_a_real_allocation_failure_is_a_memory_fault(tmp_path):
         ("CUDNN_FE failure 7: GRAPH_EXECUTION_FAILED", "device"),
     ],
 )
-def test_cuda_failures_are_told_apart_without_naming_the_host(failure, fault):
+def test_cuda_failures_are_told_apart_without_naming_the_host(failure, fault, monkeypatch):
+    monkeypatch.setattr(faults, "device_works", lambda: False)
     found, text = classify(RuntimeError(CUDA_CALL.format(failure)))
     assert found == fault
     assert "node7" not in text
     assert "/src" not in text
+
+
+@pytest.mark.parametrize(
+    ("failure", "fault"),
+    [
+        ("CUDA failure 1: invalid argument", "rejected"),
+        ("CUDA failure 9: invalid configuration argument", "rejected"),
+        ("CUDA error cudaErrorInvalidConfiguration:invalid configuration argument", "rejected"),
+        ("CUDA failure 900: operation not permitted when stream is capturing", "internal"),
+        ("CUBLAS failure 13: the function failed to launch on the GPU", "internal"),
+    ],
+)
+def test_a_device_is_broken_only_if_a_trivial_operation_then_fails(failure, fault, monkeypatch):
+    error = RuntimeError(CUDA_CALL.format(failure))
+    for works, expected in ((True, fault), (False, "device")):
+        monkeypatch.setattr(faults, "device_works", lambda works=works: works)
+        assert classify(error)[0] == expected
 
 
 def test_a_provider_that_does_not_start_keeps_its_advice():

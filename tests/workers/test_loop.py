@@ -25,6 +25,7 @@ def load(*_):
     raise getattr(faults, sys.argv[2], RuntimeError)(sys.argv[3])
 
 loading.load = load
+faults.device_works = lambda: False
 current = CurrentBatch(SideChannel().descriptors)
 with contextlib.suppress(EOFError):
     Loop(Connection(int(sys.argv[1])), Device("cpu", 1), [], current).run()

@@ -13,6 +13,8 @@ import numpy as np
 from ortserve.workers.ipc.tensors import DTYPES, Array, Shape, unpack_strings
 
 ALIGNMENT = 64
+# A GPU's worker page-locks an arena in pieces, whose edges are at multiples of this address.
+PIECE = 16 << 20
 
 
 def aligned(size: int) -> int:
@@ -37,6 +39,13 @@ def read_tensor(
     if datatype == "BYTES":
         return unpack_strings(bytes(buffer[offset : offset + size])).reshape(shape)
     return np.ndarray(shape, DTYPES[datatype], buffer, offset)
+
+
+def copyable(array: Array) -> Array:
+    """The array, or a copy if it crosses the edge of a piece, which no transfer to a GPU may."""
+    start = array.ctypes.data
+    crosses = start // PIECE < (start + array.nbytes - 1) // PIECE
+    return array.copy() if crosses and not array.flags.owndata else array
 
 
 class Arena:

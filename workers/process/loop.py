@@ -255,7 +255,7 @@ class Loop:
 
     def _report(self, batch_id: int | None, error: Exception) -> None:
         fault, text = classify(error)
-        if fault == "rejected" and not is_the_models(error):
+        if fault == "internal" or (fault == "rejected" and not is_the_models(error)):
             log.error("a batch failed, and not in the model", exc_info=error)
             fault, text = "internal", ""
         else:

@@ -118,7 +118,13 @@ const char *cudaGetErrorString(int error) {
                                               : "invalid argument";
 }
 
-const char *cudaGetErrorName(int error) { return cudaGetErrorString(error); }
+const char *cudaGetErrorName(int error) {
+    return error == cudaErrorMemoryAllocation       ? "cudaErrorMemoryAllocation"
+           : error == cudaErrorInvalidConfiguration ? "cudaErrorInvalidConfiguration"
+           : error == cudaErrorIllegalAddress       ? "cudaErrorIllegalAddress"
+           : error >= 900                           ? "cudaErrorStreamCaptureUnsupported"
+                                                    : "cudaErrorInvalidValue";
+}
 
 const char *cudnnGetErrorString(int error) { return "a cuDNN error"; }
 

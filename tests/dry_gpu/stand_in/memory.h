@@ -13,6 +13,7 @@ static Range find(const void *address) {
 
 static void remember(Range range) {
     pthread_mutex_lock(&guard);
+    range.serial = ++serials;
     ranges[n_ranges++] = range;
     pthread_mutex_unlock(&guard);
 }
@@ -23,11 +24,39 @@ static size_t forget(void *start) {
     for (int i = 0; i < n_ranges; i++)
         if (ranges[i].start == start) {
             size = ranges[i].size;
+            frees++;
             ranges[i] = ranges[--n_ranges];
             break;
         }
     pthread_mutex_unlock(&guard);
     return size;
+}
+
+/* While a stream is capturing, notes that its graph will touch this address, or read `size` bytes. */
+static void use(void *stream, const void *address, size_t size) {
+    if (!of(stream)->capturing) return;
+    Range range = find(address);
+    Use **first = &of(stream)->captured.uses;
+    if (!range.providers_own) size = 0;
+    for (Use *known = *first; known && !size; known = known->next)
+        if (known->serial == range.serial) return;
+    if (!range.size) return;
+    Use *added = malloc(sizeof *added + size);
+    *added = (Use){*first, range.serial, address, size};
+    memcpy(added->bytes, address, size);
+    *first = added;
+}
+
+static const char *lost_memory(Graph *graph) {
+    i64 seen = frees;
+    for (Use *each = graph->uses; each; each = each->next) {
+        if (graph->frees_seen != seen && find(each->address).serial != each->serial)
+            return "the graph uses memory that has been freed";
+        if (each->size && memcmp(each->address, each->bytes, each->size))
+            return "the graph reads a host buffer that has been given to something else";
+    }
+    graph->frees_seen = seen;
+    return 0;
 }
 
 static int spoil_captures(void) {
@@ -140,12 +169,16 @@ int cudaMemcpy2DAsync(char *target, size_t target_pitch, const char *source, siz
         REFUSE(cudaErrorInvalidValue, "the target leaves its allocation");
     if (from.size && source + (lines - 1) * source_pitch + width > from.start + from.size)
         REFUSE(cudaErrorInvalidValue, "the source leaves its allocation");
+    if (s->capturing && (!to.size || !from.size))
+        REFUSE(spoil_captures(), "a graph would keep the address of pageable memory");
+    use(stream, target, 0);
+    use(stream, source, width);
     count->copies++;
     count->pageable_copies += !to.size || !from.size;
     call_costs();
     i64 ns = 2000 + width * lines / (to.on_device && from.on_device ? 1000.0 : 25.0);
     if (s->capturing)
-        s->captured_ns += ns;
+        s->captured.ns += ns;
     else
         s->until = later(s->until, now()) + ns;
     if (!to.size && !s->capturing) wait_until(s->until);
@@ -173,5 +206,6 @@ int cudaMemsetAsync(char *address, int value, size_t size, void *stream) {
     Range r = find(address);
     if (size && address + size > r.start + r.size)
         REFUSE(cudaErrorInvalidValue, "it leaves its allocation");
+    use(stream, address, 0);
     return launch(stream, size / 2000.0);
 }

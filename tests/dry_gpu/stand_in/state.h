@@ -22,21 +22,37 @@ static struct { /* In the order of COUNTS in the Python package. */
 } fallback, *count = &fallback;
 
 typedef struct {
-    i64 until, captured_ns;
-    int capturing;
-} Stream;
-
-typedef struct {
     char *start;
     size_t size;
     int on_device, providers_own;
+    i64 serial; /* An address may be given out again, and this number never is. */
 } Range;
+
+/* Memory that a graph uses. Of the provider's host buffers, also the bytes that it was given. */
+typedef struct Use {
+    struct Use *next;
+    i64 serial;
+    const char *address;
+    size_t size;
+    char bytes[];
+} Use;
+
+typedef struct {
+    i64 ns, frees_seen;
+    Use *uses;
+} Graph;
+
+typedef struct {
+    i64 until;
+    Graph captured;
+    int capturing;
+} Stream;
 
 static Stream legacy;
 static Stream *streams[4096] = {&legacy};
 static Range ranges[1 << 16];
 static int n_streams = 1, n_ranges, captures_open, tracing;
-static i64 device_free_at, capacity, launch_ns;
+static i64 device_free_at, capacity, launch_ns, serials, frees;
 static double slowdown;
 static __thread int last_error;
 
@@ -89,7 +105,7 @@ static void call_costs(void) {
 
 static void compute(Stream *s, i64 ns) {
     if (s->capturing) {
-        s->captured_ns += ns;
+        s->captured.ns += ns;
         return;
     }
     ns *= slowdown;

@@ -1,4 +1,4 @@
-/* Streams, events and graphs. A graph is the time that its kernels take. */
+/* Streams, events and graphs. A graph is the time that its kernels take, and the memory they use. */
 
 int cudaStreamCreate(Stream **out) {
     pthread_mutex_lock(&guard);
@@ -73,7 +73,7 @@ int cudaStreamBeginCapture(void *stream, int mode) {
     if (of(stream) == &legacy)
         REFUSE(cudaErrorStreamCaptureUnsupported, "the default stream cannot capture");
     of(stream)->capturing = 1;
-    of(stream)->captured_ns = 0;
+    of(stream)->captured = (Graph){.frees_seen = -1};
     captures_open++;
     return 0;
 }
@@ -83,7 +83,7 @@ int cudaStreamIsCapturing(void *stream, int *status) {
     return 0;
 }
 
-int cudaStreamEndCapture(void *stream, i64 **graph) {
+int cudaStreamEndCapture(void *stream, Graph **graph) {
     TRACE;
     Stream *s = of(stream);
     int was = s->capturing;
@@ -91,19 +91,21 @@ int cudaStreamEndCapture(void *stream, i64 **graph) {
     captures_open -= was > 0;
     if (was != 1) return *graph = 0, last_error = cudaErrorStreamCaptureInvalidated;
     count->captures++;
-    *(*graph = malloc(sizeof **graph)) = s->captured_ns;
+    *(*graph = malloc(sizeof **graph)) = s->captured;
     return 0;
 }
 
-int cudaGraphInstantiate(i64 **out, i64 *graph, unsigned long long flags) {
+int cudaGraphInstantiate(Graph **out, Graph *graph, unsigned long long flags) {
     *out = graph;
     return 0;
 }
 
-int cudaGraphLaunch(i64 *graph, void *stream) {
+int cudaGraphLaunch(Graph *graph, void *stream) {
     TRACE;
+    const char *loss = lost_memory(graph);
+    if (loss) REFUSE(cudaErrorIllegalAddress, loss);
     count->replays++;
     call_costs();
-    compute(of(stream), *graph);
+    compute(of(stream), graph->ns);
     return 0;
 }

@@ -1,7 +1,7 @@
 import pytest
 
 from ortserve.workers.runners.gpu import buffers, warm_up
-from ortserve.workers.runners.gpu.host import HostApi
+from tests.host_gpu.api import HostApi
 from tests.workers.gpu.rig import LOCKED_ARENAS, Rig
 
 

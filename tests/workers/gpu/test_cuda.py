@@ -6,16 +6,19 @@ import sys
 
 import pytest
 
+from ortserve.workers import faults
 from ortserve.workers.faults import DeviceError, classify
 from ortserve.workers.runners.gpu import prepare, readiness
+from ortserve.workers.runners.gpu.card import Card
 from ortserve.workers.runners.gpu.device_api import DeviceApi
-from ortserve.workers.runners.gpu.host import HostApi
+from ortserve.workers.runners.gpu.pages import Pages
+from tests.host_gpu.api import HostApi
 
 runtime = pytest.importorskip("cuda.bindings.runtime")
 
 from ortserve.workers.runners.gpu.cuda import CudaApi  # noqa: E402
 
-METHODS = [name for name in vars(DeviceApi) if not name.startswith("_")]
+METHODS = [name for name, _ in inspect.getmembers(DeviceApi, callable) if not name.startswith("_")]
 
 
 def parameters(kind, name):
@@ -23,7 +26,7 @@ def parameters(kind, name):
 
 
 @pytest.mark.parametrize("name", sorted(set(METHODS) - {"launch", "provider_options", "reached"}))
-def test_cuda_accepts_the_arguments_of_each_call_and_its_error_is_raised(name):
+def test_cuda_accepts_the_arguments_of_each_call_and_its_error_is_raised(name, monkeypatch):
     if runtime.cudaDriverGetVersion()[1]:
         pytest.skip("with a driver, these made-up addresses would be used")
     api = CudaApi.__new__(CudaApi)
@@ -31,7 +34,15 @@ def test_cuda_accepts_the_arguments_of_each_call_and_its_error_is_raised(name):
     assert len(parameters(CudaApi, name)) == len(parameters(HostApi, name))
     with pytest.raises(RuntimeError, match="cudaErrorInsufficientDriver") as raised:
         getattr(api, name)(*[1 << 40] * (len(parameters(CudaApi, name)) - 1))
+    monkeypatch.setattr(faults, "device_works", Card(Pages(api, [])).works)
     assert classify(raised.value)[0] == "device"
+
+
+def test_every_call_of_the_real_device_is_among_those_cases():
+    assert {name for name in vars(CudaApi) if callable(getattr(CudaApi, name))} == {
+        *METHODS,
+        "__init__",
+    }
 
 
 def test_both_wheels_together_are_named_with_the_way_out(tmp_path, monkeypatch):

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from ortserve.workers.faults import LoadError
+from ortserve.workers.ipc.arena import copyable
 from ortserve.workers.ipc.load_spec import LoadSpec
 from ortserve.workers.ipc.tensors import Array
 from ortserve.workers.runner import Device
@@ -26,7 +27,7 @@ class Encoder:
     def __call__(self, source: Array) -> Any:
         binding = self.session.io_binding()
         # A binding does not keep its host arrays alive.
-        feed = source[None], np.ones((1, len(source)), np.int64)
+        feed = copyable(source)[None], np.ones((1, len(source)), np.int64)
         for name, array in zip(self._inputs, feed, strict=False):
             binding.bind_cpu_input(name, array)
         binding.bind_output(self.session.get_outputs()[0].name, self._device)

@@ -1,11 +1,11 @@
 """The GPU path. Importing this package loads neither CUDA nor ONNX Runtime."""
 
-import os
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from ortserve.workers.runner import Device
     from ortserve.workers.runners.gpu.card import Card
+    from ortserve.workers.runners.gpu.device_api import DeviceApi
 
 _cards: "dict[str, Card]" = {}
 
@@ -18,21 +18,22 @@ def prepare() -> None:
 
 
 def binds(device: "Device") -> bool:
-    """Whether this worker's models take the bound path. Tests can send a CPU worker down it."""
-    return device.kind == "cuda" or os.environ.get("ORTSERVE_REHEARSE_GPU") == "1"
+    """Whether this worker's models take the bound path."""
+    return device.kind == "cuda"
+
+
+def open_api(device: "Device") -> "DeviceApi":
+    from ortserve.workers.runners.gpu.cuda import CudaApi
+
+    return CudaApi()
 
 
 def card_of(device: "Device") -> "Card":
+    from ortserve.workers import faults
     from ortserve.workers.runners.gpu.card import Card
     from ortserve.workers.runners.gpu.pages import Pages
 
     if device.kind not in _cards:
-        if device.kind == "cuda":
-            from ortserve.workers.runners.gpu.cuda import CudaApi
-
-            _cards["cuda"] = Card(Pages(CudaApi(), device.arenas))
-        else:
-            from ortserve.workers.runners.gpu.host import HostApi
-
-            _cards["cpu"] = Card(Pages(HostApi(), device.arenas))
+        card = _cards[device.kind] = Card(Pages(open_api(device), device.arenas))
+        faults.device_works = card.works
     return _cards[device.kind]

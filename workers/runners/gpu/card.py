@@ -4,10 +4,12 @@ import threading
 from time import monotonic
 
 from ortserve.workers import meanwhile
+from ortserve.workers.faults import is_out_of_memory
 from ortserve.workers.runners.gpu.pages import Pages
 
 # While a worker serves, making buckets may take this share of its time, and this much at once.
 _SHARE, _BURST_SECONDS = 0.2, 5.0
+_TRIVIAL_BYTES = 256
 
 
 class Card:
@@ -18,6 +20,19 @@ class Card:
         # The same goes for a model that is being loaded.
         self.builder: threading.Thread | None = None
         self._rested_at = 0.0
+
+    def works(self) -> bool:
+        """Whether a trivial operation succeeds, as none does once CUDA's context is broken."""
+        api = self.api
+        try:
+            api.drain()
+            address = api.allocate(_TRIVIAL_BYTES)
+            api.clear(address, _TRIVIAL_BYTES, api.compute)
+            api.wait_for(api.compute)
+            api.free(address)
+        except RuntimeError as error:
+            return is_out_of_memory(error)
+        return True
 
     def may_capture(self) -> bool:
         if meanwhile.is_loading() or (self.builder and self.builder.is_alive()):

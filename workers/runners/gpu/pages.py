@@ -6,11 +6,9 @@ stays locked for the life of the process: its pages must never be handed back to
 
 from collections.abc import Iterator, Sequence
 
-from ortserve.workers.ipc.arena import Arena
+from ortserve.workers.ipc.arena import PIECE, Arena
 from ortserve.workers.ipc.logs import log
 from ortserve.workers.runners.gpu.device_api import DeviceApi
-
-PIECE = 16 << 20
 
 
 class Pages:
@@ -62,8 +60,9 @@ class Pages:
         for arena in self._arenas:
             offset = address - arena.address
             if 0 <= offset < arena.size:
-                first = offset - offset % self._piece
-                size = min(self._piece, arena.size - first)
+                edge = offset - address % self._piece
+                first = max(0, edge)
+                size = min(edge + self._piece, arena.size) - first
                 if self._can_lock and arena.address + first not in self._locked:
                     self._lock(arena, first, size)
                 return first + size - offset

@@ -9,8 +9,9 @@ import numpy as np
 
 from ortserve.workers.ipc.traits import ModelTraits
 from ortserve.workers.plain import PlainRunner
-from ortserve.workers.runner import BatchItem
+from ortserve.workers.runner import BatchItem, run
 from ortserve.workers.runners.gpu.shapes import step_up
+from ortserve.workers.study.samples import make_values
 
 # ONNX Runtime keeps cuDNN's plans for this many shapes of each convolution.
 _PLANS_KEPT = 8
@@ -46,6 +47,8 @@ class UnboundRunner:
         # Where a request's inputs differ in their rows, it is alone and runs as it is.
         regular = traits.independent_rows and len({first.inputs[n].shape[:1] for n in batched}) == 1
         rows = sum(len(item.inputs[batched[0]]) for item in items) if regular else 0
+        if regular and not rows:
+            return self._answer_no_rows(items)
         if self._convolves and rows and (spare := self._rounded(first, rows) - rows):
             # Every number of rows is a new shape to cuDNN.
             filler = {n: np.resize(a, (spare, *a.shape[1:])) for n, a in first.inputs.items()}
@@ -64,6 +67,20 @@ class UnboundRunner:
     def close(self) -> None:
         self._plain.close()
         self.session = None
+
+    def _answer_no_rows(self, items: Sequence[BatchItem]) -> FinishedBatch:
+        """CUDA refuses a kernel with nothing to do, so a made-up row gives the outputs' shapes."""
+        traits, rng = self._traits, np.random.default_rng(0)
+        specs = [spec for spec in traits.inputs if spec.name not in traits.shared_inputs]
+        for item in items:
+            row = {
+                spec.name: make_values(spec, (1, *item.inputs[spec.name].shape[1:]), traits, rng)
+                for spec in specs
+                if spec.name in item.inputs
+            }
+            (outputs,) = run(self._plain, [item.inputs | row], item.wanted)
+            item.answer({name: array[:0] for name, array in outputs.items()})
+        return FinishedBatch(cold=True)
 
     def _rounded(self, first: BatchItem, rows: int) -> int:
         if not all(array.size for array in first.inputs.values()):
