@@ -1,7 +1,8 @@
 """Files derived from a model, kept on disk under a name that follows from its content.
 
-An entry is a folder that appears whole, by a rename, and never changes afterwards. Any entry may
-be deleted while no server runs. Beyond a size limit, those that were used longest ago are.
+An entry is a folder that appears whole, by a rename, and never changes afterwards. One that has
+changed all the same is built again. Any entry may be deleted while no server runs. Beyond a size
+limit, those that were used longest ago are.
 """
 
 import contextlib
@@ -14,7 +15,10 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+from ortserve.workers import checksums
 from ortserve.workers.ipc.boot import CACHE_SIZE
+from ortserve.workers.ipc.logs import log
+from ortserve.workers.weights import content_digest, stamps
 
 # Deleting a smaller entry, such as a trial's verdict, would free nothing and cost a trial.
 _SMALL_BYTES = 1 << 16
@@ -36,32 +40,47 @@ def cached(
     `build` writes the path that it is given, and may put companions beside it. The key parts must
     have a stable `repr`, and cover everything but the model that the result depends on.
     """
-    stamps = _stamps(Path(source_path))
+    before = stamps(source_path)
     key = hashlib.sha256(repr((content_digest(source_path), key_parts)).encode()).hexdigest()[:32]
-    entry = folder() / key
-    result = entry / name
+
+    def build_in(draft: Path) -> None:
+        build(draft / name)
+        # It would be kept under the old content's name, and served for that ever after.
+        if stamps(source_path) != before:
+            raise OSError(f"{Path(source_path).name} changed while it was being read")
+
+    return keep(folder() / key, build_in, Path(source_path).name) / name
+
+
+def keep(entry: Path, build: Callable[[Path], None], model: str) -> Path:
+    """The entry, whole and in use. Where it is not there, `build` fills an empty folder."""
     with entry.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if built := not result.exists():
-            draft = entry.with_suffix(".draft")
-            for leftover in (draft, entry):
-                shutil.rmtree(leftover, ignore_errors=True)
-            draft.mkdir()
-            try:
-                build(draft / result.name)
-                # It would be kept under the old content's name, and served for that ever after.
-                if _stamps(Path(source_path)) != stamps:
-                    raise OSError(f"{Path(source_path).name} changed while it was being read")
-                draft.rename(entry)
-            finally:
-                shutil.rmtree(draft, ignore_errors=True)
+        if built := not checksums.is_whole(entry):
+            _build(entry, build, model)
         os.utime(entry)
-        if entry not in _in_use:
-            _in_use[entry] = os.open(entry, os.O_RDONLY)
-            fcntl.flock(_in_use[entry], fcntl.LOCK_SH)
+        if entry in _in_use:
+            os.close(_in_use.pop(entry))
+        _in_use[entry] = os.open(entry, os.O_RDONLY)
+        fcntl.flock(_in_use[entry], fcntl.LOCK_SH)
     if built:
-        _trim(entry.parent)
-    return result
+        _trim(folder())
+    return entry
+
+
+def _build(entry: Path, build: Callable[[Path], None], model: str) -> None:
+    if entry.exists():
+        log.warning("%s: the cache entry %s is not whole, so it is made again", model, entry)
+    draft = entry.with_suffix(".draft")
+    for leftover in (draft, entry):
+        shutil.rmtree(leftover, ignore_errors=True)
+    draft.mkdir()
+    try:
+        build(draft)
+        checksums.seal(draft, model)
+        draft.rename(entry)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
 
 
 def release() -> None:
@@ -111,17 +130,9 @@ def folder() -> Path:
     return _private_folder()
 
 
-def content_digest(model_path: str | Path) -> str:
-    """A digest of the model and of the external weights that it names."""
-    path = Path(model_path)
-    digest, weights = _digest_and_weights(path, stamp(path))
-    parts = [digest, *(_file_digest(file, stamp(file)) for file in weights)]
-    return hashlib.sha256("".join(parts).encode()).hexdigest()
-
-
 def content_bytes(model_path: str | Path) -> int:
     """The size of the model and of the external weights that it names."""
-    return sum(size for _, size, *_ in _stamps(Path(model_path)))
+    return sum(size for _, size, *_ in stamps(model_path))
 
 
 def _is_writable(path: Path) -> bool:
@@ -135,35 +146,3 @@ def _is_writable(path: Path) -> bool:
 @functools.cache
 def _private_folder() -> Path:
     return Path(tempfile.mkdtemp(prefix="ortserve-cache-"))
-
-
-def _stamps(model: Path) -> list[tuple[int, ...]]:
-    own = stamp(model)
-    return [own, *map(stamp, _digest_and_weights(model, own)[1])]
-
-
-def stamp(path: Path) -> tuple[int, ...]:
-    """Passed to the cached functions below so that a changed file is read again."""
-    status = path.stat()
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
-@functools.lru_cache(maxsize=4096)
-def _file_digest(path: Path, version: tuple[int, ...]) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-@functools.lru_cache(maxsize=4096)
-def _digest_and_weights(path: Path, version: tuple[int, ...]) -> tuple[str, tuple[Path, ...]]:
-    content = path.read_bytes()
-    digest = hashlib.sha256(content).hexdigest()
-    # External weights are named under this key. Without it, there is no need to parse the model.
-    if b"\x0a\x08location" not in content or content[4:8] == b"ORTM":
-        return digest, ()
-    import onnx
-    from onnx.external_data_helper import _get_all_tensors
-
-    tensors = _get_all_tensors(onnx.load_model_from_string(content))
-    names = {e.value for tensor in tensors for e in tensor.external_data if e.key == "location"}
-    return digest, tuple(path.parent / name for name in sorted(names))

@@ -1,15 +1,14 @@
 """Gives a plain ONNX file that loads on this machine, for a model file that is not one."""
 
 import ctypes
-import functools
 import locale
-import mmap
 import os
 import sys
 from pathlib import Path
 
-from ortserve.workers.cache import cached, stamp
+from ortserve.workers.cache import cached
 from ortserve.workers.faults import LoadError, plain_words
+from ortserve.workers.weights import mentions, stamp
 
 # What ONNX Runtime's StringNormalizer asks for where its node names none.
 _DEFAULT_LOCALE = "en_US.UTF-8"
@@ -49,7 +48,7 @@ def _from_ort_format(path: str) -> str:
 
 def _with_locales_at_hand(path: str) -> str:
     """scikit-learn's text pipelines ask for an English locale, which few containers have."""
-    if sys.platform != "linux" or not _mentions(path, stamp(Path(path)), b"StringNormalizer"):
+    if sys.platform != "linux" or not mentions(Path(path), stamp(Path(path)), b"StringNormalizer"):
         return path
     import onnx
 
@@ -76,14 +75,6 @@ def _with_locales_at_hand(path: str) -> str:
         onnx.save(model, target)
 
     return str(cached(path, "locales", replaced, build=build))
-
-
-@functools.lru_cache(maxsize=4096)
-def _mentions(path: str, version: tuple[int, ...], word: bytes) -> bool:
-    if not Path(path).stat().st_size:
-        return False
-    with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        return content.find(word) >= 0
 
 
 def _is_installed(name: str) -> bool:

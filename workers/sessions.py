@@ -1,12 +1,16 @@
 """Opens ONNX Runtime sessions that run where they were asked to, or not at all."""
 
+import contextlib
 import functools
+import mmap
+import shutil
 from collections import Counter
 from collections.abc import Mapping
+from pathlib import Path
 
 import onnxruntime as ort
 
-from ortserve.workers import meanwhile
+from ortserve.workers import cache, meanwhile, weights
 from ortserve.workers.faults import DeviceError, LoadError, plain_words
 from ortserve.workers.ipc.load_spec import LoadSpec
 from ortserve.workers.ipc.traits import Finding
@@ -59,15 +63,48 @@ def open_session(
         _find_nvidia_libraries()
     options = _session_options(load_spec, device)
     try:
-        session = meanwhile.aside(
-            lambda: ort.InferenceSession(model, options, providers=providers, enable_fallback=0)
-        )
+        session = meanwhile.aside(lambda: _open(model, options, providers))
     except Exception as error:  # ONNX Runtime's errors have no common base.
         raise LoadError(f"ONNX Runtime cannot load it: {plain_words(error)}") from error
     # A provider whose libraries are missing is dropped with no error, whatever enable_fallback is.
     if session.get_providers()[0] != wanted:
         raise DeviceError(f"{wanted} did not start; `ortserve doctor` says what it lacks")
     return session
+
+
+def _open(
+    model: str | bytes, options: ort.SessionOptions, providers: list[tuple[str, dict[str, str]]]
+) -> ort.InferenceSession:
+    """ONNX Runtime maps external weights, so writing into their file would change a loaded model.
+
+    Only the cache's files never change. Of any other, the session gets a copy.
+    """
+    with contextlib.ExitStack() as stack:
+        if isinstance(model, str) and not Path(model).is_relative_to(cache.folder()):
+            names, nested = weights.external(Path(model))
+            if nested:
+                # ONNX Runtime takes only the main graph's weights from memory.
+                model = str(
+                    cache.cached(model, "copy", build=functools.partial(_copy, Path(model)))
+                )
+            elif names:
+                maps = [stack.enter_context(_mapped(Path(model).parent / name)) for name in names]
+                options.add_external_initializers_from_files_in_memory(
+                    list(names), maps, list(map(len, maps))
+                )
+        return ort.InferenceSession(model, options, providers=providers, enable_fallback=0)
+
+
+def _mapped(path: Path) -> mmap.mmap:
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def _copy(model: Path, target: Path) -> None:
+    shutil.copyfile(model, target)
+    for name in weights.external(model).files:
+        (target.parent / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(model.parent / name, target.parent / name)
 
 
 def run_options(load_spec: LoadSpec) -> ort.RunOptions | None:

@@ -7,7 +7,6 @@ from typing import Any
 
 from ortserve.app.bulk.backend import Description
 from ortserve.app.bulk.job import Job
-from ortserve.app.catalogue.identity import overwritten_weights
 from ortserve.app.catalogue.properties import loaded_digests, revision
 from ortserve.app.errors import RequestError, UserError
 from ortserve.app.formats.signature import graph_port
@@ -70,11 +69,8 @@ class Local:
 
     def _check_model(self) -> None:
         # A worker that restarts after the files have changed has the model reloaded.
-        models = self._inference.models(owned=True)
-        if self._model not in models:
+        if self._model not in self._inference.models(owned=True):
             raise UserError(f"the model {self._model.name!r} was replaced during the run")
-        for path in (path for model in models for path in overwritten_weights(model.entry)):
-            raise UserError(f"{path} was written into during the run")
 
 
 def _describe(model: Model) -> Description:

@@ -135,8 +135,6 @@ class Remote:
         now, then = await self._metadata(), self.description
         if (_digest(now), now.properties.get("files")) != (then.digest, then.files):
             raise UserError(f"the server's model {self._name!r} was replaced during the run")
-        if overwritten := now.properties.get("overwritten"):
-            raise UserError(f"{overwritten} was written into after the server loaded it; reload it")
         return results
 
     async def _metadata(self) -> _Metadata:

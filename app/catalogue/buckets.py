@@ -133,6 +133,9 @@ class Mirror:
         source = self._store.open_input_stream(f"{self._remote}/{name}", compression=None)
         with source, target.open("wb") as file:
             shutil.copyfileobj(source, file, 16 * MIB)
+            # Its size and date vouch for it from now on, also after a power cut.
+            file.flush()
+            os.fsync(file.fileno())
         if (got := target.stat().st_size) != size:
             raise OSError(f"{got} bytes of {name} arrived, and it has {size}")
         os.utime(target, ns=(date, date))

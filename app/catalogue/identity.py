@@ -70,26 +70,6 @@ def is_current(entry: ModelEntry) -> bool:
         return False
 
 
-def overwritten_weights(entry: ModelEntry) -> list[Path]:
-    """External weights are mapped into memory, so writing into them changes a loaded model."""
-    if entry.load_spec is None:
-        return []
-    others = {
-        *map(str, _graphs(entry).values()),
-        entry.load_spec.declared.sample,
-        *entry.files.ingress,
-    }
-    found = []
-    for name, then in entry.files.worker.items():
-        now = stamp(path := Path(name))
-        # A file that was renamed over has another inode, and the loaded model keeps the old one.
-        touched = name not in others and now != then and now[:1] == then[:1]
-        # A new owner or link changes the stamp too, as a volume's fsGroup does for each pod.
-        if touched and _sha256(path) != _HASHES.get((path, then)):
-            found.append(path)
-    return found
-
-
 def digests(entry: ModelEntry) -> Digests:
     """Of the files as they are now."""
     first = sorted(_sha256(path) + ("" if entry.load_spec else path.name) for path in _first(entry))

@@ -13,7 +13,6 @@ from ortserve.app.catalogue.identity import (
     Digests,
     digests,
     is_current,
-    overwritten_weights,
 )
 from ortserve.app.errors import UserError
 from ortserve.app.formats.entry import ServedModel
@@ -46,8 +45,6 @@ def properties(model: Model) -> dict[str, str]:
         if isinstance(model.task, TakesRows):
             found["parameters"] = json.dumps(model.task.row_schemas[0])
         _KNOWN[model] = found
-    if overwritten := overwritten_weights(model.entry):
-        return _KNOWN[model] | {"overwritten": overwritten[0].name}
     return _KNOWN[model]
 
 

@@ -1,6 +1,5 @@
 """Has a Hub model exported into the cache, once. PyTorch stays in a process of its own."""
 
-import fcntl
 import logging
 import shlex
 import subprocess
@@ -57,16 +56,18 @@ def place(repository: str, commit: str) -> Path:
 
 
 def make(folder: Path, shown: str, source: str) -> None:
-    if not is_installed():
-        name = folder.parent.name.partition("--")[2]
-        raise UserError(f"{shown} holds PyTorch weights, and no ONNX file. {advice(shown, name)}")
+    """Unless it is there already, and whole."""
+    name = folder.parent.name.partition("--")[2]
+
+    def build(draft: Path) -> None:
+        if not is_installed():
+            problem = f"{shown} holds PyTorch weights, and no ONNX file"
+            raise UserError(f"{problem}. {advice(shown, name)}")
+        log.info("%s has no ONNX file, so it is exported, once, to %s", shown, folder)
+        _run(source, draft, shown)
+
     folder.parent.mkdir(parents=True, exist_ok=True)
-    # Replicas may share the cache.
-    with folder.with_suffix(".lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not folder.is_dir():
-            log.info("%s has no ONNX file, so it is exported, once, to %s", shown, folder)
-            _run(source, folder, shown)
+    cache.keep(folder, build, name)
 
 
 def _run(source: str, folder: Path, shown: str) -> None:

@@ -154,7 +154,7 @@ def _after(function, path):
     return appending
 
 
-async def test_a_bulk_run_stops_once_its_mapped_weights_are_written_into(tmp_path):
+async def test_a_bulk_run_keeps_its_answers_when_its_weights_are_written_into(tmp_path):
     weights = scaled(tmp_path / "net", 3) / "weights.bin"
     job = Job(model=str(weights.parent), input=tmp_path, output=tmp_path, device="cpu", workers=1)
     async with local_backend(job) as backend:
@@ -167,8 +167,8 @@ async def test_a_bulk_run_stops_once_its_mapped_weights_are_written_into(tmp_pat
         with weights.open("r+b") as file:
             file.write(np.float32(9).tobytes())
         os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
-        with pytest.raises(UserError, match=r"weights\.bin was written into"):
-            await backend.tensors([{"x": ONES[:1]}], ("y",))
+        (answer,) = await backend.tensors([{"x": ONES[:1]}], ("y",))
+        assert answer["y"].tolist() == [[3] * 4]
 
 
 def test_nothing_is_cached_from_a_model_that_changed_as_it_was_read(tmp_path):

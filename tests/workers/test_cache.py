@@ -1,3 +1,5 @@
+import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -8,6 +10,7 @@ import onnx
 import pytest
 
 from ortserve.workers import cache as entries
+from ortserve.workers import checksums
 from ortserve.workers.cache import cached
 from tests import graphs
 
@@ -100,3 +103,51 @@ def test_a_home_that_cannot_be_written_gives_way_to_a_temporary_folder(tmp_path,
     result = cached(source, build=lambda target: target.write_text("one"))
     assert result.is_relative_to(tmp_path / "temporary")
     assert derive(source, "two") == "one"
+
+
+def pair(target):
+    target.write_text("graph")
+    target.with_name("weights").write_text("weights")
+
+
+def zeroed(entry):
+    before = (entry / "weights").stat()
+    (entry / "weights").write_bytes(bytes(before.st_size))
+    os.utime(entry / "weights", ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        zeroed,
+        lambda entry: os.truncate(entry / "model.onnx", 0),
+        lambda entry: (entry / "weights").unlink(),
+        lambda entry: os.truncate(entry / ".entry.json", 0),
+    ],
+    ids=["zeros", "empty", "missing", "no record"],
+)
+def test_a_damaged_entry_is_built_again(tmp_path, damage):
+    source = graphs.save(graphs.scale(2), tmp_path / "a.onnx")
+    entry = cached(source, build=pair).parent
+    time.sleep(0.01)  # Past the tick of the file system's clock.
+    damage(entry)
+    assert cached(source, build=pair).read_text() == "graph"
+    assert (entry / "weights").read_text() == "weights"
+
+
+def test_an_entry_is_read_again_only_once_after_it_was_copied(tmp_path, cache, monkeypatch):
+    source, read = graphs.save(graphs.scale(2), tmp_path / "a.onnx"), []
+    assert derive(source, "one") == "one"
+    checksum = checksums._checksum
+    monkeypatch.setattr(checksums, "_checksum", lambda path: read.append(path) or checksum(path))
+    assert (derive(source, "two"), read) == ("one", [])
+    monkeypatch.setenv("ORTSERVE_CACHE", str(shutil.copytree(cache, tmp_path / "copy")))
+    assert [derive(source, "three"), derive(source, "four"), len(read)] == ["one", "one", 1]
+
+
+def test_an_entry_is_on_the_disk_before_it_has_its_name(tmp_path, monkeypatch):
+    flushed = []
+    monkeypatch.setattr(os, "fsync", lambda fd: flushed.append(os.readlink(f"/proc/self/fd/{fd}")))
+    entry = cached(graphs.save(graphs.scale(2), tmp_path / "a.onnx"), build=pair).parent
+    draft = entry.with_suffix(".draft")
+    assert {str(draft), str(draft / "model.onnx"), str(draft / "weights")} <= set(flushed)

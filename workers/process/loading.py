@@ -35,6 +35,7 @@ from ortserve.workers.study.model_file import map_classes, read_model, served_pa
 from ortserve.workers.study.outline import Outline
 from ortserve.workers.study.signature import read_signature
 from ortserve.workers.study.timing import time_batches
+from ortserve.workers.weights import stamps
 
 # A batch may wait behind a new shape's first run or its capture, which no prediction covers.
 _LEAST_FIRST_RUN_SECONDS, _FIRST_RUN_MARGIN = 10.0, 5
@@ -192,8 +193,12 @@ def _language_model(
             traits, generation=generation, overrun_seconds=_OPENING_SECONDS, report=whole
         )
 
+    loaded_from = stamps(load_spec.path)
+
     def open_plain() -> Runner:
         session = open_session(served_path(load_spec, has_maps=False), load_spec, device)
+        if stamps(load_spec.path) != loaded_from:
+            raise LoadError("its files have changed since it was loaded; load it again")
         return PlainRunner(session, traits, run_options(load_spec))
 
     return text.TextRunner(generator, open_plain), traits, []

@@ -11,7 +11,6 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ortserve.workers.cache import stamp
 from ortserve.workers.faults import DeviceError, LoadError, classify, plain_words
 from ortserve.workers.forms import rewrites
 from ortserve.workers.forms.rewrites import graphs, host_values, mask_lengths
@@ -28,6 +27,7 @@ from ortserve.workers.runners.gpu.shapes import Shapes, Unbindable
 from ortserve.workers.runners.gpu.unbound import UnboundRunner
 from ortserve.workers.sessions import run_options
 from ortserve.workers.study.model_file import graphs_within, read_model
+from ortserve.workers.weights import stamp
 
 QUESTION = "How do batches reach the device?"
 

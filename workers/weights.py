@@ -1,0 +1,87 @@
+"""The files that a model is made of: its own, and those that hold its external weights."""
+
+import functools
+import hashlib
+import mmap
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    import onnx
+
+
+class External(NamedTuple):
+    # As the model names them.
+    files: tuple[str, ...] = ()
+    # Whether some belong to a branch, a loop's body or a function.
+    nested: bool = False
+
+
+def external(model: Path) -> External:
+    return _external(model, stamp(model))
+
+
+def files_of(model: Path) -> list[Path]:
+    return [model, *(model.parent / name for name in external(model).files)]
+
+
+def stamp(path: Path) -> tuple[int, ...]:
+    """Differs whenever the file does. The cached functions below take it, to read a new file."""
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def stamps(model: str | Path) -> list[tuple[int, ...]]:
+    return list(map(stamp, files_of(Path(model))))
+
+
+def content_digest(model: str | Path) -> str:
+    parts = (_file_digest(file, stamp(file)) for file in files_of(Path(model)))
+    return hashlib.sha256("".join(parts).encode()).hexdigest()
+
+
+@functools.lru_cache(maxsize=4096)
+def mentions(path: Path, version: tuple[int, ...], word: bytes) -> bool:
+    if not path.stat().st_size:
+        return False
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        return content.find(word) >= 0
+
+
+@functools.lru_cache(maxsize=4096)
+def _file_digest(path: Path, version: tuple[int, ...]) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@functools.lru_cache(maxsize=4096)
+def _external(path: Path, version: tuple[int, ...]) -> External:
+    # External weights are named under this key. Without it, there is no need to parse the model.
+    if not mentions(path, version, b"\x0a\x08location"):
+        return External()
+    if (content := path.read_bytes())[4:8] == b"ORTM":
+        return External()
+    import onnx
+
+    model = onnx.load_model_from_string(content)
+    own, nested = _locations(model.graph.initializer, model.graph.node)
+    for function in model.functions:
+        nested = nested.union(*_locations((), function.node))
+    for name in own | nested:
+        if Path(name).is_absolute() or ".." in Path(name).parts:
+            raise OSError(f"its weights file {name!r} lies outside the model's folder")
+    return External(tuple(sorted(own | nested)), bool(nested))
+
+
+def _locations(
+    initializers: Iterable["onnx.TensorProto"], nodes: Iterable["onnx.NodeProto"]
+) -> tuple[set[str], set[str]]:
+    """The files that a graph names itself, and those that the graphs within it name."""
+    attributes = [attribute for node in nodes for attribute in node.attribute]
+    tensors = [*initializers, *(t for each in attributes for t in (each.t, *each.tensors))]
+    graphs = [g for each in attributes for g in (each.g, *each.graphs) if g.node or g.initializer]
+    own = {e.value for tensor in tensors for e in tensor.external_data if e.key == "location"}
+    return own, {
+        name for g in graphs for part in _locations(g.initializer, g.node) for name in part
+    }
