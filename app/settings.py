@@ -29,7 +29,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     precision: Literal["fp32", "fp16"] = "fp32"
     # In seconds.
     deadline: float = 30.0
-    # In bytes. None is 1 GiB for each ingress, and 2 GiB at the least.
+    # In bytes. For None, see `limits.arena_size`.
     memory: int | None = None
     max_body: int = 256 * MIB
     api_keys: tuple[str, ...] = ()
@@ -47,9 +47,6 @@ class Settings(Struct, frozen=True, kw_only=True):
 
     def address(self, port: int) -> str:
         return f"[{self.host}]:{port}" if ":" in self.host else f"{self.host}:{port}"
-
-    def arena_size(self, ingresses: int) -> int:
-        return (self.memory or max(2, ingresses) * GIB) // ingresses
 
 
 def size_text(size: float) -> str:

@@ -106,7 +106,9 @@ def serve(
     memory: Annotated[
         int | None,
         _flag(
-            "memory", "For requests in flight; by default 1GiB an ingress, 2GiB at least.", **_SIZE
+            "memory",
+            "For requests in flight; by default 2GiB or more, within a quarter of the container.",
+            **_SIZE,
         ),
     ] = None,
     max_body: Annotated[

@@ -3,7 +3,9 @@
 import contextlib
 import os
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
+
+from ortserve.workers.ipc.cgroups import cgroup_folders
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ def read_cores() -> Cores:
 def read_quota(root: Path = Path("/")) -> float | None:
     """The tightest CPU quota of this process's cgroup and of those above it, v1 or v2."""
     quotas = []
-    for folder in _cgroup_folders(root):
+    for folder in cgroup_folders(root, "cpu"):
         with contextlib.suppress(OSError, ValueError):
             allowance, period = (folder / "cpu.max").read_text().split()
             quotas.append(int(allowance) / int(period))
@@ -36,26 +38,6 @@ def read_quota(root: Path = Path("/")) -> float | None:
             allowance = (folder / "cpu.cfs_quota_us").read_text()
             quotas.append(int(allowance) / int((folder / "cpu.cfs_period_us").read_text()))
     return min((quota for quota in quotas if quota > 0), default=None)
-
-
-def _cgroup_folders(root: Path) -> list[Path]:
-    try:
-        memberships = (root / "proc/self/cgroup").read_text().splitlines()
-    except OSError:
-        return []
-    folders = []
-    for line in memberships:
-        _, controllers, name = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        mount = root / "sys/fs/cgroup" / ("cpu" if controllers else "")
-        parts = PurePosixPath(name).parts[1:]
-        # A container without a cgroup namespace sees the host's name for its group, while the
-        # mount starts somewhere along that name.
-        starts = (start for start in range(len(parts)) if mount.joinpath(*parts[start:]).is_dir())
-        parts = parts[next(starts, len(parts)) :]
-        folders += [mount.joinpath(*parts[:depth]) for depth in range(len(parts) + 1)]
-    return folders
 
 
 def _position(core: int) -> tuple[int, int, int]:

@@ -4,6 +4,7 @@ import resource
 
 from ortserve.app.errors import UserError
 from ortserve.app.settings import GIB, MIB, Settings, size_text
+from ortserve.workers.ipc.cgroups import memory_limit
 from ortserve.workers.ipc.logs import log
 
 # More than enough, and below what macOS refuses.
@@ -21,7 +22,9 @@ def raise_descriptor_limit() -> None:
 
 def arena_size(settings: Settings, ingresses: int) -> int:
     """Each ingress's share of the memory. The default gives way to a limit; `--memory` does not."""
-    size = settings.arena_size(ingresses)
+    # An ingress can grow by twice its share, and the models need the other half.
+    default = min(max(2, ingresses) * GIB, memory_limit() // 4)
+    size = (settings.memory or default) // ingresses
     file, space = (resource.getrlimit(k)[0] for k in (resource.RLIMIT_FSIZE, resource.RLIMIT_AS))
     rooms = []
     if file != resource.RLIM_INFINITY:

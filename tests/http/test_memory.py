@@ -12,6 +12,7 @@ import pytest
 from ortserve.app.errors import UserError
 from ortserve.app.machine.limits import arena_size
 from ortserve.app.settings import GIB, MIB, Settings
+from ortserve.workers.ipc.cgroups import memory_limit
 from tests.graphs import build, node, save, scale, tensor
 from tests.serving import serving
 
@@ -85,6 +86,23 @@ def test_requests_that_each_fit_are_not_all_read_at_once(server):
     assert growth() < 2 * SHARE
     alone = server.http.post("/v2/models/numbers/infer", **request)
     assert alone.json()["outputs"][0]["data"] == [7] * 800_000
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        ("0::/pod/app", {"pod/memory.max": GIB, "pod/app/memory.max": "max"}),
+        ("4:memory:/docker/abc", {"memory/memory.limit_in_bytes": GIB}),
+    ],
+)
+def test_the_default_is_a_quarter_of_a_small_container(monkeypatch, tmp_path, membership, files):
+    named = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in {"proc/self/cgroup": membership, **named}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr("ortserve.app.machine.limits.memory_limit", lambda: memory_limit(tmp_path))
+    assert arena_size(Settings(), 2) == GIB // 8
+    assert arena_size(Settings(memory=GIB), 2) == GIB // 2
 
 
 def test_the_default_gives_way_to_ulimit(tmp_path):
