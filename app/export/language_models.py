@@ -33,6 +33,9 @@ class _Decoder(Graph):
                 "encoder_outputs": (inputs["encoder_hidden_states"],),
                 "attention_mask": inputs["encoder_attention_mask"],
             }
+        else:
+            # The model's own cache would keep only a window of some layers' keys.
+            inputs = inputs | {"past_key_values": transformers.DynamicCache()}
         result = self.network(**inputs, use_cache=True)
         cache, outputs = result.past_key_values, {"logits": result.logits}
         parts = {"": cache}
@@ -96,7 +99,7 @@ class LanguageOriginal:
 
     def cases(self, entry: ModelEntry) -> list[tuple[Tensors, Tensors]]:
         """Of the first graph. The decoder is checked here, by steps against the original's pass."""
-        self._check_steps(entry)
+        context = self._check_steps(entry)
         cases, graph = [], self.graphs[0]
         for text in _TEXTS:
             inputs = self._encode([text])
@@ -105,12 +108,18 @@ class LanguageOriginal:
             inputs = _with_positions(inputs) if "position_ids" in graph.inputs else inputs
             feed = {name: tensor.numpy() for name, tensor in inputs.items()}
             cases.append((feed, answers(graph, inputs)))
+        if "position_ids" in graph.inputs:
+            # Tracing keeps one side of any choice that the original makes by the position.
+            spread = torch.linspace(0, context - 1, inputs["input_ids"].shape[1]).long()[None]
+            far = inputs | {"position_ids": spread}
+            cases.append((feed | {"position_ids": spread.numpy()}, answers(graph, far)))
         return cases
 
-    def _check_steps(self, entry: ModelEntry) -> None:
+    def _check_steps(self, entry: ModelEntry) -> int:
+        """Returns the context that will be served."""
         assert entry.load_spec and entry.load_spec.language_model
         try:
-            generator, _, _ = open_generator(entry.load_spec, None, Device("cpu", 1))
+            generator, traits, _ = open_generator(entry.load_spec, None, Device("cpu", 1))
         except LoadError as error:
             raise Differs(str(error)) from None
         decoder, tokens = generator.decoder, self._encode(_TEXTS[1:])["input_ids"]
@@ -125,6 +134,7 @@ class LanguageOriginal:
         generator.close()
         if not difference <= 1e-3:
             raise Differs(f"its steps differ from the original's logits by {difference:.1e}")
+        return traits.context
 
 
 def _with_positions(inputs: dict[str, Any]) -> dict[str, Any]:

@@ -24,7 +24,7 @@ def device(request, monkeypatch):
     return Device("cuda" if request.param == "cuda" else "cpu", 1)
 
 
-def spec_of(folder, manifest="max_rows: 3\nmax_length: 256\ntf32: false\n"):
+def spec_of(folder, manifest="task: generation\nmax_rows: 3\nmax_length: 256\ntf32: false\n"):
     (folder / "model.yaml").write_text(manifest)
     return read_folder("m", folder, "fp32")[0].load_spec
 
@@ -115,7 +115,7 @@ def test_a_decoder_that_cannot_be_stepped_serves_its_tensors_unless_the_task_is_
     # No cache can give attention over the queries in place of the keys.
     next(n for n in model.graph.node if n.op_type == "Softmax").attribute[0].i = 1
     onnx.save(model, folder / "model.onnx")
-    _, traits, _ = load(spec_of(folder), None, Device("cpu", 1))
+    _, traits, _ = load(spec_of(folder, ""), None, Device("cpu", 1))
     assert traits.generation is None and "differ from the export's" in traits.report[-1].reason
     with pytest.raises(LoadError, match="differ from the export's"):
         load(spec_of(folder, "task: generation\n"), None, Device("cpu", 1))

@@ -3,6 +3,7 @@
 A cache is both an input and an output. Bound to one address, it is updated where it lies.
 """
 
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -11,11 +12,24 @@ from onnx import TensorProto
 from ortserve.workers.forms.rewrites.builder import Builder
 from ortserve.workers.forms.rewrites.graphs import CONTRIB
 from ortserve.workers.ipc.tensors import Array
-from ortserve.workers.runners.generation.export import TOKENS
-from ortserve.workers.runners.generation.probe import Attention
+from ortserve.workers.runners.generation.export import TOKENS, Block, Export
+from ortserve.workers.runners.generation.positions import Masking, Table
 
 # For each row: the position of its first token, and the length of its source.
 STARTS, SOURCE_LENGTHS = "starts", "source_lengths"
+
+
+@dataclass
+class Attention:
+    block: Block
+    heads: int
+    key_heads: int
+    width: int
+    # From the products of queries and keys to the block's scores.
+    scale: float
+    # The query is [rows, heads, tokens, width], with no axes folded together.
+    unfolded: bool
+    masking: Masking
 
 
 def cache_names(index: int) -> tuple[str, str]:
@@ -29,13 +43,24 @@ def updated(cache: str) -> str:
 class CachedAttention:
     """Nodes that several layers share are written when the first needs them."""
 
-    def __init__(self, context: int, source_capacity: int, half: bool, on_cpu: bool) -> None:
+    def __init__(
+        self,
+        export: Export,
+        tables: dict[str, Table],
+        capacities: tuple[int, int],
+        half: bool,
+        on_cpu: bool,
+    ) -> None:
         """A CPU reads only the filled part of a cache. A CUDA graph needs sizes that are fixed."""
         self.node = Builder("generation")
         self.element = TensorProto.FLOAT16 if half else TensorProto.FLOAT
         self._lowest = np.finfo(np.float16 if half else np.float32).min
-        self._context, self._source_capacity, self._on_cpu = context, source_capacity, on_cpu
-        self._biases: dict[int, str] = {}
+        self._export, self._tables, self._on_cpu = export, tables, on_cpu
+        self._context, self._source_capacity = capacities
+        # By the identity of the table or the array that they come from.
+        self._shared: dict[int, str] = {}
+        self._rotations: dict[tuple[int, int], tuple[str, str]] = {}
+        self._windows: dict[int | None, str] = {}
 
     @cached_property
     def positions(self) -> str:
@@ -44,9 +69,19 @@ class CachedAttention:
         count = node("Gather", node("Shape", TOKENS), 1)
         return node("Add", node("Reshape", STARTS, [-1, 1]), node("Range", 0, count, 1))
 
+    def look_up(self, name: str) -> None:
+        """Makes one of the tables' tensors, for each row's own positions."""
+        node, table = self.node, self._tables[name]
+        if id(table) not in self._shared:
+            order = [0, *range(2, table.values.ndim + 1)]
+            order.insert(table.axis, 1)
+            found = node("Gather", table.values[: self._context], self.positions)
+            self._shared[id(table)] = node("Transpose", found, perm=order)
+        node("Identity", self._shared[id(table)], into=name)
+
     def own(self, attention: Attention, index: int) -> None:
         block, node, caches = attention.block, self.node, cache_names(index)
-        if self._on_cpu and attention.bias is None and attention.width % 8 == 0:
+        if self._on_cpu and attention.masking.bias is None and attention.width % 8 == 0:
             self._grouped_query(attention, caches)
             return
         places = node("Expand", self._query_positions, node("Shape", block.key))
@@ -54,7 +89,7 @@ class CachedAttention:
             node("ScatterElements", cache, places, self._cast(new), axis=2, into=updated(cache))
             for cache, new in zip(caches, (block.key, block.value), strict=True)
         )
-        self._attend(attention, keys, values, self._written)
+        self._attend(attention, keys, values, self._visible(attention.masking.window))
 
     def cross(self, attention: Attention, index: int, masked: bool) -> None:
         visible = self._within_source if masked else None
@@ -72,8 +107,13 @@ class CachedAttention:
         query = node("Reshape", self._cast(block.query), self._rows_by(heads, -1, attention.width))
         scores = node("FusedMatMul", query, keys, transB=1, alpha=attention.scale, domain=CONTRIB)
         scores = node("Reshape", scores, node("Concat", [0, attention.heads, -1], read, axis=0))
-        if attention.bias is not None:
-            scores = node("Add", scores, self._bias(attention.bias))
+        masking = attention.masking
+        if masking.capped:
+            scores = node("Tanh", scores)
+        if masking.factor != 1:
+            scores = node("Mul", scores, np.array(masking.factor, self._lowest.dtype))
+        if masking.bias is not None:
+            scores = node("Add", scores, self._bias(masking.bias))
         if visible:
             scores = node("Where", visible, scores, np.array(self._lowest))
         shares = node("Softmax", scores, axis=3)
@@ -82,32 +122,67 @@ class CachedAttention:
         node("Reshape", mixed, node("Shape", block.query), into=block.result)
 
     def _grouped_query(self, attention: Attention, caches: tuple[str, str]) -> None:
-        block, node, heads = attention.block, self.node, attention.heads
-        query = node("Reshape", block.query, self._rows_by(heads, -1, attention.width))
+        block, node, heads, masking = attention.block, self.node, attention.heads, attention.masking
+        query, key, *rotation = self._rotation(attention) or (block.query, block.key)
+        if not attention.unfolded:
+            query = node("Reshape", query, self._rows_by(heads, -1, attention.width))
         joined = [
-            node("Reshape", node("Transpose", each, perm=[0, 2, 1, 3]), [0, 0, -1])
-            for each in (query, block.key, block.value)
+            self._export.projection(each)
+            or node("Reshape", node("Transpose", each, perm=[0, 2, 1, 3]), [0, 0, -1])
+            for each in (query, key, block.value)
         ]
         mixed, _, _ = node.several(
             "GroupQueryAttention",
-            (*joined, *caches, *self._lengths),
+            (*joined, *caches, *self._lengths, *rotation),
             ["", *map(updated, caches)],
             num_heads=heads,
             kv_num_heads=attention.key_heads,
-            scale=attention.scale,
+            scale=attention.scale * masking.factor,
+            softcap=masking.factor if masking.capped else 0.0,
+            local_window_size=masking.window or -1,
+            do_rotary=int(bool(rotation)),
             domain=CONTRIB,
         )
         apart = node("Transpose", node("Reshape", mixed, [0, 0, heads, -1]), perm=[0, 2, 1, 3])
-        node("Reshape", apart, node("Shape", block.query), into=block.result)
+        if attention.unfolded:
+            node("Identity", apart, into=block.result)
+        else:
+            node("Reshape", apart, node("Shape", block.query), into=block.result)
+
+    def _rotation(self, attention: Attention) -> tuple[str, ...] | None:
+        """The query and the key before their rotation, and its tables, if one node can do it."""
+        query, key = map(self._export.unrotated, (attention.block.query, attention.block.key))
+        if not query or not key or attention.width % 16:
+            return None
+        cos, sin, key_cos, key_sin = (self._tables.get(name) for name in (*query[1:], *key[1:]))
+        if not cos or not sin or cos is not key_cos or sin is not key_sin:
+            return None
+        if (id(cos), id(sin)) not in self._rotations:
+            both = np.stack([cos.values, sin.values])[:, : self._context]
+            lower, upper = np.split(both.reshape(2, self._context, -1), 2, axis=2)
+            if 2 * lower.shape[2] != attention.width or not np.array_equal(lower, upper):
+                return None
+            constant = self.node.constant
+            self._rotations[id(cos), id(sin)] = constant(lower[0]), constant(lower[1])
+        return query[0], key[0], *self._rotations[id(cos), id(sin)]
 
     def _bias(self, table: Array) -> str:
-        if id(table) not in self._biases:
+        if id(table) not in self._shared:
             # A key ahead of its query counts from the table's end, and is masked anyway.
             node = self.node
             distances = node("Sub", node("Reshape", self.positions, [0, 0, 1]), self._key_positions)
             found = node("Gather", table.T.astype(self._lowest.dtype), distances)
-            self._biases[id(table)] = node("Transpose", found, perm=[0, 3, 1, 2])
-        return self._biases[id(table)]
+            self._shared[id(table)] = node("Transpose", found, perm=[0, 3, 1, 2])
+        return self._shared[id(table)]
+
+    def _visible(self, window: int | None) -> str:
+        if window not in self._windows:
+            node, keys, queries = self.node, self._key_positions, self._query_positions
+            visible = node("Less", keys, node("Add", queries, 1))
+            if window:
+                visible = node("And", visible, node("Greater", keys, node("Sub", queries, window)))
+            self._windows[window] = visible
+        return self._windows[window]
 
     def _cast(self, name: str) -> str:
         return self.node("Cast", name, to=self.element)
@@ -135,10 +210,6 @@ class CachedAttention:
     @cached_property
     def _query_positions(self) -> str:
         return self.node("Reshape", self.positions, [0, 1, -1, 1])
-
-    @cached_property
-    def _written(self) -> str:
-        return self.node("Less", self._key_positions, self.node("Add", self._query_positions, 1))
 
     @cached_property
     def _within_source(self) -> str:

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from typing import Any
 
 import onnx
 from onnx import helper
@@ -18,6 +19,7 @@ _LAYOUTS = {"Reshape", "Transpose", "Cast", "Identity", "Unsqueeze", "Expand", "
 _SCALINGS = {"Mul", "Div"}
 # From a product to its softmax, and from there to the values.
 _MASKINGS = _LAYOUTS | _SCALINGS | {"Add", "Where", "Max", "Tanh"}
+PRODUCTS = {"MatMul", "Gemm", "MatMulNBits"}
 # One scale for a whole tensor lets a row change its neighbours.
 _SHARED_SCALES = {"DynamicQuantizeLinear", "DynamicQuantizeMatMul"}
 
@@ -32,10 +34,13 @@ class Block:
     # [rows, heads, tokens, width], of the tokens just fed.
     key: str
     value: str
-    # The scaled products, the softmax's input, and its product with the values.
+    # The scaled products, and the softmax's product with the values.
     scores: str
-    masked: str
     result: str
+    # The nodes that lead from the scores to the softmax.
+    masking: list[onnx.NodeProto]
+    # What the query, the key and their products are multiplied or divided by.
+    factors: list[str]
 
 
 def without_cache_branch(model: onnx.ModelProto) -> None:
@@ -55,7 +60,7 @@ def without_cache_branch(model: onnx.ModelProto) -> None:
         raise LoadError(f"its {found.pop()} nodes would let one sequence change another")
 
 
-class Decoder:
+class Export:
     def __init__(self, graph: onnx.GraphProto) -> None:
         self._graph = graph
         self.sources = graphs.value_sources(graph)
@@ -77,42 +82,97 @@ class Decoder:
         }
         return [self._block(key, products) for key in keys]
 
+    def head(self) -> str:
+        """The product that gives the logits, which only the last token needs."""
+        name = LOGITS
+        while (maker := self.makers.get(name)) and maker.op_type not in PRODUCTS:
+            data = self._data(maker)
+            name = data[0] if len(data) == 1 else ""
+        if not maker:
+            raise LoadError("its logits do not come from a matrix product")
+        return name
+
+    def unrotated(self, name: str) -> tuple[str, str, str] | None:
+        """x, cos and sin, if this tensor is x * cos + concat(-x[half:], x[:half]) * sin."""
+        match self._tree(name, depth=2):
+            case ("Add", ("Mul", x, cos), ("Mul", turned, sin)):
+                match self._tree(turned, depth=2):
+                    case ("Concat", ("Neg", upper), ("Slice", whole, *_)) if whole == x:
+                        if self._tree(upper, depth=1)[:2] == ("Slice", x):
+                            return x, cos, sin
+        return None
+
+    def projection(self, name: str) -> str | None:
+        """The product, as [rows, tokens, heads x width], that this tensor only cuts into heads."""
+        match self._tree(name, depth=2):
+            case ("Transpose", ("Reshape", str(whole), _)):
+                order = helper.get_node_attr_value(self.makers[name], "perm")
+                if order == [0, 2, 1, 3] and self._tree(whole, depth=1)[0] == "MatMul":
+                    return whole
+        return None
+
+    def _tree(self, name: str, depth: int) -> Any:
+        """The operator that makes a tensor, followed by the trees of its inputs."""
+        if not depth or not (maker := self.makers.get(name)):
+            return name
+        return (maker.op_type, *(self._tree(each, depth - 1) for each in maker.input))
+
     def _block(self, key: str, products: dict[str, onnx.NodeProto]) -> Block:
         value = key.removesuffix("key") + "value"
         product = products.get(self._origin(key, _LAYOUTS | {"Concat"}))
-        softmax = product and self._next(product.output[0], "Softmax")
-        mixing = softmax and self._next(softmax.output[0], "MatMul")
-        if not product or not softmax or not mixing or value not in self.makers:
+        masking = self._way(product.output[0], "Softmax") if product else []
+        mixing = self._way(masking.pop().output[0], "MatMul") if masking else []
+        if not product or not mixing or value not in self.makers:
             raise LoadError(f"the attention that reads {key} is not a MatMul, Softmax and MatMul")
+        passed: list[onnx.NodeProto] = []
         scores = product.output[0]
-        while len(after := self._readers.get(scores, [])) == 1 and after[0].op_type in _SCALINGS:
-            scores = after[0].output[0]
+        while masking and masking[0].op_type in _SCALINGS:
+            passed.append(masking.pop(0))
+            scores = passed[-1].output[0]
+        query = self._origin(product.input[0], _SCALINGS, passed)
+        self._origin(product.input[1], _LAYOUTS | _SCALINGS | {"Concat"}, passed)
+        if any(node.op_type not in _LAYOUTS | {"Where"} for node in mixing[:-1]):
+            raise LoadError(f"the attention that reads {key} changes its softmax's result")
+        scalings = [node for node in passed if node.op_type in _SCALINGS]
         return Block(
             cross=".encoder." in key,
-            query=self._origin(product.input[0], _SCALINGS),
+            query=query,
             key=self._origin(key, {"Identity", "Concat"}),
             value=self._origin(value, {"Identity", "Concat"}),
             scores=scores,
-            masked=softmax.input[0],
-            result=mixing.output[0],
+            result=mixing[-1].output[0],
+            masking=masking,
+            factors=[n for node in scalings for n in node.input if not self.is_content(n)],
         )
 
-    def _origin(self, name: str, through: set[str]) -> str:
+    def is_content(self, name: str) -> bool:
+        """Whether the tokens or the source reach it, and not only their number and positions."""
+        return not self.sources.get(name, frozenset()).isdisjoint((TOKENS, SOURCE))
+
+    def _data(self, node: onnx.NodeProto) -> list[str]:
+        return [each for each in node.input if self.sources.get(each)]
+
+    def _origin(
+        self, name: str, through: set[str], passed: list[onnx.NodeProto] | None = None
+    ) -> str:
         """The tensor from which only these operators lead here. A Concat only adds the past."""
         while (maker := self.makers.get(name)) and maker.op_type in through:
-            data = [each for each in maker.input if self.sources.get(each)]
+            data = self._data(maker)
             if maker.op_type == "Concat" and helper.get_node_attr_value(maker, "axis") in (2, -2):
                 name = maker.input[-1]
             elif len(data) == 1:
                 name = data[0]
             else:
                 break
+            if passed is not None:
+                passed.append(maker)
         return name
 
-    def _next(self, name: str, operator: str) -> onnx.NodeProto | None:
+    def _way(self, name: str, operator: str) -> list[onnx.NodeProto]:
+        """The nodes from a tensor to the next with this operator, that one included."""
         for node in self._readers.get(name, ()):
             if node.op_type == operator:
-                return node
-            if node.op_type in _MASKINGS and (found := self._next(node.output[0], operator)):
-                return found
-        return None
+                return [node]
+            if node.op_type in _MASKINGS and (rest := self._way(node.output[0], operator)):
+                return [node, *rest]
+        return []

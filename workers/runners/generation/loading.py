@@ -20,6 +20,7 @@ from ortserve.workers.runners import gpu
 from ortserve.workers.runners.generation.buffers import row_bytes
 from ortserve.workers.runners.generation.decoder import Decoder
 from ortserve.workers.runners.generation.memory import CpuMemory
+from ortserve.workers.runners.generation.probe import UNPACKED
 from ortserve.workers.runners.generation.sampler import WARM_UP
 from ortserve.workers.runners.generation.sampler_graph import Rule, TokenTable, noise_for
 from ortserve.workers.runners.generation.step_graph import (
@@ -82,14 +83,18 @@ def open_decoder(
         kind = DeviceError if classify(error)[0] == "device" else LoadError
         raise kind(f"its decoder cannot be stepped: {plain_words(error)}") from error
     half, size = decoder.layout.half, row_bytes(decoder.layout) / (1 << 20)
-    traits = GenerationTraits(spec.context, decoder.layout.vocabulary, rows, seconds, half, graphs)
-    way = f"{rows} at a time, of up to {spec.context} tokens, in {'fp16' if half else 'fp32'}"
+    context = decoder.layout.context
+    traits = GenerationTraits(context, decoder.layout.vocabulary, rows, seconds, half, graphs)
+    way = f"{rows} at a time, of up to {context} tokens, in {'fp16' if half else 'fp32'}"
     cost = f"each has {size:.0f} MiB of cache, and a step of all takes {seconds * 1e3:.1f} ms"
     refused = load_spec.precision == "fp16" and not half
     report = [
         Finding("How many sequences does it generate?", way, f"{cost}; {reason}", refused),
         replace(placement(decoder.session, device), question="Where do the decoder's nodes run?"),
     ]
+    if context < spec.context:
+        reason = f"past {context} tokens it treats positions in a way that a cache cannot follow"
+        report.append(Finding("Is all of its context served?", "no", reason, warning=True))
     return decoder, traits, report
 
 
@@ -145,7 +150,7 @@ def _open(
 
 def _check(folder: Path, spec: DecoderSpec) -> None:
     """On the CPU, against the export's own logits."""
-    load_spec = LoadSpec(name="", path="", parameters={"session.disable_prepacking": "1"})
+    load_spec = LoadSpec(name="", path="", parameters=UNPACKED)
     decoder = Decoder(folder, spec.vocabulary, load_spec, Device("cpu", 1), CpuMemory(), False)
     with np.load(folder / REFERENCE) as seen:
         actual, logits = _trace(decoder, spec, seen["tokens"]), seen["logits"]

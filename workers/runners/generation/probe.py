@@ -1,9 +1,9 @@
-"""Runs an exported decoder on the CPU, to learn what each of its attention blocks computes."""
+"""Runs parts of an exported decoder on the CPU, to learn what they compute."""
 
 import tempfile
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -13,92 +13,48 @@ from ortserve.workers.forms.rewrites import graphs
 from ortserve.workers.ipc.load_spec import LoadSpec
 from ortserve.workers.ipc.tensors import Array, Tensors
 from ortserve.workers.runner import Device
-from ortserve.workers.runners.generation.export import (
-    LOGITS,
-    PAST,
-    POSITIONS,
-    SOURCE,
-    SOURCE_MASK,
-    TOKENS,
-    Block,
-)
+from ortserve.workers.runners.generation.export import PAST, POSITIONS, SOURCE, SOURCE_MASK, TOKENS
 from ortserve.workers.sessions import open_session
 
-ROWS, LENGTH = 2, 11
 # Every vocabulary has these ids.
 _LOWEST_TOKEN, _HIGHEST_TOKEN = 3, 90
-_ROUNDING = 1e-3
+# Packing the weights takes longer than a few runs gain by it.
+UNPACKED = {"session.disable_prepacking": "1"}
 
 
-@dataclass
-class Attention:
-    block: Block
-    heads: int
-    key_heads: int
-    width: int
-    scale: float
-    # [heads, distance]: what is added for a key that far behind its query, as in T5.
-    bias: Array | None = None
+class Sizes(NamedTuple):
+    rows: int
+    tokens: int
+    # Of the encoder's output; None for all of the example.
+    source: int | None = None
 
 
 class Probe:
-    def __init__(self, model: onnx.ModelProto, source: Array | None) -> None:
+    """Gives some tensors of a decoder, and runs only the nodes that they need."""
+
+    def __init__(self, model: onnx.ModelProto, names: Iterable[str], source: Array | None) -> None:
         """`source` is one row of the encoder's output, where there is an encoder."""
-        self._model = model
-        self._source = source
-        self.seen: Tensors = {}
-
-    def attentions(self, blocks: list[Block], others: list[str], context: int) -> list[Attention]:
-        """Also leaves in `seen` the tokens that it fed, their logits and the other tensors."""
-        names = [n for b in blocks for n in (b.query, b.key, b.scores, b.masked)]
-        self.seen = self._evaluate([LOGITS, *names, *others], ROWS, LENGTH)
-        found = [self._attention(block) for block in blocks]
-        own = [each for each in found if not each.block.cross]
-        biases = [self._bias(self.seen, each) for each in own]
-        if any(np.abs(bias).max() > _ROUNDING for bias in biases):
-            if not all(np.allclose(bias, biases[0], atol=10 * _ROUNDING) for bias in biases):
-                raise LoadError("its layers add different values to their attention scores")
-            # The first layer alone is cheap enough to run at full length.
-            first = own[0].block
-            table = self._bias(self._evaluate([first.scores, first.masked], 1, context), own[0])
-            for each in own:
-                each.bias = table
-        return found
-
-    def _attention(self, block: Block) -> Attention:
-        key = self.seen[block.key]
-        if key.ndim != 4 or key.dtype != np.float32:
-            raise LoadError("its cache must be float32, as [rows, heads, tokens, width]")
-        _, key_heads, keys, width = key.shape
-        query = self.seen[block.query].reshape(ROWS, key_heads, -1, width)
-        products = (query @ key.swapaxes(2, 3)).reshape(ROWS, -1, LENGTH, keys).astype(np.float64)
-        scores = self.seen[block.scores].reshape(products.shape)
-        scale = float(np.vdot(products, scores) / np.vdot(products, products))
-        return Attention(block, products.shape[1], key_heads, width, scale)
-
-    def _bias(self, seen: Tensors, attention: Attention) -> Array:
-        """As the last token sees it. What is added to all keys alike changes no softmax."""
-        block, length = attention.block, seen[TOKENS].shape[1]
-        masked, scores = (
-            seen[name].reshape(-1, attention.heads, length, length)[0, :, -1, ::-1]
-            for name in (block.masked, block.scores)
-        )
-        added: Array = masked - scores
-        return added - added[:, :1]
-
-    def _evaluate(self, names: Iterable[str], rows: int, length: int) -> Tensors:
-        names, feed = list(dict.fromkeys(names)), self._feed(rows, length)
+        self._names, self._source = list(dict.fromkeys(names)), source
         # Through a file, since a model in memory may not pass 2 GB.
         with tempfile.TemporaryDirectory() as folder:
-            part = graphs.part_for(self._model, names)
+            part = graphs.part_for(model, self._names)
             graphs.save(part, path := Path(folder, "part.onnx"))
-            taken = {value.name: feed[value.name] for value in part.graph.input}
+            self._inputs = {
+                value.name: [size.dim_value for size in value.type.tensor_type.shape.dim]
+                for value in part.graph.input
+            }
             del part
-            as_it_is = LoadSpec(name="", path="", graph_level="none", parameters=_UNPACKED)
-            session = open_session(str(path), as_it_is, Device("cpu", 1))
-            return feed | dict(zip(names, session.run(names, taken), strict=True))
+            as_it_is = LoadSpec(name="", path="", graph_level="none", parameters=UNPACKED)
+            self._session = open_session(str(path), as_it_is, Device("cpu", 1))
 
-    def _feed(self, rows: int, length: int) -> Tensors:
+    def __call__(self, sizes: Sizes) -> Tensors:
+        """With the inputs that it made up."""
+        feed = self._feed(sizes)
+        outputs = self._session.run(self._names, {name: feed[name] for name in self._inputs})
+        return feed | dict(zip(self._names, outputs, strict=True))
+
+    def _feed(self, sizes: Sizes) -> Tensors:
+        rows, length, _ = sizes
         tokens = np.random.default_rng(0).integers(_LOWEST_TOKEN, _HIGHEST_TOKEN, (rows, length))
         feed: Tensors = {
             TOKENS: tokens,
@@ -107,16 +63,11 @@ class Probe:
             "attention_mask": np.ones_like(tokens),
         }
         if self._source is not None:
-            feed[SOURCE] = self._source.repeat(rows, axis=0)
+            feed[SOURCE] = self._source[:, : sizes.source].repeat(rows, axis=0)
             feed[SOURCE_MASK] = np.ones(feed[SOURCE].shape[:2], np.int64)
-        for value in self._model.graph.input:
-            sizes = [size.dim_value for size in value.type.tensor_type.shape.dim]
-            if value.name.startswith(PAST) and len(sizes) == 4:
-                feed[value.name] = np.zeros((rows, sizes[1], 0, sizes[3]), np.float32)
-            elif value.name not in feed:
-                raise LoadError(f"the decoder has the input {value.name!r}, whose use is unknown")
+        for name, shape in self._inputs.items():
+            if name.startswith(PAST) and len(shape) == 4:
+                feed[name] = np.zeros((rows, shape[1], 0, shape[3]), np.float32)
+            elif name not in feed:
+                raise LoadError(f"the decoder has the input {name!r}, whose use is unknown")
         return feed
-
-
-# Packing the weights takes longer than one run gains by it.
-_UNPACKED = {"session.disable_prepacking": "1"}

@@ -4,31 +4,42 @@ The step graph feeds each row its next tokens and gives the logits of the last. 
 turns an encoder's output into one row of the cross-attention caches.
 """
 
+from collections.abc import Collection
 from pathlib import Path
 
 import msgspec
 import numpy as np
 import onnx
-from onnx import TensorProto, helper, numpy_helper
+from msgspec.structs import replace
+from onnx import TensorProto, helper
 
 from ortserve.workers.faults import LoadError
 from ortserve.workers.forms.rewrites import graphs, host_values
 from ortserve.workers.forms.rewrites.builder import Builder
-from ortserve.workers.ipc.tensors import Array
+from ortserve.workers.ipc.tensors import Array, Tensors
 from ortserve.workers.reductions import standard_opset
-from ortserve.workers.runners.generation import export
+from ortserve.workers.runners.generation import shapes
 from ortserve.workers.runners.generation.attention import (
     SOURCE_LENGTHS,
     STARTS,
+    Attention,
     CachedAttention,
     cache_names,
     updated,
 )
-from ortserve.workers.runners.generation.export import LOGITS, POSITIONS, SOURCE, TOKENS
-from ortserve.workers.runners.generation.probe import LENGTH, Attention, Probe
+from ortserve.workers.runners.generation.export import (
+    LOGITS,
+    SOURCE,
+    TOKENS,
+    Block,
+    Export,
+    without_cache_branch,
+)
+from ortserve.workers.runners.generation.positions import SHORTEST, Masking, Positions
+from ortserve.workers.runners.generation.probe import Probe, Sizes
 
 # Part of the cache's key: raise it with any change to what is written.
-REVISION = 3
+REVISION = 4
 STEP, SOURCE_GRAPH, LAYOUT, REFERENCE = "step.onnx", "source/model.onnx", "layout.json", "seen.npz"
 _FIRST_OPSET = 11
 
@@ -57,6 +68,8 @@ class Layout(msgspec.Struct, frozen=True):
     caches: list[Cache]
     vocabulary: int
     half: bool
+    # The most tokens in a sequence for which the steps are the export's.
+    context: int
 
 
 def write_graphs(decoder: str, source: Array | None, options: Options, folder: Path) -> None:
@@ -64,38 +77,67 @@ def write_graphs(decoder: str, source: Array | None, options: Options, folder: P
     model = graphs.load_whole(decoder)
     if standard_opset(model) < _FIRST_OPSET:
         raise LoadError(f"the decoder's opset must be {_FIRST_OPSET} or later")
-    export.without_cache_branch(model)
-    found, probe = export.Decoder(model.graph), Probe(model, source)
-    lookups = _position_lookups(model.graph, found)
-    attentions = probe.attentions(found.blocks(), list(lookups), options.context)
-    np.savez(folder / REFERENCE, tokens=probe.seen[TOKENS], logits=probe.seen[LOGITS])
-    nodes = CachedAttention(
-        options.context, options.source_capacity, options.half, on_cpu=not options.on_gpu
-    )
+    without_cache_branch(model)
+    seen = _observe(model, source, options)
+    np.savez(folder / REFERENCE, tokens=seen[TOKENS], logits=seen[LOGITS])
+    export, positions = Export(model.graph), Positions(model, source, options.context)
+    blocks = export.blocks()
+    tables = positions.tables(blocks)
+    attentions = [
+        _attention(block, seen, Masking() if block.cross else positions.masking(block))
+        for block in blocks
+    ]
+    if positions.context < min(options.context, SHORTEST):
+        raise LoadError("its attention is of a kind that is not supported")
+    options = replace(options, context=positions.context)
+    capacities = options.context, options.source_capacity
+    nodes = CachedAttention(export, tables, capacities, options.half, on_cpu=not options.on_gpu)
     if source is not None:
         (folder / SOURCE_GRAPH).parent.mkdir()
         graphs.save(_source_graph(model, attentions, options, nodes.element), folder / SOURCE_GRAPH)
-    offsets = {name: _offset(table, probe.seen[name]) for name, table in lookups.items()}
-    caches = _rewrite(model, found, attentions, offsets, nodes, options)
+    caches = _rewrite(model, export.head(), attentions, tables, nodes, options)
     if options.half:
         _halve_products(model.graph)
     graphs.save(host_values.move_host_values(model) if options.on_gpu else model, folder / STEP)
-    layout = Layout(caches, probe.seen[LOGITS].shape[-1], options.half)
+    layout = Layout(caches, seen[LOGITS].shape[-1], options.half, options.context)
     (folder / LAYOUT).write_bytes(msgspec.json.encode(layout))
+
+
+def _observe(model: onnx.ModelProto, source: Array | None, options: Options) -> Tensors:
+    """Its logits and its attention's tensors for a few tokens. Detaches the model's shapes."""
+    sizes = shapes.size_tensors(model.graph)
+    inner = [n for b in Export(model.graph).blocks() for n in (b.query, b.key, b.scores)]
+    probe = Probe(model, [LOGITS, *inner, *sizes], source)
+    seen = probe(Sizes(2, SHORTEST))
+    shapes.detach(model.graph, sizes, seen, probe(Sizes(3, 5, None if options.whole_source else 1)))
+    return seen
+
+
+def _attention(block: Block, seen: Tensors, masking: Masking) -> Attention:
+    key, query = seen[block.key], seen[block.query]
+    if key.ndim != 4 or key.dtype != np.float32:
+        raise LoadError("its cache must be float32, as [rows, heads, tokens, width]")
+    rows, key_heads, keys, width = key.shape
+    products = query.reshape(rows, key_heads, -1, width) @ key.swapaxes(2, 3)
+    products = products.reshape(rows, -1, SHORTEST, keys).astype(np.float64)
+    scores, heads = seen[block.scores].reshape(products.shape), products.shape[1]
+    scale = float(np.vdot(products, scores) / np.vdot(products, products))
+    unfolded = query.shape == (rows, heads, SHORTEST, width)
+    return Attention(block, heads, key_heads, width, scale, unfolded, masking)
 
 
 def _rewrite(
     model: onnx.ModelProto,
-    found: export.Decoder,
+    head: str,
     attentions: list[Attention],
-    offsets: dict[str, int | None],
+    tables: Collection[str],
     attend: CachedAttention,
     options: Options,
 ) -> list[Cache]:
     graph, node = model.graph, attend.node
     by_result = {each.block.result: (each, index) for index, each in enumerate(attentions)}
-    head = _head(found)
-    node("Identity", attend.positions, into=POSITIONS)
+    for name in tables:
+        attend.look_up(name)
     for old in graph.node:
         name = old.output[0]
         if name in by_result:
@@ -103,9 +145,7 @@ def _rewrite(
                 attend.cross(*by_result[name], masked=not options.whole_source)
             else:
                 attend.own(*by_result[name])
-        elif (offset := offsets.get(name)) is not None:
-            node("Gather", old.input[0], node("Add", attend.positions, offset), into=name)
-        else:
+        elif not all(each in tables for each in old.output):
             if name == head:
                 old.input[0] = node("Gather", old.input[0], [-1], axis=1)
             node.nodes.append(old)
@@ -136,36 +176,6 @@ def _set_ports(graph: onnx.GraphProto, caches: list[Cache], element: int) -> Non
     graph.input.extend(port(each.name, element, ["rows", *each.shape]) for each in caches)
     graph.output.append(port(LOGITS, TensorProto.FLOAT, None))
     graph.output.extend(port(updated(c.name), element, None) for c in caches if not c.cross)
-
-
-def _head(found: export.Decoder) -> str:
-    """The product that gives the logits, which only the last token needs."""
-    name = LOGITS
-    while (maker := found.makers.get(name)) and maker.op_type != "MatMul":
-        data = [each for each in maker.input if found.sources.get(each)]
-        name = data[0] if len(data) == 1 else ""
-    if not maker:
-        raise LoadError("its logits do not come from a MatMul")
-    return name
-
-
-def _position_lookups(graph: onnx.GraphProto, found: export.Decoder) -> dict[str, Array]:
-    """By their outputs, the tables of which shapes alone choose the rows."""
-    constants = graphs.constants(graph)
-    return {
-        node.output[0]: numpy_helper.to_array(table)
-        for node in graph.node
-        if node.op_type in ("Gather", "Slice")
-        and (table := constants.get(node.input[0]))
-        and (table.data_type, len(table.dims)) == (TensorProto.FLOAT, 2)
-        and found.sources[node.output[0]] <= {"cache_position"}
-    }
-
-
-def _offset(table: Array, seen: Array) -> int | None:
-    """The table's row for position 0, if the lookup gave one row for each position."""
-    rows = seen.reshape(-1, seen.shape[-1])[:LENGTH]
-    return next((n for n in range(3) if np.array_equal(table[n : n + LENGTH], rows)), None)
 
 
 def _source_graph(
