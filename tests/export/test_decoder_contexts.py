@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 import transformers as hf
-from ortserve.workers.runners.generation.choice import Rule
 
 from ortserve.app.catalogue.reading import read_folder
 from ortserve.app.export import export_model
 from ortserve.workers.runner import Device
+from ortserve.workers.runners.generation.sampler_graph import Rule
 from ortserve.workers.runners.generation.text import open_generator
 from tests.export.originals import BYTE_LEVEL, seeded
 

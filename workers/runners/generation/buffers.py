@@ -39,10 +39,22 @@ class Filled(NamedTuple):
         return self.source if cache.cross else self.own
 
 
+def token_bytes(layout: Layout) -> int:
+    own = [cache.shape for cache in layout.caches if not cache.cross]
+    return sum(heads * width for heads, _, width in own) * (2 if layout.half else 4)
+
+
+def prefix_bytes(layout: Layout) -> int:
+    """What each row adds to the room for saved prefixes. With an encoder, none is ever shared."""
+    has_source = any(cache.cross for cache in layout.caches)
+    return 0 if has_source else token_bytes(layout) * layout.context // 4
+
+
 def row_bytes(layout: Layout) -> int:
+    """The most memory that one more row can come to take."""
     cached = sum(math.prod(cache.shape) for cache in layout.caches)
     # For each token: a logit, and the sampler's bias and two penalties.
-    return cached * (2 if layout.half else 4) + 16 * layout.vocabulary
+    return cached * (2 if layout.half else 4) + 16 * layout.vocabulary + prefix_bytes(layout)
 
 
 class Buffers:
@@ -147,6 +159,21 @@ class Buffers:
             if width:
                 end = self._lines(cache, target, length)[0]
                 memory.copy_lines(end, pitch, start, pitch, width, heads, memory.compute)
+
+    def save_row(self, row: int, length: int, address: int) -> None:
+        memory = self._memory
+        for cache in self._caches:
+            start, pitch, width, heads = self._lines(cache, row, length)
+            memory.copy_lines(address, width, start, pitch, width, heads, memory.compute)
+            address += width * heads
+
+    def restore_row(self, row: int, length: int, address: int, saved: int) -> None:
+        memory = self._memory
+        for cache in self._caches:
+            start, pitch, width, heads = self._lines(cache, row, length)
+            packed = self._lines(cache, row, saved)[2]
+            memory.copy_lines(start, pitch, address, packed, width, heads, memory.compute)
+            address += packed * heads
 
     def write_row(self, name: str, row: int, values: Array) -> None:
         """On a CPU: the first positions of a cache, as [1, heads, positions, width]."""

@@ -13,7 +13,7 @@ from ortserve.workers.ipc.load_spec import LoadSpec
 from ortserve.workers.ipc.tensors import Array
 from ortserve.workers.runner import Device
 from ortserve.workers.runners.generation.attention import SOURCE_LENGTHS, STARTS
-from ortserve.workers.runners.generation.buffers import Buffers, Filled
+from ortserve.workers.runners.generation.buffers import Buffers, Filled, prefix_bytes, token_bytes
 from ortserve.workers.runners.generation.export import LOGITS, SOURCE, SOURCE_MASK, TOKENS
 from ortserve.workers.runners.generation.memory import CpuMemory
 from ortserve.workers.runners.generation.sampler import Edits, Sampler
@@ -49,8 +49,10 @@ class Decoder:
         self.layout = read_layout(folder)
         self.vocabulary = vocabulary._replace(size=self.layout.vocabulary)
         self.rows = 0
+        # Of one position's keys and values, and the most that saved prefixes may take together.
+        self.token_bytes, self.prefix_bytes = token_bytes(self.layout), 0
         self.bucketed = not isinstance(memory, CpuMemory)
-        self._memory = memory
+        self.memory = memory
         self.session = opened(folder / STEP, graphs)
         self.sampler = Sampler(self.vocabulary, self.bucketed, lambda graph: opened(graph, graphs))
         has_source = (folder / SOURCE_GRAPH).exists()
@@ -65,8 +67,9 @@ class Decoder:
     def resize(self, rows: int) -> None:
         """Drops every sequence."""
         self.close()
-        self._buffers = Buffers(self._memory, self.layout, rows, self.sampler.shapes)
+        self._buffers = Buffers(self.memory, self.layout, rows, self.sampler.shapes)
         self.sampler.forget_edits()
+        self.prefix_bytes = rows * prefix_bytes(self.layout)
         self.rows, self._lengths, self._source_lengths = rows, [0] * rows, [0] * rows
 
     def close(self) -> None:
@@ -95,19 +98,28 @@ class Decoder:
         binding.bind_ortvalue_input(SOURCE, source)
         for name in read:
             binding.bind_cpu_input(name, unused[name])
-        self._memory.launch(self._source, binding, run_options(NO_GRAPH, wait=True))
+        self.memory.launch(self._source, binding, run_options(NO_GRAPH, wait=True))
 
     def move(self, source: int, target: int) -> None:
         self._buffers.move_row(source, target, self._filled(source), self._filled(target))
         for lengths in (self._lengths, self._source_lengths):
             lengths[target] = lengths[source]
 
+    def save(self, row: int, length: int, address: int) -> None:
+        """Packs a row's first positions into `length * token_bytes` of the device's memory."""
+        self._buffers.save_row(row, length, address)
+
+    def restore(self, row: int, length: int, address: int, saved: int | None = None) -> None:
+        """Gives a row just opened the first `length` of the positions that were saved there."""
+        self._buffers.restore_row(row, length, address, saved or length)
+        self._lengths[row] = length
+
     def _filled(self, row: int) -> Filled:
         return Filled(self._lengths[row], self._source_lengths[row])
 
     def feed(self, row: int, tokens: Sequence[int], start: int) -> None:
         """Adds up to CHUNK tokens to one row's cache."""
-        buffers, memory = self._buffers, self._memory
+        buffers, memory = self._buffers, self.memory
         self._lengths[row] = max(self._lengths[row], start + len(tokens))
         buffers.host[TOKENS][: len(tokens)] = tokens
         buffers.host[STARTS][0] = start
@@ -154,4 +166,4 @@ class Decoder:
                 self._buffers.bind(session, rows),
                 options,
             )
-        self._memory.launch(*launch)
+        self.memory.launch(*launch)
