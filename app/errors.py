@@ -19,10 +19,16 @@ class RequestError(Exception):
 
     status: ClassVar[int]
     outcome: ClassVar[str] = "invalid"
+    # What OpenAI's clients know it by.
+    code: ClassVar[str | None] = None
 
 
 class Invalid(RequestError):
     status = 400
+
+
+class PromptTooLong(Invalid):
+    code = "context_length_exceeded"
 
 
 class Unauthorized(RequestError):

@@ -9,10 +9,11 @@ def event(json: bytes) -> bytes:
     return b"data: %b\n\n" % json
 
 
-async def send_event(request: Request, json: bytes) -> None:
+async def send_event(request: Request, json: bytes, name: str = "") -> None:
     """Returns once the client has room for more. An error after the first becomes an event."""
     model = request.call.label
-    await request.stream.write(EVENT_STREAM, model.version_header if model else b"", event(json))
+    data = b"event: %b\n%b" % (name.encode(), event(json)) if name else event(json)
+    await request.stream.write(EVENT_STREAM, model.version_header if model else b"", data)
 
 
 async def end_events(request: Request, last: bytes = b"[DONE]") -> Reply:

@@ -52,5 +52,5 @@ def error_reply(error: RequestError, route: Route) -> Reply:
     if route.openai:
         kind = "server_error" if status >= 500 else "invalid_request_error"
         kind = _OPENAI_TYPES.get(status, kind)
-        body = {"message": text, "type": kind, "param": None, "code": None}
+        body = {"message": text, "type": kind, "param": None, "code": error.code}
     return Reply([msgspec.json.encode({"error": body})], JSON, headers, status)
