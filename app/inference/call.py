@@ -23,7 +23,7 @@ from ortserve.app.inference.client import Inference
 from ortserve.app.inference.groups import trimmed
 from ortserve.app.inference.lifetime import Lifetime
 from ortserve.app.inference.model import Model
-from ortserve.app.inference.sequences import Generation, slot_size
+from ortserve.app.inference.sequences import Generation, prefix_hashes, slot_size
 from ortserve.app.inference.slots import Full, Lease, Slot
 from ortserve.app.inference.staging import StagedInputs
 from ortserve.app.inference.submissions import UNGROUPED, Submission, SubmissionInParts
@@ -214,6 +214,7 @@ class Call(Lifetime):
                 await asyncio.sleep(ROOM_POLL_SECONDS)
         level, timing = model.level(self.priority), (self.deadline, open_by if first else math.inf)
         message = Generate(0, model.load_id, descriptor, id(self), level, *timing)
+        message.prefixes = prefix_hashes(placed.prompt, sampling.tenant)
         generation = Generation(table, placed, message, partial(self._ending, model, open_by))
         try:
             yield generation

@@ -1,6 +1,7 @@
 """Sequences that workers are writing. As with jobs, only the scheduler's word frees their slots."""
 
 import asyncio
+import zlib
 from collections.abc import Callable
 from itertools import count
 from typing import Any
@@ -27,10 +28,11 @@ from ortserve.workers.ipc.sequence import (
     Sampling,
     SequenceTensors,
 )
-from ortserve.workers.ipc.tensors import DATATYPES, Tensors
+from ortserve.workers.ipc.tensors import DATATYPES, Array, Tensors
 
 # A sequence whose reader is this many tokens behind gives its row up, until they are read.
 MOST_UNREAD = 256
+_HASHED_TOKENS = 64
 _FAULTS = {
     NOT_FINITE: (Failed, "the model's logits are not finite, so no token can be chosen"),
     GRAMMAR_TOO_COMPLEX: (Invalid, "the schema is too complex to be enforced for this text"),
@@ -39,6 +41,16 @@ _FAULTS = {
 
 def slot_size(tensors: Tensors) -> int:
     return sum(aligned(array.nbytes) for array in tensors.values())
+
+
+def prefix_hashes(prompt: Array, tenant: bytes | None) -> list[int]:
+    """They only choose a worker, which compares the tokens themselves."""
+    if tenant is None:
+        return []
+    hashes = [zlib.crc32(tenant)]
+    for end in range(_HASHED_TOKENS, len(prompt), _HASHED_TOKENS):
+        hashes.append(zlib.crc32(prompt[end - _HASHED_TOKENS : end].data, hashes[-1]))
+    return hashes[1:]
 
 
 class Generation:

@@ -1,11 +1,11 @@
-"""Which sequences of one model each worker's cache holds, and when a waiting one may join.
+"""Which sequences of one model each worker's KV cache holds, and when a waiting one may join.
 
 A worker runs its sequences in turns of a few steps, and nothing else changes during a turn. Like
 the rest of the scheduler, this has no I/O and no clock.
 """
 
 from bisect import bisect, insort
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Collection, Hashable
 from itertools import chain, count
 from typing import Any
@@ -17,6 +17,10 @@ OPENING_SECONDS = 0.05
 # Requests whose deadlines are this close open one after another, and then share their steps.
 _ALIKE_SECONDS = 1.0
 _FAR_MORE_URGENT = 4
+# For each block of its prompt that only another worker has cached, a sequence waits this long for
+# that worker, and joins it though it has this many sequences beyond its share.
+_SECONDS_PER_BLOCK, _SEQUENCES_PER_BLOCK = 0.05, 0.25
+_BLOCKS_REMEMBERED = 4096
 
 
 class Sequence(Struct, eq=False):
@@ -25,10 +29,14 @@ class Sequence(Struct, eq=False):
     priority: int
     deadline: float
     payload: Any
+    # A hash of each longer start of its prompt, block by block.
+    prefixes: list[int] = []
     # The rest belongs to the scheduler.
     key: int = 0
     worker: int | None = None
     opened_at: float = 0.0
+    # When it first left a worker's turn to wait for another's.
+    passed_at: float | None = None
     # Turns that failed with it since it last wrote a token.
     failures: int = 0
 
@@ -48,6 +56,8 @@ class Sequences:
         # By worker: how long the last openings stalled its sequences, and their steps' time since.
         self._last_stall: dict[int, tuple[float, float]] = {}
         self._keys = count()
+        # By worker: the prefixes that it has opened, the latest last. It may have evicted some.
+        self._prefixes: dict[int, OrderedDict[int, None]] = {}
 
     def __len__(self) -> int:
         return len(self.waiting) + sum(map(len, self.running.values()))
@@ -94,6 +104,8 @@ class Sequences:
         insort(self.waiting, sequence, key=Sequence.urgency)
 
     def put_all_back(self, worker: int) -> None:
+        """The worker has lost its caches."""
+        self._prefixes.pop(worker, None)
         for sequence in list(self.running.get(worker, ())):
             self.put_back(sequence)
 
@@ -101,8 +113,9 @@ class Sequences:
         """Moves waiting sequences to the worker for its next turn, and returns those."""
         running, joined = self.running.setdefault(worker, []), list[Sequence]()
         share = min(self.rows, -(-len(self) // len(workers)))
-        while sequence := self._next(worker, running, share, joined, now):
+        while sequence := self._next(worker, workers, share, joined, now):
             self.waiting.remove(sequence)
+            self._remember(worker, sequence)
             sequence.worker, sequence.opened_at = worker, now
             running.append(sequence)
             joined.append(sequence)
@@ -121,11 +134,12 @@ class Sequences:
         self._last_stall[worker] = (opening, 0.0) if opened else (last, since + stepping)
 
     def _next(
-        self, worker: int, running: list[Sequence], share: int, joined: list[Sequence], now: float
+        self, worker: int, workers: Collection[int], share: int, joined: list[Sequence], now: float
     ) -> Sequence | None:
-        if not self.waiting:
+        running = self.running[worker]
+        willing = (s for s in self.waiting if self._suits(worker, s, workers, share, now))
+        if (first := next(willing, None)) is None:
             return None
-        first = self.waiting[0]
         # After a failure a sequence opens alone, so that the next one is blamed on the right one.
         if joined and (
             first.failures
@@ -138,12 +152,12 @@ class Sequences:
             if first.priority >= last.priority:
                 return None
             self.put_back(last)
-        elif len(running) >= share:
+        elif len(running) >= share + _SEQUENCES_PER_BLOCK * self._lead(worker, first, workers) // 1:
             return None
         elif len(running) == self.rows - 1:
             # The last row is kept for a request that has none.
             held = {each.request for each in running}
-            without = next((s for s in self.waiting if s.request not in held), None)
+            without = next((s for s in chain([first], willing) if s.request not in held), None)
             # A less urgent one would be displaced as soon as it was open.
             if without is None or without.priority > first.priority:
                 return None
@@ -151,6 +165,37 @@ class Sequences:
         stall, since = self._last_stall.get(worker, (0.0, 0.0))
         owed = stall * max((_precedence(each, first, now) for each in running), default=0)
         return None if not joined and since < owed else first
+
+    def _suits(
+        self, worker: int, sequence: Sequence, workers: Collection[int], share: int, now: float
+    ) -> bool:
+        """Not while a worker that has cached more of its prompt is about to take it."""
+        if not sequence.prefixes or len(workers) == 1:
+            return True
+        best = max(workers, key=lambda each: self._cached(each, sequence))
+        gain = self._cached(best, sequence) - self._cached(worker, sequence)
+        room = min(self.rows - 1, share + _SEQUENCES_PER_BLOCK * gain // 1)
+        if not gain or len(self.running.get(best, ())) >= room:
+            return True
+        sequence.passed_at = now if sequence.passed_at is None else sequence.passed_at
+        return now - sequence.passed_at > gain * _SECONDS_PER_BLOCK
+
+    def _lead(self, worker: int, sequence: Sequence, workers: Collection[int]) -> int:
+        """How many more blocks of its prompt the worker has cached than the one with the fewest."""
+        return self._cached(worker, sequence) - min(self._cached(w, sequence) for w in workers)
+
+    def _cached(self, worker: int, sequence: Sequence) -> int:
+        known = self._prefixes.get(worker, ())
+        return bisect(sequence.prefixes, False, key=lambda prefix: prefix not in known)
+
+    def _remember(self, worker: int, sequence: Sequence) -> None:
+        known = self._prefixes.setdefault(worker, OrderedDict())
+        # Backwards, so that a prefix is never forgotten before a longer one.
+        for prefix in reversed(sequence.prefixes):
+            known[prefix] = None
+            known.move_to_end(prefix)
+        while len(known) > _BLOCKS_REMEMBERED:
+            known.popitem(last=False)
 
 
 def _precedence(running: Sequence, waiting: Sequence, now: float) -> int:

@@ -117,6 +117,7 @@ class Turns:
             client.pipe.send(SequenceRejection(Rejection([message.id], kind, outage or _UNLOADED)))
             return
         sequence = Sequence((client, message.request), message.priority, message.deadline, ticket)
+        sequence.prefixes = message.prefixes
         wait = model.sequences.wait(sequence, len(self._core.workers_of(load_id)))
         most = model.max_requests if message.open_by < inf else None
         full = most is not None and model.sequences.queued_ahead(message.priority) >= most

@@ -115,6 +115,8 @@ class Generate(Message):
     open_by: float
     # The tokens that it has already.
     count: int = 0
+    # A hash of each longer start of its prompt, by which it finds the worker that has cached one.
+    prefixes: list[int] = []
 
 
 class Release(Message):
