@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from ortserve.workers.ipc.sequence import TokenRules
+
 PIXELS = "pixels"
 
 
@@ -53,7 +55,9 @@ class LanguageModel(Struct, frozen=True, kw_only=True):
     vocabulary: int
     # The most tokens in a sequence, and in an encoder's source.
     context: int
-    ends: list[int]
+    # The path of tokenizer.json, for grammars.
+    tokenizer: str
+    rules: TokenRules
     # Tokens that never come.
     banned: list[int]
     # With an encoder: its output's width, and the tokens that the decoder starts from.

@@ -85,19 +85,17 @@ class TextGeneration(Task):
     def plan(cls, folder: Path, graph: Path, manifest: Manifest) -> TaskPlan:
         if not (folder / TOKENIZER).is_file():
             raise Unfit(f"there is no {TOKENIZER} beside it; `ortserve export` writes one")
-        model, idle = read_language_model(folder, manifest.max_length, manifest.task is not None)
+        model, _, _ = read_language_model(folder, manifest.max_length, manifest.task is not None)
         decoder = decoder_beside(graph) if model.source_width else graph
         if decoder is None:
             raise Unfit("it takes encoder_model.onnx, with decoder_model_merged.onnx beside it")
         check_complete(decoder)
         if not any(name.startswith("present.") for name in outline(decoder).outputs):
             raise Unfit("the export has no cache; `ortserve export` makes one that has")
-        unused = f"a request alone says how tokens are chosen, so {', '.join(idle)} has no effect"
         return TaskPlan(
             options={"tokenizer": tokenizer_options(folder, SavedSettings(folder / CONFIG))},
             language_model=model,
             companions={"decoder": str(decoder)} if model.source_width else {},
-            warnings=(unused,) * bool(idle),
         )
 
     @classmethod
@@ -150,8 +148,8 @@ class TextGeneration(Task):
             while not ended and (tokens := await generation.more()):
                 for token in tokens:
                     count += 1
-                    pieces += [] if token in settings.ends else [text.add(token)]
-                    if ended := text.stopped or token in settings.ends:
+                    pieces += [] if token in settings.rules.ends else [text.add(token)]
+                    if ended := text.stopped or token in settings.rules.ends:
                         break
                 if fields.stream and not ended and any(pieces):
                     piece, pieces = "".join(pieces), []

@@ -6,38 +6,60 @@ from typing import Any
 import msgspec
 
 from ortserve.app.formats.files import read_json
-from ortserve.app.formats.saved import Unfit
+from ortserve.app.formats.generation_config import (
+    KEYS,
+    UNSUPPORTED,
+    Decoding,
+    foreign_keys,
+    read_generation_config,
+)
+from ortserve.app.formats.saved import SavedSettings, Unfit
+from ortserve.app.formats.tokenizer_files import TOKENIZER
 from ortserve.workers.ipc.load_spec import LanguageModel
 
 # Unless model.yaml's `max_length` says otherwise: every sequence has cache for all of it.
 DEFAULT_CONTEXT = 4096
 _UNSTATED_CONTEXT = 512
-# These change transformers' text. With the value that does nothing.
-_NOT_APPLIED = {
-    **dict.fromkeys(("num_beams", "repetition_penalty", "encoder_repetition_penalty"), 1),
-    **dict.fromkeys(("no_repeat_ngram_size", "min_length", "min_new_tokens"), 0),
-}
+# Older releases of transformers wrote these into every config.json, whatever its author meant.
+_BOILERPLATE = {"max_length": 20, "top_k": 50, "do_sample": False}
+_SHARED_TOKENS = ("bos_token_id", "eos_token_id", "decoder_start_token_id")
 
 
 def read_language_model(
     folder: Path, max_length: int | None, required: bool
-) -> tuple[LanguageModel, list[str]]:
-    """With the saved settings that have no effect. Raises Unfit."""
-    saved = (read_json(folder / name) for name in ("config.json", "generation_config.json"))
-    settings = {key: value for each in saved for key, value in each.items() if value is not None}
+) -> tuple[LanguageModel, Decoding, list[str]]:
+    """With the saved keys that are no settings of transformers. Raises Unfit."""
+    config = {k: v for k, v in read_json(folder / "config.json").items() if v is not None}
+    if not isinstance(size := config.get("vocab_size"), int):
+        raise Unfit("config.json has no vocab_size")
+    decoding, named = read_generation_config(saved := _saved(folder, config), size)
+    opening = []
+    if config.get("is_encoder_decoder"):
+        starts = (named.decoder_start_token_id, named.bos_token_id)
+        if (start := next((token for token in starts if token is not None), None)) is None:
+            raise Unfit("config.json has no decoder_start_token_id")
+        opening = [start, *named.rules().forced_first]
     try:
-        words = settings.get("bad_words_ids", [])
-        idle = _NOT_APPLIED | {"bad_words_ids": [word for word in words if len(word) == 1]}
-        fields = _fields(settings, max_length) | {"required": required}
-        fields["banned"] = settings.get("suppress_tokens", []) + [
-            w[0] for w in words if len(w) == 1
-        ]
-        model = msgspec.convert(fields, LanguageModel)
+        fields = _fields(config, max_length) | {
+            "tokenizer": str(folder / TOKENIZER),
+            "rules": named.rules(),
+            "banned": named.banned(),
+            "opening": opening,
+            "required": required,
+        }
+        model = msgspec.convert(fields, LanguageModel, from_attributes=True)
     except (msgspec.ValidationError, TypeError) as error:
         raise Unfit(f"config.json does not describe a language model: {error}") from None
-    if not all(0 <= token < model.vocabulary for token in (*model.banned, *model.opening)):
-        raise Unfit("generation_config.json names a token that is not in the vocabulary")
-    return model, [key for key, value in idle.items() if settings.get(key, value) != value]
+    return model, decoding, foreign_keys(saved)
+
+
+def _saved(folder: Path, config: dict[str, Any]) -> SavedSettings:
+    """As in transformers, config.json speaks for generation only where the other file is absent."""
+    if (path := folder / "generation_config.json").exists():
+        own = {key: value for key, value in read_json(path).items() if value is not None}
+        return SavedSettings(path, {key: config.get(key) for key in _SHARED_TOKENS} | own)
+    keys = (key for key in (*KEYS, *UNSUPPORTED) if config.get(key) != _BOILERPLATE.get(key))
+    return SavedSettings(folder / "config.json", {key: config.get(key) for key in keys})
 
 
 def _fields(settings: dict[str, Any], max_length: int | None) -> dict[str, Any]:
@@ -47,14 +69,9 @@ def _fields(settings: dict[str, Any], max_length: int | None) -> dict[str, Any]:
     limits = [limit for limit in (longest, window) if limit]
     if max_length and limits and max_length > min(limits):
         raise Unfit(f"max_length is {max_length}, and the model's own limit is {min(limits)}")
-    ends, encodes = settings.get("eos_token_id", []), settings.get("is_encoder_decoder")
-    opening = [settings.get(key) for key in ("decoder_start_token_id", "forced_bos_token_id")]
-    if encodes and opening[0] is None:
-        raise Unfit("config.json has no decoder_start_token_id")
+    encodes = settings.get("is_encoder_decoder")
     return {
         "vocabulary": settings.get("vocab_size"),
         "context": max_length or min(DEFAULT_CONTEXT, *limits or [_UNSTATED_CONTEXT]),
-        "ends": ends if isinstance(ends, list) else [ends],
         "source_width": settings.get("d_model", settings.get("hidden_size")) if encodes else None,
-        "opening": [token for token in opening if token is not None] if encodes else [],
     }

@@ -2,15 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
+from ortserve.workers.ipc.grammars import Grammars
 from ortserve.workers.ipc.load_spec import LanguageModel, LoadSpec
 from ortserve.workers.ipc.sequence import (
     COUNT,
+    FAULT,
+    GRAMMAR_TOO_COMPLEX,
     Sampling,
     SequenceTensors,
-    TokenRules,
 )
 from ortserve.workers.ipc.traits import Finding, GenerationTraits
 from ortserve.workers.runner import BatchItem, Device, Runner, Running
@@ -54,17 +57,15 @@ def open_generator(
     spec = DecoderSpec(path, TokenTable(model.vocabulary, bans), model.context, source)
     encoder = Encoder(load_spec.path, load_spec, device) if source else None
     decoder, traits, report = open_decoder(spec, load_spec, known, device)
-    script = partial(
-        _script,
-        model,
-        decoder.vocabulary.size,
-    )
+    grammars = Grammars(Path(model.tokenizer).read_text("utf-8-sig", "replace"), model)
+    script = partial(_script, model, decoder.vocabulary.size, grammars)
     return Generator(decoder, encoder, script), traits, report
 
 
 def _script(
     model: LanguageModel,
     size: int,
+    grammars: Grammars,
     tensors: SequenceTensors,
     sampling: Sampling,
 ) -> Script:
@@ -78,15 +79,27 @@ def _script(
     processors = _processors(model, size, tensors, sampling)
     for token in written:
         processors.add(token)
+    matcher = grammars.matcher(str(tensors.grammar.data, "utf-8")) if tensors.grammar.size else None
+    if matcher:
+        matcher.consume_tokens(written)
     top_k, min_p, scored = sampling.top_k, sampling.min_p, sampling.scored
     rule = Rule(sampling.temperature, sampling.top_p, top_k=top_k, min_p=min_p, scored=scored)
     for count in range(int(state[COUNT]), len(tokens)):
-        if count > given and unfed[-1] in model.ends:
+        if count > given and unfed[-1] in model.rules.ends:
             return
-        choice = yield Feed(unfed, rule, edits=processors.edits())
+        allowed = None
+        if matcher:
+            bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+            allowed = np.unpackbits(bits, count=size, bitorder="little").view(bool)
+            if matcher.is_error():
+                state[FAULT] = GRAMMAR_TOO_COMPLEX
+                return
+        choice = yield Feed(unfed, rule, edits=processors.edits(allowed))
         tokens[count], tensors.log_probabilities[count] = choice.token, choice.log_probability
         state[COUNT], unfed = count + 1, [choice.token]
         processors.add(choice.token)
+        if matcher:
+            matcher.consume_token(choice.token)
 
 
 def _processors(
@@ -95,7 +108,7 @@ def _processors(
     return LogitsProcessors(
         size,
         sampling,
-        TokenRules(ends=model.ends),
+        model.rules,
         prompt=[*tensors.prompt.tolist(), *tensors.tokens[: sampling.given].tolist()],
         limit=len(tensors.tokens) - sampling.given,
         source=tensors.source.tolist(),
