@@ -201,6 +201,6 @@ def _session_options(load_spec: LoadSpec, device: Device) -> ort.SessionOptions:
     options.add_session_config_entry("session.force_spinning_stop", "1")
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     for key, value in load_spec.parameters.items():
-        if key.startswith("session."):
+        if key.startswith(("session.", "optimization.")):
             options.add_session_config_entry(key, value)
     return options

@@ -91,7 +91,8 @@ class Bare:
                 self._api.drain()
                 print(f"Bare cannot use the form {name}: {plain_words(error)[:300]}")
 
-        for form in ("plain", *forms.candidates(load_spec.path, load_spec, traits, device)):
+        candidates = forms.candidates(load_spec.path, load_spec, traits, device)
+        for form in ("plain", *(each.name for each in candidates)):
             if ("fp16" in form) == (load_spec.precision == "fp16") and "tensorrt" not in form:
                 attempt(form, form, sizes[len(sizes) // 2])
         if not speeds:

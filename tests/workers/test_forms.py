@@ -4,6 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from benchmarks.networks import minilm, resnet50
+from ortserve.workers.forms import trial
 from ortserve.workers.forms.agreement import relative_error
 from ortserve.workers.forms.rewrites import attention_check
 from ortserve.workers.ipc.load_spec import LoadSpec
@@ -48,7 +49,7 @@ def choose(path, traits=ENCODER, **settings):
 
 
 def measure_as(monkeypatch, speedup):
-    monkeypatch.setattr(trials, "_speedup", lambda *_: speedup)
+    monkeypatch.setattr(trial, "_speedup", lambda *_: speedup)
 
 
 def test_a_cpu_pays_nothing_unless_a_form_is_asked_for(encoder, cache):
@@ -134,7 +135,8 @@ def test_a_full_disk_costs_the_form_for_this_start_only(encoder, monkeypatch):
 
 def test_a_gpu_tries_the_forms_that_suit_the_model(tmp_path, encoder, monkeypatch):
     def tried(path, traits, **settings):
-        return forms.candidates(path, LoadSpec(name="m", path=path, **settings), traits, GPU)
+        load_spec = LoadSpec(name="m", path=path, **settings)
+        return [form.name for form in forms.candidates(path, load_spec, traits, GPU)]
 
     monkeypatch.setattr(tensorrt, "version", lambda: 100000)
     images = str(resnet50(tmp_path / "m.onnx", side=32, width=8))

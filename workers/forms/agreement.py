@@ -1,6 +1,7 @@
 """How far one way of running a model strays from another."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -10,6 +11,50 @@ from ortserve.workers.ipc.tensors import Array, Tensors
 def relative_error(actual: Tensors, expected: Tensors) -> float:
     """The worst output's relative L2 error; for whole numbers and text, the share that differs."""
     return max((_error(actual[name], array) for name, array in expected.items()), default=0.0)
+
+
+def logit_error(actual: Tensors, expected: Tensors) -> float:
+    """What is added to all of a token's logits means nothing, and can dwarf them."""
+    means = {name: array.mean(axis=-1, keepdims=True) for name, array in expected.items()}
+    return relative_error(*({n: t[n] - means[n] for n in means} for t in (actual, expected)))
+
+
+def divergence(actual: Sequence[Tensors], expected: Sequence[Tensors]) -> float:
+    """The mean Kullback-Leibler divergence of next tokens, from their logits."""
+    each = []
+    for got, wanted in zip(actual, expected, strict=True):
+        for name, logits in wanted.items():
+            source, form = _log_softmax(logits), _log_softmax(got[name])
+            each.append((np.exp(source) * (source - form)).sum(axis=-1).ravel())
+    return float(np.concatenate(each).mean())
+
+
+def worst_row_error(actual: Sequence[Tensors], expected: Sequence[Tensors]) -> float:
+    """Each answer is one row's, and an average would hide the one that is wrong.
+
+    A row near zero, such as a classifier's doubt, is measured against an ordinary row's size.
+    """
+    errors = []
+    for name, first in expected[0].items():
+        pairs = [(got[name], wanted[name]) for got, wanted in zip(actual, expected, strict=True)]
+        each = np.array([_error(*pair) for pair in pairs])
+        if first.dtype.kind != "f":
+            errors.append(each.mean())
+            continue
+        sizes = np.array([_root_mean_square(wanted) for _, wanted in pairs])
+        errors.append((each * np.minimum(1, sizes / sizes.mean())).max())
+    return float(np.max(errors))
+
+
+def _root_mean_square(array: Array) -> float:
+    finite = array[np.isfinite(array)].astype(np.float64)
+    return max(float(np.linalg.norm(finite)) / math.sqrt(finite.size or 1), 1e-30)
+
+
+def _log_softmax(logits: Array) -> Array:
+    shifted: Array = logits - logits.max(axis=-1, keepdims=True)
+    shifted -= np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+    return shifted
 
 
 def _error(actual: Array, expected: Array) -> float:

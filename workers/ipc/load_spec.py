@@ -7,6 +7,10 @@ from msgspec import Struct
 from ortserve.workers.ipc.sequence import TokenRules
 
 PIXELS = "pixels"
+# In a file of samples, the array of [rows, 1 or 2] texts.
+TEXTS = "texts"
+
+Precision = Literal["fp32", "fp16", "int8"]
 
 
 class Declared(Struct, frozen=True, kw_only=True):
@@ -79,7 +83,10 @@ class LoadSpec(Struct, frozen=True, kw_only=True):
     asks_to_merge: bool = False
     reductions: tuple[Reduction, ...] = ()
     pixels: PixelInput | None = None
-    precision: Literal["fp32", "fp16"] = "fp32"
+    precision: Precision = "fp32"
+    # What forms are judged on: an .npz file of real rows, else prose through this tokenizer.json.
+    samples: str | None = None
+    tokenizer: str | None = None
     tf32: bool = True
     # Which faster forms to try: "auto" is all of them on a GPU, and none on a CPU.
     forms: Literal["auto", "all", "none"] = "auto"

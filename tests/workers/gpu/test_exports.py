@@ -7,9 +7,9 @@ import onnxruntime
 import pytest
 
 from benchmarks.exports import write_export
+from ortserve.workers.forms import inputs, trial
 from ortserve.workers.forms.agreement import relative_error
 from ortserve.workers.ipc.load_spec import LoadSpec
-from ortserve.workers.process import trials
 from ortserve.workers.process.loading import load
 from ortserve.workers.runner import BatchItem, Device
 from ortserve.workers.runners import gpu
@@ -26,8 +26,8 @@ def device(request, tmp_path, monkeypatch):
     monkeypatch.setenv("ORTSERVE_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("ORTSERVE_REHEARSE_GPU", "1")
     monkeypatch.setattr(warm_up, "SECONDS", 0)
-    monkeypatch.setattr(trials, "_speedup", lambda *_: 2.0)
-    monkeypatch.setattr(trials, "_TIMED_BATCH", dict.fromkeys(("cpu", "cuda"), (1, 16)))
+    monkeypatch.setattr(trial, "_speedup", lambda *_: 2.0)
+    monkeypatch.setattr(inputs, "_TIMED_BATCH", dict.fromkeys(("cpu", "cuda"), (1, 16)))
     if request.param == "cuda":
         gpu.prepare()
     yield Device(request.param, 1)

@@ -1,7 +1,7 @@
 """Runs a model on the CPU to learn what each suggested block computes, and keeps the true ones."""
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -9,11 +9,8 @@ import onnx
 
 from ortserve.workers.forms.rewrites import graphs
 from ortserve.workers.forms.rewrites.attention import SCALINGS, Block, Finder
-from ortserve.workers.ipc.load_spec import LoadSpec
 from ortserve.workers.ipc.tensors import Array, Tensors
 from ortserve.workers.ipc.traits import ModelTraits
-from ortserve.workers.runner import Device
-from ortserve.workers.sessions import open_session
 from ortserve.workers.study.outline import Outline
 from ortserve.workers.study.proof import sizes
 from ortserve.workers.study.proof.claims import follow_sizes
@@ -43,14 +40,14 @@ def confirmed(model: onnx.ModelProto, finder: Finder, traits: ModelTraits) -> li
     rng = np.random.default_rng(0)
     feeds = [_feed(traits, rows, n if mask else None, mask, rng) for rows, n in _SHAPES]
     names = [name for b in blocks for name in (b.source, b.scores, b.result, *b.addends)]
-    runs = _evaluate(model, names, feeds)
+    runs = list(graphs.evaluate(model, names, feeds))
     blocks = [block for block in blocks if _settle(block, finder, runs, mask)]
     if masks := {block.padding for block in blocks if block.padding}:
         # A sliding window looks like plain padding until a row is longer than the window.
         wide = set()
         if mask and traits.max_length:
             feed = _feed(traits, 1, traits.max_length, mask, rng)
-            (run,) = _evaluate(model, masks, [feed])
+            (run,) = graphs.evaluate(model, masks, [feed])
             wide = {name for name in masks if _masked_value(run[name], run[mask]) is not None}
         blocks = [block for block in blocks if not block.padding or block.padding in wide]
     return blocks
@@ -95,15 +92,6 @@ def _feed(
         feed[mask][:, 1:3] = 0, 1
         feed[mask][2:] = 0
     return feed
-
-
-def _evaluate(model: onnx.ModelProto, names: Iterable[str], feeds: list[Tensors]) -> list[Tensors]:
-    names = list(dict.fromkeys(names))
-    part = graphs.part_for(model, names)
-    part.graph.input.extend(value for value in model.graph.input if value not in part.graph.input)
-    as_it_is = LoadSpec(name="", path="", graph_level="none")
-    session = open_session(part.SerializeToString(), as_it_is, Device("cpu", 1))
-    return [feed | dict(zip(names, session.run(names, feed), strict=True)) for feed in feeds]
 
 
 def _settle(block: Block, finder: Finder, runs: list[Tensors], mask: str | None) -> bool:

@@ -1,11 +1,16 @@
 """What every rewrite needs: a whole model in memory, and the way its tensors depend on others."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import onnx
 from onnx.external_data_helper import _get_all_tensors, uses_external_data
 
+from ortserve.workers.ipc.load_spec import LoadSpec
+from ortserve.workers.ipc.tensors import Tensors
+from ortserve.workers.runner import Device
+from ortserve.workers.sessions import open_session
 from ortserve.workers.study.model_file import embed_weights, graphs_within, read_model, subgraphs
 
 SHAPE_READERS = ("Shape", "Size")
@@ -35,6 +40,10 @@ def reads(node: onnx.NodeProto) -> list[str]:
     inner = [graph for subgraph in subgraphs(node) for graph in graphs_within(subgraph)]
     nested = [name for graph in inner for each in graph.node for name in each.input]
     return [*node.input, *nested, *(value.name for graph in inner for value in graph.output)]
+
+
+def attributes(node: onnx.NodeProto) -> dict[str, Any]:
+    return {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}
 
 
 def constants(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto]:
@@ -104,3 +113,17 @@ def part_for(model: onnx.ModelProto, names: Iterable[str]) -> onnx.ModelProto:
         if tensor.name in needed:
             part.graph.initializer.add().CopyFrom(tensor)
     return part
+
+
+def evaluate(
+    model: onnx.ModelProto, names: Iterable[str], feeds: Iterable[Tensors]
+) -> Iterator[Tensors]:
+    """Each feed with these inner tensors, as the graph computes them on the CPU, unoptimised."""
+    names = list(dict.fromkeys(names))
+    part = part_for(model, names)
+    part.graph.input.extend(value for value in model.graph.input if value not in part.graph.input)
+    as_it_is = LoadSpec(name="", path="", graph_level="none")
+    session = open_session(part.SerializeToString(), as_it_is, Device("cpu", 1))
+    del part
+    for feed in feeds:
+        yield feed | dict(zip(names, session.run(names, feed), strict=True))

@@ -1,31 +1,25 @@
-"""The forms that a model may be served in, and how each is opened.
+"""Which rewrites suit a graph that answers in one run, and how each form of it is opened."""
 
-A form's name is "plain", or its steps joined by "+": fused, fp16, channels-last, tensorrt.
-"""
-
-import itertools
 import os
 from typing import Any
 
 from ortserve.workers.forms import rewrites
+from ortserve.workers.forms.table import Form, offered
 from ortserve.workers.ipc.load_spec import LoadSpec
 from ortserve.workers.ipc.traits import ModelTraits
 from ortserve.workers.runner import Device
+from ortserve.workers.runners import gpu
 from ortserve.workers.runners.gpu import tensorrt
 from ortserve.workers.sessions import open_session
 from ortserve.workers.study.model_file import read_model
 
-# A smaller gain is as likely to be noise.
-LEAST_SPEEDUP = 1.05
 # A GPU spends longer on launching a model this small than any form could save.
 _TINY_BYTES = 1 << 20
 
 
-def candidates(path: str, load_spec: LoadSpec, traits: ModelTraits, device: Device) -> list[str]:
+def candidates(path: str, load_spec: LoadSpec, traits: ModelTraits, device: Device) -> list[Form]:
     """On a CPU, fusing costs seconds for little gain, so there it must be asked for."""
-    on_gpu = device.kind == "cuda"
-    steps, engines = [], []
-    precisions = ["fp16"] if load_spec.precision == "fp16" else []
+    on_gpu, steps = device.kind == "cuda", []
     unasked = load_spec.forms == "auto" and on_gpu and load_spec.graph_level == "all"
     if load_spec.forms == "all" or unasked:
         graph = read_model(path).graph
@@ -36,10 +30,17 @@ def candidates(path: str, load_spec: LoadSpec, traits: ModelTraits, device: Devi
             steps += ["channels-last"] * (on_gpu and "Conv" in operators)
             # TensorRT has no switch for TF32, which it always may use.
             if on_gpu and load_spec.tf32 and tensorrt.version() and tensorrt.suits(traits):
-                engines = ["tensorrt", *(f"tensorrt+{name}" for name in precisions)]
-    steps += precisions
-    sizes = range(1, len(steps) + 1)
-    return ["+".join(some) for n in sizes for some in itertools.combinations(steps, n)] + engines
+                steps.append("tensorrt")
+    return offered(steps, load_spec, device)
+
+
+def hardware(device: Device) -> tuple[object, ...]:
+    """What a trial's verdict depends on, beyond the CPU."""
+    if device.kind == "cuda":
+        from ortserve.workers.runners.gpu.cuda import device_name
+
+        return device_name(), tensorrt.version()
+    return (gpu.binds(device),)
 
 
 def file_of(path: str, traits: ModelTraits) -> str:

@@ -10,11 +10,11 @@ from collections.abc import Callable
 from typing import Any
 
 from ortserve.workers.faults import DeviceError, classify, plain_words
+from ortserve.workers.forms.table import LEAST_SPEEDUP
 from ortserve.workers.ipc.logs import log
 from ortserve.workers.runners.gpu.buckets import Bucket, BucketTable
 from ortserve.workers.runners.gpu.capture import Capturer
 from ortserve.workers.runners.gpu.card import Card
-from ortserve.workers.runners.gpu.forms import LEAST_SPEEDUP
 
 # A bucket is worth it once it has run this often.
 USES = 200
