@@ -1,7 +1,10 @@
 """Decodes, turns and resizes an image as transformers' pipelines do."""
 
 import io
+import math
 import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +22,9 @@ FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 # Pillow warns of what the limit above refuses, and of flaws that it reads past.
 warnings.filterwarnings("ignore", module=r"PIL\.")
 
+# Counts so many bytes against the server's memory for the length of a block.
+Hold = Callable[[int], AbstractContextManager[object]]
+
 
 class Picture(NamedTuple):
     # Bytes, as [height, width, 3].
@@ -28,9 +34,23 @@ class Picture(NamedTuple):
     height: int
 
 
-def prepare_image(file: bytes | memoryview, settings: ImageSettings) -> Picture:
-    """Blocks, without the GIL. Raises Invalid or TooLarge."""
-    image = _decode(file)
+def prepare_image(
+    file: bytes | memoryview, settings: ImageSettings, hold: Hold = nullcontext
+) -> Picture:
+    """Blocks, without the GIL. Raises Invalid or TooLarge, or what `hold` does."""
+    with _explained(file):
+        image: Image.Image = Image.open(io.BytesIO(file), formats=FORMATS)
+        if image.width * image.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+    resized = min(math.prod(settings.resized(image.height, image.width)), MAX_PIXELS)
+    # Each step makes a copy of the last one's pixels.
+    with hold(2 * 4 * max(image.width * image.height, resized)), closing(image):
+        with _explained(file):
+            plain = _upright_rgb(image)
+        return _resized(plain, settings)
+
+
+def _resized(image: Image.Image, settings: ImageSettings) -> Picture:
     width, height = image.size
     rows, columns = settings.resized(height, width)
     if not 0 < rows * columns <= MAX_PIXELS:
@@ -55,16 +75,24 @@ def _middle(image: Image.Image, rows: int, columns: int) -> Image.Image:
     return image.crop((left, top, left + columns, top + rows))
 
 
-def _decode(file: bytes | memoryview) -> Image.Image:
-    try:
-        image: Image.Image = Image.open(io.BytesIO(file), formats=FORMATS)
-        if image.width * image.height > MAX_PIXELS:
-            raise Image.DecompressionBombError
-        ImageOps.exif_transpose(image, in_place=True)
-        # Converting would clip 16 bits to white.
-        if image.mode.startswith("I;16"):
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+def _upright_rgb(image: Image.Image) -> Image.Image:
+    image.load()
+    ImageOps.exif_transpose(image, in_place=True)
+    # Converting would clip 16 bits to white.
+    if image.mode.startswith("I;16"):
+        return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8)).convert("RGB")
+    if not image.has_transparency_data:
         return image if image.mode == "RGB" else image.convert("RGB")
+    # What nobody sees is mostly stored as black, which would swallow black ink.
+    image = image.convert("RGBA")
+    image.paste("white", mask=image.getchannel("A").point([255] + [0] * 255))
+    return image.convert("RGB")
+
+
+@contextmanager
+def _explained(file: bytes | memoryview) -> Iterator[None]:
+    try:
+        yield
     except Image.DecompressionBombError:
         raise TooLarge(f"the image has more than the limit of {MAX_PIXELS:,} pixels") from None
     except UnidentifiedImageError:

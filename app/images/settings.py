@@ -11,7 +11,7 @@ import msgspec
 from ortserve.app.formats.entry import ModelEntry
 from ortserve.app.formats.saved import SavedSettings, Unfit
 
-FILENAME = "preprocessor_config.json"
+FILENAME, PROCESSOR = "preprocessor_config.json", "processor_config.json"
 PIXEL_VALUES = "pixel_values"
 _LARGEST_SIDE = 8192
 
@@ -29,37 +29,33 @@ _COMMON = {
     "do_normalize": True,
     "rescale_factor": 1 / 255,
     "size": 224,
-    "crop_size": 224,
     "resample": 3,
     **_HALVES,
 }
-# With `by_edge`, a size that is one number is the shortest edge's, and not a square's.
-_CROPPING = {"by_edge": True, "do_center_crop": True}
-_DETR = {**_IMAGENET, "by_edge": True, "resample": 2, "size": 800, "max_size": 1333}
+# With this, a size that is one number is the shortest edge's, and not a square's.
+_BY_EDGE = {"default_to_square": False}
+_CROPPING = {**_BY_EDGE, "do_center_crop": True, "crop_size": 224}
+_DETR = {**_IMAGENET, **_BY_EDGE, "resample": 2, "size": 800, "max_size": 1333}
 _PROCESSORS: dict[str, dict[str, Any]] = {
-    "Beit": {},
+    "Beit": {"crop_size": 224},
     "Bit": _CROPPING | _OPENAI,
     "CLIP": _CROPPING | _OPENAI,
-    "ConvNext": {"by_edge": True, "size": 384, "crop_pct": 0.875},
-    "DeiT": {"size": 256, "do_center_crop": True},
+    "ConvNext": _BY_EDGE | {"size": 384, "crop_pct": 0.875},
+    "DeiT": {"size": 256, "do_center_crop": True, "crop_size": 224},
     "MobileNetV1": _CROPPING | {"size": 256, "resample": 2},
     "MobileNetV2": _CROPPING | {"size": 256, "resample": 2},
     "Pvt": _IMAGENET,
     "Segformer": _IMAGENET | {"size": 512, "resample": 2},
-    "Siglip": {"by_edge": True, "size": {"height": 224, "width": 224}},
+    "Siglip": _BY_EDGE | {"size": {"height": 224, "width": 224}},
     "ViT": {"resample": 2},
     "Detr": _DETR,
     "ConditionalDetr": _DETR,
     "DeformableDetr": _DETR,
     "Yolos": _DETR | {"multiple": 16},
-    "RTDetr": _IMAGENET
-    | {
-        "resample": 2,
-        "do_normalize": False,
-        "by_edge": True,
-        "size": {"height": 640, "width": 640},
-    },
+    "RTDetr": _IMAGENET | _BY_EDGE | {"resample": 2, "do_normalize": False, "size": [640, 640]},
 }
+# These ignore do_center_crop, which their files often set.
+_NEVER_CROP = ("Segformer", "Detr", "ConditionalDetr", "DeformableDetr", "Yolos", "RTDetr")
 # By model_type, for a file that names no processor.
 _USUAL = {
     **dict.fromkeys(("vit", "vit_msn", "swin", "swinv2"), "ViT"),
@@ -70,7 +66,24 @@ _USUAL = {
     "yolos": "Yolos",
 }
 _SUFFIXES = ("Fast", "Pil", "ImageProcessor", "FeatureExtractor")
-_REFUSED = ("pad_size", "auto_map", "size_divisor", "do_flip_channel_order", "reducing_gap")
+_APPLIED = {
+    *_COMMON,
+    *("image_processor_type", "feature_extractor_type", "default_to_square"),
+    # Each by the processors that have it. The others ignore it, as they do in transformers.
+    *("do_center_crop", "crop_size", "crop_pct", "max_size"),
+}
+_HARMLESS = {
+    # Every picture is made RGB, and is alone, so that there is nothing to pad it to.
+    *("do_convert_rgb", "input_data_format", "do_pad", "pad_and_return_pixel_mask"),
+    # For the annotations of training.
+    *("do_reduce_labels", "reduce_labels", "format", "do_convert_annotations"),
+    *("return_segmentation_masks", "num_labels", "ignore_index"),
+    # For the library's own bookkeeping.
+    *("processor_class", "_processor_class", "_valid_processor_keys", "transformers_version"),
+    *("device", "return_tensors", "disable_grouping", "image_seq_length"),
+}
+_NEUTRAL = {"data_format": "channels_first", "use_square_size": False}
+_NEUTRAL |= {"do_flip_channel_order": False, "size_divisor": 0}
 
 
 class ImageSettings(msgspec.Struct, frozen=True, kw_only=True):
@@ -119,11 +132,18 @@ class ImageSettings(msgspec.Struct, frozen=True, kw_only=True):
         return ", then ".join(steps) or "it is not"
 
 
+def settings_file(folder: Path) -> Path:
+    """A whole processor saves its part for pictures in a file of its own, which then counts."""
+    nested = SavedSettings(folder / PROCESSOR).get("image_processor")
+    return folder / (PROCESSOR if nested else FILENAME)
+
+
 def read_settings(folder: Path, model_type: object) -> ImageSettings:
     """Raises Unfit, or UserError for a value of the wrong type."""
-    if not (folder / FILENAME).is_file():
+    if not (path := settings_file(folder)).is_file():
         raise Unfit(f"there is no {FILENAME} beside it")
-    file = SavedSettings(folder / FILENAME)
+    file = SavedSettings(path)
+    file = file.section("image_processor") if path.name == PROCESSOR else file
     name = file.text("image_processor_type") or file.text("feature_extractor_type") or ""
     for suffix in _SUFFIXES:
         name = name.removesuffix(suffix)
@@ -131,8 +151,7 @@ def read_settings(folder: Path, model_type: object) -> ImageSettings:
         raise Unfit(
             f"its image processor, {name or 'unnamed'}, is none of {', '.join(_PROCESSORS)}"
         )
-    for key in filter(file.get, _REFUSED):
-        raise file.refusal(key)
+    file.check(_APPLIED, _HARMLESS, _NEUTRAL)
     defaults = _COMMON | _PROCESSORS[name]
     file.values = defaults | {key: value for key, value in file.values.items() if value is not None}
     if type(file.get("resample")) is not int or file.get("resample") not in range(6):
@@ -144,8 +163,8 @@ def read_settings(folder: Path, model_type: object) -> ImageSettings:
     if not all(deviation):
         raise file.refusal("image_std")
     sizes = _resizing(file, defaults) if file.flag("do_resize") else {}
-    if file.flag("do_center_crop"):
-        if "crop" in sizes or "max_size" in defaults:
+    if file.flag("do_center_crop") and name not in _NEVER_CROP:
+        if "crop" in sizes:
             raise file.refusal("do_center_crop")
         sizes["crop"] = _size(file, "crop_size", by_edge=False).get("size")
         if not sizes["crop"]:
@@ -160,7 +179,8 @@ def read_settings(folder: Path, model_type: object) -> ImageSettings:
 
 
 def _resizing(file: SavedSettings, defaults: dict[str, Any]) -> dict[str, Any]:
-    sizes = _size(file, "size", by_edge=defaults.get("by_edge", False))
+    detects = "max_size" in defaults
+    sizes = _size(file, "size", by_edge=detects or file.flag("default_to_square") is False)
     if "crop_pct" in defaults:
         edge, share = sizes.get("shortest_edge"), file.number("crop_pct") or 0
         if not edge or not 0.1 <= share <= 1:
@@ -169,7 +189,7 @@ def _resizing(file: SavedSettings, defaults: dict[str, Any]) -> dict[str, Any]:
         if edge >= 384:
             return {"size": (edge, edge)}
         return {"shortest_edge": int(edge / share), "crop": (edge, edge)}
-    if "max_size" in defaults and isinstance(file.get("size"), int):
+    if detects and isinstance(file.get("size"), int):
         sizes["longest_edge"] = _sides(file, "max_size", file.get("max_size"))[0]
     return sizes | ({"multiple": defaults.get("multiple", 1)} if "longest_edge" in sizes else {})
 

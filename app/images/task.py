@@ -18,9 +18,16 @@ from ortserve.app.formats.entry import ServedModel
 from ortserve.app.formats.manifest import Manifest
 from ortserve.app.formats.outline import outline
 from ortserve.app.formats.saved import SavedSettings, Unfit
-from ortserve.app.images.settings import FILENAME, PIXEL_VALUES, ImageSettings, read_settings
+from ortserve.app.images.settings import (
+    FILENAME,
+    PIXEL_VALUES,
+    ImageSettings,
+    read_settings,
+    settings_file,
+)
 from ortserve.app.inference.call import Call
 from ortserve.app.inference.model import Model
+from ortserve.app.inference.slots import Lease
 from ortserve.app.protocol.capabilities import TakesRows
 from ortserve.app.protocol.multipart import from_base64
 from ortserve.app.protocol.schemas import record
@@ -78,6 +85,12 @@ class ImageTask(HubRowTask, TakesRows):
         plan.report.append(Finding("How do pixels reach the device?", *way))
         return plan
 
+    @classmethod
+    def settings_files(cls, folder: Path) -> list[Path]:
+        return sorted(
+            {*super().settings_files(folder), *filter(Path.is_file, [settings_file(folder)])}
+        )
+
     def __init__(self, served: ServedModel) -> None:
         from ortserve.app.images.decoding import prepare_image
 
@@ -117,7 +130,7 @@ class ImageTask(HubRowTask, TakesRows):
 
     async def answer(self, call: Call, model: Model, inputs: dict[int | None, Any]) -> list[Any]:
         loop = asyncio.get_running_loop()
-        pending = [loop.run_in_executor(_threads(), self._feed, *each) for each in inputs.items()]
+        pending = [loop.run_in_executor(_threads(), self._feed, call, *e) for e in inputs.items()]
         try:
             prepared = [await each for each in pending]
         finally:
@@ -125,9 +138,10 @@ class ImageTask(HubRowTask, TakesRows):
                 # Of several that failed, the first is reported.
                 if not each.cancel() and not each.cancelled():
                     each.exception()
-        answers = await call.infer_all(model, [feed for _, feed in prepared], self.outputs)
+        answers = await call.infer_all(model, [feed for _, feed, _ in prepared], self.outputs)
         results = []
-        for (picture, _), answer in zip(prepared, answers, strict=True):
+        for (picture, _, lease), answer in zip(prepared, answers, strict=True):
+            lease.release()
             outputs = [answer[name][0].astype(np.float32) for name in self.outputs]
             for output in outputs:
                 scores.check_finite(output, model)
@@ -138,12 +152,14 @@ class ImageTask(HubRowTask, TakesRows):
         raise NotImplementedError
 
     def _feed(
-        self, number: int | None, file: str | bytes | memoryview
-    ) -> tuple["Picture", Tensors]:
+        self, call: Call, number: int | None, file: str | bytes | memoryview
+    ) -> tuple["Picture", Tensors, Lease]:
         with blaming(number):
             picture = self._prepare(
-                _from_text(file) if isinstance(file, str) else file, self.settings
+                _from_text(file) if isinstance(file, str) else file, self.settings, call.hold
             )
+        # Its bytes, and their floats.
+        lease = call.hold(picture.pixels.size * (5 if self._floats else 1))
         feed = {PIXELS: picture.pixels[None]}
         if self._floats:
             values = picture.pixels.transpose(2, 0, 1).astype(np.float32, order="C")
@@ -155,7 +171,7 @@ class ImageTask(HubRowTask, TakesRows):
             sides = zip((self._mask.shape or (None,) * 3)[1:], picture.pixels.shape, strict=False)
             shape = [fixed if isinstance(fixed, int) else side for fixed, side in sides]
             feed[_MASK] = np.ones((1, *shape), DTYPES[self._mask.datatype])
-        return picture, feed
+        return picture, feed, lease
 
 
 @cache

@@ -70,3 +70,19 @@ def test_a_crop_has_the_pixels_of_the_whole_resized_image(size, resample):
         expected = whole.crop((left, top, left + crop[1], top + crop[0]))
         got = prepare_image(saved(image, "BMP"), settings).pixels
         np.testing.assert_array_equal(got, np.asarray(expected))
+
+
+@pytest.mark.parametrize("kind", ["PNG", "GIF", "TIFF"])
+def test_ink_on_a_transparent_ground_is_ink_on_white(kind):
+    ink = Image.new("RGBA", (4, 4))
+    ink.putpixel((0, 0), (0, 0, 0, 255))
+    pixels = prepare_image(saved(ink, kind), AS_IT_IS).pixels
+    assert pixels.reshape(16, 3).tolist() == [[0] * 3] + [[255] * 3] * 15
+
+
+def test_memory_is_asked_for_before_any_pixel_is_decoded():
+    def hold(size):
+        raise TooLarge(size)
+
+    with pytest.raises(TooLarge, match=str(8 * 7000 * 7000)):
+        prepare_image(png_that_claims(7000, 7000), AS_IT_IS, hold)
