@@ -122,7 +122,8 @@ class LanguageOriginal:
             generator, traits, _ = open_generator(entry.load_spec, None, Device("cpu", 1))
         except LoadError as error:
             raise Differs(str(error)) from None
-        decoder, tokens = generator.decoder, self._encode(_TEXTS[1:])["input_ids"]
+        decoder = generator.decoder
+        tokens = self._encode(_TEXTS[1:])["input_ids"][:, : traits.context]
         inputs, source = {"input_ids": tokens}, None
         if generator.encode:
             inputs["decoder_input_ids"], source = tokens, generator.encode(tokens[0].numpy())

@@ -10,7 +10,8 @@ from ortserve.app.export import export_model
 from ortserve.workers.runner import Device
 from ortserve.workers.runners.generation.sampler_graph import Rule
 from ortserve.workers.runners.generation.text import open_generator
-from tests.export.originals import BYTE_LEVEL, seeded
+from tests.export.originals import seeded
+from tests.generation import unpack
 
 CONTEXT = 160
 LLAMA = {
@@ -63,7 +64,8 @@ ARCHITECTURES = {
 
 
 def exported(name, turn, root):
-    config, tokenizer = ARCHITECTURES[name](turn), hf.AutoTokenizer.from_pretrained(BYTE_LEVEL)
+    config = ARCHITECTURES[name](turn)
+    tokenizer = hf.AutoTokenizer.from_pretrained(unpack("llama", root))
     config.update({"vocab_size": len(tokenizer), "eos_token_id": 2, "pad_token_id": 1})
     network = seeded(hf.AutoModelForCausalLM.from_config(config, attn_implementation="eager"), 0.3)
     for part in (network, tokenizer):
