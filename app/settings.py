@@ -36,6 +36,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     tls: Tls | None = None
     # For each worker's models. None keeps every model on every worker.
     model_memory: int | None = None
+    # No flag: it follows from the container's limit, once the processes are planned.
+    worker_memory: int | None = None
     cache_size: int = CACHE_SIZE
     keep_going: bool = False
     allow_bucket_code: bool = False

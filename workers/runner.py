@@ -7,6 +7,7 @@ from typing import Literal, Protocol, TypeAlias, runtime_checkable
 import numpy as np
 
 from ortserve.workers.ipc.arena import Arena
+from ortserve.workers.ipc.cgroups import memory_limit
 from ortserve.workers.ipc.tensors import DTYPES, Array, Shape, Tensors
 from ortserve.workers.ipc.traits import Timing
 
@@ -24,6 +25,8 @@ class Device:
     arenas: Sequence[Arena] = ()
     # The bytes that its models may take together, where they are loaded on demand.
     model_memory: int | None = None
+    # Its share of the container's memory, from which its default budgets start.
+    memory: int = field(default_factory=memory_limit)
 
 
 @dataclass(slots=True)

@@ -20,6 +20,13 @@ def raise_descriptor_limit() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
+def worker_memory(arenas: int, workers: int) -> int:
+    """Each worker's share of what the requests in flight leave of the container's memory."""
+    whole = memory_limit()
+    # An arena's pages cost nothing until they are used, so --memory may be set generously.
+    return max(whole - arenas, whole // 2) // workers
+
+
 def arena_size(settings: Settings, ingresses: int) -> int:
     """Each ingress's share of the memory. The default gives way to a limit; `--memory` does not."""
     # An ingress can grow by twice its share, and the models need the other half.

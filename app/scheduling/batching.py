@@ -1,4 +1,4 @@
-"""Which requests a worker gets, once it is a lane's turn."""
+"""Which requests a worker gets, once a lane is next in line."""
 
 from bisect import bisect_right
 from itertools import accumulate
@@ -35,7 +35,7 @@ def take(
     passed: list[Lane] = []
     # Expiry drops lanes, so the order is walked afresh after each.
     while lanes.count:
-        order, gathering = mixing.in_turn(placement, now) if lanes.levels else (lanes.by_wait, inf)
+        order, gathering = mixing.in_order(placement, now) if lanes.levels else (lanes.by_wait, inf)
         for lane in order:
             if lane in passed:
                 continue
@@ -63,9 +63,9 @@ def take(
 
 
 def _most_urgent(lane: Lane, placement: Placement, now: float) -> Lane | None:
-    """While no deadline is in danger, all lengths share one turn, and the most urgent takes it.
+    """While no deadline is in danger, the most urgent length takes the place of them all.
 
-    By turns alone, the commonest lengths would wait for several rounds and set the tail latency.
+    Otherwise the commonest lengths would wait for several rounds and set the tail latency.
     """
     if len(lane.family) == 1:
         return None

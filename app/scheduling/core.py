@@ -41,12 +41,12 @@ class Scheduler:
         self._expired: list[Job] = []
         self._offered = OfferedWork()
         self._priorities = Priorities()
-        self._turns = count()
+        self._orders = count()
         self._changed = False
         self._wake_at = inf
 
     def add_model(self, model: int, policy: Policy) -> None:
-        self._models[model] = ModelState(model, policy, self._turns)
+        self._models[model] = ModelState(model, policy, self._orders)
 
     def remove_model(self, model: int) -> list[Job]:
         """Forget a model and give back its queued jobs. Its running batches still finish."""
@@ -392,7 +392,7 @@ class Scheduler:
             if placement and (_overlaps(placement, held) or worker.would_idle(now)):
                 placements.append(placement)
         if len(placements) > 1:
-            placements.sort(key=_turn)
+            placements.sort(key=_order)
         reserved = worker.long_batch
         if not held:
             reserved.seconds = 0.0
@@ -419,9 +419,9 @@ class Scheduler:
         return []
 
 
-def _turn(placement: Placement) -> tuple[int, int]:
-    lane = next(iter(placement.model.lanes.in_turn()))
-    return lane.key[2], lane.turn
+def _order(placement: Placement) -> tuple[int, int]:
+    lane = next(iter(placement.model.lanes.in_order()))
+    return lane.key[2], lane.order
 
 
 def _overlaps(placement: Placement, held: int) -> bool:

@@ -148,10 +148,10 @@ class Placement:
 
 
 class ModelState:
-    def __init__(self, number: int, policy: Policy, turns: Iterator[int]) -> None:
+    def __init__(self, number: int, policy: Policy, orders: Iterator[int]) -> None:
         self.number = number
         self.policy = policy
-        self.lanes = Lanes(policy.padded and policy.mergeable, turns)
+        self.lanes = Lanes(policy.padded and policy.mergeable, orders)
         self.placements: list[Placement] = []
         self.max_units = policy.max_units
         self.running = self.running_rows = self.retrying = 0

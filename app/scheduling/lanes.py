@@ -31,14 +31,14 @@ class Level:
 
 
 class Lane:
-    __slots__ = ("family", "jobs", "key", "length_class", "longest", "rows", "turn")
+    __slots__ = ("family", "jobs", "key", "length_class", "longest", "order", "rows")
 
-    def __init__(self, key: FamilyKey, size: int, family: dict[int, "Lane"], turn: int) -> None:
+    def __init__(self, key: FamilyKey, size: int, family: dict[int, "Lane"], order: int) -> None:
         self.key = key
         self.length_class = size
         self.family = family
-        # When it was last served or opened. Turns are comparable between models.
-        self.turn = turn
+        # When it was last served or opened. One count serves all models.
+        self.order = order
         self.jobs: list[Job] = []
         self.rows = 0
         # No request in the lane is longer, though the longest may have left.
@@ -46,9 +46,9 @@ class Lane:
 
 
 class Lanes:
-    def __init__(self, padded: bool, turns: Iterator[int]) -> None:
+    def __init__(self, padded: bool, orders: Iterator[int]) -> None:
         self._padded = padded
-        self._turns = turns
+        self._orders = orders
         # Eight lanes to each doubling of length: with two, padding cost a CPU 4% more.
         self.halvings = 3
         self._families: dict[FamilyKey, dict[int, Lane]] = {}
@@ -66,7 +66,7 @@ class Lanes:
         has_default = self.count > sum(level.count for level in self.levels.values())
         return sorted([*self.levels, *[0] * has_default])
 
-    def in_turn(self) -> Iterable[Lane]:
+    def in_order(self) -> Iterable[Lane]:
         """The most urgent first, and then the longest-waiting."""
         return sorted(self.by_wait, key=lambda lane: lane.key[2]) if self.levels else self.by_wait
 
@@ -91,10 +91,10 @@ class Lanes:
         family = self._families.get(key)
         if family is None:
             family = self._families[key] = {}
-        job.order = turn = next(self._turns)
+        job.order = order = next(self._orders)
         lane = family.get(size)
         if lane is None:
-            lane = family[size] = Lane(key, size, family, turn)
+            lane = family[size] = Lane(key, size, family, order)
             self.by_wait[lane] = None
             lane.jobs.append(job)
         elif deadline >= lane.jobs[-1].deadline:
@@ -156,9 +156,9 @@ class Lanes:
         else:
             for job in jobs:
                 runs.setdefault(job.place, []).append(job)
-            # Close lengths share their turn, or a model's many lanes would crowd out other work.
+            # Close lengths share a place in line, or their many lanes would crowd out other work.
             served = {length_class(lane.length_class) for lane in runs}
-            for lane in sorted(chosen.family.values(), key=attrgetter("turn")):
+            for lane in sorted(chosen.family.values(), key=attrgetter("order")):
                 if as_one or length_class(lane.length_class) in served:
                     self._send_back(lane)
         for lane, run in runs.items():
@@ -168,7 +168,7 @@ class Lanes:
                 self._send_back(lane)
 
     def _send_back(self, lane: Lane) -> None:
-        lane.turn = next(self._turns)
+        lane.order = next(self._orders)
         self.by_wait.move_to_end(lane)
 
     def drain(self) -> list[Job]:

@@ -20,14 +20,14 @@ _deadline, _weight, _length = attrgetter("deadline"), attrgetter("weight"), attr
 _length_class = attrgetter("length_class")
 
 
-def in_turn(placement: Placement, now: float) -> tuple[Iterable[Lane], float]:
+def in_order(placement: Placement, now: float) -> tuple[Iterable[Lane], float]:
     """The lanes in the order to try them, and how long a batch may keep urgent requests waiting.
 
     Where launches are dear, a stream of urgent requests in many lengths would fill the device with
     small, padded batches. They ride in the other lanes' batches instead, unless none comes soon.
     """
     model = placement.model
-    order = list(model.lanes.in_turn())
+    order = list(model.lanes.in_order())
     top = [lane for lane in order if lane.key[2] == order[0].key[2]]
     if len(top) == len(order) or not model.policy.padded:
         return order, inf

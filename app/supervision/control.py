@@ -14,12 +14,12 @@ from ortserve.app.errors import RequestError, UserError
 from ortserve.app.metrics import exposition, statistics, status
 from ortserve.app.metrics.ledger import Ledger, Moment, Queue
 from ortserve.app.settings import Settings
-from ortserve.app.supervision.dispatcher import Dispatcher
-from ortserve.app.supervision.ensembles import Ensembles
-from ortserve.app.supervision.ingress import Ingress
-from ortserve.app.supervision.loaded_models import LoadedModels
-from ortserve.app.supervision.records import index, with_the_unloaded
-from ortserve.app.supervision.worker import Worker
+from ortserve.app.supervision.dispatch.dispatcher import Dispatcher
+from ortserve.app.supervision.lifecycle.ensembles import Ensembles
+from ortserve.app.supervision.lifecycle.loaded_models import LoadedModels
+from ortserve.app.supervision.lifecycle.records import index, with_the_unloaded
+from ortserve.app.supervision.processes.ingress import Ingress
+from ortserve.app.supervision.processes.worker import Worker
 from ortserve.workers.ipc import messages
 from ortserve.workers.ipc.logs import log
 

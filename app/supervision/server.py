@@ -20,9 +20,9 @@ from ortserve.app.machine.limits import raise_descriptor_limit
 from ortserve.app.machine.placement import ProcessPlan, plan
 from ortserve.app.metrics.exposition import serve_metrics
 from ortserve.app.settings import Settings
-from ortserve.app.supervision.listeners import cannot_listen, listen, reserve
+from ortserve.app.supervision.processes.listeners import cannot_listen, listen, reserve
+from ortserve.app.supervision.processes.waiting import first_of
 from ortserve.app.supervision.service import Service
-from ortserve.app.supervision.waiting import first_of
 from ortserve.workers.ipc.boot import STOP_SIGNALS
 from ortserve.workers.ipc.logs import configure_logging, log
 

@@ -6,6 +6,8 @@ from collections.abc import Coroutine, Sequence
 from time import monotonic
 from typing import Any
 
+from msgspec.structs import replace
+
 from ortserve.app.catalogue import Catalogue
 from ortserve.app.errors import UserError
 from ortserve.app.machine import limits
@@ -13,16 +15,16 @@ from ortserve.app.machine.placement import ProcessPlan
 from ortserve.app.metrics.ledger import Ledger
 from ortserve.app.settings import Settings
 from ortserve.app.supervision.control import ControlHandler
-from ortserve.app.supervision.dispatcher import Dispatcher
-from ortserve.app.supervision.ingress import Ingress
-from ortserve.app.supervision.loaded_models import LoadedModels
-from ortserve.app.supervision.publisher import Publisher
-from ortserve.app.supervision.residents import Residents
-from ortserve.app.supervision.startup import load_all
-from ortserve.app.supervision.studies import Studies
-from ortserve.app.supervision.waiting import all_or_none
-from ortserve.app.supervision.watching import retry_argument, watch_bucket, watch_files
-from ortserve.app.supervision.worker import Worker
+from ortserve.app.supervision.dispatch.dispatcher import Dispatcher
+from ortserve.app.supervision.lifecycle.loaded_models import LoadedModels
+from ortserve.app.supervision.lifecycle.publisher import Publisher
+from ortserve.app.supervision.lifecycle.residents import Residents
+from ortserve.app.supervision.lifecycle.startup import load_all
+from ortserve.app.supervision.lifecycle.watching import retry_argument, watch_bucket, watch_files
+from ortserve.app.supervision.processes.ingress import Ingress
+from ortserve.app.supervision.processes.studies import Studies
+from ortserve.app.supervision.processes.waiting import all_or_none
+from ortserve.app.supervision.processes.worker import Worker
 from ortserve.workers.ipc import messages
 from ortserve.workers.ipc.logs import log
 
@@ -33,7 +35,9 @@ HOPELESS_FAILURES = 3
 
 class Service:
     def __init__(self, catalogue: Catalogue, settings: Settings, placement: ProcessPlan) -> None:
-        self._settings = settings
+        arena_size = limits.arena_size(settings, placement.ingresses)
+        share = limits.worker_memory(arena_size * placement.ingresses, len(placement.workers))
+        self._settings = settings = replace(settings, worker_memory=share)
         self._placement = placement
         self._listeners: Sequence[socket.socket] = ()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -49,7 +53,6 @@ class Service:
             Worker(index, seat, dispatcher, ledger.workers[index])
             for index, seat in enumerate(placement.workers)
         ]
-        arena_size = limits.arena_size(settings, placement.ingresses)
         self.ingresses = [
             Ingress(index, arena_size, dispatcher, self._consult)
             for index in range(placement.ingresses)

@@ -8,7 +8,7 @@ import pytest
 
 from ortserve.app.machine.placement import Seat
 from ortserve.app.settings import Settings
-from ortserve.app.supervision import studies
+from ortserve.app.supervision.processes import studies
 from ortserve.workers.process.loading import agreed_size
 from tests.graphs import lookup_table, save, scale
 from tests.models.layouts import entries

@@ -18,9 +18,9 @@ from ortserve.app.catalogue.reading import watched_files
 from ortserve.app.errors import UserError
 from ortserve.app.inference.call import open_call
 from ortserve.app.settings import Settings
-from ortserve.app.supervision import loaded_models
+from ortserve.app.supervision.lifecycle import loaded_models
 from ortserve.app.supervision.local import local_inference
-from ortserve.app.supervision.worker import Worker
+from ortserve.app.supervision.processes.worker import Worker
 from ortserve.workers.cache import cached
 from tests.bulk.files import WEIGHTS, InProcess, features, predict, read_array, write_features
 from tests.bulk.files import linear as linear_model

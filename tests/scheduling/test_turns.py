@@ -6,8 +6,8 @@ from unittest.mock import Mock
 import pytest
 
 from ortserve.app.scheduling.sequences import OPENING_SECONDS
-from ortserve.app.supervision.tickets import Client
-from ortserve.app.supervision.turns import Turns
+from ortserve.app.supervision.dispatch.tickets import Client
+from ortserve.app.supervision.dispatch.turns import Turns
 from ortserve.workers.ipc.messages import Generate, Stepped
 from tests.scheduling.rig import Rig, resnet
 
@@ -48,7 +48,7 @@ class TurnsRig(Rig):
 
 @pytest.fixture
 def rig(monkeypatch):
-    monkeypatch.setattr("ortserve.app.supervision.turns.monotonic", lambda: 100.0)
+    monkeypatch.setattr("ortserve.app.supervision.dispatch.turns.monotonic", lambda: 100.0)
     return TurnsRig()
 
 
@@ -117,6 +117,22 @@ def test_only_a_request_that_has_had_nothing_is_handled_again_after_a_reload(rig
     new, later_window = rig.submit(), rig.submit(first=False)
     rig.turns.remove_model(1)
     assert rig.rejections() == {begun: "unavailable", new: "reloading", later_window: "unavailable"}
+
+
+@pytest.mark.parametrize(
+    ("hangs_up", "tokens", "kind"),
+    [(True, 0, "cancelled"), (False, 0, "reloading"), (False, 1, "unavailable")],
+)
+def test_a_sequence_given_up_during_its_first_turn_ends_for_its_own_reason(
+    rig, hangs_up, tokens, kind
+):
+    id = rig.submit()
+    rig.turns.decide(rig.now)
+    (step,) = rig.pipe.send_now.call_args.args
+    rig.turns.cancel(rig.client, [id]) if hangs_up else rig.turns.remove_model(1)
+    assert rig.rejections() == {}
+    rig.turns.stepped(Mock(), Stepped(step.batch_id, [(tokens, False)], 0.02, 1e-3))
+    assert rig.rejections() == {id: kind}
 
 
 def test_a_full_queue_refuses_new_requests_that_are_no_more_urgent():

@@ -1,6 +1,6 @@
 from msgspec import Raw
 
-from ortserve.app.supervision.tickets import Client, make_job, rejoined
+from ortserve.app.supervision.dispatch.tickets import Client, make_job, rejoined
 from ortserve.workers.ipc.messages import JobSummary
 
 

@@ -3,7 +3,7 @@ import math
 import pytest
 
 from ortserve.app.scheduling.core import Batch, Job
-from ortserve.app.supervision.watchdog import Watchdog, patience
+from ortserve.app.supervision.dispatch.watchdog import Watchdog, patience
 from tests.scheduling.rig import Rig
 
 

@@ -35,6 +35,8 @@ class WorkerBoot(Boot, kw_only=True):
     # In bytes: the limits of its models, and of the rewritten ones on disk.
     model_memory: int | None
     cache_size: int
+    # Its share of what the container's limit leaves beside the arenas.
+    memory: int
     # The descriptors of its SideChannel. The study's helper has none.
     side_channel: tuple[int, int] | None = None
 

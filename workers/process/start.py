@@ -23,4 +23,6 @@ def start(boot: WorkerBoot, pipe: Connection) -> Device | None:
             return None
     arenas = [Arena(descriptor) for descriptor in boot.arenas]
     send(pipe, Started(None))
-    return Device("cuda" if boot.cuda else "cpu", boot.threads, arenas, boot.model_memory)
+    return Device(
+        "cuda" if boot.cuda else "cpu", boot.threads, arenas, boot.model_memory, boot.memory
+    )

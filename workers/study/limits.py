@@ -41,7 +41,7 @@ _KEEP_VALUES = _RESHAPES | {"Identity", "Transpose", "Expand", "Tile", "Concat"}
 _INDEX_TYPES = (TensorProto.INT32, TensorProto.INT64)
 _KEEP_TABLES = {"Identity", "Cast", "DequantizeLinear"}
 # What one batch's intermediate tensors may take, and how many of the largest are alive at once.
-_BATCH_BYTES = {"cpu": 1 << 30, "cuda": 4 << 30}
+_BATCH_BYTES, _GPU_BATCH_BYTES = 1 << 30, 4 << 30
 _LIVE_TENSORS = 4
 _USUAL_LENGTH = 512
 
@@ -120,7 +120,8 @@ def max_units(outline: Outline, traits: ModelTraits, device: Device) -> int:
             counts = (math.prod(shapes[name]) for name in outline.from_inputs & shapes.keys())
             largest = max(largest, max(counts, default=0) / traits.measure(given)[1])
             break
-    fitting = _BATCH_BYTES[device.kind] / (_LIVE_TENSORS * largest * np.float32().itemsize)
+    budget = _GPU_BATCH_BYTES if device.kind == "cuda" else min(_BATCH_BYTES, device.memory // 4)
+    fitting = budget / (_LIVE_TENSORS * largest * np.float32().itemsize)
     # An image's length is all its pixels, of which the usual cap would allow only a few rows.
     has_area = not traits.padding and any(len(free_axes(s)) > 2 for s in traits.inputs)
     return max(1, int(fitting) if has_area else min(int(fitting), traits.max_units))

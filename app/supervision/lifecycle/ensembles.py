@@ -5,7 +5,7 @@ import contextlib
 
 from ortserve.app.errors import NotFound, UserError
 from ortserve.app.formats.triton_config import step_names
-from ortserve.app.supervision.loaded_models import LoadedModels
+from ortserve.app.supervision.lifecycle.loaded_models import LoadedModels
 
 
 class Ensembles:

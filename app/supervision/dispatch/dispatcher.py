@@ -13,7 +13,7 @@ from typing import Any
 from ortserve.app.formats.entry import ServedModel
 from ortserve.app.metrics.ledger import Ledger, ModelLedger, WorkerLedger
 from ortserve.app.scheduling.core import Batch, Job, Policy, Scheduler
-from ortserve.app.supervision.tickets import (
+from ortserve.app.supervision.dispatch.tickets import (
     Client,
     Payload,
     Ticket,
@@ -23,8 +23,8 @@ from ortserve.app.supervision.tickets import (
     rejoined,
     singly,
 )
-from ortserve.app.supervision.turns import Turn, Turns
-from ortserve.app.supervision.watchdog import Watchdog
+from ortserve.app.supervision.dispatch.turns import Turn, Turns
+from ortserve.app.supervision.dispatch.watchdog import Watchdog
 from ortserve.workers.ipc.logs import log
 from ortserve.workers.ipc.messages import (
     Answers,

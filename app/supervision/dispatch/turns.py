@@ -15,7 +15,7 @@ from msgspec import Struct
 from ortserve.app.metrics.ledger import ModelLedger, WorkerLedger
 from ortserve.app.scheduling.core import Batch, Job, Scheduler
 from ortserve.app.scheduling.sequences import OPENING_SECONDS, Sequence, Sequences
-from ortserve.app.supervision.tickets import Client
+from ortserve.app.supervision.dispatch.tickets import Client
 from ortserve.workers.ipc.messages import (
     Generate,
     Progress,
@@ -46,7 +46,8 @@ class _Ticket(Struct):
     arrived_at: float
     # When it last wrote a token, or arrived.
     written_at: float
-    abandoned: bool = False
+    # It was given up during a turn, and ends like this with that turn.
+    ending: tuple[RejectionKind, str] | None = None
 
 
 class _Model(NamedTuple):
@@ -71,7 +72,7 @@ class Turn(NamedTuple):
 
     def awaited_until(self, deadline: float) -> float:
         """Steps are short, but the encoder's run or the prefill of a new sequence may be long."""
-        awaited = (each.deadline for each in self.joined if not each.payload.abandoned)
+        awaited = (each.deadline for each in self.joined if not each.payload.ending)
         return max(awaited, default=deadline)
 
     def overrun(self, of_model: float) -> float:
@@ -234,16 +235,19 @@ class Turns:
     def _end_abandoned(self, turn: Turn) -> None:
         for sequence in turn.sequences:
             ticket: _Ticket = sequence.payload
-            if ticket.abandoned and ticket.message.id in ticket.client.sequences:
-                self._give_up(sequence, _when_unloaded(ticket), _UNLOADED)
+            if ticket.ending and ticket.message.id in ticket.client.sequences:
+                self._give_up(sequence, *ticket.ending)
 
     def _give_up(self, sequence: Sequence, kind: RejectionKind, text: str = "") -> None:
         ticket: _Ticket = sequence.payload
         turn = None if sequence.worker is None else self._by_worker.get(sequence.worker)
         if turn and sequence in turn.sequences:
-            ticket.abandoned = True
+            ticket.ending = ticket.ending or (kind, text)
             return
         self.active[ticket.message.load_id].sequences.remove(sequence)
+        if kind == "reloading":
+            # It may have written its first token since.
+            kind = _when_unloaded(ticket)
         del ticket.client.sequences[ticket.message.id]
         ticket.client.pipe.send(SequenceRejection(Rejection([ticket.message.id], kind, text)))
 

@@ -15,9 +15,9 @@ from ortserve.app.formats.stamps import check_unchanged
 from ortserve.app.metrics.ledger import Ledger
 from ortserve.app.scheduling.residency import Evict, Holdings, ModelDemand, next_action
 from ortserve.app.settings import size_text
-from ortserve.app.supervision.dispatcher import Dispatcher
-from ortserve.app.supervision.studies import Studies
-from ortserve.app.supervision.worker import LoadFailed, Worker, WorkerLost, suits
+from ortserve.app.supervision.dispatch.dispatcher import Dispatcher
+from ortserve.app.supervision.processes.studies import Studies
+from ortserve.app.supervision.processes.worker import LoadFailed, Worker, WorkerLost, suits
 from ortserve.workers.ipc.logs import log
 from ortserve.workers.ipc.messages import Loaded
 from ortserve.workers.ipc.traits import ModelTraits, Timing

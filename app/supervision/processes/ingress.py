@@ -10,10 +10,10 @@ from time import monotonic
 
 from ortserve.app.ingress.boot import IngressBoot
 from ortserve.app.settings import Settings
-from ortserve.app.supervision.children import Child, backoff
-from ortserve.app.supervision.dispatcher import Dispatcher
-from ortserve.app.supervision.tickets import Client
-from ortserve.app.supervision.waiting import first_of
+from ortserve.app.supervision.dispatch.dispatcher import Dispatcher
+from ortserve.app.supervision.dispatch.tickets import Client
+from ortserve.app.supervision.processes.children import Child, backoff
+from ortserve.app.supervision.processes.waiting import first_of
 from ortserve.workers.ipc import messages
 from ortserve.workers.ipc.arena import create_memory
 from ortserve.workers.ipc.logs import log

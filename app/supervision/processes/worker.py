@@ -10,12 +10,13 @@ from ortserve.app.formats.entry import ModelEntry
 from ortserve.app.machine.placement import Seat
 from ortserve.app.metrics.ledger import WorkerLedger
 from ortserve.app.settings import Settings
-from ortserve.app.supervision.children import Child, backoff
-from ortserve.app.supervision.dispatcher import Dispatcher
-from ortserve.app.supervision.waiting import first_of
-from ortserve.app.supervision.watchdog import LEAST_SECONDS
+from ortserve.app.supervision.dispatch.dispatcher import Dispatcher
+from ortserve.app.supervision.dispatch.watchdog import LEAST_SECONDS
+from ortserve.app.supervision.processes.children import Child, backoff
+from ortserve.app.supervision.processes.waiting import first_of
 from ortserve.workers.ipc import messages
 from ortserve.workers.ipc.boot import WorkerBoot
+from ortserve.workers.ipc.cgroups import memory_limit
 from ortserve.workers.ipc.logs import log
 from ortserve.workers.ipc.side_channel import SideChannel
 from ortserve.workers.ipc.traits import ModelTraits, Timing
@@ -53,6 +54,7 @@ def boot_for(name: str, seat: Seat, settings: Settings) -> WorkerBoot:
         fd_sockets=[],
         model_memory=settings.model_memory,
         cache_size=settings.cache_size,
+        memory=settings.worker_memory or memory_limit(),
     )
 
 

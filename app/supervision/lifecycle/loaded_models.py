@@ -24,10 +24,10 @@ from ortserve.app.formats.signature import served_model
 from ortserve.app.formats.stamps import FilesChanged, changed
 from ortserve.app.formats.text_report import task_report
 from ortserve.app.metrics.ledger import Ledger, ModelRow
-from ortserve.app.supervision.publisher import Publisher
-from ortserve.app.supervision.records import Record
-from ortserve.app.supervision.residents import Resident, Residents
-from ortserve.app.supervision.worker import LoadFailed
+from ortserve.app.supervision.lifecycle.publisher import Publisher
+from ortserve.app.supervision.lifecycle.records import Record
+from ortserve.app.supervision.lifecycle.residents import Resident, Residents
+from ortserve.app.supervision.processes.worker import LoadFailed
 from ortserve.workers.ipc.logs import log
 from ortserve.workers.ipc.traits import ModelTraits
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from ortserve.app.catalogue.buckets import Mirror
 from ortserve.app.errors import UserError
-from ortserve.app.supervision.loaded_models import LoadedModels
+from ortserve.app.supervision.lifecycle.loaded_models import LoadedModels
 from ortserve.workers.ipc.logs import log
 
 WATCH_SECONDS = 1.0

@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 from ortserve.app.formats.entry import ModelEntry
 from ortserve.app.machine.placement import Seat
 from ortserve.app.settings import MIB, Settings
-from ortserve.app.supervision.children import Child
-from ortserve.app.supervision.waiting import first_of
-from ortserve.app.supervision.worker import LoadFailed, boot_for, suits
+from ortserve.app.supervision.processes.children import Child
+from ortserve.app.supervision.processes.waiting import first_of
+from ortserve.app.supervision.processes.worker import LoadFailed, boot_for, suits
 from ortserve.workers.ipc import messages
 
 IDLE_SECONDS = 10.0
@@ -26,7 +26,7 @@ FROZEN_SECONDS = 5
 
 
 @dataclass(eq=False)
-class _Turn:
+class _Booking:
     entry: ModelEntry
     # Of its files.
     size: int
@@ -41,7 +41,7 @@ class _Killed(LoadFailed):
 class _Helper:
     def __init__(self, seat: Seat, settings: Settings, cores: tuple[int, ...]) -> None:
         self.seat = seat
-        self.turn: _Turn | None = None
+        self.booking: _Booking | None = None
         self.child: Child[messages.FromWorker] | None = None
         self._boot = boot_for("study", seat, settings)
         # Not the worker's own, if there are others.
@@ -128,7 +128,7 @@ async def _until_frozen(child: Child[messages.FromWorker]) -> None:
 
 
 class Studies:
-    """Studies take turns on a device, since they need much memory and spoil each other's timings.
+    """One study runs at a time on a device, since each needs much memory and spoils timings.
 
     A second may join a slow one, if one of the two is so small that it adds little to either.
     """
@@ -140,48 +140,48 @@ class Studies:
             for seat in by_device.values()
         ]
         self.helpers = [helper for pair in self._pairs for helper in pair]
-        self._waiting: list[_Turn] = []
+        self._waiting: list[_Booking] = []
 
     async def study(self, entry: ModelEntry) -> messages.Studied:
         """Raises LoadFailed."""
         size = sum(stamp[1] for stamp in entry.files.worker.values() if stamp)
-        self._waiting.append(turn := _Turn(entry, size))
+        self._waiting.append(booking := _Booking(entry, size))
         try:
             self._assign()
-            await turn.has_come.wait()
-            helper = next(helper for helper in self.helpers if helper.turn is turn)
+            await booking.has_come.wait()
+            helper = next(helper for helper in self.helpers if helper.booking is booking)
             return await helper.study(entry)
         finally:
-            self._waiting = [other for other in self._waiting if other is not turn]
+            self._waiting = [other for other in self._waiting if other is not booking]
             for helper in self.helpers:
-                if helper.turn is turn:
-                    helper.turn = None
+                if helper.booking is booking:
+                    helper.booking = None
             self._assign()
 
     async def stop(self) -> None:
         await asyncio.gather(*(helper.stop() for helper in self.helpers))
 
     def _assign(self) -> None:
-        for turn in list(self._waiting):
-            if helper := self._helper_for(turn):
-                self._waiting.remove(turn)
-                helper.turn = turn
-                turn.has_come.set()
-                asyncio.get_running_loop().call_later(SLOW_SECONDS, self._note_slow, turn)
+        for booking in list(self._waiting):
+            if helper := self._helper_for(booking):
+                self._waiting.remove(booking)
+                helper.booking = booking
+                booking.has_come.set()
+                asyncio.get_running_loop().call_later(SLOW_SECONDS, self._note_slow, booking)
 
-    def _note_slow(self, turn: _Turn) -> None:
-        turn.is_slow = True
+    def _note_slow(self, booking: _Booking) -> None:
+        booking.is_slow = True
         self._assign()
 
-    def _helper_for(self, turn: _Turn) -> _Helper | None:
-        pairs = [pair for pair in self._pairs if suits(pair[0].seat, turn.entry)]
+    def _helper_for(self, booking: _Booking) -> _Helper | None:
+        pairs = [pair for pair in self._pairs if suits(pair[0].seat, booking.entry)]
         for first, second in pairs:
-            if not first.turn and not second.turn:
+            if not first.booking and not second.booking:
                 return first
         for pair in pairs:
             for helper, other in (pair, pair[::-1]):
-                if not helper.turn and other.turn and other.turn.is_slow:
-                    smaller, larger = sorted((turn.size, other.turn.size))
+                if not helper.booking and other.booking and other.booking.is_slow:
+                    smaller, larger = sorted((booking.size, other.booking.size))
                     if smaller <= max(SMALL_BYTES, larger / 4):
                         return helper
         return None

@@ -9,7 +9,7 @@ import msgspec
 
 from ortserve.app.errors import UserError
 from ortserve.app.formats.entry import Listing
-from ortserve.app.supervision.ingress import Ingress
+from ortserve.app.supervision.processes.ingress import Ingress
 from ortserve.workers.ipc import messages
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from ortserve.app.errors import NotFound, UserError
 from ortserve.app.formats.entry import ModelEntry
 from ortserve.app.formats.outline import outline
-from ortserve.app.supervision.loaded_models import LoadedModels
-from ortserve.app.supervision.records import Record
+from ortserve.app.supervision.lifecycle.loaded_models import LoadedModels
+from ortserve.app.supervision.lifecycle.records import Record
 
 
 async def load_all(models: LoadedModels, keep_going: bool) -> None:

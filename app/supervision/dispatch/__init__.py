@@ -1,0 +1,1 @@
+"""Carries jobs and turns between the pipes and the scheduler core."""
