@@ -86,6 +86,8 @@ class Adaptive(Protocol):
 
     # What they have taken of the device.
     bytes_held: int
+    # Set by `adapt`, which has then closed this runner: a plainer one, to serve in its place.
+    successor: Runner | None
 
     def is_due(self) -> bool:
         """Whether `adapt` has work to do. It is asked after every batch."""

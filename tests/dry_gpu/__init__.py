@@ -6,6 +6,7 @@ dry GPU shows. Its settings, with their defaults:
     DRY_GPUS=1, DRY_MEMORY_GB=80      the devices, and the memory of each
     DRY_LAUNCH_US=3, DRY_SLOWDOWN=1   the host's time for a launch; a factor on the kernels' times
     DRY_PLAN_MS=0                     the time to build one cuDNN plan; an H200 took about 27
+    DRY_AGREES=1                      0 lets the server see that zeros are not the CPU's answers
     DRY_TRACE=0                       1 prints every memory, stream and graph call
 """
 

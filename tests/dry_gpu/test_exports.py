@@ -59,6 +59,8 @@ def send(server, gpu, model, feed, connections, count):
 
 
 def assert_replays(server, gpu, model, feed):
+    # A new shape waits for the CPU's answers, and runs without a bucket of its own until then.
+    wait_until(lambda: send(server, gpu, model, feed, 1, 8)["replays"] == 8)
     send(server, gpu, model, feed, 1, 8)
     asked = send(server, gpu, model, feed, 1, 20)
     assert (asked["replays"], asked["pageable_copies"], asked["plans"]) == (20, 0, 0), server.log()

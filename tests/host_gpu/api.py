@@ -28,6 +28,8 @@ class HostApi:
         self.allocations: dict[int, Array] = {}
         self.locked: dict[int, int] = {}
         self._queues: list[deque[Callable[[], object]]] = [deque(), deque(), deque()]
+        # What is to happen right after the next run, for a test to plant a fault.
+        self.afterwards: list[Callable[[], object]] = []
         self._completed = [0, 0, 0]
         # For each event, a stream and how much of its work came before the event.
         self._events: dict[int, tuple[int, int]] = {}
@@ -94,6 +96,8 @@ class HostApi:
             result = ctypes.string_at(address, size)
             ctypes.memset(address, _POISON, size)
             self._queues[self.compute].append(partial(ctypes.memmove, address, result, size))
+        self._queues[self.compute] += self.afterwards
+        self.afterwards = []
 
     def create_event(self) -> int:
         event = next(self._event_numbers)

@@ -169,13 +169,17 @@ class Loop:
         else:
             traits, self._names[message.load_id] = dropped.with_dropped(traits, name), name
             self._tell_dropped(message.load_id)
-            self._runners[message.load_id] = runner
-            if isinstance(runner, Adaptive):
-                self._adaptive[message.load_id] = runner
+            self._adopt(message.load_id, runner)
             send(self._pipe, Loaded(traits, timings, runner.depth, runner.buckets))
         if message.timings is not None:
             # Such a load has left this until now, and a request is waiting for it.
             meanwhile.later(heap.trim_heap)
+
+    def _adopt(self, load_id: int, runner: Runner) -> None:
+        self._runners[load_id] = runner
+        self._adaptive.pop(load_id, None)
+        if isinstance(runner, Adaptive):
+            self._adaptive[load_id] = runner
 
     def _start(self, message: Run) -> None:
         try:
@@ -224,7 +228,9 @@ class Loop:
         except DeviceError as error:
             self._report(None, error)
         else:
-            if timings or runner.bytes_held != held:
+            if runner.successor:
+                self._adopt(load_id, runner.successor)
+            elif timings or runner.bytes_held != held:
                 send(self._pipe, BucketsAdded(load_id, timings, runner.bytes_held - held))
 
     def _tell_dropped(self, load_id: int) -> None:

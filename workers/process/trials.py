@@ -19,6 +19,7 @@ from ortserve.workers.runner import BatchItem, Device, Runner, run
 from ortserve.workers.runners import gpu
 from ortserve.workers.runners.gpu import forms, tensorrt
 from ortserve.workers.runners.gpu.bound import BoundRunner
+from ortserve.workers.runners.gpu.checks import FailedCheck
 from ortserve.workers.runners.gpu.opening import Opener
 from ortserve.workers.runners.gpu.shapes import Unbindable
 from ortserve.workers.sessions import open_session
@@ -75,7 +76,10 @@ class _OneRun:
         traits = replace(self._traits, form=form.name)
         if gpu.binds(device):
             opener = Opener(self._path, load_spec, traits, device, gpu.card_of(device))
-            runner: Runner = opener.best(prepare)[0]
+            try:
+                runner: Runner = opener.in_its_form(prepare)[0]
+            except FailedCheck as failure:
+                raise trial.Unfit(f"its answers differ: {failure}") from failure
         else:
             runner = PlainRunner(forms.open_form(self._path, load_spec, traits, device), traits)
         with contextlib.closing(runner):

@@ -3,6 +3,7 @@
 import ctypes
 import importlib.abc
 import importlib.machinery
+import os
 import sys
 import types
 
@@ -52,12 +53,8 @@ def skip_the_proof(readiness):
 
 def agree_in_shape(agreement):
     """Zeros would fail every comparison with the CPU, and no tuned path would be left to watch."""
-
-    def relative_error(actual, expected):
-        alike = all(actual[name].shape == array.shape for name, array in expected.items())
-        return 0.0 if alike else float("inf")
-
-    agreement.relative_error = relative_error
+    if os.environ.get("DRY_AGREES") != "0":
+        agreement._error = lambda a, b: 0.0 if a.shape == b.shape else float("inf")
 
 
 PATCHES = {

@@ -9,7 +9,7 @@ sys.path.append(str(Path(__file__).parents[3]))
 from tests import host_gpu
 
 host_gpu.install()
-if (fault := os.environ.get("HOST_GPU_FAULT")) and "ortserve.workers" in sys.orig_argv:
+if (fault := os.environ.get("HOST_GPU_FAULT")) and "ortserve.workers" in " ".join(sys.orig_argv):
     from tests.host_gpu import faults
 
     faults.inject(fault)

@@ -12,12 +12,14 @@ from ortserve.workers.ipc.arena import Arena, create_memory
 from ortserve.workers.ipc.load_spec import LoadSpec
 from ortserve.workers.ipc.traits import ModelTraits, TensorSpec
 from ortserve.workers.runner import Device
+from ortserve.workers.runners.gpu import buffers
 from ortserve.workers.runners.gpu.bound import RECURRENCES
 from ortserve.workers.runners.gpu.card import Card
 from ortserve.workers.runners.gpu.opening import Opener
 from ortserve.workers.runners.gpu.overlap import BoundBatch
 from ortserve.workers.runners.gpu.pages import Pages
 from ortserve.workers.runners.gpu.warm_up import warm_up
+from tests.serving import wait_until
 from tests.workers.gpu.models import Slots
 
 PIECE = 4096
@@ -39,7 +41,7 @@ class Rig:
         self.runners = []
 
     def bind(self, traits, **settings):
-        load_spec = LoadSpec(name="m", path=str(self.path), tf32=False, **settings)
+        load_spec = self.load_spec = LoadSpec(name="m", path=str(self.path), tf32=False, **settings)
         opener = Opener(load_spec.path, load_spec, traits, self.device, self.card)
         runner, self.finding = opener.best(partial(warm_up, load_spec=load_spec))
         self.runners.append(runner)
@@ -58,6 +60,16 @@ class Rig:
 
         monkeypatch.setattr(self.api, "launch", note)
         return launches
+
+    def leave_out(self, step, monkeypatch):
+        """A call of the device does nothing, on all streams or on the one that the step names."""
+        monkeypatch.setattr(buffers, "SMALL_BYTES", 0)
+        name, api = step.split()[0], self.api
+        skipped = {"follow uploads": api.compute, "follow compute": api.downloads}
+        call = getattr(api, name)
+        monkeypatch.setattr(
+            api, name, lambda first, *rest: first != skipped.get(step, first) and call(first, *rest)
+        )
 
     def check(self, items):
         for item in items:
@@ -101,7 +113,7 @@ def recur(runner, make):
     for _ in range(RECURRENCES):
         assert not runner.is_due()
         runner.start(make()).finish()
-    assert runner.is_due()
+    wait_until(runner.is_due)
     return runner.adapt()
 
 

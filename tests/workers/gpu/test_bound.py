@@ -159,7 +159,7 @@ def test_graphs_that_replay_old_data_are_found_out_before_they_serve(rig, monkey
     save(scale(2), rig.path)
     rig.bind(scale_traits())
     assert "without CUDA graphs" in rig.finding.answer
-    assert "differ from run()" in rig.finding.reason
+    assert "differs from the CPU" in rig.finding.reason
 
 
 @on_host
@@ -191,16 +191,9 @@ def test_graphs_survive_a_batch_larger_than_any_that_they_were_captured_with(rig
 @pytest.mark.parametrize("step", ["follow uploads", "follow compute", "wait", "clear"])
 @on_host
 def test_host_memory_shows_a_step_that_is_left_out(rig, monkeypatch, step):
-    monkeypatch.setattr(buffers, "SMALL_BYTES", 0)
     runner, rng = rig.bind(padded_model(rig.path)), np.random.default_rng(0)
-    name = step.split()[0]
-    skipped = {"follow uploads": rig.api.compute, "follow compute": rig.api.downloads}
-    call = getattr(rig.api, name)
-    monkeypatch.setattr(
-        rig.api,
-        name,
-        lambda first, *rest: first != skipped.get(step, first) and call(first, *rest),
-    )
+    run_overlapped(runner, [[BatchItem(sequence(rng, 1, 16), ["y"])] for _ in range(2)])
+    rig.leave_out(step, monkeypatch)
     item = rig.slots.item(sequence(rng, 1, 9), ["total"])
     runner.start([item]).finish()
     with pytest.raises(AssertionError):

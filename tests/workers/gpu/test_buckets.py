@@ -171,6 +171,7 @@ def test_ever_new_shapes_take_a_bounded_share_of_the_time(rig, monkeypatch):
     for side in np.repeat(range(9, 209), bound.RECURRENCES):
         runner.start([image(1, side, 4)]).finish()
         now[0] += 0.1
+        runner.capturer.reference.rows(runner.shapes.row_shape({"x": (1, 3, side, 4)}))
         made += len(runner.adapt()) if runner.is_due() else 0
     # A fifth of the time, and five seconds at once.
     assert 15 <= made <= (now[0] - 1e3) / 5 + 6

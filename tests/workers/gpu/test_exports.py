@@ -1,5 +1,6 @@
 """Ordinary exports in their fastest forms, on the bound path, against plain ONNX Runtime."""
 
+import re
 import shutil
 
 import numpy as np
@@ -15,6 +16,9 @@ from ortserve.workers.runner import BatchItem, Device
 from ortserve.workers.runners import gpu
 from ortserve.workers.runners.gpu import warm_up
 from ortserve.workers.runners.gpu.bound import RECURRENCES
+from ortserve.workers.runners.gpu.capture import Capturer
+from tests.host_gpu.api import HostApi
+from tests.host_gpu.faults import spoiling, stale_row
 from tests.workers.exported import request_for
 from tests.workers.gpu.rig import goes_through_run
 
@@ -65,4 +69,29 @@ def test_a_bucket_gives_plain_onnx_runtimes_answers(device, tmp_path, name):
             alone = dict(zip(wanted, plain.run(wanted, item.inputs), strict=True))
             assert all(np.isfinite(array).all() and array.any() for array in alone.values())
             assert relative_error(item.outputs, alone) < 1e-3
+    runner.close()
+
+
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+def test_attention_that_is_wrong_by_lengths_gets_the_whole_mask(
+    device, tmp_path, monkeypatch, caplog
+):
+    by_length, bind = [], Capturer._bind
+
+    def note(capturer, session, row, *rest):
+        bucket = bind(capturer, session, row, *rest)
+        by_length.extend(launch.binding for launch in bucket.launches * row.by_length)
+        return bucket
+
+    monkeypatch.setattr(Capturer, "_bind", note)
+    monkeypatch.setattr(HostApi, "launch", spoiling(stale_row, lambda _, b, __: b in by_length))
+    path = write_export("roberta", tmp_path)
+    runner, traits, _ = load(LoadSpec(name="m", path=str(path), forms="all"), None, device)
+    assert traits.form == "fused" and "a CUDA graph each" in traits.report[-1].answer
+    assert set(re.findall("m: dropped (.*) for a plainer", caplog.text)) == {"attention by lengths"}
+    item = BatchItem(request_for(path, 1, 13), ["last_hidden_state"])
+    assert not goes_through_run(runner, [item])
+    plain = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    (expected,) = plain.run(item.wanted, item.inputs)
+    assert relative_error(item.outputs, {"last_hidden_state": expected}) < 1e-3
     runner.close()

@@ -5,19 +5,22 @@ Only a row shape with no bucket at all goes through `run()`.
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Any
 
-from ortserve.workers.faults import DeviceError, classify, plain_words
+from ortserve.workers.dropped import drop
+from ortserve.workers.faults import DeviceError, LoadError, classify, plain_words
 from ortserve.workers.ipc.logs import log
 from ortserve.workers.ipc.traits import Timing
-from ortserve.workers.runner import BatchItem, Running
+from ortserve.workers.runner import BatchItem, Runner, Running
 from ortserve.workers.runners.gpu.buckets import NO_GRAPH, Bucket, BucketTable, run_options
 from ortserve.workers.runners.gpu.capture import Capturer, TooLarge
 from ortserve.workers.runners.gpu.card import Card
+from ortserve.workers.runners.gpu.checks import FailedCheck
 from ortserve.workers.runners.gpu.late_form import LateForm
 from ortserve.workers.runners.gpu.overlap import DEPTH
+from ortserve.workers.runners.gpu.reference import forget_most
 from ortserve.workers.runners.gpu.shapes import SHORTEST, BatchShape, RowShape, Shapes, step_up
 from ortserve.workers.runners.gpu.unbound import UnboundRunner
 
@@ -32,6 +35,10 @@ _CRAMPED_SECONDS = 60.0
 _Wanted = tuple[RowShape, int]
 
 
+def path_name(graphs: bool, by_length: bool = False) -> str:
+    return "attention by lengths" if by_length else "CUDA graphs" if graphs else "IO binding"
+
+
 class BoundRunner:
     depth = DEPTH
 
@@ -43,7 +50,9 @@ class BoundRunner:
         capturer: Capturer,
         card: Card,
         convolves: bool,
+        plainer: Callable[[FailedCheck], Runner],
     ) -> None:
+        """`plainer` opens the model anew, without what is to blame."""
         self.session = session
         self.shapes = shapes
         self.capturer = capturer
@@ -55,6 +64,9 @@ class BoundRunner:
         self.most_bytes: int | None = None
         # The longest that making one of them took.
         self.slowest_capture = 0.0
+        self.successor: Runner | None = None
+        self._plainer = plainer
+        self._failure: FailedCheck | None = None
         self._name = name
         self.card = card
         # Each shape costs cuDNN's plans, so there are fewer of them.
@@ -87,8 +99,11 @@ class BoundRunner:
                 except Exception as error:
                     # Either an output is not of the foreseen shape, which `run()` takes in its
                     # stride, or the batch is at fault, and only `run()` says how.
-                    if classify(error)[0] == "device":
+                    fault, text = classify(error)
+                    if fault == "device":
                         raise
+                    if fault == "internal":
+                        self._failure = FailedCheck(text, "buckets")
         return self._unbound.start(items)
 
     def is_due(self) -> bool:
@@ -96,19 +111,30 @@ class BoundRunner:
             self._cramped_until = 0.0
             self._most_rows.clear()
             self._routes.clear()
-        due = self._earned or (self.late_form and self.late_form.is_due(self.table))
+        if self._earned and not self._failure:
+            # Batches go on while the CPU works out what the bucket must answer.
+            return (
+                self.card.may_capture() and self.capturer.reference.ask(self._earned[0])[0].done()
+            )
+        due = self._failure or (self.late_form and self.late_form.is_due(self.table))
         return bool(due) and self.card.may_capture()
 
     def adapt(self) -> list[Timing]:
         started, wanted, self._earned = monotonic(), self._earned, None
         try:
+            if self._failure:
+                raise self._failure
             if wanted:
                 bucket = self._earn(*wanted)
             else:
                 bucket = (
                     self.late_form.step(self.table, self.bytes_held) if self.late_form else None
                 )
+        except FailedCheck as failure:
+            self._give_way(failure)
+            return []
         finally:
+            forget_most()
             self._routes.clear()
             self.card.charge(started)
         return [self.timing(bucket)] if bucket else []
@@ -160,6 +186,7 @@ class BoundRunner:
             row = row._replace(length=min(longest, step_up(max(SHORTEST, row.length))))
         ideal = row, min(step_up(batch.rows, coarse=self._coarse), self.most_rows(row))
         settled = ideal in self.table or ideal in self._failed or not ideal[1]
+        settled = settled or not self.capturer.may_fit(row, 1)
         if len(self._routes) >= _REMEMBERED:
             self._routes.clear()
         full = max(len(self.table), len(self._failed)) >= MOST_BUCKETS
@@ -188,8 +215,21 @@ class BoundRunner:
             raise
         except Exception as error:  # ONNX Runtime's errors have no common base.
             self._failed.add((row, rows))
-            log.info("%s: a shape gets no bucket: %s", self._name, plain_words(error))
+            if not isinstance(error, FailedCheck):
+                log.info("%s: a shape gets no bucket: %s", self._name, plain_words(error))
+            elif error.blame == "bucket":
+                drop(self._name, path_name(self.capturer.graphs, row.by_length), str(error))
+            else:
+                raise
         return None
+
+    def _give_way(self, failure: FailedCheck) -> None:
+        # First, since the device may have no room for both.
+        self.close()
+        try:
+            self.successor = self._plainer(failure)
+        except LoadError as error:
+            raise DeviceError(f"{self._name} cannot be opened in a plainer way: {error}") from error
 
     def _recover(self, error: Exception) -> None:
         """A capture that fails names CUDA's error, but only a lasting one means a broken device."""

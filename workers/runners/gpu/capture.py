@@ -1,34 +1,32 @@
 """Makes a bucket: binds its shape, captures its graphs, checks them and times them.
 
-ONNX Runtime does not check that a graph can be replayed on other data, so each one is compared
-with an ordinary run, on inputs that it was not captured with.
+ONNX Runtime does not check that a graph can be replayed on other data, so each one is held to the
+source graph on the CPU, on inputs that it was not captured with.
 """
 
 import itertools
-from collections.abc import Callable
+from functools import partial
 from time import perf_counter
 from typing import Any
 
-import numpy as np
 import onnx.helper
 
-from ortserve.workers.forms.agreement import relative_error
+from ortserve.workers.faults import classify
 from ortserve.workers.forms.rewrites import mask_lengths
 from ortserve.workers.ipc.tensors import Tensors
 from ortserve.workers.plain import PlainRunner
 from ortserve.workers.runner import BatchItem, run
 from ortserve.workers.runners.gpu.buckets import NO_GRAPH, Bucket, Launch, run_options
 from ortserve.workers.runners.gpu.buffers import Allocation, bytes_for
+from ortserve.workers.runners.gpu.checks import BucketCheck, FailedCheck, Tolerances
 from ortserve.workers.runners.gpu.overlap import DEPTH, Overlap
 from ortserve.workers.runners.gpu.pages import Pages
+from ortserve.workers.runners.gpu.reference import Reference
 from ortserve.workers.runners.gpu.shapes import RowShape, Shapes, Template, Unbindable
-from ortserve.workers.study.samples import make_values
 
 # One set of buffers, of which a model has two.
 MOST_BYTES = 256 << 20
 _LEAST_BYTES = 64 << 10
-# Further rows repeat these, since random numbers for a large batch take longer than running it.
-_DISTINCT_ROWS = 7
 
 
 class TooLarge(Unbindable):
@@ -38,71 +36,52 @@ class TooLarge(Unbindable):
 class Capturer:
     """Call it on the thread that runs the batches: ONNX Runtime keeps graphs by thread."""
 
-    def __init__(self, shapes: Shapes, pages: Pages, graphs: bool, tolerance: float) -> None:
+    def __init__(
+        self,
+        shapes: Shapes,
+        pages: Pages,
+        graphs: bool,
+        reference: Reference,
+        tolerances: Tolerances,
+    ) -> None:
         self.graphs = graphs
         self.overlap = Overlap(pages.api)
+        self.reference = reference
         self._shapes = shapes
         self._pages = pages
-        self._tolerance = tolerance
+        self._tolerances = tolerances
         self._names = [spec.name for spec in shapes.traits.outputs]
         self._allocations: list[Allocation] = []
         self._graph_ids = itertools.count(1)
-        self._rng = np.random.default_rng(0)
+        self._oldest: tuple[Bucket, BucketCheck] | None = None
 
-    def capture(
-        self,
-        session: Any,
-        row: RowShape,
-        rows: int,
-        reference: Callable[[Tensors], Tensors] | None = None,
-    ) -> Bucket:
+    def may_fit(self, row: RowShape, rows: int) -> bool:
+        return bytes_for(self._shapes.inputs(row), (rows, row.length)) <= MOST_BYTES
+
+    def capture(self, session: Any, row: RowShape, rows: int) -> Bucket:
         """Raises Unbindable, or whatever the model or the device does."""
-        if bytes_for(self._shapes.inputs(row), (rows, row.length)) > MOST_BYTES:
+        if not self.may_fit(row, rows):
             raise TooLarge(f"its tensors take over {MOST_BYTES >> 20} MiB")
-        inputs = self.inputs(row, rows)
-        # A row that is shorter than the bucket shows whether its length is read.
-        length = max(1, row.length - 3) if row.by_length else row.length
-        if padding := self._shapes.padding:
-            mask = inputs[padding.mask]
-            mask[:, length:] = 0
-            if not row.by_length and length > 1:
-                mask[::2, 0] = 0
-        expected = reference(inputs) if reference else self.ordinary_run(session, inputs)
-        bucket = self._bind(session, row, rows, self._shapes.outputs(expected, row, rows))
-        other = self.inputs(row, rows)
-        for _ in range(DEPTH):
-            self.run(bucket, other, [])
-        request = _shortened(inputs, self._shapes.inputs(row), rows, length)
-        expected = _shortened(expected, list(bucket.outputs.values()), rows, length)
-        times = []
-        for _ in range(DEPTH):
-            start = perf_counter()
-            actual = self.run(bucket, request, self._names, length)
-            times.append(perf_counter() - start)
-            if (error := relative_error(actual, expected)) > self._tolerance:
-                raise Unbindable(f"{rows} of its rows differ from run() by {error:.1e} when bound")
-        bucket.compute_seconds = self.compute_seconds(bucket)
-        bucket.seconds, bucket.uses = max(min(times), bucket.compute_seconds), 0
+        known, ordinary_run = self.reference.rows(row), partial(self.ordinary_run, session)
+        check = BucketCheck(self._shapes, row, rows, known, self._tolerances, ordinary_run)
+        bucket = self._bind(session, row, rows, check.outputs)
+        try:
+            seconds = self._check_full(bucket, check)
+            self._check_part_filled(bucket, check)
+            bucket.compute_seconds = self.compute_seconds(bucket)
+            self._check_oldest()
+        except Exception as error:  # ONNX Runtime's errors have no common base.
+            fault, text = classify(error)
+            if fault == "internal":
+                raise FailedCheck(text) from error
+            raise
+        self._oldest = self._oldest or (bucket, check)
+        bucket.seconds, bucket.uses = max(seconds, bucket.compute_seconds), 0
         return bucket
-
-    def inputs(self, row: RowShape, rows: int) -> Tensors:
-        shapes, inputs = self._shapes, {}
-        for spec, tensor in zip(shapes.specs, shapes.inputs(row), strict=True):
-            few = tensor.shape(min(rows, _DISTINCT_ROWS), row.length)
-            values = make_values(spec, few, shapes.traits, self._rng)
-            inputs[spec.name] = np.resize(values, tensor.shape(rows, row.length))
-        return inputs
 
     def ordinary_run(self, session: Any, inputs: Tensors) -> Tensors:
         plain = PlainRunner(session, self._shapes.traits, run_options(NO_GRAPH, wait=True))
         return run(plain, [inputs], self._names)[0]
-
-    def run(
-        self, bucket: Bucket, inputs: Tensors, wanted: list[str] | None = None, length: int = 0
-    ) -> Tensors:
-        item = BatchItem(inputs, self._names if wanted is None else wanted)
-        self.overlap.start([bucket], [item], [(bucket.rows, length or bucket.row.length)]).finish()
-        return item.outputs
 
     def compute_seconds(self, bucket: Bucket) -> float:
         """Right after the bucket has run on both sets of buffers, which then hold valid inputs."""
@@ -115,9 +94,44 @@ class Capturer:
         return min(times)
 
     def close(self) -> None:
+        self._oldest = None
         self.overlap.close()
         while self._allocations:
             self._allocations.pop().close()
+
+    def _check_full(self, bucket: Bucket, check: BucketCheck) -> float:
+        """Captures on each set of buffers, then replays. Returns the seconds of a batch."""
+
+        def seconds(item: BatchItem) -> float:
+            start = perf_counter()
+            self.overlap.start([bucket], [item], [(bucket.rows, bucket.row.length)]).finish()
+            return perf_counter() - start
+
+        first, times = check.full(0), []
+        for _ in range(DEPTH):
+            seconds(BatchItem(first, []))
+        for turn in range(1, 1 + DEPTH):
+            times.append(seconds(item := BatchItem(check.full(turn), self._names)))
+            check.judge_full(turn, item.outputs)
+        return min(times)
+
+    def _check_part_filled(self, bucket: Bucket, check: BucketCheck) -> None:
+        """Both sets of buffers are in flight at once, as they are in service."""
+        batches = {turn: check.part_filled(turn) for turn in range(2, 2 + DEPTH)}
+        running = [self.overlap.start([bucket], *batch) for batch in batches.values()]
+        for batch in running:
+            batch.finish()
+        for turn, (items, _) in batches.items():
+            check.judge_part_filled(turn, items)
+
+    def _check_oldest(self) -> None:
+        """For a new shape, ONNX Runtime destroys cuDNN plans that earlier graphs were made from."""
+        if not (self.graphs and self._oldest):
+            return
+        try:
+            self._check_part_filled(*self._oldest)
+        except FailedCheck as error:
+            raise FailedCheck(f"after a later capture, {error}", "buckets") from error
 
     def _bind(self, session: Any, row: RowShape, rows: int, outputs: list[Template]) -> Bucket:
         inputs, extent, launches = self._shapes.inputs(row), (rows, row.length), []
@@ -152,7 +166,3 @@ class Capturer:
                 raise
             self._allocations += pair
         return self._allocations[-DEPTH:]
-
-
-def _shortened(arrays: Tensors, tensors: list[Template], rows: int, length: int) -> Tensors:
-    return {t.name: arrays[t.name][t.place(0, rows, length)].copy() for t in tensors}

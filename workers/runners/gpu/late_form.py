@@ -9,12 +9,14 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from ortserve.workers.dropped import drop
 from ortserve.workers.faults import DeviceError, classify, plain_words
 from ortserve.workers.forms.table import LEAST_SPEEDUP
 from ortserve.workers.ipc.logs import log
 from ortserve.workers.runners.gpu.buckets import Bucket, BucketTable
 from ortserve.workers.runners.gpu.capture import Capturer
 from ortserve.workers.runners.gpu.card import Card
+from ortserve.workers.runners.gpu.checks import FailedCheck
 
 # A bucket is worth it once it has run this often.
 USES = 200
@@ -55,6 +57,10 @@ class LateForm:
                 self._capturer.overlap.finish_all()
             except RuntimeError as lasting:
                 raise DeviceError(classify(lasting)[1]) from error
+            if isinstance(error, FailedCheck):
+                if error.blame == "buckets":
+                    raise
+                drop(self._name, "fused bias", str(error))
             self._give_up(plain_words(error))
         return None
 
@@ -67,10 +73,16 @@ class LateForm:
             return
         self._tried.add(bucket)
         session = self._session = self._session or self._open_session()
-        inputs = self._capturer.inputs(bucket.row, bucket.rows)
+        (known,) = self._capturer.reference.ask(bucket.row)
 
         def build() -> None:
             try:
+                row = known.result()[0].inputs
+                inputs = (
+                    {n: a.repeat(bucket.rows, 0) for n, a in row.items()}
+                    if bucket.rows > 1
+                    else row
+                )
                 self._capturer.ordinary_run(session, inputs)
             except Exception as error:  # The worker's own thread deals with it.
                 self._error = error
@@ -82,8 +94,7 @@ class LateForm:
     def _replace(self, old: Bucket, table: BucketTable) -> Bucket | None:
         if self._error:
             raise self._error
-        capturer = self._capturer
-        new = capturer.capture(self._session, old.row, old.rows, lambda i: capturer.run(old, i))
+        new = self._capturer.capture(self._session, old.row, old.rows)
         speedup = old.compute_seconds / new.compute_seconds
         if speedup < LEAST_SPEEDUP:
             if not self._won:

@@ -1,43 +1,58 @@
 """Opens a model on a GPU in the fastest way that proves right.
 
-In order: a CUDA graph for each bucket, IO binding alone, and `run()`.
+In order: a CUDA graph for each bucket, IO binding alone, and `run()`. Where `run()` itself
+disagrees with the CPU, all three are tried again in the plain form, and then without TF32.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
+import onnx
 from msgspec.structs import replace
 
+from ortserve.workers.dropped import drop
 from ortserve.workers.faults import DeviceError, LoadError, classify, plain_words
 from ortserve.workers.forms import rewrites
 from ortserve.workers.forms.rewrites import graphs, host_values, mask_lengths
+from ortserve.workers.forms.table import PLAIN, Form, tolerance
 from ortserve.workers.ipc.load_spec import LoadSpec
 from ortserve.workers.ipc.traits import Finding, ModelTraits
 from ortserve.workers.meanwhile import aside
-from ortserve.workers.runner import Device
+from ortserve.workers.runner import Device, Runner
 from ortserve.workers.runners.gpu import forms
-from ortserve.workers.runners.gpu.bound import BoundRunner
+from ortserve.workers.runners.gpu.bound import BoundRunner, path_name
 from ortserve.workers.runners.gpu.capture import Capturer
 from ortserve.workers.runners.gpu.card import Card
+from ortserve.workers.runners.gpu.checks import FailedCheck, Tolerances
 from ortserve.workers.runners.gpu.late_form import LateForm
+from ortserve.workers.runners.gpu.reference import Reference
 from ortserve.workers.runners.gpu.shapes import Shapes, Unbindable
 from ortserve.workers.runners.gpu.unbound import UnboundRunner
+from ortserve.workers.runners.gpu.warm_up import warm_up
 from ortserve.workers.sessions import run_options
 from ortserve.workers.study.model_file import graphs_within, read_model
 from ortserve.workers.weights import stamp
 
 QUESTION = "How do batches reach the device?"
 
-# A replay would repeat the shapes, or the random numbers, of the run that it recorded.
-_UNREPEATABLE = {
-    *("NonZero", "NonMaxSuppression", "Unique", "Compress", "Multinomial", "Bernoulli"),
+# A replay would repeat the random numbers, or the shapes, of the run that it recorded.
+_RANDOM = {
     *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
+    *("Multinomial", "Bernoulli"),
 }
+_UNREPEATABLE = {"NonZero", "NonMaxSuppression", "Unique", "Compress"}
 # Some kernels add up in no fixed order, and those for lengths or a fused bias in another.
-_TOLERANCE = {"fp32": 1e-3, "fp16": 1e-2}
+_FINE, _COARSE = 1e-3, 1e-2
+_HALVES = onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16
+# Whether with CUDA graphs.
+_WAYS = True, False
+
+# Gives a bound runner its first buckets, or raises Unbindable.
+_Prepare: TypeAlias = Callable[[BoundRunner], object]
+_Opened: TypeAlias = tuple[BoundRunner | UnboundRunner, Finding]
 
 
 @dataclass(frozen=True)
@@ -46,6 +61,8 @@ class _Graph:
     # Inputs whose values reach no output.
     unread: set[str]
     has_host_values: bool
+    # It computes in 16 bits or fewer, which each device rounds in its own way.
+    coarse: bool
 
     @property
     def convolves(self) -> bool:
@@ -59,32 +76,39 @@ class Opener:
         self, path: str, load_spec: LoadSpec, traits: ModelTraits, device: Device, card: Card
     ) -> None:
         self._load_spec, self._traits, self._device, self._card = load_spec, traits, device, card
-        self._file = aside(partial(forms.file_of, path, traits))
+        self._path, self._file = path, aside(partial(forms.file_of, path, traits))
         self._graph = aside(partial(_read_graph, self._file, stamp(Path(self._file))))
 
-    def best(
-        self, prepare: Callable[[BoundRunner], object]
-    ) -> tuple[BoundRunner | UnboundRunner, Finding]:
-        """`prepare` gives a bound runner its first buckets, and raises Unbindable if it cannot."""
-        reasons = ["model.yaml says so"] * (not self._load_spec.binding)
-        for with_graphs in (True, False) * self._load_spec.binding:
+    def best(self, prepare: _Prepare, ways: tuple[bool, ...] = _WAYS) -> _Opened:
+        """In a plainer form, if this one turns out to be wrong."""
+        try:
+            return self.in_its_form(prepare, ways)
+        except FailedCheck as failure:
+            reason = str(failure)
+        return self._leave_form(prepare, reason)
+
+    def in_its_form(self, prepare: _Prepare, ways: tuple[bool, ...] = _WAYS) -> _Opened:
+        """Raises FailedCheck where the form is to blame."""
+        reasons = [] if self._load_spec.binding else ["model.yaml says so"]
+        for with_graphs in ways * self._load_spec.binding:
             try:
                 runner = self.bound(prepare, with_graphs)
             except (Unbindable, LoadError) as error:
+                self._note(error, path_name(with_graphs))
                 reasons.append(str(error))
                 continue
             count = len(runner.table)
             way = "a CUDA graph each" if with_graphs else "without CUDA graphs"
             answer = f"by IO binding, in {count} shape bucket{'s' * (count > 1)}, {way}"
-            agreed = "every bucket agrees with run() on fresh inputs; shapes that recur get more"
+            agreed = "each agrees with the source graph on the CPU; shapes that recur get more"
             return runner, Finding(QUESTION, answer, reasons[0] if reasons else agreed)
-        return self.unbound(), Finding(QUESTION, "through run()", reasons[-1])
+        return self.unbound(), Finding(QUESTION, "through run()", "".join(reasons[-1:]))
 
     def unbound(self) -> UnboundRunner:
         session, options = self._open(self._file, {}), run_options(self._load_spec)
         return UnboundRunner(session, self._traits, options, self._graph.convolves)
 
-    def bound(self, prepare: Callable[[BoundRunner], object], with_graphs: bool) -> BoundRunner:
+    def bound(self, prepare: _Prepare, with_graphs: bool) -> BoundRunner:
         """Raises Unbindable or LoadError."""
         load_spec, shapes = self._load_spec, Shapes(self._traits)
         self._check_graph(with_graphs)
@@ -102,9 +126,10 @@ class Opener:
         try:
             shapes.takes_lengths = mask_lengths.INPUT in overridable
             runner = self._prepared(session, shapes, prepare, with_graphs)
-        except Unbindable:
+        except Unbindable as error:
             if not shapes.takes_lengths:
                 raise
+            self._note(error, path_name(with_graphs, by_length=True))
             # Its graphs belong to the session, and their ids cannot be used again.
             shapes.takes_lengths, session = False, None
             runner = self._prepared(self._open(file, options), shapes, prepare, with_graphs)
@@ -120,12 +145,14 @@ class Opener:
         self,
         session: Any,
         shapes: Shapes,
-        prepare: Callable[[BoundRunner], object],
+        prepare: _Prepare,
         with_graphs: bool,
     ) -> BoundRunner:
         load_spec, card = self._load_spec, self._card
-        capturer = Capturer(shapes, card.pages, with_graphs, _TOLERANCE[load_spec.precision])
-        runner = BoundRunner(load_spec.name, session, shapes, capturer, card, self._graph.convolves)
+        reference = Reference(self._path, load_spec, shapes, self._device)
+        capturer = Capturer(shapes, card.pages, with_graphs, reference, self._tolerances())
+        convolves, plainer = self._graph.convolves, partial(self._reopen, with_graphs)
+        runner = BoundRunner(load_spec.name, session, shapes, capturer, card, convolves, plainer)
         if self._device.model_memory:
             runner.most_bytes = self._device.model_memory // 2
         try:
@@ -137,8 +164,44 @@ class Opener:
                 runner.close()
             except RuntimeError as lasting:
                 raise DeviceError(classify(lasting)[1]) from error
+            if isinstance(error, FailedCheck):
+                raise
             raise Unbindable(plain_words(error)) from error
         return runner
+
+    def _tolerances(self) -> Tolerances:
+        form = Form.named(self._traits.form)
+        if self._graph.coarse and form.precision == "fp32":
+            form = Form(precision="fp16")
+        of_run = _FINE if form.precision == "fp32" else _COARSE
+        return Tolerances(tolerance(form, self._load_spec, self._device), of_run)
+
+    def _note(self, error: Exception, path: str) -> None:
+        """Before the next way is tried. A way that merely does not suit the model is no news."""
+        if isinstance(error, FailedCheck):
+            if error.blame == "form":
+                raise error
+            drop(self._load_spec.name, path, str(error))
+
+    def _reopen(self, had_graphs: bool, failure: FailedCheck) -> Runner:
+        """After readiness, so with requests waiting."""
+        prepare = partial(warm_up, load_spec=self._load_spec, hurried=True)
+        if failure.blame == "form":
+            return self._leave_form(prepare, str(failure))[0]
+        self._note(failure, path_name(had_graphs))
+        return self.best(prepare, (False,) if had_graphs else ())[0]
+
+    def _leave_form(self, prepare: _Prepare, reason: str) -> _Opened:
+        load_spec, traits = self._load_spec, replace(self._traits, form=PLAIN.name)
+        if traits != self._traits:
+            drop(load_spec.name, f"the form {self._traits.form}", reason)
+        elif load_spec.tf32 and self._device.kind == "cuda":
+            drop(load_spec.name, "TF32", reason)
+            load_spec = replace(load_spec, tf32=False)
+        else:
+            drop(load_spec.name, path_name(graphs=False), reason)
+            return self.unbound(), Finding(QUESTION, "through run()", reason)
+        return Opener(self._path, load_spec, traits, self._device, self._card).best(prepare)
 
     def _open(self, file: str, options: dict[str, str]) -> Any:
         return forms.open_file(file, self._load_spec, self._traits, self._device, options)
@@ -147,6 +210,8 @@ class Opener:
         traits = self._traits
         if run_options(self._load_spec) is not None:
             raise Unbindable("its parameters ask for memory to be given back after each run")
+        if found := sorted(self._graph.operators & _RANDOM):
+            raise Unbindable(f"its {found[0]} node gives answers that cannot be checked")
         if with_graphs and "tensorrt" in traits.form:
             raise Unbindable("TensorRT keeps only one graph for a session")
         # Where a graph can be captured, no shape follows the data.
@@ -190,4 +255,8 @@ def _read_graph(file: str, version: tuple[int, ...]) -> _Graph:
     nodes += [node for function in model.functions for node in function.node]
     read = {name for value in graph.output for name in sources.get(value.name, ())}
     unread = {value.name for value in graph.input} - read
-    return _Graph({node.op_type for node in nodes}, unread, host_values.has_host_values(model))
+    operators = {node.op_type for node in nodes}
+    types = {tensor.data_type for tensor in graph.initializer}
+    types |= {value.type.tensor_type.elem_type for value in (*graph.input, *graph.output)}
+    coarse = not types.isdisjoint(_HALVES) or any("Quantize" in name for name in operators)
+    return _Graph(operators, unread, host_values.has_host_values(model), coarse)

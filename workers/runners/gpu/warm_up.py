@@ -1,5 +1,8 @@
 """Chooses the buckets that a model gets before it is ready, within a budget of time and memory."""
 
+from collections.abc import Iterator
+from concurrent import futures
+from functools import partial
 from time import monotonic
 
 from ortserve.workers import meanwhile
@@ -10,10 +13,13 @@ from ortserve.workers.ipc.logs import log
 from ortserve.workers.ipc.tensors import Shape
 from ortserve.workers.runners.gpu.bound import BoundRunner
 from ortserve.workers.runners.gpu.capture import TooLarge
+from ortserve.workers.runners.gpu.reference import forget_most
 from ortserve.workers.runners.gpu.shapes import SHORTEST, RowShape, Shapes, Unbindable
 from ortserve.workers.study.samples import make_shapes
 
 SECONDS = 6.0
+# The share of that time which may go to waiting for the CPU's answers, once there is a bucket.
+_PATIENCE = 1 / 12
 # Larger batches, and the sizes in between, get their buckets from traffic.
 _MOST_ROWS, _MOST_PADDED_UNITS = 256, 8192
 # A slower batch would hold up readiness most, and gains least from a graph.
@@ -30,7 +36,11 @@ def warm_up(runner: BoundRunner, load_spec: LoadSpec, hurried: bool = False) -> 
     expected = _row_shapes(shapes, expected_shapes(shapes.traits, load_spec))
     row_shapes = list(dict.fromkeys(expected + _padded_rows(shapes)))
     promised = len(expected) if load_spec.declared.shapes else 0
-    failures = _add_all(runner, row_shapes, promised, hurried)
+    try:
+        failures = _add_all(runner, row_shapes, promised, hurried)
+    finally:
+        runner.capturer.reference.cancel()
+        forget_most()
     if load_spec.declared.shapes:
         for row in failures.keys() & set(expected):
             log.warning("%s: one of its `shapes` gets no bucket: %s", load_spec.name, failures[row])
@@ -48,7 +58,7 @@ def _add_all(
     free, total = runner.card.api.memory()
     budget, end = min(_MOST_BYTES, total // _SHARE_OF_CARD, free // 4), monotonic() + SECONDS
     limits, failures, last = dict.fromkeys(row_shapes, _MOST_ROWS), {}, 0.0
-    for place, (row, rows) in enumerate(_plan(runner, row_shapes)):
+    for place, (row, rows) in _as_answered(runner, row_shapes, promised, hurried):
         late = hurried or monotonic() + last > end
         if rows > limits[row] or (late and place >= promised and runner.table):
             continue
@@ -68,6 +78,26 @@ def _add_all(
         else:
             last = monotonic() - started
     return failures
+
+
+def _as_answered(
+    runner: BoundRunner, row_shapes: list[RowShape], promised: int, hurried: bool
+) -> Iterator[tuple[int, tuple[RowShape, int]]]:
+    """The numbered plan, with those buckets first for which the CPU has its answers."""
+    asked = [] if hurried else [row for row in row_shapes if runner.capturer.may_fit(row, 1)]
+    answers = dict(zip(asked, runner.capturer.reference.ask(*asked), strict=True))
+    left, patience = dict(enumerate(_plan(runner, row_shapes))), SECONDS * _PATIENCE
+    while left:
+        place = next(iter(left))
+        if place >= promised and runner.table:
+            pending = {row: answer for row, answer in answers.items() if not answer.done()}
+            place = next((n for n, (row, _) in left.items() if row not in pending), place)
+            if answer := pending.get(left[place][0]):
+                started = monotonic()
+                if meanwhile.aside(partial(futures.wait, [answer], max(0, patience))).not_done:
+                    return
+                patience -= monotonic() - started
+        yield place, left.pop(place)
 
 
 def _row_shapes(shapes: Shapes, requests: list[dict[str, Shape]]) -> list[RowShape]:
