@@ -1,10 +1,9 @@
 """The facts that an operator states. Whatever can be measured is not a setting."""
 
-from typing import Literal
-
 from msgspec import Struct
 
 from ortserve.workers.ipc.boot import CACHE_SIZE
+from ortserve.workers.ipc.load_spec import Precision
 from ortserve.workers.ipc.logs import LogStyle
 
 MIB = 1 << 20
@@ -26,7 +25,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     device: str = "auto"
     workers: int | None = None
     http_workers: int | None = None
-    precision: Literal["fp32", "fp16"] = "fp32"
+    precision: Precision = "fp32"
     # In seconds.
     deadline: float = 30.0
     # In bytes. For None, see `limits.arena_size`.

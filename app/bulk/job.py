@@ -3,9 +3,10 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, Self
+from typing import Self
 
 from ortserve.app.errors import UserError
+from ortserve.workers.ipc.load_spec import Precision
 
 _SHARD_NAME = re.compile(r"(?P<stem>.+)\.shard-(?P<index>\d+)-of-(?P<count>\d+)(?P<suffix>\.\w+)")
 
@@ -64,7 +65,7 @@ class Job:
     output: Path
     device: str = "auto"
     workers: int | None = None
-    precision: Literal["fp32", "fp16"] = "fp32"
+    precision: Precision = "fp32"
     url: str | None = None
     api_key: str | None = None
     concurrency: int = 8

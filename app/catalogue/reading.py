@@ -20,6 +20,7 @@ from ortserve.app.formats.folder import (
     task_folder,
 )
 from ortserve.app.formats.manifest import FILENAME, Manifest, ModelSection, read_manifest
+from ortserve.app.formats.samples import with_real_inputs
 from ortserve.app.formats.saved import Unfit
 from ortserve.app.task_api.task import FolderTask, Task, TaskPlan
 from ortserve.app.tasks import all_tasks
@@ -78,7 +79,7 @@ def read_model(
     _refuse_unused_keys(folder, manifest, task)
     assert entry.load_spec
     reductions = entry.load_spec.reductions + plan.reductions
-    return replace(
+    entry = replace(
         entry,
         task=task.name,
         folder=str(beside),
@@ -94,6 +95,7 @@ def read_model(
         task_report=tuple(plan.report),
         warnings=plan.warnings,
     )
+    return with_real_inputs(entry, folder, manifest.samples)
 
 
 def _plan(folder: Path, model: Path, manifest: Manifest) -> tuple[type[Task], TaskPlan]:

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Argument, BadParameter, Option
 
-from ortserve.app.cli.options import Device, Precision, PrecisionOption
+from ortserve.app.cli.options import Device, PrecisionOption
 from ortserve.app.settings import Settings
 
 
@@ -34,7 +34,7 @@ def bench(
     api_key: Annotated[str | None, Option(envvar="ORTSERVE_API_KEY", help="With a URL.")] = None,
     device: Device = "auto",
     workers: Annotated[int | None, Option(min=1, help="Worker processes in total.")] = None,
-    precision: PrecisionOption = Precision.fp32,
+    precision: PrecisionOption = "fp32",
 ) -> None:
     """Load-test a model or a server, and say where the time went."""
     from ortserve.app.bench import run
@@ -55,6 +55,6 @@ def bench(
         rate=rate,
         seconds=seconds,
         api_key=api_key,
-        server=Settings(device=device, workers=workers, precision=precision.literal()),
+        server=Settings(device=device, workers=workers, precision=precision),
     )
     run.bench(plan)

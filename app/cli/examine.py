@@ -4,17 +4,16 @@ import json
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from ortserve.app.cli.options import Device, Models, OneModel, Precision, PrecisionOption
+from ortserve.app.cli.options import Device, Models, OneModel, PrecisionOption
 from ortserve.app.settings import Settings
+from ortserve.workers.ipc.load_spec import Precision
 from ortserve.workers.ipc.logs import LogStyle, configure_logging
 
 if TYPE_CHECKING:
     from ortserve.app.inference.model import Model
 
 
-def inspect(
-    model: OneModel, device: Device = "auto", precision: PrecisionOption = Precision.fp32
-) -> None:
+def inspect(model: OneModel, device: Device = "auto", precision: PrecisionOption = "fp32") -> None:
     """Print a model's signature, findings, node placement and costs."""
     from ortserve.app.cli.report import show
 
@@ -26,7 +25,7 @@ def openapi(models: Models, device: Device = "auto") -> None:
     """Print the OpenAPI document of these models, without serving them."""
     from ortserve.app.ingress.http.openapi import document
 
-    public = [each for each in _load(models, device, Precision.fp32) if not each.entry.owner]
+    public = [each for each in _load(models, device, "fp32") if not each.entry.owner]
     print(json.dumps(document(public, secured=False), indent=2))
 
 
@@ -35,9 +34,7 @@ def _load(models: Sequence[str], device: str, precision: Precision) -> "list[Mod
 
     from ortserve.app.supervision.local import local_inference
 
-    settings = Settings(
-        device=device, workers=1, precision=precision.literal(), logs=LogStyle("error")
-    )
+    settings = Settings(device=device, workers=1, precision=precision, logs=LogStyle("error"))
     configure_logging(settings.logs, "scheduler")
 
     async def load() -> "list[Model]":

@@ -8,7 +8,7 @@ import typer
 from typer import Argument, Option
 
 from ortserve.app.bulk.job import Job, Shard
-from ortserve.app.cli.options import Device, Precision, PrecisionOption
+from ortserve.app.cli.options import Device, PrecisionOption
 
 
 class OnError(StrEnum):
@@ -63,7 +63,7 @@ def predict(
     ] = None,
     device: Device = "auto",
     workers: Annotated[int | None, Option(min=1, help="Worker processes in total.")] = None,
-    precision: PrecisionOption = Precision.fp32,
+    precision: PrecisionOption = "fp32",
     url: Annotated[str | None, Option(help="A running server to use, not local workers.")] = None,
     api_key: Annotated[
         str | None, Option(envvar="ORTSERVE_API_KEY", help="With --url: the server's key.")
@@ -93,7 +93,7 @@ def predict(
         output=output,
         device=device,
         workers=workers,
-        precision=precision.literal(),
+        precision=precision,
         url=url,
         api_key=api_key,
         concurrency=concurrency,

@@ -6,9 +6,10 @@ from typing import Annotated, Any
 
 from typer import BadParameter, Option
 
-from ortserve.app.cli.options import Models, Precision
+from ortserve.app.cli.options import PRECISION_HELP, Models
 from ortserve.app.errors import UserError
 from ortserve.app.settings import MIB, Settings, Tls, size_text
+from ortserve.workers.ipc.load_spec import Precision
 from ortserve.workers.ipc.logs import LogStyle
 
 _DEFAULT = Settings()
@@ -96,9 +97,7 @@ def serve(
     http_workers: Annotated[
         int | None, _flag("http-workers", "Ingress processes; by default by the cores.", **_COUNT)
     ] = None,
-    precision: Annotated[
-        Precision, _flag("precision", "fp16 changes answers; its error is logged.")
-    ] = Precision.fp32,
+    precision: Annotated[Precision, _flag("precision", PRECISION_HELP)] = "fp32",
     deadline_ms: Annotated[
         float,
         _flag("deadline-ms", "For requests that state none.", min=0.001, max=1e10, metavar="MS"),
@@ -174,7 +173,7 @@ def serve(
         device=device,
         workers=workers,
         http_workers=http_workers,
-        precision=precision.literal(),
+        precision=precision,
         deadline=deadline_ms / 1e3,
         memory=memory,
         max_body=max_body,

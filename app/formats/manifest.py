@@ -101,12 +101,14 @@ class ModelSection(Section):
     """The ONNX file, relative to the folder."""
     devices: list[Device] = []
     """Load only on these: cpu, cuda or cuda:N. By default, on every worker."""
-    precision: Literal["fp32", "fp16"] | None = None
+    precision: Literal["fp32", "fp16", "int8"] | None = None
     """Takes the place of --precision."""
+    samples: Text | None = None
+    """Real inputs, as `ortserve predict` reads them. Faster forms are judged on them."""
     tf32: bool = True
     """Whether a GPU may use TF32 for float32 products."""
     forms: Literal["auto", "all", "none"] = "auto"
-    """Which faster forms of the model to try. By default, all on a GPU and none on a CPU."""
+    """Which faster forms of the model to try. By default, those that usually gain on the device."""
     binding: bool = True
     """Whether a GPU takes batches through fixed buffers and CUDA graphs. False is plain run()."""
     shapes: dict[str, Annotated[list[list[Count]], Field(min_length=1, max_length=64)]] = {}

@@ -6,18 +6,24 @@ import numpy as np
 from msgspec.structs import replace
 
 from ortserve.workers.expected import expected_shapes
-from ortserve.workers.ipc.load_spec import LoadSpec
-from ortserve.workers.ipc.tensors import Tensors
+from ortserve.workers.forms import prose
+from ortserve.workers.ipc.load_spec import PIXELS, TEXTS, LoadSpec
+from ortserve.workers.ipc.tensors import DTYPES, Tensors
 from ortserve.workers.ipc.traits import ModelTraits
 from ortserve.workers.runner import Device
-from ortserve.workers.study.probe import example_of, read_sample, take_rows
+from ortserve.workers.study.probe import example_of, read_sample, shapes_of, take_rows
 from ortserve.workers.study.samples import is_mask, make_inputs, make_shapes, make_values
 
 _TIMED_BATCH = {"cpu": (4, 32), "cuda": (32, 128)}
 # Three sessions are open at once, so the timed batch takes this part of what a batch may.
 _SHARE_OF_MEMORY = 4
 # The CPU that gives the right answers is far slower than a GPU.
-_JUDGED_ROWS = 4
+_JUDGED_ROWS, _MOST_ROWS = 4, 64
+_LONGEST_TEXT = 512
+_TOKENS = "input_ids"
+_TEXT_NAMES = _TOKENS, "attention_mask", "token_type_ids", "position_ids"
+_TEXT_INPUTS = set(_TEXT_NAMES)
+_RANDOM = "random inputs"
 
 
 @dataclass(frozen=True)
@@ -25,19 +31,109 @@ class TrialInputs:
     about: str
     judged: list[Tensors]
     timed: Tensors
+    # They are the operator's own.
+    sampled: bool = False
 
 
 def trial_inputs(traits: ModelTraits, load_spec: LoadSpec, device: Device) -> TrialInputs:
-    if load_spec.declared.sample:
-        sample = read_sample(load_spec.declared.sample, traits)
-        return TrialInputs("the sample", [sample], sample)
-    if traits.value_dependent:
+    real = real_inputs(traits, load_spec)
+    if load_spec.declared.sample or traits.value_dependent:
+        return real
+    random = _random(traits, load_spec, device)
+    if load_spec.precision == "int8":
+        # Random values would exaggerate its error.
+        return TrialInputs(real.about, real.judged, random.timed, real.sampled)
+    if real.about == random.about:
+        return random
+    judged = [*real.judged[:_JUDGED_ROWS], real.judged[-1], *random.judged]
+    return TrialInputs("real and random inputs", judged, random.timed, real.sampled)
+
+
+def real_inputs(traits: ModelTraits, load_spec: LoadSpec) -> TrialInputs:
+    """A request for each row, since one scale, or one average, would hide a row that is wrong."""
+    names, sampled = {spec.name for spec in traits.inputs}, True
+    if load_spec.samples:
+        with np.load(load_spec.samples) as file:
+            arrays = dict(file)
+        if TEXTS in arrays:
+            rows = _tokenized(arrays[TEXTS].tolist(), traits, load_spec)
+        else:
+            rows = _by_row(arrays, names)
+        about = f"{len(rows)} samples"
+    elif load_spec.declared.sample:
+        whole = read_sample(load_spec.declared.sample, traits)
+        count = traits.measure(shapes_of(whole))[0]
+        rows = [take_rows(traits, whole, [n]) for n in range(count)] if count > 1 else [whole]
+        return TrialInputs("the sample", rows[:_MOST_ROWS], whole, sampled)
+    elif traits.value_dependent:
         # On any values but those that the study ran, it might never finish.
         if not traits.example_shapes:
             raise ValueError("random inputs cannot run the model; name a `sample` in model.yaml")
-        example = example_of(traits)
-        return TrialInputs("the study's example", [example], example)
-    return _random(traits, load_spec, device)
+        rows, about, sampled = [example_of(traits)], "the study's example", False
+    elif load_spec.tokenizer and _TOKENS in names and names <= _TEXT_INPUTS:
+        rows = _tokenized([[text] for text in (*prose.TEXTS, prose.WHOLE)], traits, load_spec)
+        about, sampled = f"{len(rows)} texts", False
+    else:
+        rows, about = _made_up(traits, load_spec)
+        sampled = False
+    return TrialInputs(about, rows, rows[0], sampled)
+
+
+def _by_row(arrays: Tensors, names: set[str]) -> list[Tensors]:
+    rows: dict[str, Tensors] = {}
+    for key, array in arrays.items():
+        row, _, name = key.partition("/")
+        if name in names:
+            rows.setdefault(row, {})[name] = (
+                array.astype(object) if array.dtype.kind == "U" else array
+            )
+    return list(rows.values())
+
+
+def _tokenized(texts: list[list[str]], traits: ModelTraits, load_spec: LoadSpec) -> list[Tensors]:
+    from tokenizers import Tokenizer
+
+    specs, tokenizer = (
+        {spec.name: spec for spec in traits.inputs},
+        Tokenizer.from_file(load_spec.tokenizer),
+    )
+    tokenizer.no_padding()
+    length = (specs[_TOKENS].shape or [None])[-1]
+    if isinstance(length, int):
+        tokenizer.enable_padding(length=length)
+    else:
+        length = min(traits.max_length or _LONGEST_TEXT, _LONGEST_TEXT)
+    tokenizer.enable_truncation(length)
+    rows = []
+    for encoding in (tokenizer.encode(*text) for text in texts):
+        values = encoding.ids, encoding.attention_mask, encoding.type_ids, range(len(encoding))
+        given = dict(zip(_TEXT_NAMES, values, strict=True))
+        rows.append(
+            {n: np.array([given[n]], DTYPES[s.datatype]) for n, s in specs.items() if n in given}
+        )
+    return rows
+
+
+def _made_up(traits: ModelTraits, load_spec: LoadSpec) -> tuple[list[Tensors], str]:
+    """Overlapping patches have the edges and the flat parts of photographs, which noise lacks."""
+    rng, about = np.random.default_rng(0), _RANDOM
+    usual = make_shapes(traits, 1, min(32, traits.max_length or 32) if traits.padding else None)
+    shapes = next(iter(expected_shapes(traits, load_spec)), usual)
+    specs = {spec.name: spec for spec in traits.inputs}
+    rows = [{n: make_values(specs[n], s, traits, rng) for n, s in shapes.items()} for _ in range(8)]
+    for name, array in (each for row in rows for each in row.items()):
+        if name == PIXELS or (array.ndim == 4 and array.shape[1] == 3 and array.dtype.kind == "f"):
+            about = "drawn pictures"
+            picture = array[0] if name == PIXELS else array[0].transpose(1, 2, 0)
+            for share in np.geomspace(1, 0.01, 400):
+                centre, half = (
+                    rng.random(2) * picture.shape[:2],
+                    share * np.array(picture.shape[:2]),
+                )
+                (top, left), (bottom, right) = np.int64([centre - half, centre + half + 1]).clip(0)
+                colour = (rng.random() + rng.random(3)) / 2
+                picture[top:bottom, left:right] = colour * 255 if name == PIXELS else colour * 4 - 2
+    return rows, about
 
 
 def _random(traits: ModelTraits, load_spec: LoadSpec, device: Device) -> TrialInputs:
@@ -56,4 +152,4 @@ def _random(traits: ModelTraits, load_spec: LoadSpec, device: Device) -> TrialIn
         small = min(length, 11) if traits.padding else None
         left, right = (make_inputs(traits, 3, small, rng, left_padded=True) for _ in range(2))
         judged += [right | {name: np.flip(right[name]).copy() for name in masks}, left]
-    return TrialInputs("random inputs", judged, timed)
+    return TrialInputs(_RANDOM, judged, timed)

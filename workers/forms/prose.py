@@ -6,3 +6,4 @@ Random tokens exaggerate the error of rounding many times over. The texts are mo
 from pathlib import Path
 
 TEXTS = Path(__file__).with_suffix(".txt").read_text(encoding="utf-8").splitlines()
+WHOLE = " ".join(TEXTS)

@@ -21,7 +21,7 @@ _LAYER_ERRORS = {"": 0.06, "finer": 0.03, "finest": 0.015}
 
 
 class Form(Struct, frozen=True):
-    # Of fused, channels-last and tensorrt.
+    # Of first-token, fused, channels-last and tensorrt.
     rewrites: tuple[str, ...] = ()
     precision: Precision = "fp32"
     grade: str = ""

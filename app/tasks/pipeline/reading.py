@@ -9,6 +9,7 @@ from ortserve.app.formats.entry import ModelEntry, Port
 from ortserve.app.formats.files import existing
 from ortserve.app.formats.folder import PIPELINE, Precision, graph_entry, label_files, onnx_files
 from ortserve.app.formats.manifest import FILENAME, Manifest, ModelSection, TensorSection
+from ortserve.app.formats.samples import with_real_inputs
 
 
 def read_pipeline(
@@ -26,12 +27,11 @@ def read_pipeline(
             path = existing(folder, section.file or f"{stem}.onnx", f"{where}: models.{stem}")
             files = {s: p for s, p in files.items() if p != path or s in manifest.models}
             files[stem] = path
-    owned = [
-        graph_entry(
-            f"{name}/{stem}", path, folder, manifest.models.get(stem, ModelSection()), precision
-        )
-        for stem, path in sorted(files.items())
-    ]
+    owned = []
+    for stem, path in sorted(files.items()):
+        section = manifest.models.get(stem, ModelSection())
+        entry = graph_entry(f"{name}/{stem}", path, folder, section, precision)
+        owned.append(with_real_inputs(entry, folder, section.samples))
     pipeline = ModelEntry(
         name=name,
         task="pipeline",

@@ -25,18 +25,18 @@ REVISION = 4
 def fused(path: str, traits: ModelTraits) -> str:
     checked = _checks_every_index(traits)
     facts = traits.independent_rows, traits.max_length, traits.padding, checked
-    return _rewritten(path, lambda model: _fuse(model, traits), "fused", facts)
+    return rewritten(path, lambda model: _fuse(model, traits), "fused", facts)
 
 
 def halved(path: str) -> str:
-    return _rewritten(path, _halve, "fp16")
+    return rewritten(path, _halve, "fp16")
 
 
 def without_host_copies(path: str) -> str:
-    return _rewritten(path, host_values.move_host_values, "host values")
+    return rewritten(path, host_values.move_host_values, "host values")
 
 
-def _rewritten(
+def rewritten(
     path: str, rewrite: Callable[[onnx.ModelProto], onnx.ModelProto], *key: object
 ) -> str:
     def build(target: Path) -> None:
