@@ -116,3 +116,15 @@ class NotLoaded(Unavailable):
 class Expired(RequestError):
     status = 504
     outcome = "expired"
+
+
+def forget_frames(error: BaseException | None) -> None:
+    """Drops its traceback and its causes'. They often lie in a cycle with all of a request's data.
+
+    That would be freed only by a rare collection, long after it had stopped counting as held.
+    """
+    if error is not None and error.__traceback__:
+        error.__traceback__ = None
+        members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+        for cause in (error.__cause__, error.__context__, *members):
+            forget_frames(cause)

@@ -61,6 +61,8 @@ class Call(Lifetime):
     version: str | None = None
     # By name: the version that its ensemble or Python model got of a model with shared traffic.
     drawn: dict[str, str] | None = None
+    # Its deadline is the protocol's parameter `timeout`, or that of its model's queue.
+    has_models_timeout: bool = False
 
     def model(self, name: str, version: str | None = None) -> Model:
         """The version given, or the one whose turn it is. It stays loaded until the call ends."""
@@ -81,6 +83,7 @@ class Call(Lifetime):
             self.label = model
             if model.time_limit and self.deadline < math.inf:
                 self.default_seconds = 0.0
+                self.has_models_timeout = self.started + model.time_limit < self.deadline
                 self._move_deadline(min(self.deadline, self.started + model.time_limit))
         elif model is not label:
             self.others = self.others or []
@@ -124,7 +127,7 @@ class Call(Lifetime):
             if not self.label.entry.queue.allow_timeout_override:
                 return
             seconds = min(seconds, self.label.time_limit)
-        self.default_seconds = 0.0
+        self.default_seconds, self.has_models_timeout = 0.0, True
         self._move_deadline(self.started + seconds)
 
     def extend(self, times: float) -> None:

@@ -13,7 +13,7 @@ from typing import Any, Self, TypeAlias, TypeVar
 
 from msgspec import Struct
 
-from ortserve.app.errors import Expired, RequestError
+from ortserve.app.errors import Expired, RequestError, forget_frames
 from ortserve.app.inference.client import Inference
 from ortserve.app.inference.model import Model
 from ortserve.app.inference.slots import Lease
@@ -85,7 +85,8 @@ class Lifetime(Struct, eq=False):
         self._step()
         return self._done is not None
 
-    def cancel(self) -> None:
+    def cancel(self, expired: bool = False) -> None:
+        self._expired |= expired
         if self._task:
             self._task.cancel()
         elif self._handler:
@@ -130,8 +131,7 @@ class Lifetime(Struct, eq=False):
             if (deadline := max(self.deadline, renewed)) > monotonic() + _TIMER_SLACK:
                 self._move_deadline(deadline)
                 return
-        self._expired = True
-        self.cancel()
+        self.cancel(expired=True)
 
     def _progressed(self) -> None:
         self.answered = monotonic()
@@ -168,12 +168,13 @@ class Lifetime(Struct, eq=False):
                 self._task.add_done_callback(self._task_ended)
             return
         self._finish(result, error)
-        # Its traceback refers to this frame, and the cycle would hold the request's slots.
-        error = thrown = None
 
     def _task_ended(self, task: asyncio.Task[Any]) -> None:
-        error = asyncio.CancelledError() if task.cancelled() else task.exception()
-        self._finish(None if error else task.result(), error)
+        try:
+            result, error = task.result(), None
+        except BaseException as raised:
+            result, error = None, raised
+        self._finish(result, error)
 
     def _finish(self, result: Any, error: BaseException | None) -> None:
         done = self._done
@@ -181,6 +182,8 @@ class Lifetime(Struct, eq=False):
         self._handler = self._done = None
         self._stepping = False
         done(result, self._end(error))
+        if error:
+            forget_frames(error)
 
     def _end(self, error: BaseException | None) -> BaseException | None:
         """Counts the call, and returns what it ended with."""
@@ -237,7 +240,7 @@ class _Continued(Coroutine[Any, Any, Any]):
         try:
             return self._begun.throw(*error)
         finally:
-            del error  # As in `Lifetime._step`, or a cycle would hold the request's slots.
+            del error  # Its traceback refers to this frame, and the handler may swallow it.
 
     def close(self) -> None:
         self._begun.close()

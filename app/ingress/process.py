@@ -14,11 +14,12 @@ from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 import uvicorn
 import uvloop
-from starlette.types import ASGIApp
 
 from ortserve.app.certificates import Certificates
 from ortserve.app.inference.client import Inference
 from ortserve.app.ingress.boot import IngressBoot
+from ortserve.app.ingress.control import Control
+from ortserve.app.ingress.gate import Gate
 from ortserve.app.ingress.http.backlog import turn_newcomers_away
 from ortserve.app.ingress.http.connection import PARTING_SECONDS, Connection
 from ortserve.app.ingress.http.control import create_app
@@ -48,15 +49,12 @@ async def _serve(boot: IngressBoot) -> None:
     inference = Inference(
         boot.index, Arena(boot.arena), socket.socket(fileno=boot.fd_socket), prepare
     )
-    control = create_app(
-        inference,
-        allow_model_control=settings.allow_model_control,
-        secured=bool(settings.api_keys),
-    )
-    front = Front(settings, inference, control)
+    gate, control = Gate(settings, inference), Control(inference, settings.allow_model_control)
+    application = create_app(inference, control, secured=bool(settings.api_keys))
+    front = Front(gate, application)
     connections: set[Connection] = set()
     config = uvicorn.Config(
-        control,
+        application,
         http=cast(Any, partial(Connection, front, connections)),
         ws="none",
         lifespan="off",
@@ -67,7 +65,7 @@ async def _serve(boot: IngressBoot) -> None:
     certificates = Certificates(settings.tls) if settings.tls else None
     if certificates:
         config.ssl = certificates.listening_context
-    grpc = _grpc_server(front, control) if settings.grpc_port else None
+    grpc = _grpc_server(gate, control) if settings.grpc_port else None
     # Before any model comes: what is frozen is never collected.
     gc.freeze()
     # Each request makes a few dozen short-lived objects and no cycles.
@@ -90,7 +88,7 @@ async def _serve(boot: IngressBoot) -> None:
         for work in (
             accept(),
             inference.pipe.closed.wait(),
-            _drain(front, listener, connections, grpc),
+            _drain(gate, listener, connections, grpc),
             _sweep(connections),
             *([certificates.follow(announce=boot.index == 0)] if certificates else []),
         )
@@ -100,25 +98,22 @@ async def _serve(boot: IngressBoot) -> None:
         task.result()
     if inference.draining.is_set():
         await asyncio.gather(*(model.task.close() for model in inference.models()))
-    front.close()
+    gate.close()
     _leave()
 
 
-def _grpc_server(front: Front, control: ASGIApp) -> "GrpcServer":
+def _grpc_server(gate: Gate, control: Control) -> "GrpcServer":
     """Imported only when asked for, as gRPC starts threads."""
-    from ortserve.app.ingress.grpc.front import Front as GrpcFront
     from ortserve.app.ingress.grpc.server import GrpcServer
 
-    own = GrpcFront(front.inference, front.gate, front.tracing)
-    front.inference.grpc_counts = lambda: (own.calls, own.open_requests)
-    return GrpcServer(front.settings, own, control)
+    return GrpcServer(gate, control)
 
 
 async def _drain(
-    front: Front, listener: socket.socket, connections: set[Connection], grpc: "GrpcServer | None"
+    gate: Gate, listener: socket.socket, connections: set[Connection], grpc: "GrpcServer | None"
 ) -> None:
-    await front.inference.draining.wait()
-    draining = front.gate.drain(lambda: any(each.is_busy() for each in connections))
+    await gate.inference.draining.wait()
+    draining = gate.drain(lambda: any(each.is_busy() for each in connections))
     await asyncio.gather(draining, *([grpc.drain()] if grpc else []))
     turn_newcomers_away(listener)
     await asyncio.sleep(HANDSHAKE_SECONDS)

@@ -49,11 +49,7 @@ async def infer(request: Request) -> Reply:
     call = request.call
     model = call.model(request.model, request.version)
     signature = model.signature
-    if not signature.outputs:
-        raise Invalid(
-            f"model {quoted(model.name)} declares no tensors; "
-            f"send its rows to /v1/models/{model.name}:predict"
-        )
+    check_has_tensors(model)
     head, tail = request.body, _NO_BYTES
     if (length := request.headers.get(_HEADER_LENGTH)) is not None:
         head, tail = _split(request.body, length)
@@ -87,6 +83,14 @@ async def infer(request: Request) -> Reply:
         # Triton's statistics count these rows, also where the scheduler sees one indivisible job.
         call.rows = rows
     return await _reply(call, model, request_id, outputs, wanted)
+
+
+def check_has_tensors(model: Model) -> None:
+    if not model.signature.outputs:
+        raise Invalid(
+            f"model {quoted(model.name)} declares no tensors; "
+            f"send its rows to /v1/models/{model.name}:predict"
+        )
 
 
 async def _all_parameters(head: bytes | memoryview) -> Parameters | None:

@@ -1,5 +1,8 @@
 """ModelInferRequest to tensors, and tensors to the bytes of a ModelInferResponse."""
 
+import contextlib
+import math
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -7,7 +10,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2 as pb
 
-from ortserve.app.errors import Invalid
+from ortserve.app.errors import Invalid, TooLarge
 from ortserve.app.formats.entry import Port
 from ortserve.app.inference.call import Call, Parameters
 from ortserve.app.inference.model import Model
@@ -24,6 +27,7 @@ from ortserve.app.protocol.infer import (
 from ortserve.app.protocol.ports import check_complete
 from ortserve.app.protocol.wording import clip, quoted, shown
 from ortserve.app.protocol.writing import write_binary
+from ortserve.app.settings import size_text
 from ortserve.workers.ipc.tensors import DATATYPES, DTYPES, Array, Shape, Tensors, pack_strings
 
 # The field of InferTensorContents that holds each datatype, and that field's own type.
@@ -43,15 +47,55 @@ _PARAMETER_FIELDS = {
     float: "double_param",
     str: "string_param",
 }
+_RAW_INPUT = pb.ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER
+_MOST_FIELDS = 4096
+# A number of one byte on the wire takes eight once it is parsed.
+_PARSED_BYTES = 8
 _RAW_OUTPUT = pb.ModelInferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER
 _STREAMED_RESPONSE = pb.ModelStreamInferResponse.INFER_RESPONSE_FIELD_NUMBER
 
 
-def parse(kind: Any, data: bytes) -> Any:
+def parse(kind: Any, data: bytes, most: float = math.inf) -> Any:
+    if len(data) > most:
+        raise TooLarge(f"the message is over this method's limit, {size_text(most)}")
     try:
         return kind.FromString(data)
     except DecodeError:
         raise Invalid(f"the message is not a valid {kind.DESCRIPTOR.name}") from None
+
+
+def parse_infer(call: Call, data: bytes) -> tuple[Any, Sequence[bytes | memoryview]]:
+    """A ModelInferRequest, and its raw contents. Large ones are views, which cost no copy."""
+    blobs: list[memoryview] = []
+    if len(data) > COUNTED_BYTES:
+        with contextlib.suppress(ValueError, IndexError):
+            data, blobs = _without_raw_contents(memoryview(data))
+        call.hold(_PARSED_BYTES * len(data))
+    request = parse(pb.ModelInferRequest, data)
+    return request, blobs or request.raw_input_contents
+
+
+def _without_raw_contents(data: memoryview) -> tuple[bytes, list[memoryview]]:
+    """Each of the message's own fields is a tag of one byte, a length, and so many bytes."""
+    others: list[memoryview] = []
+    blobs: list[memoryview] = []
+    end = 0
+    for _ in range(_MOST_FIELDS):
+        if end == len(data):
+            return b"".join(others), blobs
+        start, tag, length = end, data[end], 0
+        for shift in range(0, 35, 7):
+            end += 1
+            length |= (data[end] & 127) << shift
+            if data[end] < 128:
+                break
+        if tag & 0x87 != 2 or data[end] > 127 or (end := end + 1 + length) > len(data):
+            break
+        if tag >> 3 == _RAW_INPUT:
+            blobs.append(data[end - length : end])
+        else:
+            others.append(data[start:end])
+    raise ValueError("it is for protobuf to read or to refuse")
 
 
 def read_parameters(given: Any) -> Parameters:
@@ -81,9 +125,10 @@ def read_wanted(request: Any, model: Model) -> Wanted:
     return wanted_outputs(outputs, True, model.signature)
 
 
-async def read_inputs(call: Call, request: Any, model: Model) -> Tensors:
-    tensors, blobs = request.inputs, request.raw_input_contents
-    raw = len(blobs)
+async def read_inputs(
+    call: Call, request: Any, blobs: Sequence[bytes | memoryview], model: Model
+) -> Tensors:
+    tensors, raw = request.inputs, len(blobs)
     if raw and raw != len(tensors):
         raise Invalid(f"raw_input_contents has {raw} entries, for {len(tensors)} inputs")
     inputs: Tensors = {}

@@ -2,20 +2,21 @@
 
 `grpc.aio` accepts one call for each trip to its polling thread and back. That costs three times the
 CPU, and no two requests ever share a turn of the loop, so none are grouped. Here the loop takes
-every event that is ready, and a thread only wakes it. No other module uses the binding.
+every event that is ready, and a thread only wakes it. No other module uses the binding, which is
+private: pyproject.toml allows only the versions of grpcio that it is tested with.
 """
 
 import asyncio
 import threading
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn, TypeAlias
 
 from grpc import StatusCode
 from grpc._cython import cygrpc
 
-from ortserve.workers.ipc.logs import log
+from ortserve.app.inference.slots import Lease, Slots
 
 # Calls that the core can hand over before the loop has asked again.
 ACCEPTORS = 128
@@ -27,138 +28,157 @@ EVENTS_PER_TURN = 512
 # The core gives a call with no deadline one that is far beyond this, in seconds since 1970.
 _NEVER = 1e12
 _NO_EVENT = cygrpc.CompletionType.queue_timeout
+_NUMBERS = {code: code.value[0] for code in StatusCode}
+# Most calls end sooner, and are spared the event that tells of a hang-up.
+UNWATCHED_SECONDS = 0.02
 
-# Returns a unary method's response, or raises Aborted.
-Handler: TypeAlias = Callable[["Rpc"], Awaitable[bytes | None]]
-
-
-class Aborted(Exception):
-    def __init__(self, code: StatusCode, text: str) -> None:
-        self.code, self.text = code, text
+# Takes a call that has just come, and sees to it that it is finished.
+Method: TypeAlias = Callable[["Rpc"], None]
 
 
 class Rpc:
-    """One call. Its handler is cancelled when the client hangs up or the deadline passes.
+    """One call. The messages that wait in it, in either direction, count against `--memory`.
 
     The core takes one read and one write at a time. Each that ends starts the next, so that many
     messages of a stream pass in one turn of the loop.
     """
 
-    def __init__(self, event: Any, handler: Handler, loop: asyncio.AbstractEventLoop) -> None:
-        self.metadata: dict[str, str] = {
-            key: value for key, value in event.invocation_metadata if isinstance(value, str)
-        }
-        # Called once the last of the response has been sent or dropped.
-        self.on_sent: Callable[[], None] | None = None
-        # Whether to read messages before they are asked for.
-        self.reads_ahead = False
-        self.unsent_bytes = 0
+    # Called whenever a message has been sent or dropped.
+    on_sent: Callable[[], None] | None = None
+    unsent_bytes = 0
+    # When the core was given the message that it has now.
+    sending_since = 0.0
+    _on_close: Callable[[], object] | None = None
+    _begun = _reading = _finished = False
+    _unread_bytes = 0
+    _reader: asyncio.Future[None] | None = None
+    _lease: Lease | None = None
+
+    def __init__(self, core: "Core", event: Any, method: str) -> None:
+        self.method = method
+        self.headers: dict[bytes, bytes] = {}
+        for key, value in event.invocation_metadata:
+            if isinstance(value, str):
+                self.headers[key.encode()] = value.encode()
+        self._core = core
         self._deadline: float = event.call_details.deadline
         self._start = event.call.start_server_batch
-        self._loop = loop
-        self._begun = self._reading = False
-        self._unread: deque[bytes | None] = deque()
-        self._unread_bytes = 0
-        self._reader: asyncio.Future[None] | None = None
-        # The first is with the core. Each has its size, its operations and who waits for it.
-        self._unsent: deque[tuple[int, list[Any], asyncio.Future[None] | None]] = deque()
-        self._task: asyncio.Task[None] | None = loop.create_task(self._run(handler))
-        self._start((cygrpc.ReceiveCloseOnServerOperation(0),), self._closed)
+        self._watched = False
+        self._unread: list[bytes | None] = []
+        # The first is with the core. Each has its size and its operations.
+        self._unsent: deque[tuple[int, list[Any]]] = deque()
 
     def time_remaining(self) -> float | None:
-        return max(0.0, self._deadline - time.time()) if self._deadline < _NEVER else None
+        return max(1e-9, self._deadline - time.time()) if self._deadline < _NEVER else None
+
+    def watch(self, on_close: Callable[[], object]) -> None:
+        """Calls `on_close` if the client hangs up, or the deadline passes, before `finish`."""
+        self._on_close = on_close
+        self._core.watch_soon(self)
+
+    def begin_watching(self) -> None:
+        self._watched = True
+        self._start((cygrpc.ReceiveCloseOnServerOperation(0),), self._closed)
+
+    def receive(self, take: Callable[[bytes | None], None]) -> None:
+        """The next message. None after the last, and for one that was cut short."""
+        operations = (cygrpc.ReceiveMessageOperation(0),)
+        self._start(operations, lambda event: take(event.batch_operations[0].message()))
 
     async def read(self) -> bytes | None:
-        """None after the last message, and for one that was cut short."""
+        """As `receive`, for a stream, of which it reads a few messages ahead."""
         if not self._unread:
-            self._reader = self._loop.create_future()
+            self._reader = asyncio.get_running_loop().create_future()
             if not self._reading:
-                self._receive()
+                self._reading = True
+                self.receive(self._received)
             await self._reader
-        data = self._unread.popleft()
+        data = self._unread.pop(0)
         self._unread_bytes -= len(data or b"")
+        self._count()
         return data
 
-    async def write(self, data: bytes) -> None:
-        """It waits only where much is unsent. The message is queued even if that is cancelled."""
-        if self._task:
-            sent = self._loop.create_future() if self.would_wait(data) else None
-            self._send(len(data), [cygrpc.SendMessageOperation(data, 0)], sent)
-            if sent:
-                await sent
+    def write(self, data: bytes) -> None:
+        if not self._finished:
+            self._send(len(data), [cygrpc.SendMessageOperation(data, 0)])
 
-    def would_wait(self, data: bytes) -> bool:
-        return self.unsent_bytes + len(data) > BUFFER_BYTES
+    def is_backed_up(self) -> bool:
+        return self.unsent_bytes > BUFFER_BYTES
 
-    async def _run(self, handler: Handler) -> None:
-        code, text, last = StatusCode.OK, "", []
-        try:
-            if (data := await handler(self)) is not None:
-                last.append(cygrpc.SendMessageOperation(data, 0))
-        except Aborted as error:
-            code, text = error.code, error.text
-        except asyncio.CancelledError:
-            code = StatusCode.CANCELLED
-        except Exception:
-            log.exception("a gRPC call failed")
-            code, text = StatusCode.INTERNAL, "internal error; the server's log has the cause"
-        self._task = None
-        # Nobody counts these any longer, and their client may never read them.
-        while code != StatusCode.OK and len(self._unsent) > 1 and self.would_wait(b""):
+    def finish(self, code: StatusCode, text: str, data: bytes | None = None) -> None:
+        """Only its first use has any effect."""
+        if self._finished:
+            return
+        self._finished = True
+        self._on_close = self.on_sent = None
+        self._core.unwatched.discard(self)
+        # Their client may never read them.
+        while code is not StatusCode.OK and len(self._unsent) > 1 and self.is_backed_up():
             self.unsent_bytes -= self._unsent.pop()[0]
-        last.append(cygrpc.SendStatusFromServerOperation(None, code.value[0], text.encode(), 0))
-        self._send(0, last, None)
+        last = [cygrpc.SendStatusFromServerOperation(None, _NUMBERS[code], text.encode(), 0)]
+        if data is not None:
+            last.append(cygrpc.SendMessageOperation(data, 0))
+        if not self._watched:
+            last.append(cygrpc.ReceiveCloseOnServerOperation(0))
+        self._send(len(data or b""), last)
 
-    def _receive(self) -> None:
-        self._reading = True
-        self._start((cygrpc.ReceiveMessageOperation(0),), self._received)
-
-    def _received(self, event: Any) -> None:
-        self._reading = False
-        self._unread.append(data := event.batch_operations[0].message())
-        _resolve(self._reader)
+    def _received(self, data: bytes | None) -> None:
+        self._unread.append(data)
         self._unread_bytes += len(data or b"")
+        self._count()
+        if self._reader and not self._reader.done():
+            self._reader.set_result(None)
         has_room = self._unread_bytes < BUFFER_BYTES and len(self._unread) < MESSAGES_AHEAD
-        if self.reads_ahead and has_room and data is not None:
-            self._receive()
+        self._reading = has_room and data is not None and not self._finished
+        if self._reading:
+            self.receive(self._received)
 
-    def _send(self, size: int, operations: list[Any], sent: asyncio.Future[None] | None) -> None:
+    def _send(self, size: int, operations: list[Any]) -> None:
         if not self._begun:
             self._begun = True
             operations.insert(0, cygrpc.SendInitialMetadataOperation(None, 0))
         self.unsent_bytes += size
-        self._unsent.append((size, operations, sent))
+        self._unsent.append((size, operations))
+        self._count()
         if len(self._unsent) == 1:
+            self.sending_since = time.monotonic()
             self._start(operations, self._sent)
 
     def _sent(self, _: object) -> None:
         """Also where it failed, as the rest then will."""
-        size, _, sent = self._unsent.popleft()
-        self.unsent_bytes -= size
-        _resolve(sent)
+        self.unsent_bytes -= self._unsent.popleft()[0]
+        self._count()
         if self._unsent:
+            self.sending_since = time.monotonic()
             self._start(self._unsent[0][1], self._sent)
-        elif self.on_sent and self._task is None:
+        if self.on_sent:
             self.on_sent()
 
+    def _count(self) -> None:
+        # The core sends from a copy of its own.
+        size = self._unread_bytes + self.unsent_bytes + (self._unsent[0][0] if self._unsent else 0)
+        self._lease = Lease(self._core.slots, size) if size > BUFFER_BYTES else None
+
     def _closed(self, _: object) -> None:
-        if self._task:
-            self._task.cancel()
+        if self._on_close:
+            self._on_close()
 
 
-def _resolve(future: asyncio.Future[None] | None) -> None:
-    if future and not future.done():
-        future.set_result(None)
-
-
-async def _unknown(_: Rpc) -> NoReturn:
-    raise Aborted(StatusCode.UNIMPLEMENTED, "this server has no such method")
+def _unknown(rpc: Rpc) -> None:
+    rpc.finish(StatusCode.UNIMPLEMENTED, "this server has no such method")
 
 
 class Core:
-    def __init__(self, handlers: Mapping[str, Handler], options: Mapping[str, int]) -> None:
-        """`handlers` are by path: /SERVICE/METHOD."""
-        self._handlers = {path.encode(): handler for path, handler in handlers.items()}
+    def __init__(
+        self, methods: Mapping[str, Method], options: Mapping[str, int], slots: Slots
+    ) -> None:
+        """`methods` are by path: /SERVICE/METHOD."""
+        self.slots = slots
+        self.unwatched: set[Rpc] = set()
+        self._watching: asyncio.TimerHandle | None = None
+        self._methods = {
+            path.encode(): (path.rpartition("/")[2], method) for path, method in methods.items()
+        }
         self._loop = asyncio.get_running_loop()
         self._queue = cygrpc.CompletionQueue()
         self._server = cygrpc.Server(tuple(options.items()), False)
@@ -191,7 +211,17 @@ class Core:
         if self._accepting:
             self._server.request_call(self._queue, self._queue, self._accept)
         if event.success:
-            Rpc(event, self._handlers.get(event.call_details.method, _unknown), self._loop)
+            name, method = self._methods.get(event.call_details.method) or ("", _unknown)
+            method(Rpc(self, event, name))
+
+    def watch_soon(self, rpc: Rpc) -> None:
+        self.unwatched.add(rpc)
+        self._watching = self._watching or self._loop.call_later(UNWATCHED_SECONDS, self._watch)
+
+    def _watch(self) -> None:
+        self._watching = None
+        while self.unwatched:
+            self.unwatched.pop().begin_watching()
 
     def _wait(self) -> NoReturn:
         while True:

@@ -1,20 +1,18 @@
-"""What every RPC goes through: the key, the wait for its message, and errors as status codes."""
+"""Takes each RPC through the gate: its key, the wait for its message, and its status code."""
 
 import asyncio
-import logging
-import os
-from itertools import count
-from typing import Any, NoReturn
+from collections.abc import Callable, Coroutine
+from functools import partial
+from time import monotonic
+from typing import Any, NoReturn, TypeAlias
 
 from grpc import StatusCode
 
 from ortserve.app import errors
-from ortserve.app.errors import Failed, Invalid, RequestError, TimedOut, Unauthorized
-from ortserve.app.inference.client import Inference
-from ortserve.app.inference.gate import Gate
-from ortserve.app.inference.tracing import Tracing
-from ortserve.app.ingress.grpc.core import Aborted, Rpc
-from ortserve.workers.ipc.logs import log
+from ortserve.app.errors import Invalid, RequestError, TimedOut, forget_frames
+from ortserve.app.ingress.gate import Gate, report
+from ortserve.app.ingress.grpc.core import Method, Rpc
+from ortserve.app.settings import MIB
 
 # gRPC does not tell how much of a message has come, so the whole of it has this long, or until
 # its own deadline where that is later.
@@ -22,7 +20,7 @@ STALL_SECONDS = 10.0
 LONGEST_UPLOAD_SECONDS = 600.0
 
 # Triton's codes. The first class that fits decides.
-_CODES: list[tuple[type[RequestError], StatusCode]] = [
+_CODES: list[tuple[type[BaseException], StatusCode]] = [
     (errors.AlreadyExists, StatusCode.ALREADY_EXISTS),
     (errors.Cancelled, StatusCode.CANCELLED),
     (errors.Unknown, StatusCode.UNKNOWN),
@@ -36,94 +34,98 @@ _CODES: list[tuple[type[RequestError], StatusCode]] = [
     (errors.Unavailable, StatusCode.UNAVAILABLE),
     (errors.TimedOut, StatusCode.DEADLINE_EXCEEDED),
     (errors.Expired, StatusCode.DEADLINE_EXCEEDED),
+    (asyncio.CancelledError, StatusCode.CANCELLED),
 ]
-# Overload would flood the log, and the metrics count it.
-_LEVELS = {429: logging.DEBUG, 503: logging.DEBUG, 504: logging.DEBUG, 500: logging.ERROR}
+
+# Takes a call and its one message, and sees to it that the call ends.
+Answer: TypeAlias = Callable[[Rpc, bytes], None]
 
 
-def status_code(error: RequestError) -> StatusCode:
+def status_code(error: BaseException) -> StatusCode:
     return next((code for kind, code in _CODES if isinstance(error, kind)), StatusCode.INTERNAL)
 
 
-class Front:
-    def __init__(self, inference: Inference, gate: Gate, tracing: Tracing | None) -> None:
-        self.inference = inference
+class GrpcFront:
+    def __init__(self, gate: Gate) -> None:
         self.gate = gate
-        self.tracing = tracing
-        # Requests that were taken, and whose replies gRPC has not been given yet.
+        # Inference requests that were taken, and whose replies gRPC has not been given yet.
         self.open_requests = 0
         self.calls = 0
-        # While the server drains, replies wait for this.
-        self.released: asyncio.Event | None = None
-        self.log_all = log.isEnabledFor(logging.DEBUG)
-        self._ids = map(f"{os.urandom(6).hex()}-{{}}".format, count(1))
-        # For each task that waits for its message: its call, and the seconds it has waited.
-        self._receiving: dict[asyncio.Task[Any], list[Any]] = {}
+        # The calls whose message has not come yet, and since when.
+        self.receiving: dict[Rpc, float] = {}
+        # Those that a task answers, which it keeps from being collected.
+        self.running: dict[Rpc, asyncio.Task[bytes | None]] = {}
+        # While the server drains, replies wait here.
+        self.postponed: list[Callable[[], None]] | None = None
 
-    def check_key(self, rpc: Rpc) -> None:
-        if self.gate.secured:
-            scheme, _, token = rpc.metadata.get("authorization", "").strip().partition(" ")
-            if not (self.gate.accepts(token.strip().encode()) and scheme.lower() == "bearer"):
-                raise Unauthorized(
-                    "the API key is missing or wrong: send the metadata 'authorization: Bearer KEY'"
-                )
+    def unary(self, answer: Answer, needs_key: bool = True) -> Method:
+        def accept(rpc: Rpc) -> None:
+            if not needs_key or self._has_key(rpc):
+                self.receiving[rpc] = monotonic()
+                rpc.receive(partial(self._received, rpc, answer))
 
-    def request_id(self, rpc: Rpc) -> str:
-        return rpc.metadata.get("x-request-id", "")[:128] or next(self._ids)
+        return accept
 
-    async def receive(self, rpc: Rpc) -> bytes:
-        """The one message of a unary method."""
-        task = asyncio.current_task()
-        assert task
-        waiting: list[Any] = [rpc, 0]
-        self._receiving[task] = waiting
-        try:
-            data = await rpc.read()
-        except asyncio.CancelledError:
-            if task in self._receiving:
-                raise
-            task.uncancel()
-            raise TimedOut(
-                f"the message was not complete after {waiting[1] - 1} s; "
-                "a call with a later deadline gets until then"
-            ) from None
-        finally:
-            self._receiving.pop(task, None)
-        if data is None:
-            raise Invalid("the call ended with no complete message")
-        return data
+    def streaming(self, serve: Callable[[Rpc], Coroutine[Any, Any, None]]) -> Method:
+        return lambda rpc: self.run(rpc, serve(rpc)) if self._has_key(rpc) else None
+
+    def run(self, rpc: Rpc, work: Coroutine[Any, Any, bytes | None]) -> None:
+        """Ends the call with what `work` returns or raises."""
+        task = self.running[rpc] = asyncio.create_task(work)
+        task.add_done_callback(partial(self._ran, rpc))
+        rpc.watch(task.cancel)
+
+    def fail(self, rpc: Rpc, error: BaseException) -> None:
+        cancelled = isinstance(error, asyncio.CancelledError)
+        rpc.finish(status_code(error), "" if cancelled else self.report(rpc, error))
+        forget_frames(error)
+        if task := self.running.get(rpc):
+            task.cancel()
+
+    def report(self, rpc: Rpc, error: BaseException) -> str:
+        """Logs the error, and gives what the client may see of it."""
+        what = f"{rpc.method} {status_code(error).name}"
+        text = str(report(error, what, self.gate.request_id(rpc.headers)))
+        # It travels percent-encoded in a trailer, and clients drop those of over 8 KiB.
+        return text.encode(errors="backslashreplace")[:2000].decode(errors="ignore")
 
     async def end_stalled(self) -> NoReturn:
         """One sweep a second, which spares each call a timer."""
         while True:
             await asyncio.sleep(1)
-            for task, waiting in list(self._receiving.items()):
-                waiting[1] += 1
-                patient = waiting[0].time_remaining() is not None and not self.gate.closed
-                if waiting[1] > (LONGEST_UPLOAD_SECONDS if patient else STALL_SECONDS):
-                    del self._receiving[task]
-                    task.cancel()
+            now = monotonic()
+            for rpc, since in list(self.receiving.items()):
+                patient = rpc.time_remaining() is not None and not self.gate.closed
+                if now - since > (most := LONGEST_UPLOAD_SECONDS if patient else STALL_SECONDS):
+                    del self.receiving[rpc]
+                    advice = "a call with a later deadline gets until then"
+                    self.fail(
+                        rpc, TimedOut(f"the message was not complete after {most:.0f} s; {advice}")
+                    )
+            for rpc in list(self.running):
+                allowed = STALL_SECONDS + rpc.unsent_bytes / MIB
+                if rpc.is_backed_up() and now - rpc.sending_since > allowed:
+                    self.fail(rpc, TimedOut("the client has stopped reading its responses"))
 
-    def report(self, rpc: Rpc, method: str, error: Exception) -> tuple[StatusCode, str]:
-        """Logs the error, and gives what the client may see of it."""
-        extra = {"request_id": self.request_id(rpc)}
-        if not isinstance(error, RequestError):
-            log.error("a request failed", exc_info=error, extra=extra)
-            error = Failed("internal error; the server's log has the cause")
-        code = status_code(error)
-        log.log(
-            _LEVELS.get(error.status, logging.INFO),
-            "%s %s: %s",
-            method,
-            code.name,
-            error,
-            extra=extra,
-        )
-        # It travels percent-encoded in a trailer, and clients drop those of over 8 KiB.
-        return code, str(error).encode(errors="backslashreplace")[:2000].decode(errors="ignore")
+    def _has_key(self, rpc: Rpc) -> bool:
+        try:
+            self.gate.check_key(rpc.headers.get(b"authorization", b""))
+        except RequestError as error:
+            self.fail(rpc, error)
+            return False
+        return True
 
-    def aborted(self, rpc: Rpc, method: str, error: Exception) -> Aborted:
-        code, text = self.report(rpc, method, error)
-        # These frames may be in a cycle, and would hold the request's slots.
-        error.__traceback__ = None
-        return Aborted(code, text)
+    def _received(self, rpc: Rpc, answer: Answer, data: bytes | None) -> None:
+        if self.receiving.pop(rpc, None) is None:
+            return
+        if data is None:
+            self.fail(rpc, Invalid("the call ended with no complete message"))
+        else:
+            answer(rpc, data)
+
+    def _ran(self, rpc: Rpc, task: asyncio.Task[bytes | None]) -> None:
+        del self.running[rpc]
+        try:
+            rpc.finish(StatusCode.OK, "", task.result())
+        except BaseException as error:
+            self.fail(rpc, error)

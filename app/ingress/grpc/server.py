@@ -1,24 +1,24 @@
 """An ingress's gRPC server. All of them share one port, which the parent keeps for them."""
 
 import asyncio
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import grpc
 from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection, reflection_pb2
-from starlette.types import ASGIApp
 from tritonclient.grpc import service_pb2 as pb
 
 from ortserve.app.certificates import Certificates
-from ortserve.app.errors import NotFound, RequestError, Unavailable, Unimplemented
-from ortserve.app.inference.gate import NOTICE_SECONDS
+from ortserve.app.errors import NotFound, Unavailable
+from ortserve.app.ingress.control import Control
+from ortserve.app.ingress.gate import CONTROL_BYTES, NOTICE_SECONDS, Gate
 from ortserve.app.ingress.grpc import codec
-from ortserve.app.ingress.grpc.control import OPEN_METHODS, Control, response_bytes
-from ortserve.app.ingress.grpc.core import Core, Handler, Rpc
-from ortserve.app.ingress.grpc.front import STALL_SECONDS, Front
-from ortserve.app.ingress.grpc.infer import SERVICE, Stream, model_infer
-from ortserve.app.settings import Settings
+from ortserve.app.ingress.grpc.control import OPEN_METHODS, answer_control
+from ortserve.app.ingress.grpc.core import Core, Method, Rpc
+from ortserve.app.ingress.grpc.front import STALL_SECONDS, GrpcFront
+from ortserve.app.ingress.grpc.infer import SERVICE, InferStream, model_infer
 
 _HEALTH = "grpc.health.v1.Health"
 _Health = health_pb2.HealthCheckResponse
@@ -40,21 +40,32 @@ _OPTIONS = {
 
 
 class GrpcServer:
-    def __init__(self, settings: Settings, front: Front, control: ASGIApp) -> None:
-        self._front = front
-        self._control = Control(control)
-        self._streams: set[Stream] = set()
-        limit = {"grpc.max_receive_message_length": min(settings.max_body, (1 << 31) - 1)}
-        methods = pb.DESCRIPTOR.services_by_name[SERVICE.partition(".")[2]].methods_by_name
-        handlers: dict[str, Handler] = {
-            **{f"/{SERVICE}/{name}": partial(self._control_call, name) for name in methods},
-            f"/{SERVICE}/ModelInfer": partial(model_infer, front),
-            f"/{SERVICE}/ModelStreamInfer": self._stream,
-            f"/{_HEALTH}/Check": self._check,
-            f"/{_HEALTH}/Watch": self._watch,
-            f"/{reflection.SERVICE_NAME}/ServerReflectionInfo": self._reflect,
+    def __init__(self, gate: Gate, control: Control) -> None:
+        self._gate = gate
+        self._front = front = GrpcFront(gate)
+        gate.inference.grpc_counts = lambda: (front.calls, front.open_requests)
+
+        def in_task(answer: Callable[[Rpc, bytes], Any], needs_key: bool = False) -> Method:
+            return front.unary(lambda rpc, data: front.run(rpc, answer(rpc, data)), needs_key)
+
+        methods = {
+            f"/{SERVICE}/{name}": in_task(
+                lambda rpc, data: answer_control(gate, control, rpc.method, data),
+                needs_key=name not in OPEN_METHODS,
+            )
+            for name in pb.DESCRIPTOR.services_by_name[SERVICE.partition(".")[2]].methods_by_name
+        } | {
+            f"/{SERVICE}/ModelInfer": front.unary(partial(model_infer, front)),
+            f"/{SERVICE}/ModelStreamInfer": front.streaming(
+                lambda r: InferStream(front, r).serve()
+            ),
+            f"/{_HEALTH}/Check": in_task(self._check),
+            f"/{_HEALTH}/Watch": in_task(self._watch),
+            f"/{reflection.SERVICE_NAME}/ServerReflectionInfo": front.streaming(_reflect),
         }
-        self._core = Core(handlers, _OPTIONS | limit)
+        slots = gate.inference.slots
+        largest = min(gate.settings.max_body, slots.largest, (1 << 31) - 1)
+        self._core = Core(methods, _OPTIONS | {"grpc.max_receive_message_length": largest}, slots)
 
     async def serve(self, address: str, certificates: Certificates | None) -> None:
         self._core.start(address, certificates and _credentials(certificates))
@@ -66,7 +77,7 @@ class GrpcServer:
         # gRPC cancels a call that crosses its GOAWAY. Replies are held back until calls have
         # stopped coming, so that a client which waits for its replies has none under way.
         front, loop = self._front, asyncio.get_running_loop()
-        front.released, latest = asyncio.Event(), loop.time() + LONGEST_HOLD_SECONDS
+        front.postponed, latest = [], loop.time() + LONGEST_HOLD_SECONDS
         quiet = 0
         while quiet < LULL_STEPS and loop.time() < latest:
             before = front.calls
@@ -74,69 +85,45 @@ class GrpcServer:
             quiet = quiet + 1 if front.calls == before else 0
         stopping = self._core.stop()
         await asyncio.sleep(0.01)
-        front.released.set()
-        while front.open_requests or not front.gate.closed:
+        postponed, front.postponed = front.postponed, None
+        for finish in postponed:
+            finish()
+        while front.open_requests or front.receiving or not front.gate.closed:
             await asyncio.sleep(0.01)
-        for stream in self._streams:
-            stream.end(Unavailable("the server is shutting down"))
+        for rpc in list(front.running):
+            if rpc.method == "ModelStreamInfer":
+                front.fail(rpc, Unavailable("the server is shutting down"))
         # Replies may still be on their way.
         await asyncio.wait([stopping], timeout=STALL_SECONDS)
 
-    async def _stream(self, rpc: Rpc) -> None:
-        await Stream(self._front, rpc).serve(self._streams)
+    def _health(self, data: bytes) -> Any:
+        request = codec.parse(health_pb2.HealthCheckRequest, data, CONTROL_BYTES)
+        if request.service not in ("", SERVICE):
+            return _Health(status=_Health.SERVICE_UNKNOWN)
+        return _Health(status="NOT_SERVING" if self._gate.inference.problem else "SERVING")
 
-    async def _control_call(self, name: str, rpc: Rpc) -> Any:
-        front = self._front
-        try:
-            if name not in OPEN_METHODS:
-                front.check_key(rpc)
-            if (method := self._control.methods.get(name)) is None:
-                raise Unimplemented(f"this server does not support {name}")
-            request = codec.parse(getattr(pb, f"{name}Request"), await front.receive(rpc))
-            return response_bytes(getattr(pb, f"{name}Response"), await method(request))
-        except Exception as error:
-            raise front.aborted(rpc, name, error) from None
+    async def _check(self, _: Rpc, data: bytes) -> Any:
+        if (health := self._health(data)).status == _Health.SERVICE_UNKNOWN:
+            raise NotFound(f"the services are '' and '{SERVICE}'")
+        return health.SerializeToString()
 
-    async def _health_service(self, rpc: Rpc) -> str:
-        data = await self._front.receive(rpc)
-        return str(codec.parse(health_pb2.HealthCheckRequest, data).service)
-
-    def _health(self, service: str) -> int:
-        if service not in ("", SERVICE):
-            return int(_Health.SERVICE_UNKNOWN)
-        return int(_Health.NOT_SERVING if self._front.inference.problem else _Health.SERVING)
-
-    async def _check(self, rpc: Rpc) -> Any:
-        try:
-            status = self._health(await self._health_service(rpc))
-            if status == _Health.SERVICE_UNKNOWN:
-                raise NotFound(f"the services are '' and '{SERVICE}'")
-        except RequestError as error:
-            raise self._front.aborted(rpc, "Check", error) from None
-        return _Health(status=status).SerializeToString()
-
-    async def _watch(self, rpc: Rpc) -> None:
+    async def _watch(self, rpc: Rpc, data: bytes) -> None:
         told = None
-        try:
-            service = await self._health_service(rpc)
-            while True:
-                if (status := self._health(service)) != told:
-                    await rpc.write(_Health(status=(told := status)).SerializeToString())
-                self._front.gate.check_open()
-                await asyncio.sleep(0.1)
-        except RequestError as error:
-            raise self._front.aborted(rpc, "Watch", error) from None
+        while True:
+            if (health := self._health(data)) != told:
+                rpc.write((told := health).SerializeToString())
+            self._gate.check_open()
+            await asyncio.sleep(0.1)
 
-    async def _reflect(self, rpc: Rpc) -> None:
-        servicer = reflection.ReflectionServicer((SERVICE, _HEALTH, reflection.SERVICE_NAME))
-        try:
-            self._front.check_key(rpc)
-            while (data := await rpc.read()) is not None:
-                request = codec.parse(reflection_pb2.ServerReflectionRequest, data)
-                (response,) = servicer.ServerReflectionInfo([request], None)
-                await rpc.write(response.SerializeToString())
-        except RequestError as error:
-            raise self._front.aborted(rpc, "ServerReflectionInfo", error) from None
+
+async def _reflect(rpc: Rpc) -> None:
+    servicer = reflection.ReflectionServicer((SERVICE, _HEALTH, reflection.SERVICE_NAME))
+    while (data := await rpc.read()) is not None:
+        request = codec.parse(reflection_pb2.ServerReflectionRequest, data, CONTROL_BYTES)
+        (response,) = servicer.ServerReflectionInfo([request], None)
+        rpc.write(response.SerializeToString())
+        while rpc.is_backed_up():
+            await asyncio.sleep(0.01)
 
 
 def _credentials(certificates: Certificates) -> Any:

@@ -13,6 +13,7 @@ from typing import cast
 import httptools
 
 from ortserve.app.errors import HeadTooLarge, Invalid, RequestError, TimedOut
+from ortserve.app.inference.slots import Lease
 from ortserve.app.ingress.http.front import Cancellable, Front
 from ortserve.app.ingress.http.pace import STALL_SECONDS, ReadingPace, least_progress, undelivered
 from ortserve.app.ingress.http.replies import body_part, opening, streaming_end, streaming_head
@@ -55,14 +56,15 @@ class Connection(asyncio.BufferedProtocol):
         self._length = 0
         self._head_bytes = 0
         self._unparsed = 0
-        self._counted = 0
+        # For a chunked body, which has no room made for it in the arena.
+        self._chunks = Lease(front.inference.slots)
         # After an error that leaves the stream unreadable, input is thrown away.
         self._deaf = False
         self._waiting: deque[HttpRequest] = deque()
         self._paused = False
         # The request being answered.
         self._work: Cancellable | None = None
-        self._unsent = 0
+        self._unsent = Lease(front.inference.slots)
         self._drained: asyncio.Future[None] | None = None
         self._pace: ReadingPace | None = None
         # When the present period began, and the bytes that had then been read.
@@ -79,8 +81,7 @@ class Connection(asyncio.BufferedProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._connections.discard(self)
         self._front.inference.connections -= 1
-        self._front.inference.slots.outside -= self._unsent
-        self._unsent = 0
+        self._unsent.release()
         self._stop_reading()
         self._waiting.clear()
         # The parser refers back to this object.
@@ -131,8 +132,8 @@ class Connection(asyncio.BufferedProtocol):
             return False
         if head.length != len(body) or front.gate.closed:
             return False
-        request = HttpRequest(self, head, next(front.ids), body)
-        if self._work or self._unsent or self._waiting:
+        request = HttpRequest(self, head, next(front.gate.ids), body)
+        if self._work or self._unsent.size or self._waiting:
             self._take(request)
         else:
             self._work = front.start(request, self._send)
@@ -187,7 +188,7 @@ class Connection(asyncio.BufferedProtocol):
         self._unparsed = 0
         method, keep_alive = parser.get_method(), parser.should_keep_alive()
         head = read_head(method, route(self._target), headers, keep_alive)
-        id = front.request_id(headers.get(b"x-request-id"))
+        id = front.gate.request_id(headers)
         request = self._request = HttpRequest(self, head, id)
         self._length = head.length
         front.admit(head)
@@ -209,14 +210,13 @@ class Connection(asyncio.BufferedProtocol):
             self._count_chunk(self._request, len(piece))
 
     def _count_chunk(self, request: HttpRequest, size: int) -> None:
-        """A chunked body has no length to check beforehand, and no room made for it."""
+        """A chunked body has no length to check beforehand."""
         slots, pieces = self._front.inference.slots, self._pieces
         if len(pieces) > 1 and len(pieces[-2]) < 4096:
             pieces[-2:] = [b"".join(pieces[-2:])]
-        self._counted += size
-        slots.outside += size
-        self._front.check_length(request.head, self._counted)
-        slots.check_size(self._counted)
+        self._chunks.resize(length := self._chunks.size + size)
+        self._front.check_length(request.head, length)
+        slots.check_size(length)
         if slots.held() > slots.arena.size:
             raise slots.full()
 
@@ -224,10 +224,10 @@ class Connection(asyncio.BufferedProtocol):
         request = self._request
         if request is None:
             return
-        if self._counted >= LARGE_BYTES:
-            self._front.inference.slots.outside -= self._counted
-            length, self._counted, end = self._counted, 0, 0
+        if (length := self._chunks.size) >= LARGE_BYTES:
+            self._chunks.release()
             request.body = body = self._front.allocate_body(request.head, length)
+            end = 0
             for piece in self._pieces:
                 body[end : end + len(piece)] = piece
                 end += len(piece)
@@ -237,11 +237,10 @@ class Connection(asyncio.BufferedProtocol):
         self._take(request)
 
     def _reset(self) -> None:
-        if self._counted:
-            self._front.inference.slots.outside -= self._counted
+        self._chunks.release()
         self._target, self._headers, self._pieces = b"", {}, []
         self._request = self._unfilled = None
-        self._unparsed = self._counted = self._length = self._head_bytes = 0
+        self._unparsed = self._length = self._head_bytes = 0
 
     def _stop_reading(self) -> None:
         self._deaf = True
@@ -250,7 +249,7 @@ class Connection(asyncio.BufferedProtocol):
     def _fail(self, error: RequestError) -> None:
         """Answer at once, without waiting for the rest of the request."""
         request = self._request or HttpRequest(
-            self, Head(b"-", route(self._target[:200]), {}, False), next(self._front.ids)
+            self, Head(b"-", route(self._target[:200]), {}, False), next(self._front.gate.ids)
         )
         request.error, request.body = error.with_traceback(None), b""
         self._stop_reading()
@@ -260,7 +259,7 @@ class Connection(asyncio.BufferedProtocol):
 
     def _take(self, request: HttpRequest) -> None:
         """It starts on the loop's next turn, so that no reply is written from inside the parser."""
-        if self._work or self._unsent or self._waiting:
+        if self._work or self._unsent.size or self._waiting:
             self._paused = True
             self._transport.pause_reading()
         else:
@@ -268,7 +267,7 @@ class Connection(asyncio.BufferedProtocol):
         self._waiting.append(request)
 
     def _next(self) -> None:
-        if self._waiting and not self._work and not self._unsent:
+        if self._waiting and not self._work and not self._unsent.size:
             request = self._waiting.popleft()
             if self._paused and not self._waiting:
                 self._paused = False
@@ -283,7 +282,7 @@ class Connection(asyncio.BufferedProtocol):
             head = b"" if request.streaming else streaming_head(request, content_type, headers)
             self._transport.write(head + body_part(request, data))
         request.streaming = True
-        if self._unsent:
+        if self._unsent.size:
             self._drained = self._loop.create_future()
             await self._drained
 
@@ -316,7 +315,7 @@ class Connection(asyncio.BufferedProtocol):
         else:
             transport.writelines((lines, *chunks))
         self._since, self._pace = monotonic(), None
-        if self._unsent:
+        if self._unsent.size:
             self._pace = ReadingPace(undelivered(transport))
         if not keep_alive:
             self._close()
@@ -335,12 +334,10 @@ class Connection(asyncio.BufferedProtocol):
             self._transport.write_eof()
 
     def pause_writing(self) -> None:
-        self._unsent = self._transport.get_write_buffer_size()
-        self._front.inference.slots.outside += self._unsent
+        self._unsent.resize(self._transport.get_write_buffer_size())
 
     def resume_writing(self) -> None:
-        self._front.inference.slots.outside -= self._unsent
-        self._unsent = 0
+        self._unsent.release()
         self._since, self._mark = monotonic(), self._received
         if self._drained and not self._drained.done():
             self._drained.set_result(None)
@@ -360,7 +357,7 @@ class Connection(asyncio.BufferedProtocol):
         elif self._deaf:
             self._transport.close()
         elif self._target or self._unparsed:
-            if self._received - self._mark < least_progress(self._length or self._counted):
+            if self._received - self._mark < least_progress(self._length or self._chunks.size):
                 self._fail(TimedOut(f"the request stalled for {STALL_SECONDS:.0f} s"))
             self._since, self._mark = now, self._received
         elif now - self._since > IDLE_SECONDS:

@@ -4,8 +4,6 @@ The connection has already checked the key and the body's size. The OpenAPI docu
 by `ortserve.app.ingress.http.openapi`, because it follows the loaded models.
 """
 
-import asyncio
-from importlib.metadata import version as distribution_version
 from typing import Annotated, Any
 
 import msgspec
@@ -14,25 +12,13 @@ from fastapi.exceptions import RequestValidationError
 from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 
-from ortserve.app.catalogue.properties import properties
-from ortserve.app.errors import Forbidden, Invalid, NotLoaded, RequestError
-from ortserve.app.formats.entry import Port
+from ortserve.app.errors import RequestError
 from ortserve.app.inference.client import Inference
-from ortserve.app.inference.model import Model
+from ortserve.app.ingress.control import Control
 from ortserve.app.ingress.http import page
 from ortserve.app.protocol.documents import read_document
 from ortserve.app.protocol.wording import clip, quoted
 from ortserve.app.tasks import all_endpoints
-
-EXTENSIONS = (
-    "binary_tensor_data",
-    "classification",
-    "model_configuration",
-    "model_repository",
-    "parameters",
-    "schedule_policy",
-    "statistics",
-)
 
 router = APIRouter()
 
@@ -49,7 +35,7 @@ _INDEX = msgspec.json.Decoder(IndexRequest)
 _LOAD = msgspec.json.Decoder(LoadRequest)
 
 
-def create_app(inference: Inference, *, allow_model_control: bool, secured: bool) -> FastAPI:
+def create_app(inference: Inference, control: Control, *, secured: bool) -> FastAPI:
     app = FastAPIOffline(
         title="ortserve",
         docs_url=None,
@@ -58,7 +44,7 @@ def create_app(inference: Inference, *, allow_model_control: bool, secured: bool
         static_url=page.SWAGGER_PATH,
     )
     app.state.inference = inference
-    app.state.allow_model_control = allow_model_control
+    app.state.control = control
     app.state.secured = secured
 
     def describe() -> dict[str, Any]:
@@ -104,30 +90,23 @@ async def _inference(request: Request) -> Inference:
     return inference
 
 
+async def _control(request: Request) -> Control:
+    control: Control = request.app.state.control
+    return control
+
+
+async def _name_and_version(request: Request) -> tuple[str, str | None]:
+    return request.path_params.get("name", ""), request.path_params.get("version")
+
+
+async def _parameters(request: Request) -> dict[str, Any]:
+    asked, _ = await read_document(await request.body() or b"{}", _LOAD, lift=False)
+    return asked.parameters or {}
+
+
 Served = Annotated[Inference, Depends(_inference)]
-
-
-async def _model(request: Request, inference: Served) -> Model:
-    return await inference.find_loaded(*_name_and_version(request))
-
-
-def _name_and_version(request: Request) -> tuple[str, str | None]:
-    return request.path_params["name"], request.path_params.get("version")
-
-
-async def _ready_name(request: Request, inference: Served) -> str:
-    """A model that loads on demand is ready, and a probe must not have it loaded."""
-    name, version = _name_and_version(request)
-    try:
-        inference.find(name, version)
-    except NotLoaded:
-        if version is not None:
-            await inference.find_loaded(name, version)
-    return name
-
-
-Named = Annotated[Model, Depends(_model)]
-ReadyName = Annotated[str, Depends(_ready_name)]
+Controlled = Annotated[Control, Depends(_control)]
+Named = Annotated[tuple[str, str | None], Depends(_name_and_version)]
 
 
 @router.get("/v2/health/live")
@@ -144,97 +123,50 @@ async def ready(inference: Served) -> Response:
 
 @router.get("/v2")
 @router.get("/v2/")
-async def server_metadata() -> Response:
-    version = distribution_version("ortserve")
-    return _json({"name": "ortserve", "version": version, "extensions": EXTENSIONS})
+async def server_metadata(control: Controlled) -> Response:
+    return _json(control.server_metadata())
 
 
 @router.get("/v2/models/stats")
-async def all_statistics(inference: Served) -> Response:
-    return _json(await inference.request_control("statistics", "", ""))
-
-
 @router.get("/v2/models/{name}/stats")
 @router.get("/v2/models/{name}/versions/{version}/stats")
-async def statistics(request: Request, model: Named, inference: Served) -> Response:
-    version = model.version if "version" in request.path_params else ""
-    return _json(await inference.request_control("statistics", model.name, version))
+async def statistics(model: Named, control: Controlled) -> Response:
+    return _json(await control.statistics(*model))
 
 
 @router.get("/v2/models/{name}")
 @router.get("/v2/models/{name}/versions/{version}")
-async def model_metadata(request: Request, model: Named, inference: Served) -> Response:
-    versions = [model.version]
-    if "version" not in request.path_params:
-        versions = [other.version for other in inference.models() if other.name == model.name]
-    return _json(
-        {
-            "name": model.name,
-            "versions": sorted(versions, key=lambda version: (len(version), version)),
-            "platform": model.signature.config["platform"] or "python",
-            "inputs": [_tensor_metadata(port) for port in model.signature.inputs.values()],
-            "outputs": [_tensor_metadata(port) for port in model.signature.outputs.values()],
-            "properties": await asyncio.to_thread(properties, model),
-        }
-    )
-
-
-def _tensor_metadata(port: Port) -> dict[str, Any]:
-    # The protocol cannot say that the rank is unknown.
-    shape = (-1,) if port.shape is None else port.shape
-    metadata: dict[str, Any] = {"name": port.name, "datatype": port.datatype, "shape": shape}
-    if port.optional:
-        metadata["optional"] = True
-    if port.classes is not None:
-        metadata["classes"] = [str(key) for key in port.classes]
-    return metadata
+async def model_metadata(model: Named, control: Controlled) -> Response:
+    return _json(await control.metadata(*model))
 
 
 @router.get("/v2/models/{name}/ready")
 @router.get("/v2/models/{name}/versions/{version}/ready")
-async def model_ready(name: ReadyName) -> Response:
-    return _json({"name": name, "ready": True})
+async def model_ready(model: Named, control: Controlled) -> Response:
+    await control.check_ready(*model)
+    return _json({"name": model[0], "ready": True})
 
 
 @router.get("/v2/models/{name}/config")
 @router.get("/v2/models/{name}/versions/{version}/config")
-async def model_config(model: Named) -> Response:
-    return _json({"name": model.name, "max_batch_size": 0, **model.signature.config})
+async def model_config(model: Named, control: Controlled) -> Response:
+    return _json(await control.config(*model))
 
 
 @router.post("/v2/repository/index")
-async def repository_index(request: Request, inference: Served) -> Response:
+async def repository_index(request: Request, control: Controlled) -> Response:
     asked, _ = await read_document(await request.body() or b"{}", _INDEX, lift=False)
-    index = msgspec.json.decode(await inference.request_control("index"))
-    return _json([entry for entry in index if not asked.ready or entry.get("state") == "READY"])
+    return _json(await control.index(bool(asked.ready)))
 
 
-async def _controlled(request: Request) -> None:
-    if not request.app.state.allow_model_control:
-        raise Forbidden("loading and unloading are off; start with --allow-model-control")
+@router.post("/v2/repository/models/{name}/load")
+async def load_model(name: str, request: Request, control: Controlled) -> Response:
+    return _json(await control.load(name, await _parameters(request)))
 
 
-@router.post("/v2/repository/models/{name}/load", dependencies=[Depends(_controlled)])
-async def load_model(name: str, request: Request, inference: Served) -> Response:
-    asked, _ = await read_document(await request.body() or b"{}", _LOAD, lift=False)
-    parameters = asked.parameters or {}
-    if any(key.startswith("file:") for key in parameters):
-        raise Forbidden("a load request may not carry files; put them in the model repository")
-    config = parameters.get("config")
-    if not isinstance(config, str | None):
-        raise Invalid("the parameter config must be a string that holds the configuration as JSON")
-    await inference.request_control("load", name, config or "")
-    return _json({})
-
-
-@router.post("/v2/repository/models/{name}/unload", dependencies=[Depends(_controlled)])
-async def unload_model(name: str, request: Request, inference: Served) -> Response:
-    asked, _ = await read_document(await request.body() or b"{}", _LOAD, lift=False)
-    with_steps = (asked.parameters or {}).get("unload_dependents", False)
-    if not isinstance(with_steps, bool):
-        raise Invalid("the parameter unload_dependents must be true or false")
-    await inference.request_control("unload", name, "with steps" if with_steps else "")
-    return _json({})
+@router.post("/v2/repository/models/{name}/unload")
+async def unload_model(name: str, request: Request, control: Controlled) -> Response:
+    return _json(await control.unload(name, await _parameters(request)))
 
 
 @router.get("/v1/models")
@@ -245,7 +177,8 @@ async def list_models(inference: Served) -> Response:
 
 
 @router.get("/v1/models/{name}")
-async def model_status(name: ReadyName) -> Response:
+async def model_status(name: str, control: Controlled) -> Response:
+    await control.check_ready(name, None)
     return _json({"name": name, "ready": True, **_card(name)})
 
 

@@ -1,25 +1,22 @@
-"""What every HTTP request goes through, whatever its route: the key, the limits, the deadline."""
+"""Takes each HTTP request through the gate to its handler: its limits, its codings, its reply."""
 
 import asyncio
 import base64
 import binascii
+import contextlib
 import logging
-import os
-import re
 from collections.abc import Callable
 from functools import partial
 from http import HTTPStatus
-from itertools import count
 from time import monotonic
 from typing import Protocol, TypeAlias
 
 from starlette.types import ASGIApp
 
-from ortserve.app.errors import Failed, RequestError, TooLarge, Unauthorized, Unavailable
+from ortserve.app.errors import RequestError, TooLarge, forget_frames
 from ortserve.app.inference.call import Call
-from ortserve.app.inference.client import Inference
-from ortserve.app.inference.gate import Gate
-from ortserve.app.inference.tracing import Tracing, start_tracing
+from ortserve.app.inference.tracing import Tracing
+from ortserve.app.ingress.gate import CONTROL_BYTES, Gate, log_request, read_headers, report
 from ortserve.app.ingress.http import coding
 from ortserve.app.ingress.http.asgi import call_asgi
 from ortserve.app.ingress.http.page import is_public
@@ -30,13 +27,9 @@ from ortserve.app.protocol.footprint import COUNTED_BYTES, hold_objects
 from ortserve.app.protocol.infer import infer
 from ortserve.app.protocol.multipart import is_multipart
 from ortserve.app.protocol.rows import predict
-from ortserve.app.settings import MIB, Settings, size_text
+from ortserve.app.settings import size_text
 from ortserve.workers.ipc.arena import ALIGNMENT
-from ortserve.workers.ipc.logs import log
 
-# The control routes take a few keys and a config at most.
-CONTROL_BODY_BYTES = MIB
-_REQUEST_ID = re.compile(rb"[!-~]{1,128}")
 _DEADLINE_ADVICE = "; X-Deadline-Ms sets another"
 # Their JSON becomes tensors, which take far less memory than Python's objects.
 _COUNT_THEIR_OWN = (infer, predict)
@@ -50,46 +43,23 @@ class Cancellable(Protocol):
 
 
 class Front:
-    def __init__(self, settings: Settings, inference: Inference, control: ASGIApp) -> None:
-        self.inference = inference
-        self.gate = Gate(settings)
-        self.settings = settings
+    def __init__(self, gate: Gate, control: ASGIApp) -> None:
+        self.gate = gate
+        self.inference = gate.inference
+        self.settings = gate.settings
         self._control = control
-        self.ids = map((os.urandom(6).hex().encode() + b"-%d").__mod__, count(1))
-        self._log_all = log.isEnabledFor(logging.DEBUG)
-        self.tracing = start_tracing(announce=inference.index == 0)
-
-    def close(self) -> None:
-        self.inference.send_tally()
-        if self.tracing is not None:
-            self.tracing.close()
-
-    def request_id(self, given: bytes | None) -> bytes:
-        return given if given and _REQUEST_ID.fullmatch(given) else next(self.ids)
 
     def admit(self, head: Head) -> None:
         """Raises for whatever can be told from the head alone."""
-        if self.gate.secured and not head.route.health and not is_public(head):
-            self._check_key(head)
+        if self.settings.api_keys and not head.route.health and not is_public(head):
+            self.gate.check_key(_authorization(head))
         self.check_length(head, head.length)
         if head.route.handler:
             self.gate.check_open()
 
-    def _check_key(self, head: Head) -> None:
-        scheme, _, token = head.headers.get(b"authorization", b"").strip().partition(b" ")
-        scheme, token = scheme.lower(), token.strip()
-        # A browser repeats a password for any site's request, so it opens nothing but reading.
-        if scheme == b"basic" and head.method == b"GET":
-            try:
-                scheme, token = b"bearer", base64.b64decode(token).partition(b":")[2]
-            except binascii.Error:
-                token = b""
-        if not (self.gate.accepts(token) and scheme == b"bearer"):
-            raise Unauthorized("the API key is missing or wrong: send 'Authorization: Bearer KEY'")
-
     def _body_limit(self, head: Head) -> int:
         most = self.settings.max_body
-        return most if head.route.handler else min(most, CONTROL_BODY_BYTES)
+        return most if head.route.handler else min(most, CONTROL_BYTES)
 
     def check_length(self, head: Head, length: int) -> None:
         if length > (limit := self._body_limit(head)):
@@ -108,14 +78,12 @@ class Front:
     def start(self, http: HttpRequest, send: Send) -> Cancellable | None:
         """Calls `send` exactly once. Returns None if it has done so already."""
         head, inference = http.head, self.inference
-        now, handler, route = monotonic(), head.handler, head.route
+        handler, route, size = head.handler, head.route, len(http.body)
         if handler is None:
             task = asyncio.create_task(self._call_control(http))
-            task.add_done_callback(partial(self._control_ended, http, send, now))
+            task.add_done_callback(partial(self._control_ended, http, send, monotonic()))
             return task
-        default = 0.0 if head.timeout > 0 else self.gate.timeout
-        deadline, size = now + (default or head.timeout), len(http.body)
-        call = Call(inference, now, deadline, _DEADLINE_ADVICE, size, head.priority, default)
+        call = self.gate.open_call(head.timeout, size, _DEADLINE_ADVICE)
         request = Request(route.model, route.version, head.headers, http.body, call, http)
         if head.unusual or http.error or inference.refusing or size > COUNTED_BYTES:
             work = self._with_codings(handler, http, request)
@@ -123,18 +91,18 @@ class Front:
             work = call.when_loaded(partial(handler, request))
         else:
             work = handler(request)
-        return call if call.run(work, partial(self._ended, http, send, now, call)) else None
+        return (
+            call if call.run(work, partial(self._ended, http, send, call.started, call)) else None
+        )
 
     async def _with_codings(self, handler: Handler, http: HttpRequest, request: Request) -> Reply:
-        asked = request.headers.get(b"x-model-version", b"").strip()
-        request.call.version = asked.decode("latin-1") or None
-        request.call.priority = max(0, request.call.priority)
-        request.call.count_under(request.model, request.version)
-        if not http.error:
-            http.head.check()
+        try:
+            read_headers(request.call, request.headers)
+        finally:
+            request.call.count_under(request.model, request.version)
         await self._unpack(http)
-        if self.inference.refusing:
-            raise Unavailable(self.inference.problem)
+        http.head.check()
+        self.gate.check_serving()
         request.body, request.call.body_bytes = http.body, len(http.body)
         if is_multipart(request.headers.get(b"content-type", b"")):
             request.call.hold(len(request.body))  # Its parts are copies.
@@ -155,6 +123,7 @@ class Front:
     ) -> None:
         error = asyncio.CancelledError() if task.cancelled() else task.exception()
         self._ended(http, send, started, None, None if error else task.result(), error)
+        forget_frames(error)
 
     def _ended(
         self,
@@ -165,12 +134,13 @@ class Front:
         reply: Reply | None,
         error: BaseException | None,
     ) -> None:
-        if self.tracing and call:
-            _trace(self.tracing, call, http, error)
+        if self.gate.tracing and call:
+            _trace(self.gate.tracing, call, http, error)
         if error:
             reply = _failure(http, error)
-        elif self._log_all and reply:
-            _log(http, logging.DEBUG, reply.status, f"{(monotonic() - started) * 1e3:.1f} ms")
+        elif self.gate.log_all and reply:
+            spent = f"{(monotonic() - started) * 1e3:.1f} ms"
+            log_request(logging.DEBUG, _what(http, reply.status), spent, http.id)
         if reply and not call and reply.status >= 400 and http.head.method == b"POST":
             self._count_stray(http, reply.status)
         if reply and call and call.label:
@@ -179,7 +149,7 @@ class Front:
 
     def _count_stray(self, http: HttpRequest, status: int) -> None:
         """It may have been meant for a model, as with a mistyped path."""
-        _log(http, logging.INFO, status, HTTPStatus(status).phrase)
+        log_request(logging.INFO, _what(http, status), HTTPStatus(status).phrase, http.id)
         self.inference.accounts.record_status("", status, "failed" if status >= 500 else "invalid")
         self.inference.tally_soon()
 
@@ -207,18 +177,20 @@ class Front:
         http.body = body
 
 
-# Overload would flood the log, and the metrics count it.
-_LEVELS = {429: logging.DEBUG, 503: logging.DEBUG, 504: logging.DEBUG, 500: logging.ERROR}
+def _authorization(head: Head) -> bytes:
+    given = head.headers.get(b"authorization", b"").strip()
+    # A browser repeats a password for any site's request, so it opens nothing but reading.
+    if given[:6].lower() == b"basic " and head.method == b"GET":
+        with contextlib.suppress(binascii.Error):
+            return b"Bearer " + base64.b64decode(given[6:]).partition(b":")[2]
+    return given
 
 
 def _failure(http: HttpRequest, error: BaseException) -> Reply | None:
     if isinstance(error, asyncio.CancelledError):
         return None
-    if isinstance(error, RequestError):
-        _log(http, _LEVELS.get(error.status, logging.INFO), error.status, str(error))
-        return error_reply(error, http.head.route)
-    log.error("a request failed", exc_info=error, extra={"request_id": http.id.decode()})
-    return error_reply(Failed("internal error; the server's log has the cause"), http.head.route)
+    what = _what(http, error.status if isinstance(error, RequestError) else 500)
+    return error_reply(report(error, what, http.id), http.head.route)
 
 
 def _trace(tracing: Tracing, call: Call, http: HttpRequest, error: BaseException | None) -> None:
@@ -235,7 +207,5 @@ def _trace(tracing: Tracing, call: Call, http: HttpRequest, error: BaseException
     tracing.record(call, f"POST {route.template}", facts, http.head.headers, error)
 
 
-def _log(http: HttpRequest, level: int, status: int, detail: str) -> None:
-    if log.isEnabledFor(level):
-        target = (http.head.method + b" " + http.head.route.path[:200]).decode("latin-1")
-        log.log(level, "%s %d: %s", target, status, detail, extra={"request_id": http.id.decode()})
+def _what(http: HttpRequest, status: int) -> str:
+    return (b"%s %s %d" % (http.head.method, http.head.route.path[:200], status)).decode("latin-1")

@@ -10,6 +10,8 @@ from ortserve.app.ingress.http.coding import chosen_coding
 from ortserve.app.ingress.http.routes import Route
 from ortserve.app.protocol.exchange import Handler
 
+_OF_THE_CALL = frozenset([b"x-model-version", b"x-priority"])
+
 
 class Head(Struct, gc=False):
     """A client sends the same few again and again, so many requests may share one."""
@@ -25,15 +27,10 @@ class Head(Struct, gc=False):
     length: int = 0
     # In seconds, from X-Deadline-Ms. 0 where there is none, and NaN where it is no use.
     timeout: float = 0.0
-    # Its body or its reply is compressed, it asks for a version, or one of these is wrong.
+    # Its body or its reply is compressed, it has a version or a priority, or a header is wrong.
     unusual: bool = False
-    # From X-Priority. 0 where there is none, and -1 where it is no use.
-    priority: int = 0
 
     def check(self) -> None:
-        if self.priority < 0:
-            came = self.headers[b"x-priority"][:40].decode("latin-1")
-            raise Invalid(f"X-Priority: expected a whole number, 1 the most urgent, got '{came}'")
         if math.isnan(self.timeout):
             came = self.headers[b"x-deadline-ms"][:40].decode("latin-1")
             raise Invalid(
@@ -67,10 +64,8 @@ def read_head(method: bytes, route: Route, headers: dict[bytes, bytes], keep_ali
     coded = b"content-encoding" in headers or bool(accepted and chosen_coding(accepted))
     handler = route.handler if method == b"POST" else None
     length = int(headers.get(b"content-length", 0))
-    given = headers.get(b"x-priority", b"0").strip()
-    priority = int(given) if given.isdigit() and len(given) <= 20 else -1
-    unusual = coded or math.isnan(timeout) or priority < 0 or b"x-model-version" in headers
-    return Head(method, route, headers, keep_alive, handler, length, timeout, unusual, priority)
+    unusual = coded or math.isnan(timeout) or not _OF_THE_CALL.isdisjoint(headers)
+    return Head(method, route, headers, keep_alive, handler, length, timeout, unusual)
 
 
 def _seconds(milliseconds: bytes) -> float:
