@@ -5,6 +5,8 @@ A name is only ever looked up among the folders that exist, and never joined to 
 
 import contextlib
 import os
+import re
+import socket
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,6 +28,8 @@ from ortserve.app.formats.triton_config import Config
 from ortserve.app.task_api.task import FolderTask
 from ortserve.app.tasks import all_tasks
 from ortserve.app.tasks.triton import ConfiguredTask
+
+_DIRECTORIES = re.compile(r"(?<![\w:/.])/(?:[^\s/'\"]+/)+")
 
 
 @dataclass(frozen=True)
@@ -182,6 +186,13 @@ class Catalogue:
     def has_python_models(self) -> bool:
         configs = filter(None, map(self.triton_config, self.names()))
         return "python" in map(triton_config.backend, configs)
+
+    def without_paths(self, text: str) -> str:
+        """An operator's message, made fit for a client."""
+        for root in self.roots():
+            text = text.replace(f"{root}/", "").replace(root, ".")
+        host = re.escape(socket.gethostname())
+        return re.sub(rf"(?<=hostname=){host}", "...", _DIRECTORIES.sub("", text))
 
     def roots(self) -> list[str]:
         """The folders that messages may name, links resolved and not, the longest first."""

@@ -41,7 +41,7 @@ class Holdings(NamedTuple):
     loading: bool = False
 
 
-class Load(NamedTuple):
+class AddCopy(NamedTuple):
     model: int
     worker: int
 
@@ -53,12 +53,12 @@ class Evict(NamedTuple):
 
 def next_action(
     models: Sequence[ModelDemand], workers: Sequence[Holdings], limit: int | None
-) -> Load | Evict | None:
+) -> AddCopy | Evict | None:
     """Every model that a worker holds must be among `models`."""
     free = [worker for worker in workers if not worker.loading]
     by_wait = sorted(models, key=lambda model: model.waiting_since)
     if limit is None:
-        missing = (Load(m.id, w.id) for m in by_wait for w in free if _may_add(m, w))
+        missing = (AddCopy(m.id, w.id) for m in by_wait for w in free if _may_add(m, w))
         return next(missing, None)
     state = _State(models, workers, limit)
     for worker in free:
@@ -116,14 +116,14 @@ class _State:
         held = (self._models[id] for id in worker.held)
         return sorted(held, key=lambda m: (self.is_needed(m), self.use(m), m.id))
 
-    def make_room(self, model: ModelDemand, free: Sequence[Holdings]) -> Load | Evict | None:
+    def make_room(self, model: ModelDemand, free: Sequence[Holdings]) -> AddCopy | Evict | None:
         """The next step on the worker that loses least, or else has the least work."""
         choices = []
         for worker in free:
             if _may_add(model, worker) and (victims := self._victims(model, worker)) is not None:
                 loss = sum(map(self.is_needed, victims)), sum(map(self.use, victims)), len(victims)
                 work = sum(self._models[id].work / self.copies[id] for id in worker.held)
-                step = Evict(victims[0].id, worker.id) if victims else Load(model.id, worker.id)
+                step = Evict(victims[0].id, worker.id) if victims else AddCopy(model.id, worker.id)
                 choices.append(((*loss, work, sum(worker.held.values()), worker.id), step))
         return min(choices)[1] if choices else None
 

@@ -1,8 +1,6 @@
 """Answers what the control routes ask of the scheduler process, and takes the tallies."""
 
 import asyncio
-import re
-import socket
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import count
@@ -25,7 +23,6 @@ from ortserve.workers.ipc.logs import log
 
 # A scrape waits this long for an ingress that is busy, and then goes by its last tally.
 FLUSH_SECONDS = 0.5
-_DIRECTORIES = re.compile(r"(?<![\w:/.])/(?:[^\s/'\"]+/)+")
 
 
 class ControlHandler:
@@ -43,6 +40,7 @@ class ControlHandler:
         self._ledger = ledger
         self._core, self._turns = dispatcher.core, dispatcher.turns
         self._loaded_models = loaded_models
+        self._without_paths = loaded_models.catalogue.without_paths
         self._ensembles = Ensembles(loaded_models)
         self._ingresses = ingresses
         self._flush_ids = count(1)
@@ -67,7 +65,7 @@ class ControlHandler:
         except (UserError, RequestError) as error:
             code = error.status if isinstance(error, RequestError) else 400
             reply = messages.ControlReply(
-                request.id, code, self.without_paths(str(error)).encode(errors="replace")
+                request.id, code, self._without_paths(str(error)).encode(errors="replace")
             )
         except Exception:
             log.exception("answering a request for %s failed", request.action)
@@ -92,13 +90,6 @@ class ControlHandler:
         wait = max(wait, core.predicted_wait(load_id, now))
         return Queue(core.queue_depth(load_id) + sequences, wait, bool(core.pending(load_id)))
 
-    def without_paths(self, text: str) -> str:
-        """An operator's message, made fit for a client."""
-        for root in self._loaded_models.catalogue.roots():
-            text = text.replace(f"{root}/", "").replace(root, ".")
-        host = re.escape(socket.gethostname())
-        return re.sub(rf"(?<=hostname=){host}", "...", _DIRECTORIES.sub("", text))
-
     async def _body(
         self, action: messages.ControlAction, name: str = "", detail: str = ""
     ) -> bytes:
@@ -111,7 +102,7 @@ class ControlHandler:
                 rows = await asyncio.to_thread(index, known, catalogue)
                 for row in rows:
                     if "reason" in row:
-                        row["reason"] = self.without_paths(row["reason"])
+                        row["reason"] = self._without_paths(row["reason"])
                 return msgspec.json.encode(rows)
             case "load":
                 await self._ensembles.load(name, detail or None)
@@ -128,7 +119,7 @@ class ControlHandler:
             moment = replace(
                 moment, rows=with_the_unloaded(moment.rows, self._loaded_models.catalogue)
             )
-            return msgspec.json.encode(status.describe(moment, self.without_paths))
+            return msgspec.json.encode(status.describe(moment, self._without_paths))
         return msgspec.json.encode(statistics.describe(moment, name, version))
 
     async def _flush(self) -> None:

@@ -19,6 +19,7 @@ from ortserve.app.supervision.dispatch.dispatcher import Dispatcher
 from ortserve.app.supervision.lifecycle.loaded_models import LoadedModels
 from ortserve.app.supervision.lifecycle.publisher import Publisher
 from ortserve.app.supervision.lifecycle.residents import Residents
+from ortserve.app.supervision.lifecycle.rules import Trigger
 from ortserve.app.supervision.lifecycle.startup import load_all
 from ortserve.app.supervision.lifecycle.watching import retry_argument, watch_bucket, watch_files
 from ortserve.app.supervision.processes.ingress import Ingress
@@ -40,9 +41,9 @@ class Service:
         self._settings = settings = replace(settings, worker_memory=share)
         self._placement = placement
         self._listeners: Sequence[socket.socket] = ()
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[object]] = set()
         self._readiness = messages.Readiness("the server is starting", True)
-        self._supervising: list[asyncio.Task[None]] = []
+        self._supervising: list[asyncio.Task[object]] = []
         self.started = False
         # Set if one of the tasks below fails, which leaves nothing that can be relied on.
         self.broken = asyncio.Event()
@@ -59,17 +60,21 @@ class Service:
         ]
         self._studies = Studies(placement.workers, settings, placement.front_cores)
         self._residents = Residents(
-            self.workers, dispatcher, self._studies, ledger, settings.model_memory, self._spawn
+            self.workers,
+            dispatcher,
+            self._studies,
+            ledger,
+            settings.model_memory,
+            self._spawn,
+            self._tell,
         )
         self._publisher = Publisher(self.ingresses)
         self.loaded_models = LoadedModels(
-            catalogue, self._residents, self._publisher, ledger, self._spawn
+            catalogue, self._residents, self._publisher, ledger, self._announce
         )
         self.control = ControlHandler(
             settings, ledger, dispatcher, self.loaded_models, self.ingresses, self.workers
         )
-        self.loaded_models.for_clients = self.control.without_paths
-        self.loaded_models.on_change = self._announce
 
     async def start(self, listeners: Sequence[socket.socket] = ()) -> None:
         """Returns once the models are served. One listener for each ingress."""
@@ -141,17 +146,20 @@ class Service:
             if child:
                 child.kill()
 
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    def _spawn(self, work: Coroutine[Any, Any, object]) -> asyncio.Task[object]:
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._finished)
         return task
 
-    def _finished(self, task: asyncio.Task[None]) -> None:
+    def _finished(self, task: asyncio.Task[object]) -> None:
         self._tasks.discard(task)
         if not task.cancelled() and task.exception():
             log.critical("the scheduler failed", exc_info=task.exception())
             self.broken.set()
+
+    def _tell(self, name: str, trigger: Trigger) -> None:
+        self._spawn(self.loaded_models.tell(name, trigger))
 
     async def _start_worker(self, worker: Worker) -> None:
         arenas = [ingress.arena for ingress in self.ingresses]
@@ -181,7 +189,7 @@ class Service:
             return
         readiness = messages.Readiness(None, False)
         if all(worker.failures >= HOPELESS_FAILURES for worker in self.workers):
-            cause = self.control.without_paths(self.workers[0].problem)
+            cause = self.loaded_models.catalogue.without_paths(self.workers[0].problem)
             readiness = messages.Readiness(f"the workers keep failing to start: {cause}", True)
         elif not any(worker.account.ready for worker in self.workers):
             readiness = messages.Readiness("the workers are restarting", False)

@@ -3,7 +3,7 @@ from math import inf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ortserve.app.scheduling.residency import Evict, Holdings, Load, ModelDemand, next_action
+from ortserve.app.scheduling.residency import AddCopy, Evict, Holdings, ModelDemand, next_action
 from tests.scheduling.test_properties import QUICK
 
 BOTH = frozenset({0, 1})
@@ -19,8 +19,8 @@ def worker(id, *held, loading=False):
 
 def test_with_no_limit_every_worker_gets_every_model_that_suits_it_the_awaited_first():
     models = [model(1), model(2, waiting_since=5), model(3, workers=frozenset({1}))]
-    assert next_action(models, [worker(0)], None) == Load(2, 0)
-    assert next_action(models, [worker(0, 1, 2), worker(1, 1, 2)], None) == Load(3, 1)
+    assert next_action(models, [worker(0)], None) == AddCopy(2, 0)
+    assert next_action(models, [worker(0, 1, 2), worker(1, 1, 2)], None) == AddCopy(3, 1)
     assert next_action(models, [worker(0, 1, 2), worker(1, 1, loading=True)], None) is None
 
 
@@ -30,7 +30,7 @@ def test_with_a_limit_nothing_loads_unasked():
 
 def test_a_first_copy_goes_where_nothing_need_be_evicted():
     models = [model(1), model(2), model(3), model(4, waiting_since=1)]
-    assert next_action(models, [worker(0, 1, 2), worker(1, 3)], 8) == Load(4, 1)
+    assert next_action(models, [worker(0, 1, 2), worker(1, 3)], 8) == AddCopy(4, 1)
 
 
 def test_the_model_that_is_asked_for_least_is_evicted():
@@ -89,7 +89,7 @@ def settle(models, held, limit):
         if action is None:
             return
         concerned, own = models[action.model], held[action.worker]
-        if isinstance(action, Load):
+        if isinstance(action, AddCopy):
             assert action.worker in concerned.workers
             assert action.model not in own
             own[action.model] = concerned.size

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import numpy as np
@@ -222,11 +223,27 @@ def test_workers_that_keep_failing_to_start_fail_readiness_and_say_why(tmp_path)
 def test_a_restarted_worker_never_serves_other_weights_than_its_peers(tmp_path):
     model = save(scale(3), tmp_path / "scale.onnx")
     with serving(model, "--workers", 2) as server:
+        x, seen = np.ones((20_000, 4), "f4"), []
+
+        def ask(_):
+            """Its rows are spread over the workers, so two sets of weights give a mixed answer."""
+            return np.unique(server.infer("scale", x=x)["y"]).tolist()
+
+        def has_settled():
+            switched = seen[-1:] == [[5]]
+            answers = sorted(pool.map(ask, range(4)))
+            assert all(answer in ([[5]] if switched else [[3], [5]]) for answer in answers)
+            seen.extend(answers)
+            return switched and all(
+                w["ready"] for w in server.http.get("/status").json()["workers"]
+            )
+
         save(scale(5), model)
         server.children("workers")[0].kill()
-        wait_until(lambda: server.log().count("scale version 1 is loaded") == 2)
-        x = np.ones((100_000, 4), "f4")
-        wait_until(lambda: np.unique(server.infer("scale", x=x)["y"]).tolist() == [5])
+        with ThreadPoolExecutor(4) as pool:
+            wait_until(has_settled)
+        assert server.log().count("scale version 1 is loaded") == 2
+        assert np.unique(server.infer("scale", x=x)["y"]).tolist() == [5]
 
 
 async def test_children_exit_when_the_parent_is_killed_even_in_mid_batch(tmp_path):

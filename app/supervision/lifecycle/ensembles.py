@@ -46,7 +46,7 @@ class Ensembles:
             if not self._serves(step):
                 await self._load(step, None, chain)
                 self._implied.add(step)
-            elif files != self._models.record(step).fingerprint:
+            elif files != self._models.record(step).life.files:
                 await self._load(step, None, chain)
         await self._models.load(name, config)
         self._suspended.pop(name, None)
@@ -55,16 +55,17 @@ class Ensembles:
         for user in self._users(name):
             await self._suspend_users(user)
             if self._serves(user):
-                self._suspended[user] = self._models.record(user).config
+                self._suspended[user] = self._models.record(user).life.config
                 await self._models.unload(user)
 
     def _serves(self, name: str) -> bool:
         record = self._models.records.get(name)
-        return record is not None and bool(record.served or record.listing.on_demand)
+        return record is not None and bool(record.served or record.life.listing.on_demand)
 
     def _steps(self, name: str) -> tuple[str, ...]:
         record = self._models.records.get(name)
-        return step_names(record.entries[-1].triton if record and record.entries else None)
+        entries = record.life.entries if record else []
+        return step_names(entries[-1].triton if entries else None)
 
     def _has_steps(self, name: str) -> bool:
         return all(map(self._serves, self._steps(name)))

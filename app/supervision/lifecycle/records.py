@@ -1,78 +1,48 @@
 """What is known of each model by its name, and how that reads in /status and the index."""
 
 import asyncio
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from math import inf
 
 from ortserve.app.catalogue import Catalogue
 from ortserve.app.catalogue.repository import pins_version
-from ortserve.app.formats.entry import Listing, ModelEntry, ServedModel
+from ortserve.app.formats.entry import ServedModel
 from ortserve.app.metrics.ledger import ModelRow, State
+from ortserve.app.supervision.lifecycle.rules import Life
 
 
 @dataclass(eq=False)
 class Record:
     name: str
+    life: Life
     # Held while what is served under this name changes. No other model ever waits for it.
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
-    # What the ingresses have been told.
-    listing: Listing = field(init=False)
-    # From the last reading that succeeded.
-    entries: list[ModelEntry] = field(default_factory=list)
-    # Of its files, when they were last read.
-    fingerprint: Hashable = None
-    # The config of a load request, and the fingerprint when it came.
-    config: str | None = None
-    config_fingerprint: Hashable = None
+    loading: bool = False
     # Its code, imported ahead of its load.
     imported: list[ServedModel] = field(default_factory=list)
-    loading: bool = False
-    unloaded: bool = False
-    # Why the last load failed, and in which version, if that is known.
-    problem: str = ""
-    problem_version: str = ""
-    # It went wrong while in service, so it is followed even without --watch.
-    recovering: bool = False
-    # For a problem that may pass by itself.
-    retry_at: float = inf
-
-    def __post_init__(self) -> None:
-        self.listing = Listing(self.name)
 
     @property
     def served(self) -> list[ServedModel]:
-        return self.listing.served
-
-    @property
-    def state(self) -> State:
-        """Where no version is served."""
-        if self.loading:
-            return "loading"
-        if self.listing.on_demand:
-            return "standby"
-        return "failed" if self.problem else "unloaded"
+        return self.life.listing.served
 
     def rows(self, copies: Callable[[int], int]) -> Iterator[ModelRow]:
-        pinned, shown = pins_version(self.config), [model.entry for model in self.served]
-        elsewhere = self.problem_version not in ("", *(entry.version for entry in shown))
+        life, pinned = self.life, pins_version(self.life.config)
+        elsewhere = life.problem_version not in ("", *(m.entry.version for m in self.served))
         for model in self.served:
             workers = copies(model.load_id)
             state: State = "ready" if workers or not model.entry.load_spec else "standby"
-            reason = "" if elsewhere or model.entry.owner else self.problem
+            reason = "" if elsewhere or model.entry.owner else life.problem
             yield ModelRow(self.name, model.entry, state, reason, workers, pinned, model)
-        if self.served:
-            if elsewhere:
-                yield ModelRow(
-                    self.name, None, "failed", self.problem, version=self.problem_version
-                )
-        elif self.listing.on_demand:
-            for entry in (entry for entry in self.entries if not entry.owner):
-                yield ModelRow(self.name, entry, self.state, self.problem, pinned=pinned)
-        else:
-            reason = self.problem or ("unloaded" if self.unloaded else "not loaded")
-            reason = "" if self.loading else reason
-            yield ModelRow(self.name, None, self.state, reason, version=self.problem_version)
+        if life.listing.on_demand:
+            state = "loading" if self.loading else "standby"
+            for entry in (entry for entry in life.entries if not entry.owner):
+                yield ModelRow(self.name, entry, state, life.problem, pinned=pinned)
+        elif self.loading and not self.served:
+            yield ModelRow(self.name, None, "loading", "", version=life.problem_version)
+        elif elsewhere or not self.served:
+            state = "failed" if life.problem else "unloaded"
+            reason = life.problem or ("unloaded" if life.unloaded else "not loaded")
+            yield ModelRow(self.name, None, state, reason, version=life.problem_version)
 
 
 def with_the_unloaded(rows: list[ModelRow], catalogue: Catalogue) -> list[ModelRow]:

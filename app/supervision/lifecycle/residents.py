@@ -16,6 +16,7 @@ from ortserve.app.metrics.ledger import Ledger
 from ortserve.app.scheduling.residency import Evict, Holdings, ModelDemand, next_action
 from ortserve.app.settings import size_text
 from ortserve.app.supervision.dispatch.dispatcher import Dispatcher
+from ortserve.app.supervision.lifecycle.rules import Cause, Trigger
 from ortserve.app.supervision.processes.studies import Studies
 from ortserve.app.supervision.processes.worker import LoadFailed, Worker, WorkerLost, suits
 from ortserve.workers.ipc.logs import log
@@ -67,10 +68,10 @@ class Residents:
         ledger: Ledger,
         limit: int | None,
         spawn: Callable[[Coroutine[Any, Any, None]], object],
+        tell: Callable[[str, Trigger], object],
     ) -> None:
         self.limit = limit
-        # Told of a model in service that has a problem, and again when its last copy is gone.
-        self.on_problem: Callable[[Resident], None] = lambda _: None
+        self._tell = tell
         self._workers = workers
         self._dispatcher = dispatcher
         self._studies = studies
@@ -250,14 +251,19 @@ class Residents:
             error = changed
         resident.problem, resident.new_since = error, inf
         if resident.is_up and resident.id in self._all and not self._give_up_if_unheld(resident):
-            self.on_problem(resident)
+            self._report(resident, "fault")
 
     def _give_up_if_unheld(self, resident: Resident) -> bool:
         if self.copies(resident.id):
             return False
         self._dispatcher.remove_model(resident.id)
-        self.on_problem(resident)
+        self._report(resident, "fault")
         return True
+
+    def _report(self, resident: Resident, cause: Cause) -> None:
+        if resident.problem:
+            log.warning("%s; loading it again", resident.problem)
+        self._tell(resident.entry.owner or resident.entry.name, Trigger(cause, load_id=resident.id))
 
     async def _until_up(self, resident: Resident) -> None:
         self.reconcile()

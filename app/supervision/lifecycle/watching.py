@@ -8,6 +8,7 @@ from typing import Any
 from ortserve.app.catalogue.buckets import Mirror
 from ortserve.app.errors import UserError
 from ortserve.app.supervision.lifecycle.loaded_models import LoadedModels
+from ortserve.app.supervision.lifecycle.rules import Trigger
 from ortserve.workers.ipc.logs import log
 
 WATCH_SECONDS = 1.0
@@ -17,7 +18,7 @@ LONGEST_RETRY_SECONDS = 600.0
 # However many models there are, looking at them takes one part in this many of a core.
 _RESTRAINT = 20
 
-Spawn = Callable[[Coroutine[Any, Any, None]], object]
+Spawn = Callable[[Coroutine[Any, Any, object]], object]
 
 
 async def watch_files(models: LoadedModels, every_model: bool, spawn: Spawn) -> None:
@@ -33,15 +34,17 @@ async def watch_files(models: LoadedModels, every_model: bool, spawn: Spawn) -> 
 
     while True:
         await asyncio.sleep(pause)
-        names = [name for name, each in models.records.items() if every_model or each.recovering]
+        names = [
+            name for name, each in models.records.items() if every_model or each.life.recovering
+        ]
         earlier, started = seen, monotonic()
         seen = await asyncio.to_thread(scan, names) if every_model or names else {}
         pause = min(max(WATCH_SECONDS, _RESTRAINT * (monotonic() - started)), 10.0)
         for name, fingerprint in seen.items():
             record = models.record(name)
-            settled = name in earlier and earlier[name] == fingerprint != record.fingerprint
-            if (settled or monotonic() > record.retry_at) and not record.lock.locked():
-                spawn(models.follow(record, may_unload=every_model))
+            settled = name in earlier and earlier[name] == fingerprint != record.life.files
+            if (settled or monotonic() > record.life.retry_at) and not record.lock.locked():
+                spawn(models.tell(name, Trigger("watch" if every_model else "mend")))
 
 
 async def retry_argument(models: LoadedModels, argument: str, watch: bool, spawn: Spawn) -> None:
@@ -59,7 +62,7 @@ async def retry_argument(models: LoadedModels, argument: str, watch: bool, spawn
     if stand_in not in catalogue.names():
         await models.unload(stand_in)
     for name in names:
-        models.record(name).recovering = True
+        await models.tell(name, Trigger("awaited"))
     for mirror in mirrors if watch else ():
         spawn(watch_bucket(mirror, spawn))
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.workers.study.random_graphs.checks import cases
-from tests.workers.study.random_graphs.mutants import Hunt
+from tests.workers.study.random_graphs.checks import Case, cases
+from tests.workers.study.random_graphs.mutants import Hunt, fault_with
 
 
 @pytest.mark.parametrize(
@@ -21,5 +21,9 @@ def test_no_random_graph_gives_a_wrong_answer(tmp_path, first, count, settings):
 def test_the_graphs_show_up_rules_that_are_too_lenient(tmp_path):
     hunt = Hunt()
     for case in cases(0, 40, tmp_path):
-        hunt.check(case)
+        assert hunt.check(case).fault is None
     assert len({mutant[0] for mutant in hunt.found if isinstance(mutant, tuple)}) >= 5
+    # A fault that the sound proof has too would be put down to every mutant.
+    for mutant, seed in hunt.found.items():
+        case = Case(seed, tmp_path)
+        assert fault_with(mutant, case) and not case.check(proof_only=True).fault, mutant
