@@ -32,10 +32,10 @@ class Identity(Struct, frozen=True, kw_only=True):
     def difference(self, other: "Identity") -> str | None:
         if self.input != other.input:
             return "another input"
+        if self.model == other.model and self.revision != other.revision:
+            return "a release that answers differently for this model"
         if self.model != other.model or len({self.files, other.files} - {None}) > 1:
             return "another model"
-        if self.revision != other.revision:
-            return "a release that answers differently for this model"
         names = sorted(self.options.keys() | other.options.keys())
         changed = [name for name in names if self.options.get(name) != other.options.get(name)]
         return f"other options ({', '.join(changed)})" if changed else None

@@ -74,6 +74,8 @@ def digests(entry: ModelEntry) -> Digests:
     """Of the files as they are now."""
     first = sorted(_sha256(path) + ("" if entry.load_spec else path.name) for path in _first(entry))
     whole = sorted(f"{role}\0{_sha256(path)}\0" for role, path in _by_role(entry).items())
+    # The digest of settings that a copy takes from its original.
+    whole.append(entry.task_options.get("borrowed", ""))
     return Digests(_joined(first), _joined(whole))
 
 

@@ -22,6 +22,7 @@ from ortserve.app.protocol.capabilities import (
     TakesRows,
 )
 
+_CORRECTED_TASKS = ("token-classification", "question-answering")
 _KNOWN: WeakKeyDictionary[Model, dict[str, str]] = WeakKeyDictionary()
 
 
@@ -58,11 +59,14 @@ def loaded_digests(served: ServedModel) -> Digests:
 
 
 def revision(served: ServedModel) -> int:
-    """Above 0 where the first release gave other answers from the same files."""
+    """Above 0 where an earlier release gave other answers from the same files."""
+    entry = served.entry
+    if "borrowed" in entry.task_options or entry.task in _CORRECTED_TASKS:
+        return 2
     # That release served a later task's models as tensors, and those are as they were.
-    options = served.entry.task_options if served.entry.task in FIRST_TASKS else {}
+    options = entry.task_options if entry.task in FIRST_TASKS else {}
     pooled_anew = options.get("output") == POOLED and not any(
-        Path(path).name == MODULES for path in served.entry.files.every
+        Path(path).name == MODULES for path in entry.files.every
     )
     applied = options.keys() & {"truncate_dim", "tokenizer"}
     return int(bool(served.signature.whole_outputs or applied or pooled_anew))

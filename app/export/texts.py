@@ -25,7 +25,7 @@ from ortserve.app.formats.folder import matching
 from ortserve.app.formats.saved import Unfit
 from ortserve.app.formats.sentence_files import MODEL_CONFIG, MODULES, POOLED, SentenceFiles
 from ortserve.app.text.opening import open_tokenizer
-from ortserve.app.text.tokenizer import Text
+from ortserve.app.text.tokenizer import Text, cut
 from ortserve.workers.ipc.tensors import Tensors
 
 _SHORT = "Zoë flew to São Paulo."
@@ -120,18 +120,15 @@ class TextOriginal:
     def _feed(self, entry: ModelEntry, texts: list[Text], length: int) -> Tensors:
         """Padded with zeros, as the server pads."""
         changes = entry.task_options.get("tokenizer", {})
-        rows = open_tokenizer(entry).encode(
-            texts,
-            length,
-            cut_left=bool(changes.get("cut_left")),
-            split_special=bool(changes.get("split_special_tokens")),
-        )
-        shape = len(rows), max(map(len, rows))
+        split, left = bool(changes.get("split_special_tokens")), bool(changes.get("cut_left"))
+        encodings = open_tokenizer(entry).encode(texts, split_special=split)
+        rows = [cut(encoding, length, left=left) for encoding in encodings]
+        shape = len(rows), max(len(ids) for ids, _ in rows)
         feed = {name: np.zeros(shape, np.int64) for name in self.graphs[0].inputs}
-        for index, row in enumerate(rows):
-            values = {"input_ids": row.ids, "attention_mask": 1, "token_type_ids": row.type_ids}
+        for index, (ids, types) in enumerate(rows):
+            values = {"input_ids": ids, "attention_mask": 1, "token_type_ids": types}
             for name, array in feed.items():
-                array[index, : len(row)] = np.asarray(values[name])
+                array[index, : len(ids)] = np.asarray(values[name])
         return feed
 
 
@@ -163,18 +160,26 @@ class EmbeddingOriginal(TextOriginal):
         except Unfit:
             self.graphs = [self._graph(_WholeModel, self._whole, {POOLED: {0: "batch"}})]
 
+    def save_settings(self, folder: Path) -> dict[str, Any]:
+        """Where the original names no pooling, the one that its library chose is written down."""
+        stated = super().save_settings(folder)
+        if not self._described and not SentenceFiles(folder).pooling.values:
+            last = self._whole[1].get_config_dict()["pooling_mode"] == "lasttoken"
+            stated["pooling"] = "last_token" if last else "mean"
+        return stated
+
     def cases(self, entry: ModelEntry) -> list[tuple[Tensors, Tensors]]:
         options, cases = entry.task_options, []
         length = self._whole.max_seq_length
         if length != options["max_length"]:
             raise Differs(f"it would read {options['max_length']} tokens, and not {length}")
-        self._whole.max_seq_length = cut = min(length, _MOST_TOKENS)
+        self._whole.max_seq_length = most = min(length, _MOST_TOKENS)
         self._whole.truncate_dim = None
         for texts in ([_SHORT], _MIXED[:2], [_LONG, *_MIXED]):
             # With no modules.json, the server scales vectors to length 1.
             vectors = self._whole.encode(texts, normalize_embeddings=not self._described)
             prompted: list[Text] = [options.get("prompt", "") + text for text in texts]
-            cases.append((self._feed(entry, prompted, cut), {options["output"]: vectors}))
+            cases.append((self._feed(entry, prompted, most), {options["output"]: vectors}))
         self._whole.max_seq_length = length
         return cases
 

@@ -20,7 +20,16 @@ Precision = Literal["fp32", "fp16"]
 
 PIPELINE = "pipeline.py"
 ENCODER, DECODER = "encoder_model", "decoder_model_merged"
-# What a task may read beside a model, as glob patterns.
+# What sentence-transformers saves, and all that a task may read beside a model, as glob patterns.
+SENTENCE_FILES = (
+    "modules.json",
+    "sentence_*_config.json",
+    "config_sentence_transformers.json",
+    "*_Transformer/sentence_*_config.json",
+    "*_Pooling/config.json",
+    "*_SpladePooling/config.json",
+    "*_Normalize/config.json",
+)
 TASK_FILES = (
     "config.json",
     "tokenizer.json",
@@ -28,14 +37,9 @@ TASK_FILES = (
     "special_tokens_map.json",
     "generation_config.json",
     "preprocessor_config.json",
-    "modules.json",
-    "sentence_*_config.json",
-    "config_sentence_transformers.json",
     "added_tokens.json",
     "chat_template.jinja",
-    "*_Transformer/sentence_*_config.json",
-    "*_Pooling/config.json",
-    "*_Normalize/config.json",
+    *SENTENCE_FILES,
 )
 
 

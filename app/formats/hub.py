@@ -23,11 +23,13 @@ from ortserve.app.formats.outline import weight_files
 T = TypeVar("T")
 
 SCHEME = "hf://"
+CARD = "README.md"
 # A revision may have slashes only where its form tells its end from the path's start.
 _ADDRESS = re.compile(
     r"hf://([\w.-]+/[\w.-]+)(?:@(refs/(?:pr|convert|heads|tags)/[^/]+|[^/]+))?"
     r"(?:/(.+\.(?:onnx|ort)))?/?"
 )
+_ABSENT = (401, 403, 404)
 _BUSY = (429, 502, 503, 504)
 # Seconds to wait before each further attempt, unless the Hub names a time.
 _PAUSES = (1, 2, 4, 8, 16)
@@ -61,6 +63,10 @@ class Download:
     exported: bool = False
 
 
+class NotOnHub(UserError):
+    """The Hub itself says that it has no such repository, or none for this user."""
+
+
 class _NoGraph(Exception):
     """The repository has weights that can be exported, and no ONNX file."""
 
@@ -68,7 +74,7 @@ class _NoGraph(Exception):
 def download(address: Address) -> Download:
     with explained(address):
         # Some repositories keep a tokenizer.json only beside the graph.
-        folder = snapshot(address, [*TASK_FILES, *(f"onnx/{name}" for name in TASK_FILES)])
+        folder = snapshot(address, [CARD, *TASK_FILES, *(f"onnx/{name}" for name in TASK_FILES)])
         export = exports.place(address.repository, folder.name)
         if not address.file and export.is_dir():
             return Download(export, exported=True)
@@ -104,7 +110,8 @@ def explained(address: Address) -> Iterator[None]:
     except UserError:
         raise
     except Exception as error:  # The Hub's client lets its HTTP library's errors through.
-        raise UserError(f"{address} cannot be downloaded: {_reason(error)}") from None
+        kind = NotOnHub if getattr(_response(error), "status_code", None) in _ABSENT else UserError
+        raise kind(f"{address} cannot be downloaded: {_reason(error)}") from None
 
 
 def snapshot(address: Address, patterns: Iterable[str], *, progress: bool = False) -> Path:
@@ -213,7 +220,7 @@ def _reason(error: BaseException) -> str:
     if any(isinstance(cause, OfflineModeIsEnabled) for cause in (error, error.__cause__)):
         return "it is not in the cache, and HF_HUB_OFFLINE is set"
     status = getattr(_response(error), "status_code", None)
-    if status in (401, 403, 404):
+    if status in _ABSENT:
         return f"it does not exist, or needs an HF_TOKEN with access (status {status})"
     if status in _BUSY:
         advice = "; an HF_TOKEN raises its rate limit" if status == 429 else ""

@@ -3,7 +3,11 @@
 The lists of keys follow the loaders of its releases 5.7 and 6.3.
 """
 
+import hashlib
+import json
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from ortserve.app.errors import UserError
 from ortserve.app.formats.files import inside, read_json
@@ -18,9 +22,9 @@ _LIBRARY = "sentence_transformers."
 # The first is today's name, and the loader still tries the others in this order.
 _FAMILIES = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 _MODEL_KEYS = {
-    *("model_type", "prompts", "default_prompt_name", "truncate_dim", "activation_fn"),
-    # These change no vector and no score.
-    *("__version__", "similarity_fn_name", "requirements", "keep_in_fp32_modules"),
+    *("model_type", "prompts", "default_prompt_name", "truncate_dim"),
+    # These change no vector and no logit.
+    *("__version__", "similarity_fn_name", "requirements", "keep_in_fp32_modules", "activation_fn"),
 }
 _TRANSFORMER_KEYS = {
     *("max_seq_length", "do_lower_case", "tokenizer_args", "processor_kwargs", "processing_kwargs"),
@@ -44,20 +48,32 @@ _POOLINGS: dict[str, Pooling] = {
 }
 
 
+class Origin(NamedTuple):
+    """The original of an ONNX copy: its Hub name, and a folder with its settings."""
+
+    name: str
+    folder: Path
+
+
 class SentenceFiles:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._modules = _modules(folder / MODULES)
+    def __init__(self, folder: Path, origin: Origin | None = None) -> None:
+        """A file that the folder lacks is taken from its origin."""
+        self._folder, self.origin = folder, origin
+        listing, self.modules_name = self._find([MODULES])
+        self._modules = _modules(listing)
         # In order. Dropout does nothing once a model is trained.
         self.modules = [kind for kind, _ in self._modules if kind != "Dropout"]
-        self.model = SavedSettings(folder / MODEL_CONFIG)
-        self.pooling = SavedSettings(self._path("Pooling", "1_Pooling", "config.json"))
-        self.pooling.name = self.pooling.path.relative_to(folder).as_posix()
-        self.normalize = SavedSettings(self._path("Normalize", "2_Normalize", "config.json"))
+        self.model = self._read(MODEL_CONFIG)
+        pooling = "SpladePooling" if "SpladePooling" in self.modules else "Pooling"
+        self.pooling = self._read(self._place(pooling, "1_Pooling", "config.json"))
+        self.normalize = self._read(self._place("Normalize", "2_Normalize", "config.json"))
         names = [f"sentence_{family}_config.json" for family in _FAMILIES]
-        paths = [self._path("Transformer", "", name) for name in names]
-        paths += [folder / name for name in names]
-        self.transformer = SavedSettings(next(filter(Path.is_file, paths), paths[0]))
+        self.transformer = self._read(*(self._place("Transformer", "", n) for n in names), *names)
+
+    def digest(self) -> str:
+        saved = (self.model, self.pooling, self.normalize, self.transformer)
+        text = json.dumps([self.modules, *(each.values for each in saved)], sort_keys=True)
+        return hashlib.sha256(text.encode()).hexdigest()
 
     def paths(self) -> list[Path]:
         """Those that modules.json may place anywhere in the folder."""
@@ -86,7 +102,7 @@ class SentenceFiles:
                 raise text.refusal(key)
         # The library ignores these too, but a later release of it may not.
         unknown = self.model.others(_MODEL_KEYS)
-        return [f"{MODEL_CONFIG}: {key} is not known, and is not applied" for key in unknown]
+        return [f"{self.model.name}: {key} is not known, and is not applied" for key in unknown]
 
     def call_length(self) -> float | None:
         """The length that the tokenizer is called with. No other argument can be applied."""
@@ -107,10 +123,9 @@ class SentenceFiles:
         return old if old.values else self.transformer.section("processor_kwargs")
 
     def pooling_mode(self) -> Pooling | None:
+        """None where no file gives one."""
         config, prefix = self.pooling, "pooling_mode_"
         if not config.values:
-            if "Pooling" in self.modules:
-                raise Unfit(f"{config.name} is missing; state `pooling` in model.yaml")
             return None
         flags = [key for key in config.values if key.startswith(prefix)]
         config.check(applied={*_POOLING_KEYS, "pooling_mode", *flags})
@@ -132,9 +147,23 @@ class SentenceFiles:
             if self.normalize.get(key) not in (None, "sentence_embedding"):
                 raise Unfit(f"its Normalize module has the {key} {self.normalize.get(key)!r}")
 
-    def _path(self, module: str, default: str, name: str) -> Path:
+    def _place(self, module: str, default: str, name: str) -> str:
         folder = dict(self._modules).get(module, default) or "."
-        return inside(self._folder, f"{folder}/{name}", f"{self._folder / MODULES}: path")
+        path = inside(self._folder, f"{folder}/{name}", f"{self._folder / MODULES}: path")
+        return path.relative_to(self._folder).as_posix()
+
+    def _find(self, names: Sequence[str]) -> tuple[Path, str]:
+        """The first of these files that exists, and what to call it."""
+        found = [(self._folder / name, name) for name in names]
+        if self.origin:
+            found += [(self.origin.folder / n, f"{self.origin.name}/{n}") for n in names]
+        return next((each for each in found if each[0].is_file()), found[0])
+
+    def _read(self, *names: str) -> SavedSettings:
+        path, name = self._find(names)
+        settings = SavedSettings(path)
+        settings.name = name
+        return settings
 
 
 def _modules(path: Path) -> list[tuple[str, str]]:

@@ -6,7 +6,6 @@ from ortserve.workers.ipc.traits import Finding, ModelTraits
 POOLING = "Which pooling is used?"
 NORMALIZE = "Which normalisation is used?"
 WIDTH = "Which dimensions are kept?"
-ACTIVATION = "Which activation is used?"
 LENGTH = "How many tokens are read?"
 PROMPT = "Which prompt goes before a text?"
 

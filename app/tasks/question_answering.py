@@ -1,9 +1,12 @@
 """The span of a context that answers a question. A long context is read in windows.
 
-transformers 5 has no such pipeline, so the answers are those of its release 4.57.
+transformers 5 has no such pipeline, so the answers are those of its release 4.57, except that
+an answer's scores from overlapping windows are not added up.
 """
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, NamedTuple
 
@@ -20,9 +23,9 @@ from ortserve.app.task_api import scores
 from ortserve.app.task_api.hub_task import NoParameters, blaming, read_texts
 from ortserve.app.task_api.task import Bulk, TaskPlan
 from ortserve.app.text import spans
-from ortserve.app.text.alignment import Located
-from ortserve.app.text.model import in_turn
-from ortserve.app.text.windows import Row, Template, window_starts
+from ortserve.app.text.model import LOCATED_BYTES, ROW_BYTES, in_turn, leased
+from ortserve.app.text.tokenizer import Located, Row
+from ortserve.app.text.windows import Template, window_starts
 from ortserve.workers.ipc.tensors import Array
 
 _OUTPUTS = ("start_logits", "end_logits")
@@ -90,24 +93,26 @@ class QuestionAnswerer(spans.SpanTask):
 
     async def answer(self, call: Call, model: Model, inputs: dict[int | None, Any]) -> list[Any]:
         asked = []
-        for number, (question, context) in inputs.items():
-            with blaming(number):
-                size = len(question) + len(context)
-                asked.append(await in_turn(size, self._windows, question, context))
-        rows = [row for windows in asked for row in windows.rows]
-        outputs = iter(await self.text.run_tokens(call, model, rows, _OUTPUTS))
-        return [
-            await in_turn(len(each.context), self._best, each, [next(outputs) for _ in each.rows])
-            for each in asked
-        ]
+        with ExitStack() as leases:
+            for number, (question, context) in inputs.items():
+                with blaming(number):
+                    size = len(question) + len(context)
+                    windows = await in_turn(size, self._windows, call, leases, question, context)
+                asked.append(windows)
+            rows = [row for windows in asked for row in windows.rows]
+            outputs = iter(await self.run_tokens(call, model, rows, _OUTPUTS))
+            return [
+                await in_turn(len(w.context), self._best, w, [next(outputs) for _ in w.rows])
+                for w in asked
+            ]
 
-    def _windows(self, question: str, context: str) -> _Windows:
+    def _windows(self, call: Call, leases: ExitStack, question: str, context: str) -> _Windows:
         given, template = self.parameters, self._template
         length = given.max_seq_len or min(self.text.max_length, _USUAL_WINDOW)
         if length > self.text.max_length:
             raise Invalid(f"max_seq_len is {length}, and the model takes {self.text.max_length}")
         overlap = min(length // 2, _USUAL_OVERLAP) if given.doc_stride is None else given.doc_stride
-        words, tokens = self.text.locate(question).ids, self.text.locate(context)
+        words, tokens = self.text.locate(call, question).ids, self.text.locate(call, context)
         if not words or not tokens.ids:
             raise Invalid(f"{'context' if words else 'question'} is empty")
         if len(words) > (given.max_question_len or len(words)):
@@ -122,13 +127,15 @@ class QuestionAnswerer(spans.SpanTask):
             )
         starts = window_starts(len(tokens.ids), room, overlap)
         spans.check_windows(len(starts), "doc_stride")
+        size = len(tokens.ids) * LOCATED_BYTES + len(starts) * length * ROW_BYTES
+        leases.enter_context(leased(call, size))
         rows = [template.fill(words, tokens.ids[start : start + room]) for start in starts]
         return _Windows(
             context, tokens, starts, rows, template.size - len(template.closing) + len(words)
         )
 
     def _best(self, windows: _Windows, outputs: list[list[Array]]) -> Json | list[Json]:
-        """Spans with the same text, in any window and letter case, add their scores up."""
+        """An answer's score and place are those of the window in which it is likeliest."""
         found: dict[str, Json] = {}
         no_answer, most = 1.0, self.parameters.top_k or 1
         for first, logits in zip(windows.starts, outputs, strict=True):
@@ -140,12 +147,10 @@ class QuestionAnswerer(spans.SpanTask):
             )
             no_answer = min(no_answer, float(opens[0] * closes[0]) * null)
             window = range(first, first + len(opens) - null)
-            for score, start, end in self._spans(
-                opens[null:], closes[null:], windows.tokens, window
-            ):
-                text = windows.context[start:end]
-                fresh = {"score": 0.0, "start": start, "end": end, "answer": text}
-                found.setdefault(text.lower(), fresh)["score"] += score
+            likeliest = self._spans(opens[null:], closes[null:], windows.tokens, window)
+            for text, answer in _by_text(windows.context, likeliest).items():
+                if text not in found or answer["score"] > found[text]["score"]:
+                    found[text] = answer
         answers = list(found.values())
         if self.parameters.handle_impossible_answer:
             answers.append({"score": no_answer, "start": 0, "end": 0, "answer": ""})
@@ -167,14 +172,19 @@ class QuestionAnswerer(spans.SpanTask):
             first, last = window[start], window[start] + further
             if last not in window:
                 continue
-            while (
-                whole_words
-                and first - 1 in window
-                and tokens.words[first - 1] == tokens.words[first]
-            ):
-                first -= 1
-            while (
-                whole_words and last + 1 in window and tokens.words[last + 1] == tokens.words[last]
-            ):
-                last += 1
+            if whole_words:
+                # Also past the window, which may end inside a word.
+                first = bisect_left(tokens.words, tokens.words[first])
+                last = bisect_right(tokens.words, tokens.words[last]) - 1
             yield float(products[index]), tokens.spans[first][0], tokens.spans[last][1]
+
+
+def _by_text(context: str, likeliest: Iterator[tuple[float, int, int]]) -> dict[str, Json]:
+    """One window's spans exclude each other, so those with the same text add their scores up."""
+    found: dict[str, Json] = {}
+    for score, start, end in likeliest:
+        text = context[start:end]
+        fresh = {"score": 0.0, "start": start, "end": end, "answer": text}
+        answer = found.setdefault(text.lower(), fresh)
+        answer["score"] = min(1.0, answer["score"] + score)
+    return found

@@ -1,7 +1,10 @@
-"""A cross-encoder scores each document against a query, for Cohere's clients and TEI's."""
+"""A cross-encoder scores each document against a query, for Cohere's clients and TEI's.
+
+Both expect a score from 0 to 1, so it is a sigmoid's, whatever activation the model's files name.
+"""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, cast
 
@@ -10,8 +13,6 @@ import numpy as np
 import orjson
 
 from ortserve.app.errors import Failed, Invalid
-from ortserve.app.formats import text_report
-from ortserve.app.formats.entry import ServedModel
 from ortserve.app.formats.manifest import Manifest
 from ortserve.app.inference.call import Call
 from ortserve.app.inference.model import Model
@@ -24,12 +25,6 @@ from ortserve.app.text import bodies
 from ortserve.app.text.plan import TextPlanner, text_settings_files
 from ortserve.app.text.sequences import TEI_PREDICT, SequenceTask, tei_predict_path
 from ortserve.workers.ipc.tensors import Array
-
-_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "Identity": lambda logits: logits,
-    "Sigmoid": scores.sigmoid,
-    "Tanh": np.tanh,
-}
 
 
 class _Document(msgspec.Struct):
@@ -73,24 +68,10 @@ class _ScorePlanner(TextPlanner):
 
     def _plan_outputs(self) -> None:
         self._files.check_modules(["Transformer"])
-        places = (
-            (self._files.model, "activation_fn"),
-            (self._config.section("sentence_transformers"), "activation_fn"),
-            (self._config, "sbert_ce_default_activation_function"),
-        )
-        activation, source = "Sigmoid", "assumed, as sentence-transformers does: no file names one"
-        for settings, key in places:
-            if named := settings.text(key):
-                activation, source = named.rpartition(".")[2], f"{key} in {settings.name}"
-                if activation not in _ACTIVATIONS or not named.startswith("torch."):
-                    raise settings.refusal(key)
-                break
-        self._options["activation"] = activation
         names = self._config.section("id2label").values.values()
         self._options["labels"] = [str(name) for name in names] if len(names) == 1 else []
         regresses = self._config.get("problem_type") == "regression"
         self._options["function"] = "none" if regresses else "sigmoid"
-        self._say(text_report.ACTIVATION, activation, source)
 
 
 async def rerank(request: Request) -> Reply:
@@ -106,9 +87,9 @@ async def rerank(request: Request) -> Reply:
             "supported; leave it out"
         )
     logits, tokens = await reranker.logits(call, model, body, texts)
-    found = logits if body.raw_scores else reranker.activation(logits)
+    found = logits if body.raw_scores else scores.sigmoid(logits)
     results: list[dict[str, Any]] = []
-    for index in np.argsort(-found, kind="stable")[: body.top_n].tolist():
+    for index in np.argsort(-logits, kind="stable")[: body.top_n].tolist():
         document = {"document": {"text": texts[index]}} if body.return_documents else {}
         results.append({"index": index, "relevance_score": float(found[index]), **document})
     reply = {"model": model.name, "results": results, "usage": {"total_tokens": tokens}}
@@ -116,7 +97,6 @@ async def rerank(request: Request) -> Reply:
 
 
 async def tei_rerank(request: Request) -> Reply:
-    """That server's scores are a sigmoid's, whatever activation the model's files name."""
     call = request.call
     body = await _TEI_READER.read(request.body)
     model = routes.choose_model(call, Reranker.name, body.model)
@@ -159,10 +139,6 @@ class Reranker(SequenceTask):
             "v1/rerank", json.dumps({"model": model.name, **_EXAMPLE}, ensure_ascii=False)
         )
 
-    def __init__(self, served: ServedModel) -> None:
-        super().__init__(served)
-        self.activation = _ACTIVATIONS[served.entry.task_options["activation"]]
-
     async def logits(
         self, call: Call, model: Model, body: _Body | _TeiBody, texts: list[str]
     ) -> tuple[Array, int]:
@@ -175,7 +151,7 @@ class Reranker(SequenceTask):
         if not texts:
             return np.empty(0), 0
         pairs = [(body.query, text) for text in texts]
-        groups = await self.text.from_texts(pairs, body.truncate, body.cuts_left(), prompt)
+        groups = await self.text.from_texts(call, pairs, body.truncate, body.cuts_left(), prompt)
         logits = await self.text.run(call, model, groups, self.output)
         if logits.size != len(logits):
             raise Failed(

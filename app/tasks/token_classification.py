@@ -1,6 +1,8 @@
 """A label for each token, and the entities that runs of them make, with their places."""
 
 from collections.abc import Iterator
+from contextlib import ExitStack
+from itertools import zip_longest
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
@@ -12,16 +14,19 @@ from ortserve.app.formats.entry import ServedModel
 from ortserve.app.formats.manifest import Manifest
 from ortserve.app.inference.call import Call
 from ortserve.app.inference.model import Model
+from ortserve.app.protocol.footprint import COUNTED_BYTES
 from ortserve.app.protocol.schemas import INTEGER, NUMBER, STRING, Json, list_of, record
 from ortserve.app.task_api import scores
 from ortserve.app.task_api.hub_task import NoParameters, blaming, read_texts
 from ortserve.app.task_api.task import Bulk, TaskPlan
 from ortserve.app.text import spans
-from ortserve.app.text.alignment import Located
-from ortserve.app.text.model import CHARACTERS_PER_TOKEN, in_turn
+from ortserve.app.text.model import LOCATED_BYTES, ROW_BYTES, in_turn, leased
+from ortserve.app.text.tokenizer import Located
 from ortserve.app.text.windows import window_starts
 from ortserve.workers.ipc.tensors import Array
 
+# As a dict, and then as JSON.
+_ENTITY_BYTES = 500
 _ENTITIES = list_of(
     record(
         {"score": NUMBER, "word": STRING, "start": INTEGER, "end": INTEGER},
@@ -74,26 +79,28 @@ class TokenClassifier(spans.SpanTask):
     def read(self, row: Any) -> str:
         (text,) = read_texts(row, ("text",))
         spans.check_characters("text", text)
-        # Without a stride, only the first window is read.
-        whole = self.parameters.stride is not None
-        return str(text if whole else text[: self.text.max_length * CHARACTERS_PER_TOKEN])
+        return str(text)
 
     async def answer(self, call: Call, model: Model, inputs: dict[int | None, Any]) -> list[Any]:
         self._check_stride()
-        texts, rows = [], []
-        for number, text in inputs.items():
-            with blaming(number):
-                located = await in_turn(len(text), self.text.locate, text)
-                starts = window_starts(len(located.ids), self._room, self.parameters.stride or 0)
-                starts = starts[:1] if self.parameters.stride is None else starts
-                spans.check_windows(len(starts), "stride")
-            texts.append((text, located, starts))
-            rows += [self.text.template.fill(located.ids[n : n + self._room]) for n in starts]
-        outputs = iter(await self.text.run_tokens(call, model, rows, ("logits",)) if rows else ())
-        results = []
-        for text, located, starts in texts:
-            windows = {start: next(outputs)[0] for start in starts}
-            results.append(await in_turn(len(text), self._entities, text, located, windows))
+        overlap = self._room // 4 if self.parameters.stride is None else self.parameters.stride
+        texts, rows, results = [], [], []
+        with ExitStack() as leases:
+            for number, text in inputs.items():
+                with blaming(number):
+                    located = await in_turn(len(text), self.text.locate, call, text)
+                    starts = window_starts(len(located.ids), self._room, overlap)
+                    spans.check_windows(len(starts), "stride")
+                size = len(located.ids) * LOCATED_BYTES + len(starts) * self._room * ROW_BYTES
+                leases.enter_context(leased(call, size))
+                texts.append((text, located, starts))
+                rows += [self.text.template.fill(located.ids[n : n + self._room]) for n in starts]
+            outputs = iter(await self.run_tokens(call, model, rows, ("logits",)))
+            for text, located, starts in texts:
+                windows = {start: next(outputs)[0] for start in starts}
+                results.append(await in_turn(len(text), self._entities, text, located, windows))
+        if (size := _ENTITY_BYTES * sum(map(len, results))) > COUNTED_BYTES:
+            call.hold(size)
         return results
 
     def _check_stride(self) -> None:
@@ -109,13 +116,15 @@ class TokenClassifier(spans.SpanTask):
         strategy = asked.aggregation_strategy or "none"
         ignored = {"O"} if asked.ignore_labels is None else set(asked.ignore_labels)
         tokens, found = _Tokens(self, text, located), []
+        opening, closing = len(template.opening), len(template.closing)
+        windows = {first: each[opening : len(each) - closing] for first, each in windows.items()}
+        if asked.stride is None and len(windows) > 1:
+            windows = {0: _stitched(windows)}
         for first, logits in windows.items():
-            shares = scores.softmax(
-                logits[len(template.opening) : len(logits) - len(template.closing)]
-            )
+            shares = scores.softmax(logits)
             units = self._units(tokens, first, shares, strategy)
             if strategy == "none":
-                shift = len(template.opening) - first
+                shift = opening - first
                 found += [tokens.single(u, shift) for u in units if u.label not in ignored]
             else:
                 found += [tokens.group(g) for g in _groups(units) if _group_name(g) not in ignored]
@@ -133,6 +142,17 @@ class TokenClassifier(spans.SpanTask):
         return [_Unit(range(first + a, first + b), self._labels[n], top) for a, b, n, top in best]
 
 
+def _stitched(windows: dict[int, Array]) -> Array:
+    """Each token's logits, from the window in which it is furthest from an edge."""
+    pieces, done = [], 0
+    for (first, logits), following in zip_longest(windows.items(), list(windows)[1:]):
+        end = first + len(logits)
+        end = end if following is None else (following + end) // 2
+        pieces.append(logits[done - first : end - first])
+        done = end
+    return np.concatenate(pieces)
+
+
 _WORD_SHARES: dict[str, Any] = {
     "first": lambda word: word[0],
     "average": lambda word: word.mean(0),
@@ -145,7 +165,7 @@ class _Tokens:
 
     def __init__(self, task: TokenClassifier, text: str, located: Located) -> None:
         self._tokenizer, self._text = task.text.tokenizer, text
-        self._ids, self._spans = located.ids, located.spans
+        self._ids, self._spans, self._words = located
 
     def single(self, unit: _Unit, shift: int) -> Json:
         (index,) = unit.tokens
@@ -168,13 +188,8 @@ class _Tokens:
         }
 
     def continues(self, index: int) -> bool:
-        """Whether a token is a later part of a word, by the pipeline's own two rules."""
-        start, end = self._spans[index]
-        if self._is_unknown(index):
-            return False
-        if self._tokenizer.vocabulary.continuing_subword_prefix:
-            return len(self._token(index)) != end - start
-        return start > 0 and " " not in self._text[start - 1 : start + 1]
+        """Whether a token is a later part of a word."""
+        return self._words[index] == self._words[index - 1]
 
     def _token(self, index: int) -> str:
         return self._tokenizer.token(self._ids[index])
@@ -183,7 +198,7 @@ class _Tokens:
         return self._text[slice(*self._spans[index])]
 
     def _is_unknown(self, index: int) -> bool:
-        return self._tokenizer.vocabulary.is_unknown(self._token(index), self._ids[index])
+        return self._ids[index] == self._tokenizer.unknown_id
 
 
 def _groups(units: list[_Unit]) -> Iterator[list[_Unit]]:

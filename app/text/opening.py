@@ -7,7 +7,7 @@ import msgspec
 
 from ortserve.app.errors import UserError
 from ortserve.app.formats.entry import ModelEntry
-from ortserve.app.text.tokenizer import Tokenizer, read_tokenizer
+from ortserve.app.text.tokenizer import Tokenizer
 
 
 def open_tokenizer(entry: ModelEntry) -> Tokenizer:
@@ -18,7 +18,7 @@ def open_tokenizer(entry: ModelEntry) -> Tokenizer:
         lowercase = entry.task_options.get("lowercase", False)
         if steps or lowercase:
             text = _with_steps(text, steps, lowercase=lowercase)
-        return read_tokenizer(text, changes.get("added_tokens", ()))
+        return Tokenizer(text, changes.get("added_tokens", ()))
     except (OSError, ValueError) as error:
         raise UserError(f"{entry.name}: tokenizer.json cannot be read: {error}") from None
 

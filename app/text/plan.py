@@ -8,7 +8,7 @@ from ortserve.app.formats.folder import TASK_FILES, matching
 from ortserve.app.formats.manifest import FILENAME, Manifest
 from ortserve.app.formats.outline import outline
 from ortserve.app.formats.saved import SavedSettings, Unfit
-from ortserve.app.formats.sentence_files import MODEL_CONFIG, MODULES, SentenceFiles
+from ortserve.app.formats.sentence_files import MODULES, SentenceFiles
 from ortserve.app.formats.tokenizer_files import TOKENIZER, tokenizer_config, tokenizer_options
 from ortserve.app.task_api.task import TaskPlan
 from ortserve.workers.ipc.traits import Finding
@@ -42,27 +42,28 @@ class TextPlanner:
     kind: tuple[str, str, str]
     # Whether a row may be two texts, which token types then tell apart.
     takes_pairs = False
-    # Whether the original reads its length from a file that copies often lack.
-    has_own_length = False
 
     def __init__(self, folder: Path, graph: Path, manifest: Manifest) -> None:
         if not (folder / TOKENIZER).is_file():
             raise Unfit(f"there is no {TOKENIZER} beside it; `ortserve export` writes one")
         self._folder, self._graph, self._manifest = folder, outline(graph), manifest
-        self._files = SentenceFiles(folder)
-        self._config = SavedSettings(folder / "config.json")
-        self._tokenizer = tokenizer_config(folder, self._files)
         self._plan = TaskPlan()
         self._options = self._plan.options
+        self._config = SavedSettings(folder / "config.json")
+        self._files = self._read_files()
+        self._tokenizer = tokenizer_config(folder, self._files)
 
     def plan(self) -> TaskPlan:
         self._check_inputs()
-        self._plan.warnings = tuple(self._files.check(*self.kind))
+        self._plan.warnings += tuple(self._files.check(*self.kind))
         self._plan_outputs()
         self._plan_length()
         self._plan_tokens()
         self._plan_prompts()
         return self._plan
+
+    def _read_files(self) -> SentenceFiles:
+        return SentenceFiles(self._folder)
 
     def _plan_outputs(self) -> None:
         raise NotImplementedError
@@ -105,10 +106,7 @@ class TextPlanner:
             found.insert(0, (length, f"{key} in {self._tokenizer.name}"))
         if not found:
             return _DEFAULT_LENGTH, "assumed: no file gives one"
-        length, source = min(found, key=lambda pair: pair[0])
-        if self.has_own_length and not files.transformer.values:
-            source = f"assumed from {source}: the original's {files.transformer.name} may say less"
-        return length, source
+        return min(found, key=lambda pair: pair[0])
 
     def _first_position(self) -> int:
         if self._config.get("model_type") not in _OFFSET_POSITIONS:
@@ -149,7 +147,7 @@ class TextPlanner:
             if unpooled:
                 raise self._files.pooling.refusal("include_prompt")
             self._options["prompt"] = prompt
-            self._say(text_report.PROMPT, repr(prompt), f"default_prompt_name in {MODEL_CONFIG}")
+            self._say(text_report.PROMPT, repr(prompt), f"default_prompt_name in {model.name}")
 
 
 def _has_table(config: SavedSettings) -> bool:

@@ -17,7 +17,7 @@ from ortserve.app.task_api.hub_task import HubRowTask, NoParameters, read_texts
 from ortserve.app.task_api.scores import LABEL_SCHEMA, Function, Labels
 from ortserve.app.task_api.task import Endpoint
 from ortserve.app.text import bodies
-from ortserve.app.text.model import TextModel
+from ortserve.app.text.model import TextModel, characters
 from ortserve.app.text.tokenizer import Text
 
 _TASKS = ("text-classification", "rerank")
@@ -60,7 +60,7 @@ class SequenceTask(HubRowTask):
     async def answer(self, call: Call, model: Model, inputs: dict[int | None, Any]) -> list[Any]:
         asked, texts = self.parameters, list(inputs.values())
         _check_size(texts)
-        groups = await self.text.from_texts(texts, asked.truncation is not False)
+        groups = await self.text.from_texts(call, texts, asked.truncation is not False)
         logits = await self.text.run(call, model, groups, self.output)
         if asked.top_k is msgspec.UNSET:
             return [best for (best,) in self.labels.ranked(logits, asked.function_to_apply, 1)]
@@ -68,8 +68,7 @@ class SequenceTask(HubRowTask):
 
 
 def _check_size(texts: list[Text]) -> None:
-    characters = sum(len(t) if isinstance(t, str) else len(t[0]) + len(t[1]) for t in texts)
-    routes.check_size("inputs", len(texts), characters)
+    routes.check_size("inputs", len(texts), sum(map(characters, texts)))
 
 
 class _TeiBody(bodies.TextBody, kw_only=True):
@@ -100,7 +99,7 @@ async def tei_predict(request: Request) -> Reply:
         raise Invalid('inputs must be "text", ["text", "pair"], or a batch: [["text"], ["text"]]')
     _check_size(texts := [task.read(row) for row in rows])
     prompt = task.text.prompts.choose(body.prompt, body.prompt_name)
-    groups = await task.text.from_texts(texts, body.truncate, body.cuts_left(), prompt)
+    groups = await task.text.from_texts(call, texts, body.truncate, body.cuts_left(), prompt)
     logits = await task.text.run(call, model, groups, task.output)
     ranked = task.labels.ranked(logits, "none" if body.raw_scores else None, None)
     return Reply([orjson.dumps(ranked if batch else ranked[0])])

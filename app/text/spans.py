@@ -1,16 +1,22 @@
 """What the tasks that point into a text have in common."""
 
+import numpy as np
+
 from ortserve.app.errors import TooLarge
 from ortserve.app.formats.entry import ServedModel
 from ortserve.app.formats.saved import Unfit
 from ortserve.app.formats.tokenizer_files import TOKENIZER
+from ortserve.app.inference.call import Call
+from ortserve.app.inference.model import Model
 from ortserve.app.protocol.capabilities import TakesRows
 from ortserve.app.task_api.hub_task import HubRowTask
-from ortserve.app.text.model import TextModel
+from ortserve.app.task_api.scores import check_finite
+from ortserve.app.text.model import MAX_CHARACTERS, TextModel
 from ortserve.app.text.plan import TextPlanner
+from ortserve.app.text.tokenizer import Row
+from ortserve.workers.ipc.tensors import Array
 
-# Of one text. They bound the time for which it holds the tokenizer's thread, and the workers.
-MAX_CHARACTERS = 1_000_000
+# Of one text. It bounds the time for which that holds the workers.
 MAX_WINDOWS = 1024
 
 
@@ -33,6 +39,23 @@ class SpanTask(HubRowTask, TakesRows):
 
     def __init__(self, served: ServedModel) -> None:
         self.text = TextModel(served)
+
+    async def run_tokens(
+        self, call: Call, model: Model, rows: list[Row], outputs: tuple[str, ...]
+    ) -> list[list[Array]]:
+        """For each row, each of these outputs as float32, with an entry for each token."""
+        if not rows:
+            return []
+        groups = await self.text.from_rows(call, rows)
+        padded = await self.text.run_rows(call, model, groups, outputs)
+        results = [
+            [each[: len(ids)].astype(np.float32, copy=False) for each in values]
+            for (ids, _), values in zip(rows, padded, strict=True)
+        ]
+        for values in results:
+            for each in values:
+                check_finite(each, model)
+        return results
 
 
 def check_characters(field: str, text: str) -> None:

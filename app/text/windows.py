@@ -1,11 +1,6 @@
 """Cuts a long text's tokens into overlapping rows, each with the model's special tokens."""
 
-from typing import TypeAlias
-
-from ortserve.app.text.tokenizer import Tokenizer
-
-# The token ids of one row, and which text of a pair each belongs to.
-Row: TypeAlias = tuple[list[int], list[int] | None]
+from ortserve.app.text.tokenizer import Row, Tokenizer
 
 
 class Template:

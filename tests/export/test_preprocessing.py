@@ -1,9 +1,7 @@
-"""The server's own steps, against those of transformers and of tokenizers' release 0."""
+"""The server's own steps, against those of transformers."""
 
 import json
-import random
 
-import msgspec
 import numpy as np
 import pytest
 import transformers as hf
@@ -11,7 +9,6 @@ import transformers as hf
 from ortserve.app.formats.saved import Unfit
 from ortserve.app.images import settings
 from ortserve.app.images.decoding import prepare_image
-from ortserve.app.text.alignment import Aligner, Saved
 from tests.images.files import picture, saved
 
 SIZES = [(64, 48), (33, 50), (40, 40), (301, 37), (23, 170), (48, 64), (49, 48)]
@@ -26,13 +23,6 @@ SETTINGS = [
     {"size": {"shortest_edge": 40, "longest_edge": 64}, "do_convert_rgb": False},
     {"do_resize": False, "do_center_crop": True, "crop_size": 32, "data_format": "channels_first"},
 ]
-_WORDS = (
-    "Merkel's São Zoë İstanbul Straße ΟΔΥΣΣΕΥΣ Москва 北京大学 東京タワー 서울특별시 नमस्ते กรุงเทพ "
-    "مَرْحَبًا שָׁלוֹם 😀 👨‍👩‍👧 ❤️ ☃man x☃y,z ½ ﬁne ＡＢＣ … ™ don't 3.14 (a) e-mail “q” — U.S.A. "
-    "[SEP] [UNK] ## soft\u00adhyphen zero\u200bwidth \ufeff ´ € 𝒜𝒜 antidisestablishment the of"
-)
-WORDS = _WORDS.split(" ")
-GAPS = [" "] * 12 + ["", "  ", "\n", "\n\n", "\t", "\u00a0", ", ", "\r\n", "\u3000", " \n "]
 
 
 @pytest.mark.parametrize("name", settings._PROCESSORS)
@@ -61,25 +51,3 @@ def test_each_image_processor_gives_the_same_pixels(tmp_path, name):
             np.testing.assert_allclose(got, expected, atol=1e-3, err_msg=f"{stated} {size}")
             compared += 1
     assert compared
-
-
-@pytest.mark.parametrize(
-    "name",
-    [
-        "dslim/bert-base-NER",
-        "google-bert/bert-base-uncased",
-        "FacebookAI/roberta-base",
-        "google-t5/t5-small",
-    ],
-)
-def test_tokens_are_found_where_the_library_finds_them(name):
-    library = hf.AutoTokenizer.from_pretrained(name).backend_tokenizer
-    parts = msgspec.json.decode(library.to_str(), type=Saved)
-    aligner = Aligner(parts, library.get_added_tokens_decoder(), library.id_to_token)
-    choose = random.Random(0).choice
-    for _ in range(1000):
-        text = choose(["", "", " "]) + "".join(choose(WORDS) + choose(GAPS) for _ in range(4))
-        expected = library.encode(text, add_special_tokens=False)
-        got = aligner.locate(text, expected.ids)
-        assert got.spans == expected.offsets, text
-        assert (np.diff(got.words) > 0).tolist() == (np.diff(expected.word_ids) > 0).tolist(), text

@@ -8,6 +8,7 @@ from pathlib import Path
 import cohere
 import numpy as np
 import pytest
+import torch
 import transformers as hf
 from huggingface_hub import AsyncInferenceClient, InferenceClient
 from PIL import Image
@@ -121,13 +122,28 @@ def test_text_classification(server, root, name):
     assert_same(reply.json(), original(pairs, top_k=None, truncation=True))
 
 
+class ByWords(hf.TokenClassificationPipeline):
+    """transformers guesses where words end. This asks the tokenizer."""
+
+    def gather_pre_entities(self, sentence, *arguments, **options):
+        whole = self.tokenizer(sentence, add_special_tokens=False, return_offsets_mapping=True)
+        spans, words = whole["offset_mapping"], whole.word_ids()
+        tokens = super().gather_pre_entities(sentence, *arguments, **options)
+        first = spans.index((tokens[0]["start"], tokens[0]["end"]))
+        for index, token in enumerate(tokens, first):
+            token["is_subword"] = index > 0 and words[index] == words[index - 1]
+        return tokens
+
+
 @pytest.mark.filterwarnings("ignore:Tokenizer does not support real words")
 @pytest.mark.parametrize("name", ["names", "bytes"])
 @pytest.mark.parametrize("strategy", [None, "simple", "first", "average", "max"])
 def test_token_classification(server, root, name, strategy):
-    original = hf.pipeline("token-classification", str(root / name))
+    original = hf.pipeline("token-classification", str(root / name), pipeline_class=ByWords)
     for text in TEXTS:
-        for more in ({}, {"ignore_labels": ["LOC", "B-LOC"]}, *[{"stride": 9}] * bool(strategy)):
+        # With no stride, transformers reads only the start of a long text.
+        unstrided = [{}, {"ignore_labels": ["LOC", "B-LOC"]}] * (text != TEXTS[-1])
+        for more in (*unstrided, *[{"stride": 9}] * bool(strategy)):
             got = client(server, name).token_classification(
                 text, aggregation_strategy=strategy, **more
             )
@@ -139,6 +155,19 @@ def test_token_classification(server, root, name, strategy):
                 ]
             assert_same(got, expected)
     assert len(original(TEXTS[0], aggregation_strategy=strategy)) > 1
+
+
+def test_a_long_text_is_labelled_whole_and_each_token_where_it_has_most_context(server, root):
+    original, text = hf.pipeline("token-classification", str(root / "names")), TEXTS[-1]
+    ids = original.tokenizer(text, add_special_tokens=False)["input_ids"]
+    got = client(server, "names").token_classification(text, ignore_labels=[])
+    assert len(got) == len(ids) == 135
+    # Windows hold 62 tokens, and share 15.
+    for first, (start, end) in {0: (0, 54), 47: (54, 101)}.items():
+        row = torch.tensor([[101, *ids[first : first + 62], 102]])
+        best = original.model(row).logits[0, 1:].softmax(1).max(1).values
+        expected = best[start - first : end - first].tolist()
+        assert [each.score for each in got[start:end]] == pytest.approx(expected, abs=1e-4)
 
 
 def test_question_answering(server):

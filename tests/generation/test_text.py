@@ -11,7 +11,7 @@ from ortserve.app.tasks.generation import template
 from ortserve.app.tasks.generation.template import ChatTemplate
 from ortserve.app.tasks.transcription.segments import Segment, split_timed, srt, vtt
 from ortserve.app.text.detokenizer import Detokenizer
-from ortserve.app.text.tokenizer import read_tokenizer
+from ortserve.app.text.tokenizer import Tokenizer
 
 TEXTS = st.text("ab é北😀", max_size=30)
 
@@ -42,7 +42,7 @@ def test_text_goes_on_from_a_prompt_whose_last_characters_are_in_bytes(prompt):
     vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)}
     model = {"type": "BPE", "vocab": vocabulary, "merges": [], "byte_fallback": True}
     parts = {"version": "1.0", "added_tokens": [], "decoder": {"type": "ByteFallback"}}
-    tokenizer = read_tokenizer(json.dumps(parts | {"model": model}), ())
+    tokenizer = Tokenizer(json.dumps(parts | {"model": model}), ())
     stream = Detokenizer(tokenizer.decode, list(prompt.encode()))
     assert "".join(map(stream.add, "\n南".encode())) + stream.rest() == "\n南"
 

@@ -5,12 +5,18 @@ from pathlib import Path
 
 import pytest
 from huggingface_hub import HfApi, constants, hf_hub_url
+from msgspec.structs import replace
 
+from ortserve.app.bulk.stored import Identity
+from ortserve.app.catalogue.identity import digests
+from ortserve.app.catalogue.properties import revision
 from ortserve.app.errors import UserError
-from ortserve.app.formats import exports
+from ortserve.app.formats import exports, provenance
+from ortserve.app.formats.entry import ServedModel, Signature
 from tests.graphs import scale
 from tests.models.layouts import encoder, entry, save_with_external_weights, write
 from tests.models.stand_in_hub import Hub, running_hub
+from tests.models.test_text_tasks import BERT, TRANSFORMER, pooled, text_model
 
 
 @pytest.fixture
@@ -152,3 +158,74 @@ def test_without_the_extra_the_error_gives_the_commands(hub, monkeypatch):
     monkeypatch.setattr(sys, "prefix", str(Path(__file__).parents[2] / ".venv"))
     with pytest.raises(UserError, match=r"/scripts/setup'? export.*/scripts/ortserve'? export hf"):
         entry("hf://team/net@v2")
+
+
+NAMED = {"README.md": "---\nbase_model: team/net\n---\n"}
+ORIGINAL = pooled("Normalize", cls_token=True) | {TRANSFORMER: {"max_seq_length": 9}}
+
+
+@pytest.fixture
+def original(hub):
+    provenance._settings_of.cache_clear()
+    write(hub.folder, ORIGINAL | {"config.json": BERT | {"hidden_size": 8}})
+    yield hub
+    provenance._settings_of.cache_clear()
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        NAMED,
+        {"README.md": "\ufeff---\r\nbase_model:\r\n- team/net\r\n---\r\n"},
+        {"README.md": "# No header", "config.json": BERT | {"_name_or_path": "team/net"}},
+        NAMED | {"config.json": BERT | {"_name_or_path": "other/base"}},
+        NAMED | {"modules.json": ORIGINAL["modules.json"]},
+    ],
+)
+def test_a_copy_takes_the_files_that_it_lacks_from_its_original(original, tmp_path, files):
+    found = entry(text_model(tmp_path / "copy", files))
+    (pooling,) = found.load_spec.reductions
+    assert (pooling.kind, found.task_options["max_length"]) == ("first_token", 9)
+    assert found.task_report[0].reason == "team/net/1_Pooling/config.json"
+
+
+@pytest.mark.parametrize(
+    ("files", "reason"),
+    [
+        ({"config.json": BERT | {"_name_or_path": "/home/me/net"}}, "names an original"),
+        ({"README.md": "---\nbase_model: other/base\n---\n"}, "does not exist"),
+        (NAMED | {"config.json": BERT | {"hidden_size": 4}}, "another hidden_size"),
+        ({"README.md": "---\nbase_model: team/net\nbase_model_relation: finetune\n---"}, "further"),
+    ],
+)
+def test_a_copy_with_no_original_refuses_texts(original, tmp_path, files, reason):
+    assert reason in entry(text_model(tmp_path / "copy", files)).task_options["refusal"]
+
+
+def test_vectors_never_depend_on_whether_the_hub_answers(original, tmp_path, monkeypatch):
+    pooling = {"onnx/model.onnx": encoder(["sentence_embedding"])}
+    copy = text_model(tmp_path / "copy", NAMED | pooling)
+    with monkeypatch.context() as offline:
+        offline.setattr(constants, "HF_HUB_OFFLINE", True)
+        assert "`max_length: N`" in entry(copy).task_options["refusal"]
+    online = entry(copy)
+    assert online.task_options["max_length"] == 9
+    provenance._settings_of.cache_clear()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert entry(copy) == online
+
+
+def test_a_bulk_run_never_joins_vectors_from_other_settings_of_the_original(original, tmp_path):
+    def identity(found):
+        served = ServedModel(load_id=1, entry=found, traits=None, signature=Signature())
+        first, whole = digests(found)
+        return Identity(input="", model=first, options={}, files=whole, revision=revision(served))
+
+    copy = text_model(tmp_path / "copy", NAMED)
+    found = entry(copy)
+    now = identity(found)
+    # An earlier release borrowed nothing.
+    earlier = identity(replace(found, task_options={}))
+    assert "a release that answers differently" in now.difference(earlier)
+    provenance._settings_of("team/net").joinpath(TRANSFORMER).write_text('{"max_seq_length": 7}')
+    assert now.difference(identity(entry(copy))) == "another model"

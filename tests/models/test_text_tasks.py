@@ -27,8 +27,8 @@ def text_model(folder, files=()):
 
 
 @pytest.mark.parametrize("argument", ["", "onnx", "onnx/model.onnx"])
-def test_a_bare_encoder_gives_normalised_masked_means(tmp_path, argument):
-    found = entry(text_model(tmp_path) / argument)
+def test_an_encoder_gives_normalised_masked_means(tmp_path, argument):
+    found = entry(text_model(tmp_path, pooled("Normalize")) / argument)
     assert (found.task, found.folder) == ("embeddings", str(tmp_path))
     assert found.task_options == {
         "output": "ortserve:embedding",
@@ -61,7 +61,7 @@ def test_a_bare_encoder_gives_normalised_masked_means(tmp_path, argument):
         (
             {
                 "config.json": {"architectures": ["Qwen3ForCausalLM"]},
-                "model.yaml": "task: embeddings",
+                "model.yaml": "pooling: last_token",
             },
             "last_token",
             True,
@@ -108,7 +108,6 @@ def test_the_length_limit(tmp_path, files, length):
         (pooled("Dense"), "Dense module is not part of the graph"),
         (pooled(weightedmean_tokens=True), "weightedmean_tokens"),
         (pooled(mean_tokens=True, max_tokens=True), "mean_tokens.max_tokens"),
-        ({"modules.json": modules("Pooling")}, "1_Pooling/config.json is missing"),
         ({"onnx/model.onnx": encoder(["logits"])}, "no output holds a vector for each token"),
         ({"onnx/model.onnx": scale(2)}, "cannot supply its input 'x'"),
         (
@@ -150,6 +149,15 @@ def test_vectors_that_would_differ_from_the_original_are_never_served(tmp_path, 
         entry(write(tmp_path, {"model.yaml": "task: embeddings"}))
 
 
+@pytest.mark.parametrize(
+    "files", [{}, {"modules.json": modules("Pooling")}, {"model.yaml": "task: embeddings"}]
+)
+def test_no_pooling_is_guessed(tmp_path, files):
+    found = entry(text_model(tmp_path, files))
+    assert (found.task, found.load_spec.reductions) == ("embeddings", ())
+    assert "`pooling: mean`" in found.task_options["refusal"]
+
+
 def test_an_export_that_includes_its_dense_module_is_served_as_it_is(tmp_path):
     whole = {"onnx/model.onnx": encoder(["token_embeddings", "sentence_embedding"])}
     found = entry(text_model(tmp_path, pooled("Dense", "Normalize") | whole))
@@ -174,7 +182,7 @@ def test_the_architecture_tells_the_task(tmp_path, architecture, labels, task):
     assert [architecture in warning for warning in found.warnings] == [True] * (task == "tensors")
     text = {"max_length": 512, "lowercase": False, "labels": ["L"] * labels}
     assert found.task_options == {
-        "rerank": text | {"activation": "Sigmoid", "function": "sigmoid"},
+        "rerank": text | {"function": "sigmoid"},
         "text-classification": text | {"function": "softmax"},
     }.get(task, {})
 
@@ -192,21 +200,17 @@ def test_a_chat_template_that_may_or_may_not_apply_needs_a_stated_task(tmp_path)
 
 
 def test_a_setting_that_the_library_ignores_too_is_a_warning(tmp_path):
-    found = entry(text_model(tmp_path, {MODEL: {"whiten": True, "similarity_fn_name": "dot"}}))
+    found = entry(
+        text_model(tmp_path, pooled() | {MODEL: {"whiten": True, "similarity_fn_name": "dot"}})
+    )
     assert found.task == "embeddings"
     assert found.warnings == (f"{MODEL}: whiten is not known, and is not applied",)
 
 
-@pytest.mark.parametrize(
-    ("files", "reason"),
-    [
-        ({MODEL: {"activation_fn": "torch.nn.ReLU"}}, "activation_fn to 'torch.nn.ReLU'"),
-        ({"modules.json": modules("LogitScore")}, "LogitScore module"),
-    ],
-)
-def test_scores_that_would_differ_from_the_original_are_never_served(tmp_path, files, reason):
-    with pytest.raises(UserError, match=reason):
-        entry(text_model(tmp_path, files | {"model.yaml": "task: rerank"}))
+def test_scores_that_would_differ_from_the_original_are_never_served(tmp_path):
+    files = {"modules.json": modules("LogitScore"), "model.yaml": "task: rerank"}
+    with pytest.raises(UserError, match="LogitScore module"):
+        entry(text_model(tmp_path, files))
 
 
 @pytest.mark.parametrize("width", [0, 4.5, "4", True])

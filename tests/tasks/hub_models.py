@@ -80,7 +80,7 @@ def decoder(folder):
         tensor(present, "FP32", ["batch", 2, "past", 4]),
     ]
     graph = build(nodes, inputs, outputs, [table(2, good=[3, 0], bad=[0, 4])])
-    return text_model(folder, "Qwen3Model", graph)
+    return write(text_model(folder, "Qwen3Model", graph), {"model.yaml": "pooling: mean"})
 
 
 def colours(folder, manifest="", **settings):

@@ -77,11 +77,26 @@ def test_spans_point_into_the_text_as_it_was_sent(server):
     simple = {"aggregation_strategy": "simple"}
     assert predict(server, "names", ["😀é \nADAM met", " "], parameters=simple) == [[ADAM], []]
     long = "met " * 40 + "Adam"
-    assert predict(server, "names", [long], parameters=simple) == [[]]
-    far = predict(server, "names", [long], parameters=simple | {"stride": 3})
-    assert far == [[ADAM | {"start": 160, "end": 164}]]
+    for more in ({}, {"stride": 3}):
+        far = predict(server, "names", [long], parameters=simple | more)
+        assert far == [[ADAM | {"start": 160, "end": 164}]]
     (answer,) = predict(server, "reader", [{"question": "Who?", "context": long}])
     assert answer == {"score": pytest.approx(1), "start": 160, "end": 164, "answer": "Adam"}
+
+
+def test_a_long_text_has_each_entity_once_wherever_its_windows_end(server):
+    text = "met Adam " * 30
+    (groups,) = predict(server, "names", [text], parameters={"aggregation_strategy": "first"})
+    assert groups == [ADAM | {"start": 9 * n + 4, "end": 9 * n + 8} for n in range(30)]
+    (tokens,) = predict(server, "names", [text])
+    assert [each["index"] for each in tokens] == [3 * n + k for n in range(30) for k in (2, 3)]
+
+
+def test_an_answer_in_several_windows_scores_its_best_in_one(server):
+    context = "met " * 11 + "Adam " + "met " * 20
+    asked = {"doc_stride": 11, "align_to_words": False, "max_answer_len": 1}
+    (answer,) = predict(server, "reader", [{"question": "?", "context": context}], parameters=asked)
+    assert answer == {"score": pytest.approx(1), "start": 44, "end": 47, "answer": "Ada"}
 
 
 @pytest.mark.parametrize("name", ["floats", "bytes"])

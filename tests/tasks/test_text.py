@@ -22,7 +22,7 @@ TOKENIZER = "Xenova/all-MiniLM-L6-v2", "tokenizer.json"
 
 
 def write_counter(folder, shape):
-    """A reranker whose logit is a tenth of its pair's tokens. Its files name no activation."""
+    """A reranker whose logit is a tenth of its pair's tokens."""
     nodes = [
         node("Cast", ["attention_mask"], ["mask"], to=1),
         node("ReduceSum", ["mask", "axis"], ["count"]),
@@ -106,6 +106,11 @@ def test_a_huge_text_is_cut_like_any_other(client):
     assert_original(vectors_of(client.embeddings.create(model=NAME, input=TEXTS[-1] * 900)), [-1])
 
 
+def test_words_count_however_much_blank_space_comes_first(client):
+    text = " \n" * 40_000 + TEXTS[3]
+    assert_original(vectors_of(client.embeddings.create(model=NAME, input=text)), [3])
+
+
 def test_dimensions_keeps_the_first_and_scales_them_again(client):
     (vector,) = vectors_of(client.embeddings.create(model=NAME, input=TEXTS[3], dimensions=16))
     first = EXPECTED["vectors"][3, :16]
@@ -127,10 +132,13 @@ def test_an_unknown_name_is_never_answered_by_another_model(client):
     [
         ("embeddings", {}, 400, "`input`"),
         ("embeddings", {"input": []}, 400, "empty"),
-        ("embeddings", {"input": [[101], []]}, 400, "text 1 has no tokens"),
+        ("embeddings", {"input": [[101, 102], []]}, 400, "text 1 has no tokens"),
         ("embeddings", {"input": ["a", 5]}, 400, "only strings"),
         ("embeddings", {"input": [None]}, 400, "input[0]"),
         ("embeddings", {"input": [101, 30522]}, 400, "token id 30522"),
+        ("embeddings", {"input": [[4438, 656, 358, 30]]}, 400, "check_embedding_ctx_length"),
+        ("embeddings", {"input": [[4438, 99999]]}, 400, "check_embedding_ctx_length"),
+        ("embeddings", {"input": " " * 1_000_001 + "a"}, 413, "hardly any words"),
         ("embeddings", {"input": [-1]}, 400, "token id -1"),
         ("embeddings", {"input": [2**70]}, 400, "token id"),
         ("embeddings", {"input": "\ud800"}, 400, "JSON"),
@@ -138,8 +146,8 @@ def test_an_unknown_name_is_never_answered_by_another_model(client):
         ("embeddings", {"input": "a", "dimensions": 385}, 400, "gives 384"),
         ("embeddings", {"input": "a", "dimensions": 0}, 400, "dimensions"),
         ("embeddings", {"input": "a", "encoding_format": "hex"}, 400, "encoding_format"),
-        ("embeddings", {"input": ["a", "a " * 511], "truncate": False}, 400, "1 has 513 tokens"),
-        ("embeddings", {"input": "a " * 60_000, "truncate": False}, 400, "120000 characters"),
+        ("embeddings", {"input": ["a", "a " * 255], "truncate": False}, 400, "1 has 257 tokens"),
+        ("embeddings", {"input": "a " * 60_000, "truncate": False}, 400, "tokens or more"),
         ("embeddings", {"input": 5}, 400, "input: Expected `str | array`"),
         ("embeddings", {"input": "a", "model": "marco"}, 400, "does not do embeddings"),
         ("rerank", {"query": "a", "documents": ["b"]}, 400, "counter, marco"),
@@ -176,11 +184,14 @@ def test_a_body_saved_in_an_editor_gets_the_clean_ones_answer(server, route, bod
 
 @pytest.mark.parametrize(("query", "key"), [(QUERY, "scores"), (LONG_QUERY, "long_query_scores")])
 def test_scores_match_the_original_and_come_best_first(server, query, key):
-    results = rerank(server, query=query, documents=DOCUMENTS)
     order = np.argsort(-EXPECTED[key])
-    assert [result["index"] for result in results] == order.tolist()
-    scores = [result["relevance_score"] for result in results]
-    np.testing.assert_allclose(scores, EXPECTED[key][order], atol=1e-3, rtol=0)
+    # This model's files name the identity as its activation.
+    logits = EXPECTED[key][order]
+    for raw, expected in ((True, logits), (None, 1 / (1 + np.exp(-logits)))):
+        results = rerank(server, query=query, documents=DOCUMENTS, raw_scores=raw)
+        assert [result["index"] for result in results] == order.tolist()
+        scores = [result["relevance_score"] for result in results]
+        np.testing.assert_allclose(scores, expected, rtol=1e-3)
 
 
 def test_top_n_with_documents_as_objects_and_returned(server):
@@ -191,7 +202,7 @@ def test_top_n_with_documents_as_objects_and_returned(server):
     assert rerank(server, documents=[]) == []
 
 
-def test_a_fixed_shape_is_filled_and_the_default_activation_is_a_sigmoid(server):
+def test_a_fixed_shape_is_filled(server):
     results = rerank(server, model="counter", query="a", documents=["b", "b " * 50, "b c"])
     assert [result["index"] for result in results] == [1, 2, 0]
     expected = 1 / (1 + np.exp(-np.array([1.2, 0.6, 0.5])))

@@ -46,7 +46,7 @@ async def test_the_transformer_is_given_what_sentence_transformers_gives_it(tmp_
     model = text_model_of(folder, ("input_ids", "attention_mask", "token_type_ids"))
     expected = json.loads(saved_settings.TOKENS.read_text())[case]
     for text, row in zip(saved_settings.texts(case), expected, strict=True):
-        (feed,) = (await model.from_texts([text], prompt=model.prompts.choose())).feeds
+        (feed,) = (await model.from_texts(None, [text], prompt=model.prompts.choose())).feeds
         assert feed["input_ids"].tolist() == [row["input_ids"]]
         types = row.get("token_type_ids", [0] * len(row["input_ids"]))
         assert feed["token_type_ids"].tolist() == [types]
@@ -55,7 +55,7 @@ async def test_the_transformer_is_given_what_sentence_transformers_gives_it(tmp_
 async def test_positions_start_where_the_architecture_starts_them(tmp_path):
     write(tmp_path, {"tokenizer.json": TOKENIZER, "config.json": BERT | {"model_type": "roberta"}})
     model = text_model_of(tmp_path, ("input_ids", "attention_mask", "position_ids"))
-    assert (await model.from_texts(["one"])).feeds[0]["position_ids"].tolist() == [[2, 3, 4]]
+    assert (await model.from_texts(None, ["one"])).feeds[0]["position_ids"].tolist() == [[2, 3, 4]]
 
 
 def lookup(outputs, shape=("batch", "length")):
@@ -85,7 +85,12 @@ def root(tmp_path_factory):
         "config.json": BERT,
     }
     models = {
-        "bare": {"model.onnx": lookup(["last_hidden_state"], ("batch", 6))},
+        "bare": {
+            "model.onnx": lookup(["last_hidden_state"], ("batch", 6)),
+            "model.yaml": "pooling: mean",
+        },
+        "copy": {},
+        "endless": pooled() | {"tokenizer.json": TOKENIZER | {"post_processor": None}},
         "exported": {"model.onnx": lookup(["sentence_embedding"])},
         "raw": pooled() | {MODEL: {"prompts": PROMPTS}, TRANSFORMER: {"max_seq_length": 5}},
         "narrow": pooled("Normalize")
@@ -168,6 +173,9 @@ def test_what_is_honoured(server, model, fields, expected):
         ("raw", {"input_type": "clustering"}, "input_type is 'clustering'"),
         ("bare", {"input_type": "query"}, "'bare' has no prompts"),
         ("raw", {"prompt": "a", "prompt_name": "query"}, "give only one"),
+        ("copy", {}, "Write the line `pooling: mean`"),
+        ("raw", {"input": [[2, 4, 3], [9, 7]]}, "text 1 are not this model's own"),
+        ("endless", {"input": [4, 5]}, "check_embedding_ctx_length=False"),
         ("raw", {"input": [2, 4, 3], "prompt_name": "query"}, "before token ids"),
         ("unpooled", {"prompt_name": "query"}, "include_prompt"),
         ("raw", {"output_dimension": 4}, "output_dimension would change the answer"),
@@ -193,17 +201,24 @@ def test_the_fields_of_a_rerank_request(server):
         assert (reply.status_code, name in reply.json()["error"]) == (400, True)
 
 
-def test_foreign_token_ids_and_unknown_fields_are_each_logged_once(server):
-    assert embed(server, "exported", input=[2, 4, 3], user="me").is_success
-    assert "special tokens" not in server.log()
+def test_a_copy_with_no_pooling_refuses_texts_on_every_route_and_keeps_its_tensors(server):
+    for path, body in (("/embed", {"model": "copy"}), ("/models/copy", {})):
+        reply = server.http.post(path, json=body | {"inputs": "one"})
+        assert (reply.status_code, "`pooling: mean`" in reply.text) == (400, True)
+    assert "copy: texts are refused" in server.log()
+    ids = np.array([[4]])
+    answer = server.infer("copy", input_ids=ids, attention_mask=ids**0)
+    np.testing.assert_array_equal(answer["last_hidden_state"], TABLE[ids])
+
+
+def test_an_unknown_field_is_logged_once(server):
     for _ in range(3):
-        assert embed(server, "exported", input=[[9, 7]], colour="red").is_success
-    assert server.log().count("exported was sent token ids that lack its special tokens") == 1
+        assert embed(server, "exported", user="me", colour="red").is_success
     assert server.log().count("ignores the unknown field 'colour'") == 1
     assert "'user'" not in server.log()
 
 
-def test_the_log_status_and_inspect_say_what_is_used_and_what_was_assumed(server, root):
+def test_the_log_status_and_inspect_say_what_is_used_and_why(server, root):
     models = {model["name"]: model for model in server.http.get("/status").json()["models"]}
     said = {n: [(f["answer"], f["reason"]) for f in m["findings"][:3]] for n, m in models.items()}
     assert said["raw"] == [
@@ -212,11 +227,10 @@ def test_the_log_status_and_inspect_say_what_is_used_and_what_was_assumed(server
         ("5", "max_seq_length in sentence_bert_config.json"),
     ]
     assert said["bare"] == [
-        ("mean", "assumed: there is no 1_Pooling/config.json"),
-        ("L2", "assumed: there is no modules.json"),
+        ("mean", "pooling in model.yaml"),
+        ("L2", "the default: there is no modules.json"),
         ("6", "the graph takes no more; its files say 512"),
     ]
-    assert said["exported"][2][1].startswith("assumed from max_position_embeddings")
     printed = ortserve("inspect", root / "bare", "--device", "cpu").stdout
     for answer, reason in said["bare"]:
         assert f"{answer} ({reason})" in server.log()

@@ -19,13 +19,15 @@ from ortserve.app.inference.call import Call
 from ortserve.app.inference.model import Model
 from ortserve.app.protocol.documents import explain
 from ortserve.app.protocol.exchange import Reply, Request
+from ortserve.app.protocol.footprint import hold_json_of
 from ortserve.app.protocol.schemas import STRING, Json, list_of, path_item, record
 from ortserve.app.task_api import routes
 from ortserve.app.task_api.hub_task import HUB_ENDPOINT, HubTask, NoParameters
 from ortserve.app.task_api.task import Bulk, Endpoint, Example, TaskPlan
 from ortserve.app.tasks.embeddings.pooling import VectorPlanner
 from ortserve.app.text import bodies
-from ortserve.app.text.model import TextModel, TokenisedTexts
+from ortserve.app.text.feeds import TokenisedTexts
+from ortserve.app.text.model import TextModel
 from ortserve.app.text.plan import text_settings_files
 from ortserve.workers.ipc.tensors import Array
 
@@ -71,8 +73,9 @@ async def embeddings(request: Request) -> Reply:
     model = routes.choose_model(call, Embedder.name, body.model)
     call.refuse_if_hopeless(model)
     embedder = cast(Embedder, model.task)
-    groups = await _tokens(embedder.text, body)
+    groups = await _tokens(call, embedder.text, body)
     vectors = await embedder.vectors(call, model, groups, body.dimensions, body.normalize)
+    hold_json_of(call, {"vectors": vectors})
     data = []
     for index in range(len(vectors)):
         if body.encoding_format == "base64":
@@ -99,8 +102,9 @@ async def tei_embed(request: Request) -> Reply:
     model = routes.choose_model(call, Embedder.name, given.model)
     call.refuse_if_hopeless(model)
     fields = {name: getattr(given, name) for name in bodies.TextBody.__struct_fields__}
-    groups = await _tokens(model.task.text, _Body(input=given.inputs, **fields))
+    groups = await _tokens(call, model.task.text, _Body(input=given.inputs, **fields))
     vectors = await model.task.vectors(call, model, groups, given.dimensions, given.normalize)
+    hold_json_of(call, {"vectors": vectors})
     return Reply([orjson.dumps(vectors, option=orjson.OPT_SERIALIZE_NUMPY)])
 
 
@@ -145,7 +149,8 @@ class Embedder(HubTask):
 
     def __init__(self, served: ServedModel) -> None:
         self.text = TextModel(served)
-        self._output: str = served.entry.task_options["output"]
+        self._refusal: str | None = served.entry.task_options.get("refusal")
+        self._output: str = served.entry.task_options.get("output", "")
         self._normalize: bool = served.entry.task_options["normalize"]
         self._width: int | None = served.entry.task_options.get("truncate_dim")
 
@@ -162,12 +167,13 @@ class Embedder(HubTask):
         prompt = self.text.prompts.choose(name=asked.prompt_name)
         routes.check_size("inputs", len(texts), sum(map(len, texts)) + len(prompt) * len(texts))
         left = asked.truncation_direction.lower() == "left" if asked.truncation_direction else None
-        groups = await self.text.from_texts(texts, asked.truncate is not False, left, prompt)
+        groups = await self.text.from_texts(call, texts, asked.truncate is not False, left, prompt)
         vectors = await self.vectors(
             call, model, groups, asked.dimensions, compares or asked.normalize
         )
         if compares:
             return vectors[1:] @ vectors[0]
+        hold_json_of(call, {"vectors": vectors})
         return vectors if isinstance(inputs, list) else vectors[0]
 
     async def embed(
@@ -175,7 +181,9 @@ class Embedder(HubTask):
     ) -> Array:
         """One float32 vector for each of one or more texts."""
         prompt = self.text.prompts.choose(name=prompt_name)
-        return await self.vectors(call, model, await self.text.from_texts(texts, prompt=prompt))
+        return await self.vectors(
+            call, model, await self.text.from_texts(call, texts, prompt=prompt)
+        )
 
     async def vectors(
         self,
@@ -185,6 +193,8 @@ class Embedder(HubTask):
         dimensions: int | None = None,
         normalize: bool | None = None,
     ) -> Array:
+        if self._refusal:
+            raise Invalid(f"{model.name!r} cannot embed texts yet: {self._refusal}")
         if normalize is False and self._normalize:
             raise Invalid(
                 f"normalize is false, but {model.name!r} normalises its vectors; leave it out, "
@@ -221,7 +231,7 @@ def _items(given: msgspec.Raw) -> list[Any]:
     return [items] if isinstance(items, str) else list(items)
 
 
-async def _tokens(text: TextModel, body: _Body) -> TokenisedTexts:
+async def _tokens(call: Call, text: TextModel, body: _Body) -> TokenisedTexts:
     items = _items(body.input)
     kinds = set(map(type, items))
     if not kinds:
@@ -233,10 +243,10 @@ async def _tokens(text: TextModel, body: _Body) -> TokenisedTexts:
     prompt = text.prompts.choose(body.prompt, body.prompt_name, body.input_type)
     routes.check_size("input", len(items), sum(map(len, items)) + len(prompt) * len(items))
     if kinds == {str}:
-        return await text.from_texts(items, body.truncate, body.cuts_left(), prompt)
+        return await text.from_texts(call, items, body.truncate, body.cuts_left(), prompt)
     if prompt and (body.prompt, body.prompt_name, body.input_type) != (None, None, None):
         raise Invalid("a prompt cannot be put before token ids; send text")
-    return await text.from_ids(items, body.truncate, body.cuts_left())
+    return await text.from_ids(call, items, body.truncate, body.cuts_left())
 
 
 def _openapi_paths(names: Sequence[str]) -> Json:

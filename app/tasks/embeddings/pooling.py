@@ -2,11 +2,11 @@
 
 from ortserve.app.errors import UserError
 from ortserve.app.formats import text_report
-from ortserve.app.formats.architectures import architecture
-from ortserve.app.formats.manifest import FILENAME, Pooling
+from ortserve.app.formats.manifest import FILENAME
 from ortserve.app.formats.outline import Outline
+from ortserve.app.formats.provenance import NoOriginal, find_original
 from ortserve.app.formats.saved import Unfit
-from ortserve.app.formats.sentence_files import MODEL_CONFIG, MODULES, POOLED
+from ortserve.app.formats.sentence_files import MODULES, POOLED, SentenceFiles
 from ortserve.app.text.plan import TextPlanner
 from ortserve.workers.ipc.load_spec import Reduction
 
@@ -15,15 +15,30 @@ EMBEDDING = "ortserve:embedding"
 
 class VectorPlanner(TextPlanner):
     kind = ("SentenceTransformer", "feature-extraction", "last_hidden_state")
-    has_own_length = True
+    # Why a copy's missing files could not be had.
+    _lack: NoOriginal | None = None
+
+    def _read_files(self) -> SentenceFiles:
+        files = SentenceFiles(self._folder)
+        described = files.modules and (files.pooling.values or "Pooling" not in files.modules)
+        pools = POOLED in self._graph.outputs
+        if described or self._manifest.pooling or (pools and self._manifest.max_length):
+            return files
+        try:
+            files = SentenceFiles(self._folder, find_original(self._folder))
+            # These files lie outside the model's folder, and decide its vectors all the same.
+            self._options["borrowed"] = files.digest()
+        except NoOriginal as lack:
+            self._lack = lack.with_traceback(None)
+        return files
 
     def _plan_outputs(self) -> None:
         files, manifest = self._files, self._manifest
-        normalize, source = "Normalize" in files.modules, MODULES
+        normalize, source = "Normalize" in files.modules, files.modules_name
         if manifest.normalize is not None:
             normalize, source = manifest.normalize, f"normalize in {FILENAME}"
         elif not files.modules:
-            normalize, source = True, f"assumed: there is no {MODULES}"
+            normalize, source = True, f"the default: there is no {MODULES}"
         self._options["normalize"] = normalize
         self._plan_pooling(normalize)
         self._say(text_report.NORMALIZE, "L2" if normalize else "none", source)
@@ -31,22 +46,29 @@ class VectorPlanner(TextPlanner):
             if type(width) is not int or width < 1:
                 raise UserError(f"{files.model.path}: truncate_dim must be a whole number above 0")
             self._options["truncate_dim"] = width
-            self._say(text_report.WIDTH, f"the first {width}", f"truncate_dim in {MODEL_CONFIG}")
+            self._say(
+                text_report.WIDTH, f"the first {width}", f"truncate_dim in {files.model.name}"
+            )
 
     def _plan_pooling(self, normalize: bool) -> None:
         files, manifest = self._files, self._manifest
         exported = POOLED in self._graph.outputs and not manifest.pooling
-        if exported and not files.modules and not files.pooling.values:
+        if self._lack and self._lack.passing:
+            # Or else a text's vector would depend on whether the Hub answered at the start.
+            return self._refuse_texts()
+        if exported and not files.pooling.values:
             return self._use_exported()
         try:
             advice = f"; `ortserve export` writes the whole model, with the output {POOLED!r}"
             files.check_modules(["Transformer", "Pooling", "Normalize"], advice)
             tokens = _token_output(self._graph)
-            kind, source = self._pooling()
+            kind = manifest.pooling or files.pooling_mode()
         except Unfit:
             if not exported or manifest.normalize is not None:
                 raise
             return self._use_exported()
+        if kind is None:
+            return self._refuse_texts()
         pooling = Reduction(
             name=EMBEDDING,
             source=tokens,
@@ -58,6 +80,7 @@ class VectorPlanner(TextPlanner):
             internal=True,
         )
         self._options["output"], self._plan.reductions = EMBEDDING, (pooling,)
+        source = f"pooling in {FILENAME}" if manifest.pooling else files.pooling.name
         return self._say(text_report.POOLING, kind, source)
 
     def _use_exported(self) -> None:
@@ -66,14 +89,19 @@ class VectorPlanner(TextPlanner):
         self._options["output"] = POOLED
         self._say(text_report.POOLING, "as exported", f"the graph's output {POOLED!r}")
 
-    def _pooling(self) -> tuple[Pooling, str]:
-        if self._manifest.pooling:
-            return self._manifest.pooling, f"pooling in {FILENAME}"
-        if mode := self._files.pooling_mode():
-            return mode, self._files.pooling.name
-        causal = architecture(self._config).endswith("ForCausalLM")
-        last = causal and self._config.get("is_causal") is not False
-        return "last_token" if last else "mean", f"assumed: there is no {self._files.pooling.name}"
+    def _refuse_texts(self) -> None:
+        """No pooling is guessed, since the wrong one gives vectors that look right."""
+        lack = self._lack or f"its original lacks {self._files.pooling.name} too"
+        line = "`pooling: mean` (or first_token, last_token or max, as it was trained)"
+        if POOLED in self._graph.outputs:
+            line = "`max_length: N`, with the number of tokens that its original reads,"
+        refusal = (
+            f"sentence-transformers' files are missing, and {lack}. Write the line {line} in a "
+            f"{FILENAME} in the model's folder. To get a folder: hf download NAME --local-dir DIR"
+        )
+        self._options["refusal"] = refusal
+        self._plan.warnings += (f"texts are refused: {refusal}",)
+        self._say(text_report.POOLING, "none", str(lack))
 
 
 def _token_output(graph: Outline) -> str:
