@@ -14,6 +14,8 @@ Share = Annotated[float, Meta(ge=0, le=1)]
 Factor = Annotated[float, Meta(ge=0.01, le=100)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 NGram = Annotated[int, Meta(ge=0, le=64)]
+_Stop = Annotated[str, Meta(min_length=1, max_length=1000)]
+Stops = _Stop | Annotated[list[_Stop], Meta(max_length=16)]
 _Phrase = Annotated[tuple[int, ...], Meta(min_length=1)]
 
 T = TypeVar("T")
@@ -61,7 +63,7 @@ class Decoding(Struct, frozen=True, kw_only=True, omit_defaults=True):
     min_new_tokens: Count | None = None
     max_length: Count | None = None
     max_new_tokens: Count | None = None
-    stop_strings: str | list[str] | None = None
+    stop_strings: Stops | None = None
 
     def under(self, stated: object) -> "Decoding":
         """With whatever attributes of these names `stated` has."""

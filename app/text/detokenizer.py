@@ -49,7 +49,12 @@ class Detokenizer:
         if found := [place for stop in self._stops if (place := text.find(stop)) >= 0]:
             self.stopped = True
             return text[: min(found)]
-        starts = range(len(text)) if self._stops else ()
-        safe = next((n for n in starts if any(s.startswith(text[n:]) for s in self._stops)), None)
-        self._held = "" if safe is None else text[safe:]
+        safe = start_of_unfinished(text, self._stops)
+        self._held = text[safe:]
         return text[:safe]
+
+
+def start_of_unfinished(text: str, words: Sequence[str]) -> int:
+    """From where on the text could still become one of the words; else its length."""
+    starts = range(len(text)) if words else ()
+    return next((n for n in starts if any(w.startswith(text[n:]) for w in words)), len(text))

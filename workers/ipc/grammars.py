@@ -1,6 +1,7 @@
 """Compiles grammars for one model's tokens: an ingress to judge them, a worker to follow them."""
 
 import functools
+from time import thread_time
 from typing import TYPE_CHECKING
 
 from ortserve.workers.ipc.load_spec import LanguageModel
@@ -20,6 +21,7 @@ class Grammars:
         self._saved = saved_tokenizer
         self._model = model
         self._compiled = functools.lru_cache(_GRAMMARS_KEPT)(self._compile)
+        self._checked = functools.lru_cache(_GRAMMARS_KEPT)(self._check)
 
     @functools.cached_property
     def tokenizer(self) -> "LLTokenizer":
@@ -30,6 +32,18 @@ class Grammars:
     def matcher(self, grammar: str) -> "LLMatcher":
         """One of the caller's own, at the start of a text."""
         return self._compiled(grammar).deep_copy()
+
+    def check(self, grammar: str, seconds: float) -> None:
+        """It must compile within that much of a core's time."""
+        self._checked(grammar, seconds)
+
+    def _check(self, grammar: str, seconds: float) -> None:
+        # Made now, since its time is not the grammar's.
+        _ = self.tokenizer
+        end = thread_time() + seconds
+        self._compile(grammar)
+        if thread_time() > end:
+            raise ValueError(f"it takes over {seconds:g} s to compile")
 
     def _compile(self, grammar: str) -> "LLMatcher":
         from llguidance import LLMatcher, LLParserLimits

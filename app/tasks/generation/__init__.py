@@ -1,12 +1,12 @@
-"""POST /v1/completions and /v1/chat/completions: a language model writes text, token by token."""
+"""A language model writes text, token by token: on OpenAI's three routes, and the Hub's."""
 
 import asyncio
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
+import msgspec
 
 from ortserve.app.errors import Invalid
 from ortserve.app.formats.entry import ServedModel
@@ -15,77 +15,98 @@ from ortserve.app.formats.manifest import Manifest
 from ortserve.app.formats.outline import check_complete, outline
 from ortserve.app.formats.saved import SavedSettings, Unfit
 from ortserve.app.formats.tokenizer_files import CONFIG, TOKENIZER, tokenizer_options
+from ortserve.app.inference.call import Call
 from ortserve.app.inference.model import Model
-from ortserve.app.protocol.events import end_events, send_event
 from ortserve.app.protocol.exchange import Reply, Request
-from ortserve.app.protocol.schemas import Json
+from ortserve.app.protocol.schemas import STRING, Json, list_of, record
 from ortserve.app.task_api import routes
-from ortserve.app.task_api.task import Endpoint, Example, Task, TaskPlan
-from ortserve.app.tasks.generation import replies
-from ortserve.app.tasks.generation.fields import ChatFields, CompletionFields, Fields, Reader
-from ortserve.app.tasks.generation.replies import CHAT, COMPLETIONS, Replies
-from ortserve.app.tasks.generation.settings import read_language_model
-from ortserve.app.text.detokenizer import Detokenizer
-from ortserve.app.text.opening import open_tokenizer
-from ortserve.workers.ipc.sequence import new_tensors
+from ortserve.app.task_api.hub_task import HUB_ENDPOINT, HubTask
+from ortserve.app.task_api.task import Endpoint, Example, TaskPlan
+from ortserve.app.tasks.generation import responses
+from ortserve.app.tasks.generation.answers import ReplyCodec, answer, assign_chat, assign_completion
+from ortserve.app.tasks.generation.fields import BodyReader, ChatFields, CompletionFields
+from ortserve.app.tasks.generation.openapi import openai_paths
+from ortserve.app.tasks.generation.replies import CHAT, COMPLETIONS, ChatCodec, CompletionCodec
+from ortserve.app.tasks.generation.responses import RESPONSES, ResponseCodec, ResponseFields
+from ortserve.app.tasks.generation.rewriting import RewriteParameters, SavedUse, rewrite
+from ortserve.app.tasks.generation.settings import read_language_model, read_uses, unapplied
+from ortserve.app.tasks.generation.writer import Writer
 
 if TYPE_CHECKING:
-    from ortserve.app.tasks.generation.template import ChatTemplate
+    from ortserve.app.tasks.generation.template import Templates
 
-# As OpenAI's.
-_COMPLETION_TOKENS = 16
-# A request that states no deadline gets the default once for each so many tokens.
-_TOKENS_PER_DEADLINE = 100
-# No token is longer, so a longer text is refused before it is tokenised.
-_LONGEST_TOKEN = 256
-_COMPLETION_READER, _CHAT_READER = Reader(CompletionFields), Reader(ChatFields)
+_COMPLETION_READER, _CHAT_READER = BodyReader(CompletionFields), BodyReader(ChatFields)
+_RESPONSE_READER = BodyReader(ResponseFields, responses.NEUTRAL)
 
 
 async def complete(request: Request) -> Reply:
     fields = await _COMPLETION_READER.read(request.body)
-    model, task = _chosen(request, fields)
-    match fields.prompt:
-        case str(text) | [str(text)]:
-            prompt = await asyncio.to_thread(task.tokenise, text, add_special=True)
-        case tokens if all(isinstance(token, int) for token in tokens):
-            prompt = list(map(int, tokens))
-        case _:
-            raise Invalid("prompt must be one text, or its token ids; send a request for each")
-    most = fields.max_tokens or _COMPLETION_TOKENS
-    return await task.answer(request, model, fields, prompt, most, chat=False)
+    model = _chosen(request.call, fields.model)
+    writer = model.task.writer
+    assigned = await asyncio.to_thread(assign_completion, request, writer, fields)
+    codec = CompletionCodec(request, model.name, fields, assigned.orders[0].sampling.scored)
+    return await answer(request.call, model, writer, assigned, codec, bool(fields.stream))
 
 
 async def chat(request: Request) -> Reply:
     fields = await _CHAT_READER.read(request.body)
-    model, task = _chosen(request, fields)
-    if isinstance(template := task.template, str):
-        raise Invalid(f"model {model.name!r} {template}; use {COMPLETIONS}")
-    messages = [message.for_template() for message in fields.messages]
-    prompt = await asyncio.to_thread(
-        lambda: task.tokenise(template.render(messages), add_special=False)
-    )
-    most = min(filter(None, (fields.max_tokens, fields.max_completion_tokens)), default=None)
-    return await task.answer(request, model, fields, prompt, most, chat=True)
+    model = _chosen(request.call, fields.model)
+    codec = ChatCodec(request, model.name, fields, bool(fields.logprobs))
+    return await _converse(request, model, fields, codec)
 
 
-def _chosen(request: Request, fields: Fields) -> "tuple[Model, TextGeneration]":
-    model = routes.choose_model(request.call, TextGeneration.name, fields.model)
+async def respond(request: Request) -> Reply:
+    fields = await _RESPONSE_READER.read(request.body)
+    model = _chosen(request.call, fields.model)
+    codec = ResponseCodec(request, model.name, fields)
+    return await _converse(request, model, fields.as_chat(), codec)
+
+
+async def _converse(request: Request, model: Model, fields: ChatFields, codec: ReplyCodec) -> Reply:
+    writer, templates = model.task.writer, model.task.templates
+    if isinstance(templates, str):
+        raise Invalid(f"model {model.name!r} {templates}; use {COMPLETIONS}")
+    assigned = await asyncio.to_thread(assign_chat, request, writer, templates, fields)
+    return await answer(request.call, model, writer, assigned, codec, bool(fields.stream))
+
+
+def _chosen(call: Call, name: str | None) -> Model:
+    _check_generates(model := routes.choose_model(call, TextGeneration.name, name))
+    return model
+
+
+def _check_generates(model: Model) -> None:
+    if not isinstance(model.task, TextGeneration):
+        raise Invalid(f"model {model.name!r} serves only tensors: its tokenizer cannot be read")
     if not model.traits.generation:
         raise Invalid(f"model {model.name!r} serves only tensors: {model.traits.report[-1].reason}")
-    return model, model.task
 
 
-class TextGeneration(Task):
-    endpoints = Endpoint(COMPLETIONS, complete, openai=True), Endpoint(CHAT, chat, openai=True)
+class TextGeneration(HubTask):
+    endpoints = (
+        Endpoint(COMPLETIONS, complete, openai=True),
+        Endpoint(CHAT, chat, openai=True),
+        Endpoint(RESPONSES, respond, openai=True),
+        HUB_ENDPOINT,
+    )
     keys = ("max_length",)
-    ingress_files = (TOKENIZER, CONFIG, "chat_template.jinja", "special_tokens_map.json")
-    optional = True
+    ingress_files = (
+        *(TOKENIZER, CONFIG, "special_tokens_map.json"),
+        *("chat_template.jinja", "additional_chat_templates/tool_use.jinja"),
+    )
+    worker_files = (TOKENIZER,)
+    parameters = RewriteParameters()
+    hub_schemas = (
+        STRING | {"examples": ["Horses eat hay in winter, when the grass does not grow."]},
+        list_of(record({}, summary_text=STRING, translation_text=STRING)),
+    )
 
     @classmethod
     def plan(cls, folder: Path, graph: Path, manifest: Manifest) -> TaskPlan:
         if not (folder / TOKENIZER).is_file():
             raise Unfit(f"there is no {TOKENIZER} beside it; `ortserve export` writes one")
-        model, _, _ = read_language_model(folder, manifest.max_length, manifest.task is not None)
+        required = manifest.task is not None
+        model, decoding, foreign = read_language_model(folder, manifest.max_length, required)
         decoder = decoder_beside(graph) if model.source_width else graph
         if decoder is None:
             raise Unfit("it takes encoder_model.onnx, with decoder_model_merged.onnx beside it")
@@ -93,88 +114,42 @@ class TextGeneration(Task):
         if not any(name.startswith("present.") for name in outline(decoder).outputs):
             raise Unfit("the export has no cache; `ortserve export` makes one that has")
         return TaskPlan(
-            options={"tokenizer": tokenizer_options(folder, SavedSettings(folder / CONFIG))},
+            options={
+                "tokenizer": tokenizer_options(folder, SavedSettings(folder / CONFIG)),
+                "decoding": msgspec.to_builtins(decoding),
+                "uses": msgspec.to_builtins(read_uses(folder) if model.source_width else {}),
+            },
             language_model=model,
             companions={"decoder": str(decoder)} if model.source_width else {},
+            warnings=unapplied(decoding, foreign),
         )
 
     @classmethod
     def openapi_paths(cls, names: Sequence[str]) -> Json:
-        return replies.openapi_paths(names)
+        return openai_paths(names) | super().openapi_paths(names)
 
     def __init__(self, served: ServedModel) -> None:
-        from ortserve.app.tasks.generation.template import read_template
+        from ortserve.app.tasks.generation.template import read_templates
 
-        entry = served.entry
-        assert entry.load_spec and entry.load_spec.language_model
-        self._settings = entry.load_spec.language_model
-        self._tokenizer = open_tokenizer(entry)
-        self._split_special = "split_special_tokens" in entry.task_options["tokenizer"]
-        self.template: ChatTemplate | str = read_template(Path(entry.folder))
+        entry, traits = served.entry, served.traits.generation
+        self.writer = Writer(entry, traits.context if traits else 0)
+        self.templates: Templates | str = read_templates(Path(entry.folder))
+        self._uses = msgspec.convert(entry.task_options["uses"], dict[str, SavedUse])
 
     def example(self, model: Model) -> Example | None:
         if not model.traits.generation:
             return None
         path, fields = CHAT, {"messages": [{"role": "user", "content": "Who eats hay?"}]}
-        asked = {"prompt": "Once upon a time"} if isinstance(self.template, str) else fields
+        asked = {"prompt": "Once upon a time"} if isinstance(self.templates, str) else fields
         body = json.dumps({"model": model.name, **asked, "max_tokens": 32})
         return Example((path if asked is fields else COMPLETIONS).lstrip("/"), body)
 
-    def tokenise(self, text: str, add_special: bool) -> list[int]:
-        if len(text) > _LONGEST_TOKEN * self._settings.context:
-            raise self._too_long(f"{len(text)} characters")
-        split = self._split_special and add_special
-        return self._tokenizer.encode([text], add_special=add_special, split_special=split)[0].ids
-
-    async def answer(
-        self,
-        request: Request,
-        model: Model,
-        fields: Fields,
-        prompt: list[int],
-        most: int | None,
-        chat: bool,
-    ) -> Reply:
-        call, settings, reply = request.call, self._settings, Replies(model.name, chat)
-        self._check(prompt)
-        source, opening = (prompt, settings.opening) if settings.source_width else ([], prompt)
-        limit = min(most or settings.context, settings.context - len(opening))
-        tensors = new_tensors(np.array(opening), np.array(source, np.int64), limit)
-        before = [] if chat or source else prompt
-        text = Detokenizer(self._tokenizer.decode, before, fields.stops())
-        open_by, count, ended, pieces = call.deadline, 0, False, []
-        call.extend(limit / _TOKENS_PER_DEADLINE)
-        async with call.generate(model, tensors, fields.sampling(), open_by) as generation:
-            while not ended and (tokens := await generation.more()):
-                for token in tokens:
-                    count += 1
-                    pieces += [] if token in settings.rules.ends else [text.add(token)]
-                    if ended := text.stopped or token in settings.rules.ends:
-                        break
-                if fields.stream and not ended and any(pieces):
-                    piece, pieces = "".join(pieces), []
-                    await send_event(request, reply.chunk(piece))
-        last, reason = "".join(pieces) + text.rest(), "stop" if ended else "length"
-        usage = {"prompt_tokens": len(prompt), "completion_tokens": count}
-        usage["total_tokens"] = len(prompt) + count
-        if not fields.stream:
-            return Reply([reply.whole(last, reason, usage)])
-        await send_event(request, reply.chunk(last, reason))
-        if fields.stream_options and fields.stream_options.include_usage:
-            await send_event(request, reply.usage_chunk(usage))
-        return await end_events(request)
-
-    def _check(self, prompt: list[int]) -> None:
-        settings = self._settings
-        if not prompt:
-            raise Invalid("the prompt is empty")
-        # A decoder needs room for one token of its own.
-        if len(prompt) + (not settings.source_width) > settings.context:
-            raise self._too_long(f"{len(prompt)} tokens")
-        if min(prompt) < 0 or max(prompt) >= settings.vocabulary:
-            raise Invalid(f"the prompt's token ids must be from 0 to {settings.vocabulary - 1}")
-
-    def _too_long(self, size: str) -> Invalid:
-        return Invalid(
-            f"the prompt has {size}, and the model's context is {self._settings.context} tokens"
-        )
+    async def reply(self, call: Call, model: Model, inputs: Any) -> Any:
+        _check_generates(model)
+        if not self.writer.model.source_width:
+            raise Invalid(
+                f"model {model.name!r} has no encoder, so it neither summarises nor translates "
+                f"here; use {COMPLETIONS} or {CHAT}"
+            )
+        texts = inputs if isinstance(inputs, list) else [inputs]
+        return await rewrite(call, model, self.writer, self._uses, self.parameters, texts)

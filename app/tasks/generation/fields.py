@@ -1,112 +1,209 @@
-"""The bodies of OpenAI's two routes. Every field is honoured, or refused by name."""
+"""The bodies of OpenAI's routes. A field is honoured, changes nothing, or is refused by name."""
 
 import json
-import secrets
 from typing import Annotated, Any, Generic, Literal, TypeVar, cast
 
 import msgspec
-from msgspec import Meta
+from msgspec import Meta, Raw, Struct
 
-from ortserve.app.errors import Invalid
-from ortserve.app.protocol.documents import read_document
-from ortserve.workers.ipc.sequence import Sampling
+from ortserve.app.errors import Invalid, PromptTooLong
+from ortserve.app.formats.generation_config import Count, Factor, NGram, Penalty, Share, Stops
+from ortserve.app.protocol.documents import Misshapen, explain, read_document
+from ortserve.app.protocol.schemas import Json
+from ortserve.workers.ipc.sequence import MOST_LIKELIEST
 
-_Count = Annotated[int, Meta(ge=1)]
-_Stop = Annotated[str, Meta(min_length=1, max_length=1000)]
-_ABSENT = msgspec.Raw(b"null")
-# Clients send these unasked. With the values, beside null, that ask for nothing.
-_NEUTRAL: dict[str, tuple[object, ...]] = {
-    **dict.fromkeys(("n", "best_of", "repetition_penalty"), (1,)),
-    **dict.fromkeys(("presence_penalty", "frequency_penalty", "top_logprobs"), (0,)),
-    **dict.fromkeys(("echo", "store", "logprobs"), (False,)),
-    **dict.fromkeys(("tools", "functions"), ([],)),
-    "logit_bias": ({},),
-    "suffix": ("",),
-    "tool_choice": ("none",),
-    "response_format": ({"type": "text"},),
-    "modalities": (["text"],),
-}
+# Of one request: its prompts times `n`.
+MOST_CHOICES = 128
+# No context holds a longer body, and parsing one would hold up other requests.
+MOST_BODY_BYTES = 4 << 20
+# Of all a request's schemas, and of its template's variables.
+MOST_FREE_BYTES = 256 << 10
+ABSENT = Raw(b"null")
+
+Positive = Annotated[int, Meta(ge=1)]
+Alternatives = Annotated[int, Meta(ge=0, le=MOST_LIKELIEST)]
+ToolName = Annotated[str, Meta(pattern=r"^[a-zA-Z0-9_.:-]+(?!\n)$", max_length=128)]
+_Bias = dict[int, Annotated[float, Meta(ge=-100, le=100)]]
+_Empty = Annotated[list[None], Meta(max_length=0)]
+_ANY_FIELDS = msgspec.json.Decoder(Annotated[dict[str, Raw], Meta(max_length=256)])
 
 
-class StreamOptions(msgspec.Struct, forbid_unknown_fields=True):
+class Closed(Struct, kw_only=True, forbid_unknown_fields=True):
+    pass
+
+
+class StreamOptions(Closed, kw_only=True):
     include_usage: bool | None = None
+    include_obfuscation: bool | None = None
 
 
-class Fields(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
+class NamedSchema(Closed, kw_only=True):
+    schema: Raw = ABSENT
+    name: str | None = None
+    description: str | None = None
+    # A schema is always enforced.
+    strict: bool | None = None
+
+
+class ResponseFormat(Closed, kw_only=True):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+
+class CommonFields(Closed, kw_only=True):
+    """Those that all three routes have."""
+
     model: str | None = None
-    max_tokens: _Count | None = None
-    stop: _Stop | Annotated[list[_Stop], Meta(max_length=16)] | None = None
     temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
-    top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    top_p: Share | None = None
+    top_k: Annotated[int, Meta(ge=-1)] | None = None
+    min_p: Share | None = None
+    repetition_penalty: Factor | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    no_repeat_ngram_size: NGram | None = None
+    min_new_tokens: Count | None = msgspec.field(default=None, name="min_tokens")
     seed: int | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     # These cannot change an answer.
     user: str | None = None
     metadata: dict[str, str] | None = None
+    service_tier: str | None = None
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
+    prompt_cache_retention: str | None = None
 
-    def stops(self) -> list[str]:
-        return [self.stop] if isinstance(self.stop, str) else self.stop or []
 
-    def sampling(self) -> Sampling:
-        seed = secrets.randbits(63) if self.seed is None else self.seed % (1 << 63)
-        temperature, top_p = (1.0 if n is None else n for n in (self.temperature, self.top_p))
-        return Sampling(temperature, top_p, seed)
+class Fields(CommonFields, kw_only=True):
+    n: Annotated[int, Meta(ge=1, le=MOST_CHOICES)] | None = None
+    stop_strings: Stops | None = msgspec.field(default=None, name="stop")
+    logit_bias: Annotated[_Bias, Meta(max_length=4096)] | None = None
+    response_format: ResponseFormat | None = None
 
 
 class CompletionFields(Fields, kw_only=True):
-    # A text, a list of one text, or token ids.
-    prompt: str | list[str | int]
+    # A text or its token ids, or a list of either.
+    prompt: str | list[str | int | Annotated[list[int], Meta(min_length=1)]]
+    # It may be 0 with `echo`.
+    max_tokens: Annotated[int, Meta(ge=0)] | None = None
+    echo: bool | None = None
+    logprobs: Alternatives | bool | None = None
 
 
-class Part(msgspec.Struct, forbid_unknown_fields=True):
+class Function(Closed, kw_only=True):
+    name: ToolName
+    description: str | None = None
+    parameters: Raw = ABSENT
+    strict: bool | None = None
+
+
+class Tool(Closed, kw_only=True):
+    type: Literal["function"]
+    function: Function
+
+
+class CalledFunction(Struct, kw_only=True):
+    """Clients send a call back with fields of their own, such as its parsed arguments."""
+
+    name: str
+    arguments: str = "{}"
+
+
+class ToolCall(Struct, kw_only=True):
+    id: str
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
+class TextPart(Closed, kw_only=True):
     type: Literal["text"]
     text: str
 
 
-class Message(msgspec.Struct, forbid_unknown_fields=True):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[Part]
+class ChatMessage(Closed, kw_only=True):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[TextPart] | None = None
     name: str | None = None
+    tool_calls: list[ToolCall] | None = None
+    tool_call_id: str | None = None
+    reasoning_content: str | None = None
     # A client that sends an earlier reply back sends these too.
+    parsed: Raw = ABSENT
+    provider_specific_fields: Raw = ABSENT
     refusal: None = None
     audio: None = None
     function_call: None = None
-    annotations: Annotated[list[Any], Meta(max_length=0)] | None = None
-    tool_calls: Annotated[list[Any], Meta(max_length=0)] | None = None
+    annotations: _Empty | None = None
 
-    def for_template(self) -> dict[str, str]:
-        content = self.content
-        text = content if isinstance(content, str) else "\n".join(part.text for part in content)
-        role = "system" if self.role == "developer" else self.role
-        return {"role": role, "content": text} | ({"name": self.name} if self.name else {})
+    def text(self) -> str:
+        content = self.content or ""
+        return content if isinstance(content, str) else "\n".join(part.text for part in content)
 
 
 class ChatFields(Fields, kw_only=True):
-    messages: Annotated[list[Message], Meta(min_length=1, max_length=4096)]
-    max_completion_tokens: _Count | None = None
+    messages: Annotated[list[ChatMessage], Meta(min_length=1, max_length=4096)]
+    max_tokens: Positive | None = None
+    max_completion_tokens: Positive | None = None
+    logprobs: bool | None = None
+    top_logprobs: Alternatives | None = None
+    tools: Annotated[list[Tool], Meta(max_length=128)] | None = None
+    tool_choice: Literal["none", "auto", "required"] | Tool | None = None
+    parallel_tool_calls: bool | None = None
+    chat_template_kwargs: Raw = ABSENT
 
 
-Body = TypeVar("Body", bound=Fields)
+# Clients send these unasked. Each passes with the one value, beside null, that asks for nothing.
+NEUTRAL: Json = {
+    "best_of": 1,
+    "top_logprobs": 0,
+    "suffix": "",
+    "modalities": ["text"],
+    **dict.fromkeys(("echo", "store"), False),
+    **{key: [] for key in ("tools", "functions")},
+    **dict.fromkeys(("tool_choice", "function_call", "reasoning_effort"), "none"),
+}
+Body = TypeVar("Body", bound=CommonFields)
 
 
-class Reader(Generic[Body]):
-    def __init__(self, body: type[Body]) -> None:
-        neutral = [(name, msgspec.Raw, _ABSENT) for name in _NEUTRAL]
-        whole = msgspec.defstruct("Body", neutral, bases=(body,), kw_only=True)
+class BodyReader(Generic[Body]):
+    def __init__(self, body: type[Body], neutral: Json = NEUTRAL) -> None:
+        self._neutral = {k: v for k, v in neutral.items() if k not in body.__struct_fields__}
+        more = [(name, Raw, ABSENT) for name in self._neutral]
+        whole = msgspec.defstruct("Body", more, bases=(body,), kw_only=True)
         self._decoder = msgspec.json.Decoder(whole)
 
     async def read(self, text: bytes | memoryview) -> Body:
-        body, _ = await read_document(text, self._decoder, lift=False)
-        for name, allowed in _NEUTRAL.items():
-            if (raw := getattr(body, name)) is not _ABSENT and not _is_among(raw, allowed):
-                raise Invalid(f"{name} is not supported, except as {json.dumps(allowed[0])}")
+        if len(text) > MOST_BODY_BYTES:
+            raise PromptTooLong(
+                f"the prompt is too long: the body has {len(text)} bytes, "
+                f"and may have {MOST_BODY_BYTES}"
+            )
+        try:
+            body, _ = await read_document(text, self._decoder, lift=False)
+        except Misshapen as error:
+            if "unknown field" not in str(error):
+                raise
+            # Any field that is null asks for nothing, also one that is newer than this server.
+            fields, _ = await read_document(text, _ANY_FIELDS, lift=False)
+            stated = msgspec.json.encode({k: v for k, v in fields.items() if v != ABSENT})
+            body, _ = await read_document(stated, self._decoder, lift=False)
+        for name, allowed in self._neutral.items():
+            raw = getattr(body, name)
+            if raw != ABSENT and (len(raw) > 100 or read_free(raw, name, Any) != allowed):
+                raise Invalid(f"{name} is not supported, except as {json.dumps(allowed)}")
         return cast(Body, body)
 
 
-def _is_among(raw: msgspec.Raw, allowed: tuple[object, ...]) -> bool:
-    if len(raw) > 100:
-        return False
-    value = json.loads(str(raw, "utf-8", "replace"))
-    # A `logprobs` of 0 asks for something, and false does not.
-    return value is None or any(value == n and (value is False) == (n is False) for n in allowed)
+def read_free(raw: Raw, name: str, kind: Any = Json | None) -> Any:
+    """A field that may hold any JSON, and so is parsed only once its size is known."""
+    check_free_size(len(raw), name)
+    try:
+        return msgspec.json.decode(raw, type=kind)
+    except (ValueError, RecursionError) as error:
+        raise Invalid(f"{name}: {explain(error, raw)}") from None
+
+
+def check_free_size(size: int, name: str) -> None:
+    if size > MOST_FREE_BYTES:
+        raise Invalid(f"{name} may have {MOST_FREE_BYTES} bytes, and has {size}")

@@ -15,6 +15,7 @@ from ortserve.app.formats.generation_config import (
 )
 from ortserve.app.formats.saved import SavedSettings, Unfit
 from ortserve.app.formats.tokenizer_files import TOKENIZER
+from ortserve.app.tasks.generation.rewriting import SavedUse
 from ortserve.workers.ipc.load_spec import LanguageModel
 
 # Unless model.yaml's `max_length` says otherwise: every sequence has cache for all of it.
@@ -22,6 +23,8 @@ DEFAULT_CONTEXT = 4096
 _UNSTATED_CONTEXT = 512
 # Older releases of transformers wrote these into every config.json, whatever its author meant.
 _BOILERPLATE = {"max_length": 20, "top_k": 50, "do_sample": False}
+# These rotary scalings change with the length, and an export holds only that for short texts.
+_TWO_SCALES = ("longrope", "su")
 _SHARED_TOKENS = ("bos_token_id", "eos_token_id", "decoder_start_token_id")
 
 
@@ -53,6 +56,28 @@ def read_language_model(
     return model, decoding, foreign_keys(saved)
 
 
+def read_uses(folder: Path) -> dict[str, SavedUse]:
+    """The settings for each of transformers' pipelines. Raises Unfit."""
+    config = SavedSettings(folder / "config.json")
+    uses, found = config.section("task_specific_params"), {}
+    for name in uses.values:
+        use = uses.section(name)
+        for key in set(UNSUPPORTED) & set(use.others(())):
+            raise use.refusal(key)
+        try:
+            found[name] = msgspec.convert(use.values, SavedUse)
+        except msgspec.ValidationError as error:
+            raise Unfit(f"config.json: task_specific_params: {error}") from None
+    return found
+
+
+def unapplied(decoding: Decoding, foreign: list[str]) -> tuple[str, ...]:
+    """Warnings, of the saved settings that have no effect."""
+    beams = "num_beams has no effect: there is no search with beams"
+    unknown = f"generation_config.json sets {', '.join(foreign)}, which transformers does not know"
+    return (beams,) * ((decoding.num_beams or 1) > 1) + (unknown,) * bool(foreign)
+
+
 def _saved(folder: Path, config: dict[str, Any]) -> SavedSettings:
     """As in transformers, config.json speaks for generation only where the other file is absent."""
     if (path := folder / "generation_config.json").exists():
@@ -64,9 +89,11 @@ def _saved(folder: Path, config: dict[str, Any]) -> SavedSettings:
 
 def _fields(settings: dict[str, Any], max_length: int | None) -> dict[str, Any]:
     longest = settings.get("max_position_embeddings") or settings.get("n_positions")
-    window = settings.get("use_sliding_window", True) and settings.get("sliding_window")
-    # Within its window, such attention is the ordinary kind.
-    limits = [limit for limit in (longest, window) if limit]
+    rotary = settings.get("rope_scaling") or settings.get("rope_parameters")
+    limits = [longest] if longest else []
+    if isinstance(rotary, dict) and rotary.get("rope_type", rotary.get("type")) in _TWO_SCALES:
+        short = (settings | rotary).get("original_max_position_embeddings")
+        limits += [short] if short else []
     if max_length and limits and max_length > min(limits):
         raise Unfit(f"max_length is {max_length}, and the model's own limit is {min(limits)}")
     encodes = settings.get("is_encoder_decoder")

@@ -1,0 +1,107 @@
+"""Turns a request's schemas and tools into a grammar for llguidance, and judges it."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from ortserve.app.errors import Invalid
+from ortserve.app.protocol.schemas import Json
+from ortserve.app.protocol.wording import clip
+from ortserve.app.tasks.generation.fields import ResponseFormat, read_free
+from ortserve.app.tasks.generation.tool_calls import MARKERS, CallForm
+from ortserve.workers.ipc.grammars import Grammars
+
+# A worker compiles it again, between the decode steps of others.
+_MOST_SECONDS = 1.0
+# Where any amount of white space is allowed, a small model may write nothing else.
+_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+# The lexer never backs up, so a call is cut where the JSON of an answer would be.
+_LEXEMES = re.compile("|".join([*map(re.escape, MARKERS), r'"[^"]*"|[:,] |[\w.:-]+|(?s:.)']))
+_CLOSABLE = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
+# llguidance's other messages name the keyword themselves.
+_KEYWORDS = {"regex": "pattern", "Pointer": "$ref"}
+
+
+class Calls(NamedTuple):
+    # The parameters of each tool that may be called, by its name.
+    tools: Mapping[str, Json]
+    form: CallForm
+    required: bool
+    several: bool
+
+
+def answer_schema(asked: ResponseFormat | None) -> Json | None:
+    if asked is None or asked.type == "text":
+        return None
+    if asked.type == "json_object":
+        return {"type": "object"}
+    name = "response_format.json_schema.schema"
+    if not asked.json_schema or (schema := read_free(asked.json_schema.schema, name)) is None:
+        raise Invalid(f"{name} is missing")
+    return dict(schema)
+
+
+def grammar_for(grammars: Grammars, answer: Json | None, calls: Calls | None = None) -> str:
+    """Empty where the text is free. It blocks, and raises Invalid."""
+    if answer is None and calls is None:
+        return ""
+    try:
+        rules = _call_rules(grammars, calls, answer is not None) if calls else ["start: answer"]
+        rules += [] if answer is None else [f"answer: {_json(answer)}"]
+        grammars.check(grammar := "\n".join(rules), _MOST_SECONDS)
+    except (ValueError, RecursionError) as error:
+        # The rest quotes the grammar.
+        reason = re.split(r"\n *\d+ \|", str(error))[0].rpartition("JSON schema: ")[2]
+        named = [f"{keyword}: " for word, keyword in _KEYWORDS.items() if reason.startswith(word)]
+        reason = clip("".join(named) + " ".join(reason.split()), 400)
+        raise Invalid(f"the schema cannot be enforced: {reason}") from None
+    return grammar
+
+
+def _call_rules(grammars: Grammars, calls: Calls, or_answer: bool) -> list[str]:
+    def literal(text: str) -> str:
+        return " ".join(_lexeme(grammars, each) for each in _LEXEMES.findall(text))
+
+    form, opener = calls.form, literal(calls.form.opener)
+    if calls.required or or_answer:
+        rules = [f"start: {opener} calls" + " | answer" * (not calls.required)]
+    elif not opener:
+        rules = [r"start: calls | /\s*[^{\s](?s:.*)/"]
+    elif opener.startswith("<["):
+        rules = [f"start: /(?s:.+)/? ({opener} calls)?"]
+    else:
+        rules = ["start: TEXT | before calls", "TEXT: /(?s:.*)/", f"before[lazy]: TEXT {opener}"]
+    more = f"({literal(form.between)} call)*" if calls.several and form.between else ""
+    heads = [f"{literal(form.head % name)} tool_{n}" for n, name in enumerate(calls.tools)]
+    return [
+        *rules,
+        f"calls: {literal(form.start)} call {more} {literal(form.end)}",
+        f"call: ({' | '.join(heads)}) {literal(form.tail)}",
+        *(f"tool_{n}: {_json(_closed(each))}" for n, each in enumerate(calls.tools.values())),
+    ]
+
+
+def _lexeme(grammars: Grammars, text: str) -> str:
+    tokenizer = grammars.tokenizer
+    if text in MARKERS:
+        tokens = tokenizer.tokenize_str(text, parse_special=True)
+        if special := [token for token in tokens if tokenizer.is_special_token(token)]:
+            return f"<[{special[0]}]>"
+    return json.dumps(text)
+
+
+def _closed(parameters: Json) -> Json:
+    """A function takes no arguments but those that it names."""
+    named, required = parameters.get("properties", {}), parameters.get("required", [])
+    closed = (
+        parameters.keys() <= _CLOSABLE
+        and isinstance(named, dict)
+        and isinstance(required, list)
+        and all(isinstance(name, str) and name in named for name in required)
+    )
+    return {"type": "object"} | parameters | ({"additionalProperties": False} if closed else {})
+
+
+def _json(schema: Json) -> str:
+    return "%json " + json.dumps(schema | {"x-guidance": _OPTIONS})
