@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from ortserve.app.catalogue.reading import read_folder
 from ortserve.workers.faults import LoadError
-from ortserve.workers.ipc.sequence import COUNT, Sampling, SequenceTensors, new_tensors
+from ortserve.workers.ipc.sequence import CACHED, COUNT, Sampling, SequenceTensors, new_tensors
 from ortserve.workers.process.loading import load
 from ortserve.workers.runner import Device
 from ortserve.workers.runners import gpu
@@ -119,3 +119,28 @@ def test_a_decoder_that_cannot_be_stepped_serves_its_tensors_unless_the_task_is_
     assert traits.generation is None and "differ from the export's" in traits.report[-1].reason
     with pytest.raises(LoadError, match="differ from the export's"):
         load(spec_of(folder, "task: generation\n"), None, Device("cpu", 1))
+
+
+def test_text_is_the_same_with_the_prefix_cache_as_without_while_it_evicts(tmp_path, device):
+    load_spec, rng = spec_of(unpack("llama", tmp_path)), np.random.default_rng(0)
+    runner, _, _ = load(load_spec, None, device)
+    stems = rng.integers(2, 258, (3, 100)).tolist()
+    prompts = [
+        stems[stem][: rng.integers(40, 100)] + rng.integers(2, 258, rng.integers(9)).tolist()
+        for stem in np.repeat(rng.integers(3, size=12), 3)
+    ]
+
+    def run(tenant):
+        sequences = [sequence(load_spec, prompt, limit=8) for prompt in prompts]
+        # Penalties and a seed, since those too must go on from a cached prompt.
+        sampling = Sampling(0.8, 0.9, 1, top_k=20, repetition_penalty=1.3, tenant=tenant)
+        texts = in_company(runner.generator, sequences, sampling, rng)
+        return texts, [int(each.state[CACHED]) for each in sequences]
+
+    (expected, none), (texts, cached) = run(None), run(b"one")
+    assert texts == expected and not any(none)
+    # Three misses would be those of the stems' first uses.
+    assert 3 < cached.count(0) < len(prompts) // 2
+    prompts = prompts[-1:]
+    assert (run(b"one")[1], run(b"other")[1]) == ([len(prompts[0]) - 1], [0])
+    runner.close()

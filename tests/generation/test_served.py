@@ -115,12 +115,16 @@ def test_a_stop_ends_the_text_before_it_and_a_stream_tells_its_usage(client):
         ("completions", {"prompt": "a" * 200_000}, "200000 characters"),
         ("completions", {"prompt": ""}, "prompt is empty"),
         ("completions", {"prompt": [258]}, "from 0 to 257"),
-        ("completions", {"prompt": ["a", "b"]}, "one text"),
-        ("completions", {"prompt": "a", "n": 2}, "n is not supported"),
-        ("completions", {"prompt": "a", "logprobs": 0}, "logprobs is not supported"),
-        ("completions", {"prompt": "a", "top_k": 5}, "top_k"),
+        ("completions", {"prompt": [55] * 1_500_000}, "too long: the body has"),
+        ("completions", {"prompt": ["a", 5]}, "or a list of either"),
+        ("completions", {"prompt": ["a"] * 65, "n": 2}, "over 128 choices"),
+        ("completions", {"prompt": "a", "best_of": 2}, "best_of is not supported"),
+        ("completions", {"prompt": "a", "logprobs": 21}, "logprobs"),
+        ("completions", {"prompt": "a", "typical_p": 0.5}, "typical_p"),
+        ("completions", {"prompt": "a", "max_tokens": 0}, "unless echo"),
+        ("completions", {"prompt": "a", "logit_bias": {"258": 1}}, "logit_bias's token ids"),
         ("completions", {"prompt": "a", "temperature": -1}, "temperature"),
-        ("chat/completions", {"messages": [{"role": "tool", "content": "a"}]}, "role"),
+        ("chat/completions", {"messages": [{"role": "robot", "content": "a"}]}, "role"),
         ("chat/completions", {"messages": [{"role": "user", "content": "a"}]}, "no chat template"),
     ],
 )
@@ -139,11 +143,24 @@ def test_a_language_models_tensors_stay_on_v2(server, root):
 
 
 def test_a_hang_up_ends_the_work_and_frees_the_memory(server, client):
-    with client.completions.create(**LONG, stream=True) as stream:
-        next(stream)
-        before = tokens_written(server)
-    wait_until(lambda: not server.http.get("/status").json()["ingresses"][0]["bytes_held"])
-    assert tokens_written(server) - before < 3900
+    def bytes_held():
+        return sum(each["bytes_held"] for each in server.http.get("/status").json()["ingresses"])
+
+    wait_until(lambda: not bytes_held())
+    before, workers = tokens_written(server), server.children("workers")
+    try:
+        with client.completions.create(**LONG, stream=True) as stream:
+            next(stream)
+            # Or the whole text might be written before the hang-up.
+            for worker in workers:
+                worker.suspend()
+            wait_until(bytes_held)
+    finally:
+        for worker in workers:
+            worker.resume()
+    # A sequence keeps its slot for as long as a worker may write to it.
+    wait_until(lambda: not bytes_held())
+    assert 0 < tokens_written(server) - before < LONG["max_tokens"]
     assert metric(server, "ortserve_first_token_seconds_count", model="endless")
     assert metric(server, "ortserve_between_tokens_seconds_count", model="endless")
 

@@ -53,6 +53,9 @@ def test_text_goes_on_from_a_prompt_whose_last_characters_are_in_bytes(prompt):
         "{{ messages.__class__.__mro__[1].__subclasses__() }}",
         "{{ messages.append(1) }}",
         "{{ 'a' * 10 ** 9 }}",
+        "{{ namespace(__html__=1) }}",
+        "{% set n = namespace() %}{% set n._a = 1 %}",
+        "{{ dict.update(messages[0], a=1) }}",
         "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
     ],
 )
@@ -66,6 +69,8 @@ def test_a_template_has_what_transformers_gives_it():
     source = "{% generation %}{{ messages[0] | tojson }}{% endgeneration %}{{ eos_token }}"
     text = ChatTemplate(source, {"eos_token": "<e>"}).render([{"content": "<é> {{ 7 * 7 }}"}])
     assert text == '{"content": "<é> {{ 7 * 7 }}"}<e>'
+    unset = "{{ tools is none }} {{ documents is none }} {{ dict(a=namespace(b=think).b) }}"
+    assert ChatTemplate(unset, {}).render([], {"think": 1}) == "True True {'a': 1}"
     with pytest.raises(Invalid, match="must alternate"):
         ChatTemplate("{{ raise_exception('Roles must alternate') }}", {}).render([])
 

@@ -98,3 +98,38 @@ def test_each_sequence_is_in_one_place_and_all_get_their_turn(rows, events):
             for sequence in sequences.running[worker][:1]:
                 sequences.finish(sequence, 1)
     assert not sequences
+
+
+def chat(sequences, blocks):
+    sequences.add(sequence := Sequence(object(), 10, 100, None, list(range(blocks))))
+    return sequence
+
+
+def after_a_turn_on_worker_1():
+    sequences = table(16)
+    chat(sequences, 20)
+    sequences.finish(*sequences.join(1, [0, 1], 0), 0)
+    return sequences
+
+
+def test_a_chats_next_turn_goes_to_the_worker_that_has_its_prefix():
+    sequences = after_a_turn_on_worker_1()
+    turn, (other,) = chat(sequences, 22), add(sequences, "other")
+    assert sequences.join(0, [0, 1], 1) == [other]
+    assert sequences.join(1, [0, 1], 1) == [turn]
+
+
+def test_it_waits_for_that_worker_only_a_while_and_not_once_it_is_lost():
+    sequences = after_a_turn_on_worker_1()
+    turn = chat(sequences, 22)
+    assert (sequences.join(0, [0, 1], 1), sequences.join(0, [0, 1], 3)) == ([], [turn])
+    sequences = after_a_turn_on_worker_1()
+    sequences.put_all_back(1)
+    assert [chat(sequences, 22)] == sequences.join(0, [0, 1], 1)
+
+
+def test_a_short_prefix_that_all_share_leaves_no_worker_idle():
+    sequences = after_a_turn_on_worker_1()
+    for _ in range(8):
+        chat(sequences, 2)
+    assert [len(sequences.join(worker, [0, 1], 1)) for worker in (1, 0)] == [4, 4]

@@ -17,7 +17,6 @@ from ortserve.app.tasks.generation.writer import Order, Piece, Writer
 
 # As transformers' pipelines, where nothing else says.
 _MOST_TOKENS = 256
-_GREEDY = Decoding(do_sample=False)
 
 
 class RewriteParameters(Decoding, frozen=True, kw_only=True):
@@ -57,7 +56,9 @@ async def rewrite(
             use = uses.get(name, SavedUse())
             text = (use.prefix or "") + text.removeprefix(use.prefix or "")
             prompt = writer.tokenise(call, text, add_special=True, cut=cut)
-            decoding = _GREEDY.under(writer.saved).under(use).under(asked)
+            decoding = writer.saved.under(use).under(asked)
+            if decoding.do_sample is None and asked.temperature is None:
+                decoding = decoding.under(Decoding(do_sample=False))
             if (decoding.num_return_sequences or 1) > 1:
                 raise Invalid("num_return_sequences is not supported, except as 1")
             most = writer.most_tokens(prompt, decoding) or _MOST_TOKENS

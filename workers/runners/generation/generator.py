@@ -7,10 +7,23 @@ from math import isfinite
 from time import monotonic
 from typing import Any, NamedTuple, TypeAlias
 
-from ortserve.workers.ipc.sequence import COUNT, FAULT, NOT_FINITE, Sampling, SequenceTensors
+from ortserve.workers.ipc.sequence import (
+    CACHED,
+    COUNT,
+    FAULT,
+    NOT_FINITE,
+    Sampling,
+    SequenceTensors,
+)
 from ortserve.workers.ipc.tensors import Array
 from ortserve.workers.runners.generation.buffers import CHUNK
 from ortserve.workers.runners.generation.decoder import Decoder
+from ortserve.workers.runners.generation.prefix_cache import (
+    LEAST_TOKENS,
+    PrefixCache,
+    packed,
+    shared_length,
+)
 from ortserve.workers.runners.generation.sampler import NO_EDITS, Edits
 from ortserve.workers.runners.generation.sampler_graph import Choice, Rule, noise_for
 
@@ -39,6 +52,10 @@ class OpenSequence:
     tensors: SequenceTensors
     seed: int
     script: Script
+    # None keeps it out of the prefix cache.
+    tenant: bytes | None
+    # All that it has been or is about to be fed. Its slot may be gone when this is needed.
+    history: list[int] = field(default_factory=list)
     position: int = 0
     unfed: list[int] = field(default_factory=list)
     rule: Rule = _ANY
@@ -54,6 +71,10 @@ class OpenSequence:
             self.finished = True
         else:
             self.position *= not afresh
+            self.history[self.position :] = self.unfed
+
+    def fed(self) -> bytes:
+        return packed(self.history[: self.position])
 
 
 class Generator:
@@ -69,14 +90,24 @@ class Generator:
         self.sequences: dict[int, OpenSequence] = {}
         # None where one has left.
         self._rows: list[OpenSequence | None] = []
+        self._prefixes = PrefixCache(decoder)
 
     def release_all_but(self, keys: Collection[int]) -> None:
-        self.sequences = {key: each for key, each in self.sequences.items() if key in keys}
-        self._rows = [each if each and each.key in keys else None for each in self._rows]
+        for row, sequence in enumerate(self._rows):
+            if sequence and sequence.key not in keys:
+                self._rows[row] = None
+                del self.sequences[sequence.key]
+                if sequence.tenant is not None:
+                    self._prefixes.save(row, sequence.tenant, sequence.fed())
+
+    def discard_all(self) -> None:
+        """Nothing is saved, since after a failure no row can be trusted."""
+        self.sequences, self._rows = {}, []
 
     def open(self, key: int, tensors: SequenceTensors, sampling: Sampling) -> None:
         """It goes on from the tokens that it has."""
-        sequence = OpenSequence(key, tensors, sampling.seed, self._script(tensors, sampling))
+        script = self._script(tensors, sampling)
+        sequence = OpenSequence(key, tensors, sampling.seed, script, sampling.tenant)
         if len(self.sequences) >= self.decoder.rows:
             raise OverflowError("the KV cache has no free row")
         if None not in self._rows:
@@ -84,6 +115,8 @@ class Generator:
         row = self._rows.index(None)
         sequence.follow(None)
         self.decoder.open(row, self.encode(tensors.source) if self.encode else None)
+        if sequence.tenant is not None and len(sequence.unfed) > LEAST_TOKENS:
+            self._restore(row, sequence, sequence.tenant)
         self._rows[row] = self.sequences[key] = sequence
 
     def advance(self, seconds: float) -> float:
@@ -103,9 +136,28 @@ class Generator:
         return prefilling
 
     def close(self) -> None:
-        self.release_all_but(())
+        self.discard_all()
+        self._prefixes.close()
         self.decoder.close()
         self.encode = None
+
+    def _restore(self, row: int, sequence: OpenSequence, tenant: bytes) -> None:
+        """The last token is always fed, since its logits are needed."""
+        wanted = packed(sequence.unfed[:-1])
+        saved = self._prefixes.longest(tenant, wanted)
+        beyond = slice(saved, saved + LEAST_TOKENS)
+        # A sequence that is still running may hold more of it.
+        running = [
+            (shared_length(wanted, other.fed()), place, other)
+            for place, other in enumerate(self._rows)
+            if other and other.tenant == tenant and other.history[beyond] == sequence.unfed[beyond]
+        ]
+        if running and (best := max(running))[0] >= beyond.stop:
+            self._prefixes.save(best[1], tenant, best[2].fed())
+        sequence.position = self._prefixes.restore(row, tenant, wanted)
+        sequence.unfed = sequence.unfed[sequence.position :]
+        if not sequence.tensors.state[COUNT]:
+            sequence.tensors.state[CACHED] = sequence.position
 
     def _compacted(self) -> list[OpenSequence]:
         rows = self._rows
@@ -141,6 +193,7 @@ class Generator:
             sequence.position += 1
             if not isfinite(checksum):
                 sequence.tensors.state[FAULT], sequence.finished = NOT_FINITE, True
+                sequence.tenant = None
             elif len(sequence.unfed) > 1:
                 sequence.unfed = sequence.unfed[1:]
             else:

@@ -22,10 +22,10 @@ class Generating(Protocol):
 
 
 def take_turn(generator: Generator, step: Step, arenas: Sequence[Arena]) -> Stepped:
-    """The turn names all that the cache is to hold. After a failure it holds nothing."""
+    """The turn names all that the KV cache is to hold. After a failure it holds nothing."""
     started, described = monotonic(), dict(step.sequences)
-    generator.release_all_but(described)
     try:
+        generator.release_all_but(described)
         for key in [key for key in described if key not in generator.sequences]:
             descriptor = _decode(described[key])
             memory = arenas[descriptor.arena].memory
@@ -37,7 +37,7 @@ def take_turn(generator: Generator, step: Step, arenas: Sequence[Arena]) -> Step
         opening = monotonic() - started
         opening += generator.advance(step.seconds)
     except BaseException:
-        generator.release_all_but(())
+        generator.discard_all()
         raise
     sequences = map(generator.sequences.__getitem__, described)
     counts = [(int(each.tensors.state[COUNT]), each.finished) for each in sequences]
