@@ -14,14 +14,15 @@ CALLS = {
     "{% endfor %}",
     "mistral": "{% if m.tool_calls %}[TOOL_CALLS]"
     "{{ m.tool_calls | map(attribute='function') | list | tojson }}{% endif %}"
-    "{% if m.tool_call_id and m.tool_call_id | length != 9 %}{{ raise_exception('id') }}{% endif %}",
+    "{% if m.tool_call_id and m.tool_call_id | length != 9 %}"
+    "{{ raise_exception('An id has nine characters') }}{% endif %}",
 }
 WEATHER, SUNNY, ANSWER = "Weather in Zürich and Rome?", "It is sunny", "Sunny in both."
-_ZURICH, _ROME = (
-    '{"name": "weather", "arguments": {"city": "%s"}}' % c for c in ("Zürich", "Rome")
-)
+_ZURICH = '{"name": "weather", "arguments": {"city": "Zürich"}}'
+_ROME = _ZURICH.replace("Zürich", "Rome")
 SAID = {
-    "hermes": f"Let me see.<tool_call>\n{_ZURICH}\n</tool_call>\n<tool_call>\n{_ROME}\n</tool_call>",
+    "hermes": "Let me see."
+    + "\n".join(f"<tool_call>\n{c}\n</tool_call>" for c in (_ZURICH, _ROME)),
     "llama3": _ZURICH.replace("arguments", "parameters"),
     "mistral": f"[TOOL_CALLS][{_ZURICH}, {_ROME}]",
 }

@@ -247,7 +247,8 @@ def test_fields_that_change_nothing_are_accepted(server):
     idle = {
         **dict.fromkeys(("service_tier", "safety_identifier", "prompt_cache_key"), "auto"),
         **dict.fromkeys(("reasoning_effort", "tools", "logit_bias", "newer_than_this"), None),
-        "parallel_tool_calls": True, "stream_options": {"include_obfuscation": False},
+        "parallel_tool_calls": True,
+        "stream_options": {"include_obfuscation": False},
     }
     body = {"model": "plain", "messages": case["messages"], "max_tokens": 40, "temperature": 0}
     reply = server.http.post("/v1/chat/completions", json=body | idle)

@@ -142,5 +142,6 @@ def test_text_is_the_same_with_the_prefix_cache_as_without_while_it_evicts(tmp_p
     # Three misses would be those of the stems' first uses.
     assert 3 < cached.count(0) < len(prompts) // 2
     prompts = prompts[-1:]
+    run(b"one")
     assert (run(b"one")[1], run(b"other")[1]) == ([len(prompts[0]) - 1], [0])
     runner.close()
