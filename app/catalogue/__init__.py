@@ -276,7 +276,7 @@ class Catalogue:
         if source.model is None:
             task = reading.folder_task(path, Manifest())
             assert task
-            return task.read(name, path, Manifest(), precision)
+            return task.read_entries(name, path, Manifest(), precision)
         nearest = (each for each in (path, source.model.parent) if (each / TOKENIZER).is_file())
         beside = next(nearest, path)
         return [reading.read_model(name, source.model, path, Manifest(), precision, beside)]

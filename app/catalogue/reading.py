@@ -20,7 +20,6 @@ from ortserve.app.formats.folder import (
     task_folder,
 )
 from ortserve.app.formats.manifest import FILENAME, Manifest, ModelSection, read_manifest
-from ortserve.app.formats.samples import with_real_inputs
 from ortserve.app.formats.saved import Unfit
 from ortserve.app.task_api.task import FolderTask, Task, TaskPlan
 from ortserve.app.tasks import all_tasks
@@ -51,7 +50,7 @@ def read_folder(name: str, folder: Path, precision: Precision) -> list[ModelEntr
     manifest = read_manifest(folder)
     if task := folder_task(folder, manifest):
         _refuse_unused_keys(folder, manifest, task)
-        return task.read(name, folder, manifest, precision)
+        return task.read_entries(name, folder, manifest, precision)
     model = _choose_file(folder, manifest)
     beside = folder if (folder / "tokenizer.json").exists() else task_folder(model)
     return [read_model(name, model, folder, manifest, precision, beside)]
@@ -77,25 +76,7 @@ def read_model(
     entry = graph_entry(name, model, folder, manifest, precision)
     task, plan = _plan(beside, model, manifest)
     _refuse_unused_keys(folder, manifest, task)
-    assert entry.load_spec
-    reductions = entry.load_spec.reductions + plan.reductions
-    entry = replace(
-        entry,
-        task=task.name,
-        folder=str(beside),
-        load_spec=replace(
-            entry.load_spec,
-            reductions=reductions,
-            pixels=plan.pixels,
-            language_model=plan.language_model,
-            companions=plan.companions,
-        ),
-        task_stated=manifest.task is not None,
-        task_options=plan.options,
-        task_report=tuple(plan.report),
-        warnings=plan.warnings,
-    )
-    return with_real_inputs(entry, folder, manifest.samples)
+    return plan.applied(replace(entry, task=task.name, folder=str(beside)), folder, manifest)
 
 
 def _plan(folder: Path, model: Path, manifest: Manifest) -> tuple[type[Task], TaskPlan]:

@@ -1,5 +1,6 @@
-"""Loads DETR's ResNet with transformers' own class, since timm would bring torchvision with it."""
+"""Loads timm's ResNets with transformers' own class, since timm brings torchvision with it."""
 
+from pathlib import Path
 from typing import Any
 
 import transformers
@@ -24,16 +25,33 @@ def replace_timm_resnet(config: Any) -> dict[str, Any]:
     config.backbone_config = transformers.ResNetConfig(
         num_channels=old.num_channels, out_indices=list(old.out_indices), **_RESNETS[old.backbone]
     )
-    return {"key_mapping": _names()}
+    return {"key_mapping": _names(r"\.model\.", ".model.")}
 
 
-def _names() -> dict[str, str]:
+def timm_classifier(saved: dict[str, Any]) -> dict[str, Any]:
+    """The arguments that load the model of this config.json, if it is a plain ResNet."""
+    plain = not saved.get("model_args") and saved.get("global_pool", "avg") == "avg"
+    if not plain or saved.get("architecture") not in _RESNETS or not saved.get("num_classes"):
+        return {}
+    sizes = _RESNETS[saved["architecture"]]
+    config = transformers.ResNetConfig(num_labels=saved["num_classes"], **sizes)
+    if saved["num_classes"] == 1000:
+        labels = Path(__file__).with_name("imagenet_labels.txt").read_text().splitlines()[1:]
+        config.id2label = dict(enumerate(labels))
+    names = _names("^", "resnet.") | {r"^fc\.": "classifier.1."}
+    return {"config": config, "key_mapping": names}
+
+
+def _names(before: str, after: str) -> dict[str, str]:
     """Patterns of timm's names, with transformers' for the same weights."""
     names = {}
     for old, new, shortcut in (("conv", "convolution", 0), ("bn", "normalization", 1)):
-        names[rf"\.model\.{old}1\."] = f".model.embedder.embedder.{new}."
+        names[rf"{before}{old}1\."] = f"{after}embedder.embedder.{new}."
         for stage in range(4):
-            block, renamed = rf"\.layer{stage + 1}\.(\d+)", rf".encoder.stages.{stage}.layers.\1"
+            block, renamed = (
+                rf"{before}layer{stage + 1}\.(\d+)",
+                rf"{after}encoder.stages.{stage}.layers.\1",
+            )
             names[rf"{block}\.downsample\.{shortcut}\."] = f"{renamed}.shortcut.{new}."
             for layer in range(3):
                 names[rf"{block}\.{old}{layer + 1}\."] = f"{renamed}.layer.{layer}.{new}."

@@ -38,8 +38,8 @@ def write_checked(original: Original, folder: Path, say: Callable[[str], None]) 
             for graph in original.graphs:
                 _write(graph, folder, dynamo=way == "torch.export")
             say("Checking its answers against the original's")
-            (entry,) = read_folder("export", folder, "fp32")
-            worst = _check(entry, original.cases(entry))
+            entries = read_folder("export", folder, "fp32")
+            worst = max(_check(entry, original.cases(entry)) for entry in entries)
         except UserError as error:
             raise UserError(str(error).replace(f"{folder}/", "")) from None
         except OSError:

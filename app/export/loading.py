@@ -1,11 +1,13 @@
 """Chooses the kind of original for a task."""
 
 from ortserve.app.errors import UserError
-from ortserve.app.export.images import ImageOriginal
+from ortserve.app.export.image_text import ImageTextOriginal
+from ortserve.app.export.images import ImageOriginal, TimmOriginal
 from ortserve.app.export.language_models import LanguageOriginal
 from ortserve.app.export.originals import Original, summary
 from ortserve.app.export.source import Source
 from ortserve.app.export.texts import EmbeddingOriginal, TextOriginal
+from ortserve.app.images.timm import SECTION
 
 
 def load_original(source: Source, task: str) -> Original:
@@ -14,8 +16,11 @@ def load_original(source: Source, task: str) -> Original:
             return EmbeddingOriginal(source)
         if task == "generation":
             return LanguageOriginal(source)
-        is_image = task in ("image-classification", "object-detection")
-        return (ImageOriginal if is_image else TextOriginal)(source, task)
+        if task == "image-text-embeddings":
+            return ImageTextOriginal(source, task)
+        if task in ("image-classification", "image-embeddings", "object-detection"):
+            return (TimmOriginal if source.config.get(SECTION) else ImageOriginal)(source, task)
+        return TextOriginal(source, task)
     except UserError:
         raise
     except Exception as error:  # transformers' errors have no common base.

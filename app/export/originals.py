@@ -22,6 +22,7 @@ HEADS = {
     "token-classification": ("AutoModelForTokenClassification", ("logits",)),
     "question-answering": ("AutoModelForQuestionAnswering", ("start_logits", "end_logits")),
     "image-classification": ("AutoModelForImageClassification", ("logits",)),
+    "image-embeddings": ("AutoModel", ("pooler_output",)),
     "object-detection": ("AutoModelForObjectDetection", ("logits", "pred_boxes")),
 }
 
@@ -68,17 +69,22 @@ class Differs(Exception):
     """The export would not answer as the original does."""
 
 
-def load_network(source: Source, kind: Any, unused: tuple[str, ...] = ()) -> Any:
+class Untrained(UserError):
+    """Some of the network's weights are not among those saved."""
+
+
+def load_network(source: Source, kind: Any, unused: tuple[str, ...] = (), **options: Any) -> Any:
     """`unused` starts the names of any weights that may be missing."""
-    config = transformers.AutoConfig.from_pretrained(source.network, **SAFELY)
-    renaming = backbones.replace_timm_resnet(config)
+    config = options.pop("config", None)
+    config = config or transformers.AutoConfig.from_pretrained(source.network, **SAFELY)
+    options |= backbones.replace_timm_resnet(config)
     config.use_cache = False
     network, report = kind.from_pretrained(
-        source.network, config=config, output_loading_info=True, **SAFELY, **LOADING, **renaming
+        source.network, config=config, output_loading_info=True, **SAFELY, **LOADING, **options
     )
     # transformers would fill them with random numbers.
     if missing := sorted(name for name in report["missing_keys"] if not name.startswith(unused)):
-        raise UserError(
+        raise Untrained(
             f"{source.name} was not trained as a {type(network).__name__}: it has no weights for "
             f"{', '.join(missing[:4])}{', ...' * (len(missing) > 4)}"
         )

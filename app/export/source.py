@@ -15,6 +15,7 @@ from ortserve.app.formats.sentence_files import MODULES
 
 TASKS = (
     *("embeddings", "rerank", "text-classification", "token-classification", "question-answering"),
+    *("image-embeddings", "image-text-embeddings"),
     *("image-classification", "object-detection", "generation"),
 )
 # Settings and vocabularies. A SentencePiece model is a protocol buffer, and no pickle.
@@ -34,7 +35,7 @@ class Source:
         # The oldest sentence-transformers models keep their transformer in a subfolder.
         self.network = self._modules[0] if self._modules else self.folder
         self.config = SavedSettings(self.network / "config.json")
-        if not self.config.get("model_type"):
+        if not (self.config.get("model_type") or self.config.get("pretrained_cfg")):
             raise UserError(f"{text} is no transformers model: no config.json gives its model_type")
         if self.config.get("quantization_config"):
             raise UserError(f"{text} is quantised for PyTorch; export the model that it came from")

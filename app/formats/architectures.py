@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ortserve.app.errors import UserError
-from ortserve.app.formats.folder import PIPELINE
+from ortserve.app.formats.folder import PIPELINE, onnx_files
 from ortserve.app.formats.manifest import Manifest
 from ortserve.app.formats.saved import SavedSettings
 from ortserve.app.formats.sentence_files import MODULES
@@ -15,6 +15,8 @@ from ortserve.app.formats.tokenizer_files import TOKENIZER
 # Keys of config.json that only models of pictures or sound have.
 _NOT_TEXT = {"vision_config", "image_size", "num_channels", "num_mel_bins", "conv_dim"}
 _NOT_TEXT |= {"sampling_rate", "audio_config"}
+_TWO_ENCODERS = ("CLIPModel", "SiglipModel")
+IMAGE_ENCODER, TEXT_ENCODER = "image_encoder.onnx", "text_encoder.onnx"
 GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "MTModel")
 
 
@@ -56,6 +58,21 @@ class Clues:
         bare = "Head" not in self.architecture and not self.config.get("is_encoder_decoder")
         return bare and self.takes_text()
 
+    def is_timm(self) -> bool:
+        return "pretrained_cfg" in self.config.values
+
+    def is_timm_classifier(self) -> bool:
+        return self.is_timm() and bool(self.config.get("num_classes"))
+
+    def is_image_encoder(self) -> bool:
+        keys = self.config.values.keys()
+        others = {"vocab_size", "text_config", "num_frames", "num_mel_bins", "decoder_layers"}
+        return not keys.isdisjoint({"image_size", "num_channels"}) and keys.isdisjoint(others)
+
+    def has_two_encoders(self) -> bool:
+        """Or no graph yet. Other exporters write one graph, which needs a picture for each text."""
+        return self.has(TEXT_ENCODER) or not onnx_files(self.folder)
+
     def writes_text(self) -> bool:
         return "vocab_size" in self.config.values and self.takes_text()
 
@@ -79,6 +96,10 @@ RULES = (
     Rule("question-answering", "ForQuestionAnswering"),
     Rule("image-classification", ("ForImageClassification", "ForImageClassificationWithTeacher")),
     Rule("object-detection", "ForObjectDetection"),
+    Rule("image-classification", when=Clues.is_timm_classifier),
+    Rule("image-embeddings", when=Clues.is_timm),
+    Rule("image-embeddings", "Model", Clues.is_image_encoder),
+    Rule("image-text-embeddings", _TWO_ENCODERS, Clues.has_two_encoders),
     Rule("embeddings", "Model", Clues.is_text_encoder),
 )
 
@@ -91,6 +112,8 @@ def recognise(clues: Clues, but: Collection[str] = ()) -> str | None:
 def why_no_task(clues: Clues) -> str:
     """Of a folder that names an architecture, and that no task fits."""
     named = clues.architecture[:80]
+    if named.endswith(_TWO_ENCODERS):
+        return "it needs a graph for each encoder, as `ortserve export` writes from the original"
     purpose = named.partition("For")[2]
     if purpose := re.sub(r"(?<=[a-z])(?=[A-Z])", " ", purpose):
         words = (word if word.isupper() else word.lower() for word in purpose.split())

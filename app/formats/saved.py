@@ -22,6 +22,10 @@ class SavedSettings:
     def get(self, key: str) -> Any:
         return self.values.get(key)
 
+    def fill(self, defaults: Mapping[str, Any]) -> None:
+        """Gives these to the keys that are absent or null."""
+        self.values = {**defaults} | {k: v for k, v in self.values.items() if v is not None}
+
     def section(self, key: str) -> "SavedSettings":
         return SavedSettings(self.path, self._typed(key, dict, "a JSON object") or {})
 

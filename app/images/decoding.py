@@ -62,16 +62,17 @@ def _resized(image: Image.Image, settings: ImageSettings) -> Picture:
         # Pillow resizes across and then down, so columns that are cropped need only the first.
         # Its `box` would save more, but changes a few pixels by one level.
         image = image.resize((columns, height), settings.resample)
-        image = _middle(image, height, columns := settings.crop[1])
+        image = _middle(image, height, columns := settings.crop[1], settings)
     image = image.resize((columns, rows), settings.resample)
     if settings.crop:
-        image = _middle(image, *settings.crop)
+        image = _middle(image, *settings.crop, settings)
     return Picture(np.asarray(image), width, height)
 
 
-def _middle(image: Image.Image, rows: int, columns: int) -> Image.Image:
+def _middle(image: Image.Image, rows: int, columns: int, settings: ImageSettings) -> Image.Image:
     """Where the image is the smaller, black surrounds it."""
-    top, left = (image.height - rows) // 2, (image.width - columns) // 2
+    whole = round if settings.rounds_crop else math.floor
+    top, left = whole((image.height - rows) / 2), whole((image.width - columns) / 2)
     return image.crop((left, top, left + columns, top + rows))
 
 

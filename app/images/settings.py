@@ -18,7 +18,7 @@ _LARGEST_SIDE = 8192
 Size = tuple[int, int]
 
 _HALVES = {"image_mean": 0.5, "image_std": 0.5}
-_IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
+IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
 _OPENAI = {
     "image_mean": [0.48145466, 0.4578275, 0.40821073],
     "image_std": [0.26862954, 0.26130258, 0.27577711],
@@ -35,7 +35,7 @@ _COMMON = {
 # With this, a size that is one number is the shortest edge's, and not a square's.
 _BY_EDGE = {"default_to_square": False}
 _CROPPING = {**_BY_EDGE, "do_center_crop": True, "crop_size": 224}
-_DETR = {**_IMAGENET, **_BY_EDGE, "resample": 2, "size": 800, "max_size": 1333}
+_DETR = {**IMAGENET, **_BY_EDGE, "resample": 2, "size": 800, "max_size": 1333}
 _PROCESSORS: dict[str, dict[str, Any]] = {
     "Beit": {"crop_size": 224},
     "Bit": _CROPPING | _OPENAI,
@@ -44,15 +44,15 @@ _PROCESSORS: dict[str, dict[str, Any]] = {
     "DeiT": {"size": 256, "do_center_crop": True, "crop_size": 224},
     "MobileNetV1": _CROPPING | {"size": 256, "resample": 2},
     "MobileNetV2": _CROPPING | {"size": 256, "resample": 2},
-    "Pvt": _IMAGENET,
-    "Segformer": _IMAGENET | {"size": 512, "resample": 2},
+    "Pvt": IMAGENET,
+    "Segformer": IMAGENET | {"size": 512, "resample": 2},
     "Siglip": _BY_EDGE | {"size": {"height": 224, "width": 224}},
     "ViT": {"resample": 2},
     "Detr": _DETR,
     "ConditionalDetr": _DETR,
     "DeformableDetr": _DETR,
     "Yolos": _DETR | {"multiple": 16},
-    "RTDetr": _IMAGENET | _BY_EDGE | {"resample": 2, "do_normalize": False, "size": [640, 640]},
+    "RTDetr": IMAGENET | _BY_EDGE | {"resample": 2, "do_normalize": False, "size": [640, 640]},
 }
 # These ignore do_center_crop, which their files often set.
 _NEVER_CROP = ("Segformer", "Detr", "ConditionalDetr", "DeformableDetr", "Yolos", "RTDetr")
@@ -97,6 +97,8 @@ class ImageSettings(msgspec.Struct, frozen=True, kw_only=True):
     # One of Pillow's filters.
     resample: int
     crop: Size | None = None
+    # Where the margins are odd, torchvision rounds to even, and transformers down.
+    rounds_crop: bool = False
     # For each channel: a value is its byte times the scale, plus the shift.
     scale: tuple[float, ...]
     shift: tuple[float, ...]
@@ -117,10 +119,10 @@ class ImageSettings(msgspec.Struct, frozen=True, kw_only=True):
         edge: float = self.shortest_edge
         if self.longest_edge and long / short * edge > self.longest_edge:
             edge = self.longest_edge * short / long
-        sides = [round(edge), int(edge * long / short)]
-        if short == sides[0] and (self.multiple == 1 or height <= width):
-            sides = [short, long]
-        short, long = (side - side % self.multiple for side in sides)
+        edges = [round(edge), int(edge * long / short)]
+        if short == edges[0] and (self.multiple == 1 or height <= width):
+            edges = [short, long]
+        short, long = (side - side % self.multiple for side in edges)
         return (long, short) if width < height else (short, long)
 
     def describe(self) -> str:
@@ -153,15 +155,13 @@ def read_settings(folder: Path, model_type: object) -> ImageSettings:
         )
     file.check(_APPLIED, _HARMLESS, _NEUTRAL)
     defaults = _COMMON | _PROCESSORS[name]
-    file.values = defaults | {key: value for key, value in file.values.items() if value is not None}
+    file.fill(defaults)
     if type(file.get("resample")) is not int or file.get("resample") not in range(6):
         raise file.refusal("resample")
     factor = (file.number("rescale_factor") or 0) if file.flag("do_rescale") else 1
-    mean, deviation = [0.0] * 3, [1.0] * 3
+    values: dict[str, Any] = {"scale": (factor,) * 3, "shift": (0.0,) * 3}
     if file.flag("do_normalize"):
-        mean, deviation = _channels(file, "image_mean"), _channels(file, "image_std")
-    if not all(deviation):
-        raise file.refusal("image_std")
+        values = normalising(file, factor, "image_mean", "image_std")
     sizes = _resizing(file, defaults) if file.flag("do_resize") else {}
     if file.flag("do_center_crop") and name not in _NEVER_CROP:
         if "crop" in sizes:
@@ -169,13 +169,16 @@ def read_settings(folder: Path, model_type: object) -> ImageSettings:
         sizes["crop"] = _size(file, "crop_size", by_edge=False).get("size")
         if not sizes["crop"]:
             raise file.refusal("crop_size")
-    return ImageSettings(
-        processor=name,
-        resample=file.get("resample"),
-        scale=tuple(factor / each for each in deviation),
-        shift=tuple(-middle / each for middle, each in zip(mean, deviation, strict=True)),
-        **sizes,
-    )
+    return ImageSettings(processor=name, resample=file.get("resample"), **values, **sizes)
+
+
+def normalising(file: SavedSettings, factor: float, mean: str, deviation: str) -> dict[str, Any]:
+    """The scale and the shift, given the keys of the means and the deviations."""
+    middles, spreads = _channels(file, mean), _channels(file, deviation)
+    if not all(spreads):
+        raise file.refusal(deviation)
+    shift = tuple(-middle / each for middle, each in zip(middles, spreads, strict=True))
+    return {"scale": tuple(factor / each for each in spreads), "shift": shift}
 
 
 def _resizing(file: SavedSettings, defaults: dict[str, Any]) -> dict[str, Any]:
@@ -190,7 +193,7 @@ def _resizing(file: SavedSettings, defaults: dict[str, Any]) -> dict[str, Any]:
             return {"size": (edge, edge)}
         return {"shortest_edge": int(edge / share), "crop": (edge, edge)}
     if detects and isinstance(file.get("size"), int):
-        sizes["longest_edge"] = _sides(file, "max_size", file.get("max_size"))[0]
+        sizes["longest_edge"] = sides(file, "max_size", file.get("max_size"))[0]
     return sizes | ({"multiple": defaults.get("multiple", 1)} if "longest_edge" in sizes else {})
 
 
@@ -200,20 +203,20 @@ def _size(file: SavedSettings, key: str, *, by_edge: bool) -> dict[str, Any]:
         given = {name: side for name, side in given.items() if side is not None}
     match given:
         case int() if by_edge:
-            return {"shortest_edge": _sides(file, key, given)[0]}
+            return {"shortest_edge": sides(file, key, given)[0]}
         case int():
-            return {"size": _sides(file, key, given, given)}
+            return {"size": sides(file, key, given, given)}
         case [height, width] | {"height": height, "width": width}:
-            return {"size": _sides(file, key, height, width)}
+            return {"size": sides(file, key, height, width)}
         case {"shortest_edge": _} if given.keys() <= {"shortest_edge", "longest_edge"}:
-            return dict(zip(given, _sides(file, key, *given.values()), strict=True))
+            return dict(zip(given, sides(file, key, *given.values()), strict=True))
     raise file.refusal(key)
 
 
-def _sides(file: SavedSettings, key: str, *sides: Any) -> tuple[int, ...]:
-    if not all(type(side) is int and 0 < side <= _LARGEST_SIDE for side in sides):
+def sides(file: SavedSettings, key: str, *given: Any) -> tuple[int, ...]:
+    if not all(type(side) is int and 0 < side <= _LARGEST_SIDE for side in given):
         raise file.refusal(key)
-    return sides
+    return given
 
 
 def _channels(file: SavedSettings, key: str) -> list[float]:

@@ -7,7 +7,7 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 import msgspec
@@ -25,6 +25,7 @@ from ortserve.app.images.settings import (
     read_settings,
     settings_file,
 )
+from ortserve.app.images.timm import SECTION, read_timm_settings
 from ortserve.app.inference.call import Call
 from ortserve.app.inference.model import Model
 from ortserve.app.inference.slots import Lease
@@ -56,19 +57,22 @@ class ImageTask(HubRowTask, TakesRows):
     keys = ("pixel_bytes",)
     bulk = Bulk("rows", holds="image")
     rows_at_once = 16
-    outputs: ClassVar[tuple[str, ...]] = ("logits",)
+    outputs: tuple[str, ...] = ()
 
     @classmethod
     def plan(cls, folder: Path, graph: Path, manifest: Manifest) -> TaskPlan:
         config = SavedSettings(folder / "config.json")
-        settings, inputs = read_settings(folder, config.get("model_type")), outline(graph).inputs
+        if config.get(SECTION):
+            settings, source = read_timm_settings(config), f"{SECTION} in {config.name}"
+        else:
+            settings, source = read_settings(folder, config.get("model_type")), FILENAME
+        inputs = outline(graph).inputs
         if {*inputs} - {_MASK} != {PIXEL_VALUES}:
             raise Unfit(
                 f"an image gives {PIXEL_VALUES} and {_MASK}, and it takes {', '.join(inputs)}"
             )
         scores.need_outputs(graph, manifest, *cls.outputs)
         plan = TaskPlan({"image": msgspec.to_builtins(settings)})
-        scores.plan_labels(plan, config)
         way = (
             "as floats",
             "with pixel_bytes in model.yaml they would go as bytes, a quarter the size",
@@ -81,7 +85,7 @@ class ImageTask(HubRowTask, TakesRows):
                 shift=settings.shift,
                 size=settings.fixed_size,
             )
-        plan.report.append(Finding("How is an image resized?", settings.describe(), FILENAME))
+        plan.report.append(Finding("How is an image resized?", settings.describe(), source))
         plan.report.append(Finding("How do pixels reach the device?", *way))
         return plan
 

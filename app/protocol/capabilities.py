@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self, TypeGuard
 from ortserve.app.inference.call import Call, Parameters
 from ortserve.app.inference.model import Model
 from ortserve.app.protocol.schemas import Json
-from ortserve.workers.ipc.tensors import Tensors
+from ortserve.workers.ipc.tensors import Array, Tensors
 
 
 class TakesRows:
@@ -46,6 +46,16 @@ class StreamsRows(TakesRows):
         self, call: Call, row: Any, send: Callable[[Any], Awaitable[None]]
     ) -> None:
         """Awaits `send` with each result."""
+        raise NotImplementedError
+
+
+class EmbedsPictures:
+    """It answers /v1/embeddings, where an input may be a picture."""
+
+    async def embed_inputs(
+        self, call: Call, model: Model, inputs: list[str], parameters: Json
+    ) -> tuple[Array, int]:
+        """A float32 vector for each, and how many tokens were read."""
         raise NotImplementedError
 
 

@@ -10,6 +10,11 @@ BOOLEAN: Json = {"type": "boolean"}
 INTEGER: Json = {"type": "integer", "format": "int64"}
 NUMBER: Json = {"type": "number", "format": "double"}
 OBJECT: Json = {"type": "object"}
+# A grey PNG of 8 x 8 pixels.
+GREY_PNG = (
+    "iVBORw0KGgoAAAANSUhEUgAAAAgAAAAICAAAAADhZOFXAAAAEElEQVR42mNs"
+    "YIAAJgaKGAAmCACQtTEKkQAAAABJRU5ErkJggg=="
+)
 
 ERRORS = {
     400: ("BadRequest", "The request is wrong; retrying will not help"),

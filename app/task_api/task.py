@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ortserve.app.formats.entry import ModelEntry, ServedModel
 from ortserve.app.formats.folder import TASK_FILES, Precision, matching
 from ortserve.app.formats.manifest import Manifest
+from ortserve.app.formats.samples import with_real_inputs
 from ortserve.app.inference.call import Call
 from ortserve.app.inference.model import Model
 from ortserve.app.protocol.exchange import Handler
@@ -44,6 +46,26 @@ class TaskPlan:
     warnings: tuple[str, ...] = ()
     # Each setting that decides the answers, and where it comes from.
     report: list[Finding] = field(default_factory=list)
+
+    def applied(self, entry: ModelEntry, folder: Path, manifest: Manifest) -> ModelEntry:
+        """`folder` holds the model.yaml."""
+        assert entry.load_spec
+        load_spec = replace(
+            entry.load_spec,
+            reductions=entry.load_spec.reductions + self.reductions,
+            pixels=self.pixels,
+            language_model=self.language_model,
+            companions=self.companions,
+        )
+        entry = replace(
+            entry,
+            load_spec=load_spec,
+            task_stated=manifest.task is not None,
+            task_options=self.options,
+            task_report=tuple(self.report),
+            warnings=self.warnings,
+        )
+        return with_real_inputs(entry, folder, manifest.samples)
 
 
 class Bulk(Struct, frozen=True):
@@ -141,7 +163,7 @@ class FolderTask(Task):
     runs_code: ClassVar[bool] = True
 
     @classmethod
-    def read(
+    def read_entries(
         cls, name: str, folder: Path, manifest: Manifest, precision: Precision
     ) -> list[ModelEntry]:
         """Takes the place of `plan`. Any models that it owns come before its own entry."""

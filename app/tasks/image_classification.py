@@ -21,20 +21,26 @@ if TYPE_CHECKING:
 _USUAL_LABELS = 5
 
 
-class Parameters(NoParameters, kw_only=True):
+class LabelParameters(NoParameters, kw_only=True):
     top_k: Annotated[int, msgspec.Meta(ge=1)] | None = _USUAL_LABELS
     function_to_apply: scores.Function | None = None
 
 
 class ImageClassifier(ImageTask):
-    parameters: Parameters = Parameters()
+    outputs = ("logits",)
+    parameters: LabelParameters = LabelParameters()
     row_schemas = (ROW_SCHEMA, list_of(scores.LABEL_SCHEMA))
     hub_schemas: ClassVar[tuple[Json, Json]] = (FILE_SCHEMA, list_of(scores.LABEL_SCHEMA))
 
     @classmethod
     def plan(cls, folder: Path, graph: Path, manifest: Manifest) -> TaskPlan:
         plan = super().plan(folder, graph, manifest)
-        scores.plan_function(plan, SavedSettings(folder / "config.json"))
+        config = SavedSettings(folder / "config.json")
+        scores.plan_labels(plan, config)
+        # timm's way to name them.
+        if isinstance(names := config.get("label_names"), list) and not plan.options["labels"]:
+            plan.options["labels"] = list(map(str, names))
+        scores.plan_function(plan, config)
         return plan
 
     def __init__(self, served: ServedModel) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ortserve.app.formats.entry import ServedModel
 from ortserve.app.formats.manifest import Manifest
-from ortserve.app.formats.saved import Unfit
+from ortserve.app.formats.saved import SavedSettings, Unfit
 from ortserve.app.images.task import FILE_SCHEMA, ROW_SCHEMA, ImageTask
 from ortserve.app.protocol.schemas import INTEGER, NUMBER, STRING, Json, list_of, record
 from ortserve.app.task_api import scores
@@ -29,13 +29,13 @@ _ONE_LABEL = ("Detr", "Yolos")
 _ANY_LABELS = {"ConditionalDetr": 100, "DeformableDetr": 100, "RTDetr": None}
 
 
-class Parameters(NoParameters, kw_only=True):
+class DetectionParameters(NoParameters, kw_only=True):
     threshold: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = _USUAL_THRESHOLD
 
 
 class ObjectDetector(ImageTask):
     outputs = ("logits", "pred_boxes")
-    parameters: Parameters = Parameters()
+    parameters: DetectionParameters = DetectionParameters()
     row_schemas = (ROW_SCHEMA, _OBJECTS)
     hub_schemas: ClassVar[tuple[Json, Json]] = (FILE_SCHEMA, _OBJECTS)
 
@@ -44,6 +44,7 @@ class ObjectDetector(ImageTask):
         plan = super().plan(folder, graph, manifest)
         if (processor := plan.options["image"]["processor"]) not in (*_ONE_LABEL, *_ANY_LABELS):
             raise Unfit(f"its image processor, {processor}, does not say how to read boxes")
+        scores.plan_labels(plan, SavedSettings(folder / "config.json"))
         return plan
 
     def __init__(self, served: ServedModel) -> None:

@@ -41,5 +41,7 @@ def _has_rows(model: Description, columns: Columns) -> bool:
     """An image model also takes arrays of pixels, from any column."""
     if model.bulk.holds != "image":
         return bool(model.parameters)
+    if "text" in model.parameters.get("properties", ()) and columns.find("text"):
+        return True
     named = columns.chosen or list(filter(None, [columns.find(IMAGE)]))
     return bool(model.parameters) and len(named) == 1 and not columns.holds_numbers(named[0])

@@ -34,7 +34,7 @@ class Pipeline(FolderTask, StreamsRows):
     keys = ("inputs", "outputs", "models")
 
     @classmethod
-    def read(
+    def read_entries(
         cls, name: str, folder: Path, manifest: Manifest, precision: Precision
     ) -> list[ModelEntry]:
         return read_pipeline(name, folder, manifest, precision)

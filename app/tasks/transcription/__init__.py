@@ -93,7 +93,7 @@ class Transcriber(FolderTask):
     ingress_files = (*worker_files, "preprocessor_config.json", "tokenizer.json")
 
     @classmethod
-    def read(
+    def read_entries(
         cls, name: str, folder: Path, manifest: Manifest, precision: Precision
     ) -> list[ModelEntry]:
         return [replace(read_whisper(name, folder, manifest, precision), task=cls.name)]

@@ -37,7 +37,7 @@ class ConfiguredTask(FolderTask, StreamsTensors):
     bulk = Bulk(None, "tensors through a server's inference route only")
 
     @classmethod
-    def read(
+    def read_entries(
         cls, name: str, folder: Path, manifest: Manifest, precision: Precision
     ) -> list[ModelEntry]:
         raise UserError(

@@ -38,5 +38,6 @@ def _task_paths(models: Sequence[Described]) -> Json:
     paths: Json = {}
     for name, task in all_tasks().items():
         if names := sorted({model.entry.name for model in models if model.task.name == name}):
-            paths |= task.openapi_paths(names)
+            # Where tasks share a route, the first describes it.
+            paths = task.openapi_paths(names) | paths
     return paths

@@ -16,13 +16,8 @@ from ortserve.app.protocol.capabilities import (
     TakesRows,
 )
 from ortserve.app.protocol.instances import row_shape
-from ortserve.app.protocol.schemas import Json
+from ortserve.app.protocol.schemas import GREY_PNG, Json
 
-# A grey PNG of 8 x 8 pixels.
-_IMAGE = (
-    "iVBORw0KGgoAAAANSUhEUgAAAAgAAAAICAAAAADhZOFXAAAAEElEQVR42mNs"
-    "YIAAJgaKGAAmCACQtTEKkQAAAABJRU5ErkJggg=="
-)
 _JSON = "application/json"
 # Where the values are too many to print, /docs writes them out from this: each `data` is repeated
 # over its `shape`.
@@ -75,7 +70,7 @@ def _requests(model: Described) -> tuple[Json, Json]:
         if sum(math.prod(tensor["shape"]) for tensor in inputs) <= MAX_VALUES:
             tensors, rows = ({"example": _written_out(e[_REPEATED])} for e in (tensors, rows))
     if isinstance(model.task, TakesRows):
-        rows = {"example": {"instances": [value_for(model.task.row_schemas[0], _IMAGE)]}}
+        rows = {"example": {"instances": [value_for(model.task.row_schemas[0], GREY_PNG)]}}
     return tensors, rows
 
 
@@ -91,7 +86,7 @@ def _written_out(value: Any) -> Any:
 
 def _from_the_schema(content: Json, names: list[str]) -> None:
     if (media := content.get(_JSON)) and "example" not in media:
-        example = value_for(media["schema"], _IMAGE) if "$ref" not in media["schema"] else {}
+        example = value_for(media["schema"], GREY_PNG) if "$ref" not in media["schema"] else {}
         media["example"] = ({"model": names[0]} if len(names) > 1 else {}) | example
     if form := content.get("multipart/form-data"):
         # Swagger UI fills a text field that has no example with the word "string".
