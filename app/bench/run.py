@@ -17,12 +17,13 @@ import uvloop
 from ortserve.app.bench import inputs
 from ortserve.app.bench.ceiling import bare_rate
 from ortserve.app.bench.generator import NO_REPLY, Load, Measurement, http_request
-from ortserve.app.bench.target import Target, started
+from ortserve.app.bench.target import Target
 from ortserve.app.catalogue import Catalogue
 from ortserve.app.errors import UserError
 from ortserve.app.machine.placement import plan
 from ortserve.app.metrics.ledger import RECENT_SECONDS, STAGES
 from ortserve.app.settings import Settings
+from ortserve.launch import StartError, serve
 from ortserve.workers.ipc.tensors import Tensors
 
 # Latency is measured at this share of the capacity, unless a rate is given.
@@ -150,10 +151,12 @@ def _target(test: Plan) -> Iterator[Target]:
     if re.fullmatch(r"[\w.-]+:\d+(/.*)?", test.target) and not Path(test.target).exists():
         raise UserError(f"For a running server, write http://{test.target}")
     server = test.server
-    arguments = ["--device", server.device, "--precision", server.precision]
-    arguments += ["--workers", str(server.workers)] if server.workers else []
-    with started([*arguments, "--", test.target]) as target:
-        yield target
+    flags: Any = {"device": server.device, "precision": server.precision, "workers": server.workers}
+    try:
+        with serve(test.target, **flags) as running:
+            yield Target(running.url, None)
+    except StartError:
+        raise UserError("The server did not start.") from None
 
 
 def _bodies(

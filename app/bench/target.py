@@ -1,12 +1,6 @@
 """The server under test: one that is running, or one started for the purpose."""
 
 import contextlib
-import os
-import socket
-import subprocess
-import sys
-import time
-from collections.abc import Iterator, Sequence
 from typing import Any
 
 import httpx
@@ -70,34 +64,3 @@ class Target:
                 if key and labels["model"] == model:
                     totals[key] = value
         return totals
-
-
-@contextlib.contextmanager
-def started(arguments: Sequence[str]) -> Iterator[Target]:
-    """`ortserve serve ARGUMENTS` on a free port of this machine."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [sys.executable, "-P", "-m", "ortserve", "serve", "--log-level", "warning"]
-    command += ["--host", "127.0.0.1", "--port", str(port), *arguments]
-    # A production server's settings, its key and metrics port among them, are not this one's.
-    kept = {
-        k: v
-        for k, v in os.environ.items()
-        if not k.startswith("ORTSERVE_") or k == "ORTSERVE_CACHE"
-    }
-    target = Target(f"http://127.0.0.1:{port}", None)
-    with subprocess.Popen(command, env=kept) as server:
-        try:
-            while not _is_ready(target):
-                if server.poll() is not None:
-                    raise UserError("The server did not start.")
-                time.sleep(0.1)
-            yield target
-        finally:
-            server.terminate()
-
-
-def _is_ready(target: Target) -> bool:
-    with contextlib.suppress(UserError):
-        return target.request("/v2/health/ready").is_success
-    return False

@@ -108,6 +108,11 @@ def test_siblings_belong_to_their_own_pipeline_and_shadow_nothing(tmp_path):
     assert not any(module.__name__ in sys.modules for module in modules)
 
 
+def test_a_package_named_app_in_the_folder_is_the_authors(tmp_path):
+    files = {"app/rules.py": "X = 3", "pipeline.py": "from app.rules import X"}
+    assert import_pipeline(write(tmp_path, files | {"app/__init__.py": ""}), Holder()).X == 3
+
+
 def test_a_plain_folder_does_not_hide_an_installed_package(tmp_path):
     files = {"pipeline.py": "import numpy", "numpy/convert.py": ""}
     holder = Holder()
