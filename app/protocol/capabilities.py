@@ -54,8 +54,8 @@ class EmbedsPictures:
 
     async def embed_inputs(
         self, call: Call, model: Model, inputs: list[str], parameters: Json
-    ) -> tuple[Array, int]:
-        """A float32 vector for each, and how many tokens were read."""
+    ) -> Array:
+        """A float32 vector for each."""
         raise NotImplementedError
 
 

@@ -113,6 +113,6 @@ class ImageEmbedder(ImageTask, EmbedsPictures):
 
     async def embed_inputs(
         self, call: Call, model: Model, inputs: list[str], parameters: Json
-    ) -> tuple[Array, int]:
+    ) -> Array:
         rows = await self.with_parameters(parameters).predict_rows(call, model, inputs)
-        return np.array([row["embedding"] for row in rows], np.float32), 0
+        return np.array([row["embedding"] for row in rows], np.float32)
