@@ -7,7 +7,7 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 from urllib.parse import quote
 
 import msgspec
@@ -54,7 +54,7 @@ _MOST_THREADS = 4
 class ImageTask(HubRowTask, TakesRows):
     """A subclass adds `result`."""
 
-    keys = ("pixel_bytes",)
+    keys: ClassVar[tuple[str, ...]] = ("pixel_bytes",)
     bulk = Bulk("rows", holds="image")
     rows_at_once = 16
     outputs: tuple[str, ...] = ()

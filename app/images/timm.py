@@ -5,7 +5,11 @@ from ortserve.app.images.settings import IMAGENET, ImageSettings, normalising, s
 
 SECTION = "pretrained_cfg"
 _FILTERS = {"nearest": 0, "lanczos": 1, "bilinear": 2, "bicubic": 3, "box": 4, "hamming": 5}
-_DEFAULTS = {"input_size": [3, 224, 224], "interpolation": "bicubic", "crop_mode": "center"}
+_DEFAULTS: dict[str, object] = {
+    "input_size": [3, 224, 224],
+    "interpolation": "bicubic",
+    "crop_mode": "center",
+}
 _DEFAULTS |= {"crop_pct": 0.875, "mean": IMAGENET["image_mean"], "std": IMAGENET["image_std"]}
 _HARMLESS = {
     # Sizes that timm uses only when asked to.

@@ -19,15 +19,16 @@ def check_size(field: str, texts: int, characters: int) -> None:
         )
 
 
-def choose_model(call: Call, task: str, asked: str | None) -> Model:
+def choose_model(call: Call, task: str, asked: str | None, *alike: str) -> Model:
     """The model that a body names, by its served name or its hub id, or else the only one.
 
     An unknown name is never answered by another model, whose numbers would pass for its own.
+    The tasks that are `alike` answer this route too.
     """
-    if asked and (model := call.inference.get(asked)) and model.entry.task == task:
+    if asked and (model := call.inference.get(asked)) and model.entry.task in (task, *alike):
         return call.model(asked)
     tasks = call.inference.directory.tasks()
-    names = [name for name, its in tasks.items() if its == task]
+    names = [name for name, its in tasks.items() if its in (task, *alike)]
     if not asked and len(names) == 1:
         return call.model(names[0])
     served = f"served for {task}: {', '.join(names)}" if names else f"no {task} model is served"

@@ -11,7 +11,6 @@ import transformers as hf
 from huggingface_hub import InferenceClient
 from PIL import Image
 
-from ortserve.app.errors import UserError
 from ortserve.app.export import export_model
 from tests import serving
 from tests.export.originals import CASED, LAYERS, seeded
@@ -24,6 +23,7 @@ TEXTS, LABELS = ["Hi", "Two cows eat hay in São Paulo. " * 9], ["cat", "red boa
 VISION = LAYERS | {"image_size": 32, "patch_size": 8}
 CROP = {"size": {"shortest_edge": 36}, "crop_size": 32}
 SQUARE = {"size": {"height": 32, "width": 32}}
+TIMM = [("theater curtain, theatre curtain", 0.11754), ("hair spray", 0.05721)]
 
 
 @pytest.fixture(scope="module")

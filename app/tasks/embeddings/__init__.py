@@ -17,6 +17,7 @@ from ortserve.app.formats.sentence_files import POOLED
 from ortserve.app.formats.tokenizer_files import TOKENIZER
 from ortserve.app.inference.call import Call
 from ortserve.app.inference.model import Model
+from ortserve.app.protocol.capabilities import EmbedsPictures
 from ortserve.app.protocol.documents import explain
 from ortserve.app.protocol.exchange import Reply, Request
 from ortserve.app.protocol.footprint import hold_json_of
@@ -63,18 +64,25 @@ _TEXTS_OR_IDS = msgspec.json.Decoder(str | list[str | int | list[int]])
 _MAX_ID_BYTES = 16_000_000
 _ITEM = b'{"object":"embedding","index":%d,"embedding":%b}'
 _REPLY = b'{"object":"list","data":[%b],"model":%b,"usage":{"prompt_tokens":%d,"total_tokens":%d}}'
-_VECTOR = list_of({"type": "number", "format": "float"})
+VECTOR = list_of({"type": "number", "format": "float"})
+_OF_PICTURES = ("image-embeddings", "image-text-embeddings")
 _EXAMPLE = {"input": ["A first text", "and a second"]}
 
 
 async def embeddings(request: Request) -> Reply:
     call = request.call
     body = await _READER.read(request.body)
-    model = routes.choose_model(call, Embedder.name, body.model)
+    # A request that names no model means the one for texts, if there is one.
+    for_texts = not body.model and Embedder.name in call.inference.directory.tasks().values()
+    model = routes.choose_model(call, Embedder.name, body.model, *() if for_texts else _OF_PICTURES)
     call.refuse_if_hopeless(model)
-    embedder = cast(Embedder, model.task)
-    groups = await _tokens(call, embedder.text, body)
-    vectors = await embedder.vectors(call, model, groups, body.dimensions, body.normalize)
+    if isinstance(model.task, EmbedsPictures):
+        vectors, tokens = await model.task.embed_inputs(call, model, *_picture_inputs(body)), 0
+    else:
+        embedder = cast(Embedder, model.task)
+        groups = await _tokens(call, embedder.text, body)
+        vectors = await embedder.vectors(call, model, groups, body.dimensions, body.normalize)
+        tokens = groups.tokens
     hold_json_of(call, {"vectors": vectors})
     data = []
     for index in range(len(vectors)):
@@ -84,7 +92,21 @@ async def embeddings(request: Request) -> Reply:
             vector = orjson.dumps(vectors[index], option=orjson.OPT_SERIALIZE_NUMPY)
         data.append(_ITEM % (index, vector))
     name = orjson.dumps(model.name)
-    return Reply([_REPLY % (b",".join(data), name, groups.tokens, groups.tokens)])
+    return Reply([_REPLY % (b",".join(data), name, tokens, tokens)])
+
+
+EMBEDDINGS = Endpoint("/v1/embeddings", embeddings, openai=True)
+
+
+def _picture_inputs(body: _Body) -> tuple[list[str], Json]:
+    """With the parameters of a model that takes pictures."""
+    if body.prompt or body.prompt_name or body.truncate is False or body.cuts_left():
+        raise Invalid("a model that takes pictures has no prompts, and cuts a long text's end")
+    items = _items(body.input)
+    if set(map(type, items)) != {str}:
+        raise Invalid("input must be a string or a list of them, with each picture as a data: URL")
+    routes.check_size("input", len(items), 0)
+    return items, {"dimensions": body.dimensions, "normalize": body.normalize}
 
 
 class _TeiBody(bodies.TextBody, kw_only=True):
@@ -119,13 +141,13 @@ class Parameters(NoParameters, kw_only=True):
 
 class Embedder(HubTask):
     endpoints = (
-        Endpoint("/v1/embeddings", embeddings, openai=True),
+        EMBEDDINGS,
         Endpoint("/embed", tei_embed),
         HUB_ENDPOINT,
     )
     optional = False
     parameters: Parameters = Parameters()
-    hub_schemas: ClassVar[tuple[Json, Json]] = (STRING | {"examples": ["A text"]}, _VECTOR)
+    hub_schemas: ClassVar[tuple[Json, Json]] = (STRING | {"examples": ["A text"]}, VECTOR)
     bulk = Bulk("texts")
     keys = ("pooling", "normalize", "max_length", "prompts")
     ingress_files = (TOKENIZER,)
@@ -140,7 +162,7 @@ class Embedder(HubTask):
 
     @classmethod
     def openapi_paths(cls, names: Sequence[str]) -> Json:
-        return _openapi_paths(names) | super().openapi_paths(names)
+        return embeddings_path(names, _EXAMPLE) | _tei_path() | super().openapi_paths(names)
 
     def example(self, model: Model) -> Example:
         return Example(
@@ -205,15 +227,15 @@ class Embedder(HubTask):
         if dimensions and dimensions > size:
             raise Invalid(f"dimensions is {dimensions}, but {model.name!r} gives {size}")
         if self._normalize and self._output == POOLED:
-            vectors = _unit(vectors)
+            vectors = unit(vectors)
         if (width := dimensions or self._width) and width < size:
             vectors = vectors[:, :width].copy()
             # OpenAI scales a shortened vector again, and sentence-transformers does not.
             normalize = normalize or (self._normalize and dimensions is not None)
-        return _unit(vectors) if normalize else vectors
+        return unit(vectors) if normalize else vectors
 
 
-def _unit(vectors: Array) -> Array:
+def unit(vectors: Array) -> Array:
     scaled: Array = vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12)
     return scaled
 
@@ -249,7 +271,7 @@ async def _tokens(call: Call, text: TextModel, body: _Body) -> TokenisedTexts:
     return await text.from_ids(call, items, body.truncate, body.cuts_left())
 
 
-def _openapi_paths(names: Sequence[str]) -> Json:
+def embeddings_path(names: Sequence[str], example: Json) -> Json:
     # Unions with a list in them break generated clients, so the two that OpenAI has are untyped.
     request = record(
         {
@@ -265,7 +287,7 @@ def _openapi_paths(names: Sequence[str]) -> Json:
         input_type={"type": "string", "description": "query or document: chooses the prompt"},
         **bodies.schema(),
     )
-    request["examples"] = [{"model": names[0], **_EXAMPLE}]
+    request["examples"] = [{"model": names[0], **example}]
     vector = {"description": "A list of numbers, or little-endian float32 in base64"}
     item = record({"object": {"type": "string"}, "index": {"type": "integer"}, "embedding": vector})
     usage = record({"prompt_tokens": {"type": "integer"}, "total_tokens": {"type": "integer"}})
@@ -278,6 +300,11 @@ def _openapi_paths(names: Sequence[str]) -> Json:
         }
     )
     error = record({"message": {"type": "string"}, "type": {"type": "string"}})
+    summary = "One vector for each text or picture"
+    return {"/v1/embeddings": path_item("embeddings", summary, request, reply, error)}
+
+
+def _tei_path() -> Json:
     summary = "One vector for each text"
     tei = record(
         {"inputs": list_of(STRING) | {"examples": [["A first text", "and a second"]]}},
@@ -285,7 +312,4 @@ def _openapi_paths(names: Sequence[str]) -> Json:
         dimensions={"type": "integer", "minimum": 1},
         **bodies.schema(),
     )
-    return {
-        "/v1/embeddings": path_item("embeddings", summary, request, reply, error),
-        "/embed": path_item("tei_embed", summary, tei, list_of(_VECTOR), STRING),
-    }
+    return {"/embed": path_item("tei_embed", summary, tei, list_of(VECTOR), STRING)}
