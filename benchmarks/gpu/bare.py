@@ -17,6 +17,7 @@ from ortserve.workers.process.loading import load
 from ortserve.workers.runners import gpu
 from ortserve.workers.runners.gpu import forms
 from ortserve.workers.runners.gpu.buckets import run_options
+from ortserve.workers.runners.gpu.capture import bind_lengths
 
 
 class _Turn:
@@ -28,7 +29,7 @@ class _Turn:
         self.inputs = [self._place(self._binding.bind_input, *each) for each in inputs.items()]
         self.outputs = [self._place(self._binding.bind_output, *each) for each in outputs.items()]
         if mask_lengths.INPUT in {each.name for each in session.get_overridable_initializers()}:
-            self._binding.bind_cpu_input(mask_lengths.INPUT, mask_lengths.BY_LENGTH)
+            bind_lengths(self._binding)
         self._uploaded, self._computed, self._downloaded = (api.create_event() for _ in range(3))
 
     def _place(self, bind, name, array):

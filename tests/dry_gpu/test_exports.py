@@ -73,6 +73,7 @@ def test_steady_traffic_replays_a_graph_with_no_pageable_copy(folder, name):
     path = write_export(name, folder)
     with dry_server(folder, path.parent) as (server, gpu):
         assert_replays(server, gpu, name, request_for(path, 3, 21))
+        assert "whole masks" not in server.log() and "dropped" not in server.log()
 
 
 def test_no_family_or_exporter_leaves_a_copy_that_forbids_graphs(folder):

@@ -8,6 +8,7 @@ import onnxruntime
 import pytest
 
 from benchmarks.exports import write_export
+from benchmarks.networks import minilm
 from ortserve.workers.forms import inputs, trial
 from ortserve.workers.forms.agreement import relative_error
 from ortserve.workers.ipc.load_spec import LoadSpec
@@ -57,6 +58,7 @@ def test_a_bucket_gives_plain_onnx_runtimes_answers(device, tmp_path, name):
     )
     runner, traits, _ = load(load_spec, None, device)
     assert ("fused" in traits.form) == (name in FUSED), traits.report
+    assert runner.shapes.takes_lengths == (name in FUSED and name != "vit")
     plain = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     wanted = [spec.name for spec in traits.outputs]
     for feeds in batches_for(path):
@@ -85,7 +87,7 @@ def test_attention_that_is_wrong_by_lengths_gets_the_whole_mask(
 
     monkeypatch.setattr(Capturer, "_bind", note)
     monkeypatch.setattr(HostApi, "launch", spoiling(stale_row, lambda _, b, __: b in by_length))
-    path = write_export("roberta", tmp_path)
+    path = minilm(tmp_path / "model.onnx", layers=1, hidden=24, vocabulary=1000, positions=32)
     runner, traits, _ = load(LoadSpec(name="m", path=str(path), forms="all"), None, device)
     assert traits.form == "fused" and "a CUDA graph each" in traits.report[-1].answer
     assert set(re.findall("m: dropped (.*) for a plainer", caplog.text)) == {"attention by lengths"}

@@ -10,6 +10,7 @@ from time import perf_counter
 from typing import Any
 
 import onnx.helper
+import onnxruntime
 
 from ortserve.workers.faults import classify
 from ortserve.workers.forms.rewrites import mask_lengths
@@ -31,6 +32,12 @@ _LEAST_BYTES = 64 << 10
 
 class TooLarge(Unbindable):
     pass
+
+
+def bind_lengths(binding: Any) -> None:
+    # It overrides an initializer, and `bind_cpu_input` knows only the inputs that are required.
+    value = onnxruntime.OrtValue.ortvalue_from_numpy(mask_lengths.BY_LENGTH)
+    binding.bind_ortvalue_input(mask_lengths.INPUT, value)
 
 
 class Capturer:
@@ -144,7 +151,7 @@ class Capturer:
                 element = int(onnx.helper.np_dtype_to_tensor_dtype(tensor.dtype))
                 bind(tensor.name, device, 0, element, tensor.shape(*extent), buffer.address)
             if row.by_length:
-                binding.bind_cpu_input(mask_lengths.INPUT, mask_lengths.BY_LENGTH)
+                bind_lengths(binding)
             options = run_options(next(self._graph_ids) if self.graphs else NO_GRAPH, wait=False)
             sides = buffers[: len(inputs)], buffers[len(inputs) :]
             launches.append(Launch(*sides, session, binding, options))

@@ -19,6 +19,7 @@ from ortserve.workers.forms import rewrites
 from ortserve.workers.forms.rewrites import graphs, host_values, mask_lengths
 from ortserve.workers.forms.table import PLAIN, Form, tolerance
 from ortserve.workers.ipc.load_spec import LoadSpec
+from ortserve.workers.ipc.logs import log
 from ortserve.workers.ipc.traits import Finding, ModelTraits
 from ortserve.workers.meanwhile import aside
 from ortserve.workers.runner import Device, Runner
@@ -130,6 +131,7 @@ class Opener:
             if not shapes.takes_lengths:
                 raise
             self._note(error, path_name(with_graphs, by_length=True))
+            log.info("%s: attention gets whole masks: %s", self._load_spec.name, error)
             # Its graphs belong to the session, and their ids cannot be used again.
             shapes.takes_lengths, session = False, None
             runner = self._prepared(self._open(file, options), shapes, prepare, with_graphs)
