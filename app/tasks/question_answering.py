@@ -23,7 +23,7 @@ from ortserve.app.task_api import scores
 from ortserve.app.task_api.hub_task import NoParameters, blaming, read_texts
 from ortserve.app.task_api.task import Bulk, TaskPlan
 from ortserve.app.text import spans
-from ortserve.app.text.model import LOCATED_BYTES, ROW_BYTES, in_turn, leased
+from ortserve.app.text.model import LOCATED_BYTES, ROW_BYTES, by_size, leased
 from ortserve.app.text.tokenizer import Located, Row
 from ortserve.app.text.windows import Template, window_starts
 from ortserve.workers.ipc.tensors import Array
@@ -97,12 +97,12 @@ class QuestionAnswerer(spans.SpanTask):
             for number, (question, context) in inputs.items():
                 with blaming(number):
                     size = len(question) + len(context)
-                    windows = await in_turn(size, self._windows, call, leases, question, context)
+                    windows = await by_size(size, self._windows, call, leases, question, context)
                 asked.append(windows)
             rows = [row for windows in asked for row in windows.rows]
             outputs = iter(await self.run_tokens(call, model, rows, _OUTPUTS))
             return [
-                await in_turn(len(w.context), self._best, w, [next(outputs) for _ in w.rows])
+                await by_size(len(w.context), self._best, w, [next(outputs) for _ in w.rows])
                 for w in asked
             ]
 

@@ -20,7 +20,7 @@ from ortserve.app.task_api import scores
 from ortserve.app.task_api.hub_task import NoParameters, blaming, read_texts
 from ortserve.app.task_api.task import Bulk, TaskPlan
 from ortserve.app.text import spans
-from ortserve.app.text.model import LOCATED_BYTES, ROW_BYTES, in_turn, leased
+from ortserve.app.text.model import LOCATED_BYTES, ROW_BYTES, by_size, leased
 from ortserve.app.text.tokenizer import Located
 from ortserve.app.text.windows import window_starts
 from ortserve.workers.ipc.tensors import Array
@@ -88,7 +88,7 @@ class TokenClassifier(spans.SpanTask):
         with ExitStack() as leases:
             for number, text in inputs.items():
                 with blaming(number):
-                    located = await in_turn(len(text), self.text.locate, call, text)
+                    located = await by_size(len(text), self.text.locate, call, text)
                     starts = window_starts(len(located.ids), self._room, overlap)
                     spans.check_windows(len(starts), "stride")
                 size = len(located.ids) * LOCATED_BYTES + len(starts) * self._room * ROW_BYTES
@@ -98,7 +98,7 @@ class TokenClassifier(spans.SpanTask):
             outputs = iter(await self.run_tokens(call, model, rows, ("logits",)))
             for text, located, starts in texts:
                 windows = {start: next(outputs)[0] for start in starts}
-                results.append(await in_turn(len(text), self._entities, text, located, windows))
+                results.append(await by_size(len(text), self._entities, text, located, windows))
         if (size := _ENTITY_BYTES * sum(map(len, results))) > COUNTED_BYTES:
             call.hold(size)
         return results

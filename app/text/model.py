@@ -28,8 +28,8 @@ Result = TypeVar("Result")
 MAX_CHARACTERS = 1_000_000
 # One thread for each ingress, so that tokenising never takes the workers' cores.
 _THREAD = ThreadPoolExecutor(1, "tokenise")
-# Requests take turns on it, so that a large one holds up no other and can be cancelled.
-_TURN_CHARACTERS = 20_000
+# It takes this much of a request at a time, so that a large one holds up no other and can be cancelled.
+_PORTION_CHARACTERS = 20_000
 # This much is tokenised in about the time that handing it to the thread would take.
 _INLINE_CHARACTERS = 1000
 # A long text's tokens are sought in so many characters for each, and then in so many times more.
@@ -68,8 +68,8 @@ class TextModel:
             return self._feeder.group(self._rows(self.encode(texts), 0, truncate, left))
         rows: list[Row] = []
         with contextlib.ExitStack() as leases:
-            for turn in _turns(texts):
-                made = await _off_loop(self._tokenise, call, turn, len(rows), truncate, left)
+            for portion in _portions(texts):
+                made = await _off_loop(self._tokenise, call, portion, len(rows), truncate, left)
                 leases.enter_context(leased(call, ROW_BYTES * sum(len(ids) for ids, _ in made)))
                 rows += made
             return await self.from_rows(call, rows)
@@ -224,7 +224,7 @@ def leased(call: Call, size: int) -> contextlib.AbstractContextManager[object]:
     return call.hold(size) if size > COUNTED_BYTES else contextlib.nullcontext()
 
 
-async def in_turn(size: int, work: Callable[..., Result], *arguments: Any) -> Result:
+async def by_size(size: int, work: Callable[..., Result], *arguments: Any) -> Result:
     """Work on so many characters or tokens: at once if they are few, or else on the thread."""
     return work(*arguments) if size <= _INLINE_CHARACTERS else await _off_loop(work, *arguments)
 
@@ -237,10 +237,10 @@ def characters(text: Text) -> int:
     return len(text) if isinstance(text, str) else len(text[0]) + len(text[1])
 
 
-def _turns(texts: Sequence[Text]) -> Iterator[Sequence[Text]]:
+def _portions(texts: Sequence[Text]) -> Iterator[Sequence[Text]]:
     start = size = 0
     for end, text in enumerate(texts, 1):
         size += characters(text)
-        if size >= _TURN_CHARACTERS or end == len(texts):
+        if size >= _PORTION_CHARACTERS or end == len(texts):
             yield texts[start:end]
             start, size = end, 0
