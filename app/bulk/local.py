@@ -7,7 +7,7 @@ from typing import Any
 
 from ortserve.app.bulk.backend import Description
 from ortserve.app.bulk.job import Job
-from ortserve.app.catalogue.properties import loaded_digests, revision
+from ortserve.app.catalogue.migration import loaded_digests, revision
 from ortserve.app.errors import RequestError, UserError
 from ortserve.app.formats.signature import graph_port
 from ortserve.app.inference.call import Call, open_call

@@ -3,26 +3,15 @@
 A server gives these as the `properties` of a model's metadata, where every value is a string.
 """
 
-import contextlib
 import json
-from pathlib import Path
 from weakref import WeakKeyDictionary
 
-from ortserve.app.catalogue.identity import (
-    FIRST_TASKS,
-    Digests,
-    digests,
-    is_current,
-)
-from ortserve.app.errors import UserError
-from ortserve.app.formats.entry import ServedModel
-from ortserve.app.formats.sentence_files import MODULES, POOLED
+from ortserve.app.catalogue.migration import loaded_digests, revision
 from ortserve.app.inference.model import Model
 from ortserve.app.protocol.capabilities import (
     TakesRows,
 )
 
-_CORRECTED_TASKS = ("token-classification", "question-answering")
 _KNOWN: WeakKeyDictionary[Model, dict[str, str]] = WeakKeyDictionary()
 
 
@@ -47,29 +36,6 @@ def properties(model: Model) -> dict[str, str]:
             found["parameters"] = json.dumps(model.task.row_schemas[0])
         _KNOWN[model] = found
     return _KNOWN[model]
-
-
-def loaded_digests(served: ServedModel) -> Digests:
-    """A load outlives its files. Changed ones say nothing of it, so then it equals only itself."""
-    with contextlib.suppress(OSError, UserError):
-        found = digests(served.entry)
-        if is_current(served.entry):
-            return found
-    return Digests(*[f"loaded at {served.loaded_at}"] * 2)
-
-
-def revision(served: ServedModel) -> int:
-    """Above 0 where an earlier release gave other answers from the same files."""
-    entry = served.entry
-    if "borrowed" in entry.task_options or entry.task in _CORRECTED_TASKS:
-        return 2
-    # That release served a later task's models as tensors, and those are as they were.
-    options = entry.task_options if entry.task in FIRST_TASKS else {}
-    pooled_anew = options.get("output") == POOLED and not any(
-        Path(path).name == MODULES for path in entry.files.every
-    )
-    applied = options.keys() & {"truncate_dim", "tokenizer"}
-    return int(bool(served.signature.whole_outputs or applied or pooled_anew))
 
 
 def _variant(model: Model) -> str:

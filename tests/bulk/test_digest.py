@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from ortserve.app.catalogue.identity import digests
+from ortserve.app.catalogue.migration import digests
 from ortserve.app.catalogue.reading import read_folder
 from tests.bulk.files import WEIGHTS, linear
 from tests.graphs import save

@@ -8,8 +8,7 @@ from huggingface_hub import HfApi, constants, hf_hub_url
 from msgspec.structs import replace
 
 from ortserve.app.bulk.stored import Identity
-from ortserve.app.catalogue.identity import digests
-from ortserve.app.catalogue.properties import revision
+from ortserve.app.catalogue.migration import digests, revision
 from ortserve.app.errors import UserError
 from ortserve.app.formats import exports, provenance
 from ortserve.app.formats.entry import ServedModel, Signature

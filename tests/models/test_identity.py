@@ -13,7 +13,8 @@ from ortserve.app.bulk.job import Job, Shard
 from ortserve.app.bulk.local import local_backend
 from ortserve.app.bulk.merge import merge_shards
 from ortserve.app.bulk.stored import receipt_path
-from ortserve.app.catalogue.identity import digests, is_stale_for_ingress
+from ortserve.app.catalogue.identity import is_stale_for_ingress
+from ortserve.app.catalogue.migration import digests
 from ortserve.app.catalogue.reading import watched_files
 from ortserve.app.errors import UserError
 from ortserve.app.inference.call import open_call

@@ -7,15 +7,16 @@ JSON request bodies only.
 from collections.abc import Sequence
 from importlib.metadata import version
 
+from ortserve.app.inference.model import Model
 from ortserve.app.ingress.http.openapi.operations import error_responses, generic_paths
 from ortserve.app.ingress.http.openapi.requests import add_examples
 from ortserve.app.ingress.http.openapi.schemas import SCHEMAS
-from ortserve.app.ingress.http.openapi.typed import Described, typed_paths
+from ortserve.app.ingress.http.openapi.typed import typed_paths
 from ortserve.app.protocol.schemas import Json
 from ortserve.app.tasks import all_tasks
 
 
-def document(models: Sequence[Described], secured: bool) -> Json:
+def document(models: Sequence[Model], secured: bool) -> Json:
     paths, schemas = typed_paths(models)
     paths |= _task_paths(models) | generic_paths()
     add_examples(paths, models)
@@ -34,7 +35,7 @@ def document(models: Sequence[Described], secured: bool) -> Json:
     return spec
 
 
-def _task_paths(models: Sequence[Described]) -> Json:
+def _task_paths(models: Sequence[Model]) -> Json:
     paths: Json = {}
     for name, task in all_tasks().items():
         if names := sorted({model.entry.name for model in models if model.task.name == name}):

@@ -11,7 +11,6 @@ import numpy as np
 
 from ortserve.app.inference.model import Model
 from ortserve.app.ingress.http.openapi.examples import MAX_VALUES, constant, examples, value_for
-from ortserve.app.ingress.http.openapi.typed import Described
 from ortserve.app.protocol.capabilities import (
     TakesRows,
 )
@@ -24,7 +23,7 @@ _JSON = "application/json"
 _REPEATED = "x-repeated-example"
 
 
-def add_examples(paths: Json, models: Sequence[Described]) -> None:
+def add_examples(paths: Json, models: Sequence[Model]) -> None:
     by_name = {
         model.entry.name: model for model in sorted(models, key=lambda m: int(m.entry.version))
     }
@@ -35,7 +34,7 @@ def add_examples(paths: Json, models: Sequence[Described]) -> None:
             if path in paths:
                 _content(paths[path])[_JSON] |= example
         # A task's shared routes may suit only some of its models, as chat does.
-        own = model.task.example(cast(Model, model))
+        own = model.task.example(model)
         if own and own.body and not own.placeholder and (item := paths.get(f"/{own.path}")):
             _content(item)[_JSON].setdefault("example", json.loads(own.body))
     for path, item in paths.items():
@@ -50,11 +49,11 @@ def _content(item: Json) -> Json:
     return cast(Json, item.get("post", {}).get("requestBody", {}).get("content", {}))
 
 
-def _serves(model: Described, path: str) -> bool:
+def _serves(model: Model, path: str) -> bool:
     return any(endpoint.path == path for endpoint in model.task.endpoints)
 
 
-def _requests(model: Described) -> tuple[Json, Json]:
+def _requests(model: Model) -> tuple[Json, Json]:
     """What to add to the media types of the route for tensors, and of that for rows."""
     signature, traits = model.signature, model.traits
     tensors, rows = ({"example": e} for e in examples(traits, signature, model.entry))
@@ -96,7 +95,7 @@ def _from_the_schema(content: Json, names: list[str]) -> None:
                 fields[name] = field | {"example": names[0] if name == "model" else ""}
 
 
-def _copy_from_a_model(path: str, item: Json, paths: Json, models: list[Described]) -> None:
+def _copy_from_a_model(path: str, item: Json, paths: Json, models: list[Model]) -> None:
     """A route for any model shows the model whose example is the shortest."""
     (operation,) = item.values()
     content = _content(item)
@@ -104,7 +103,7 @@ def _copy_from_a_model(path: str, item: Json, paths: Json, models: list[Describe
         # With no name filled in, so that no click unloads a model.
         _from_the_schema(content, [])
         return
-    choices: list[tuple[Described, Json]] = []
+    choices: list[tuple[Model, Json]] = []
     for model in models:
         own = re.sub(r"{name}(/versions/{version})?", quote(model.entry.name, safe=""), path)
         if not content:

@@ -3,12 +3,13 @@
 import re
 import unicodedata
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 from urllib.parse import quote
 
 import numpy as np
 
-from ortserve.app.formats.entry import ModelEntry, Port, Signature
+from ortserve.app.formats.entry import Port, Signature
+from ortserve.app.inference.model import Model
 from ortserve.app.ingress.http.openapi.operations import infer_operation
 from ortserve.app.ingress.http.openapi.schemas import ref
 from ortserve.app.protocol.capabilities import (
@@ -26,25 +27,10 @@ from ortserve.app.protocol.schemas import (
     record,
 )
 from ortserve.app.protocol.wording import listed
-from ortserve.app.task_api.task import Task
 from ortserve.workers.ipc.tensors import DTYPES, Shape
-from ortserve.workers.ipc.traits import ModelTraits
 
 
-class Described(Protocol):
-    """A served model, in an ingress or in `ortserve openapi`."""
-
-    @property
-    def entry(self) -> ModelEntry: ...
-    @property
-    def traits(self) -> ModelTraits: ...
-    @property
-    def signature(self) -> Signature: ...
-    @property
-    def task(self) -> Task: ...
-
-
-def typed_paths(models: Sequence[Described]) -> tuple[Json, dict[str, Json]]:
+def typed_paths(models: Sequence[Model]) -> tuple[Json, dict[str, Json]]:
     """The paths, and the named schemas that they refer to."""
     paths: Json = {}
     schemas: dict[str, Json] = {}
@@ -85,7 +71,7 @@ def _identifier(name: str, taken: set[str]) -> str:
     return identifier
 
 
-def _name_schemas(model: Described, prefix: str, schemas: dict[str, Json]) -> tuple[Json, Json]:
+def _name_schemas(model: Model, prefix: str, schemas: dict[str, Json]) -> tuple[Json, Json]:
     """Adds the model's schemas, and gives references to those of its reply and its request."""
     own = model.task.row_schemas if isinstance(model.task, TakesRows) else None
     instance, prediction = map(_no_null_unions, own) if own else _row_schemas(model)
@@ -115,7 +101,7 @@ def _no_null_unions(schema: Any) -> Any:
     return schema
 
 
-def _row_schemas(model: Described) -> tuple[Json, Json]:
+def _row_schemas(model: Model) -> tuple[Json, Json]:
     signature, traits = model.signature, model.traits
     required: Json = {}
     optional: Json = {}
