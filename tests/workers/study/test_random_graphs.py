@@ -3,7 +3,7 @@
 import pytest
 
 from tests.workers.study.random_graphs.checks import Case, cases
-from tests.workers.study.random_graphs.mutants import Hunt, fault_with
+from tests.workers.study.random_graphs.mutants import WRONG_BOUNDS, Hunt, fault_with
 
 
 @pytest.mark.parametrize(
@@ -23,7 +23,11 @@ def test_the_graphs_show_up_rules_that_are_too_lenient(tmp_path):
     for case in cases(0, 40, tmp_path):
         assert hunt.check(case).fault is None
     assert len({mutant[0] for mutant in hunt.found if isinstance(mutant, tuple)}) >= 5
-    # A fault that the sound proof has too would be put down to every mutant.
-    for mutant, seed in hunt.found.items():
-        case = Case(seed, tmp_path)
-        assert fault_with(mutant, case) and not case.check(proof_only=True).fault, mutant
+    # Wrong shapes and failed runs alone would reach that count, with no value ever compared.
+    faults = [fault_with(mutant, Case(seed, tmp_path)) for mutant, seed in hunt.found.items()]
+    for how in ("split", "merged"):
+        assert any(how in fault and ", gives " in fault for fault in faults), how
+    assert hunt.found.keys() & WRONG_BOUNDS.keys()
+    # Each fault is its own mutant's: with nothing waived, the same graphs give none.
+    for seed in set(hunt.found.values()):
+        assert fault_with(("no rule", None), Case(seed, tmp_path)) is None
