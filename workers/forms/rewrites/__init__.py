@@ -1,6 +1,7 @@
 """The graph rewrites behind a model's faster forms, each made once and kept on disk."""
 
 import contextlib
+import io
 import logging
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -19,7 +20,13 @@ from ortserve.workers.forms.rewrites import (
 from ortserve.workers.ipc.traits import ModelTraits
 
 # Raise it whenever a rewrite changes, so that files made by the old one are left alone.
-REVISION = 4
+REVISION = 5
+# Given their axes as an input, these stop ONNX Runtime's symbolic inference, and its fusions too.
+_UNINFERRED = {
+    *("ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceSumSquare"),
+    *("ReduceMax", "ReduceMin"),
+}
+_DISGUISE = "ortserve:"
 
 
 def fused(path: str, traits: ModelTraits) -> str:
@@ -60,9 +67,9 @@ def _fuse(model: onnx.ModelProto, traits: ModelTraits) -> onnx.ModelProto:
     options.use_raw_attention_mask(True)
     # The fused lookup reads past its tables unless every index is checked at the door.
     options.enable_embed_layer_norm = _checks_every_index(traits)
-    result = optimize_by_fusion(model, "bert", optimization_options=options)
+    result = optimize_by_fusion(_disguised(model), "bert", optimization_options=options)
     result.topological_sort()
-    model = result.model
+    model = _undisguised(result.model)
     graphs.import_contrib(model)
     if traits.padding:
         mask_lengths.offer_lengths(model, traits.padding.mask)
@@ -77,13 +84,27 @@ def _checks_every_index(traits: ModelTraits) -> bool:
 def _halve(model: onnx.ModelProto) -> onnx.ModelProto:
     from onnxruntime.transformers.onnx_model import OnnxModel
 
-    wrapped = OnnxModel(model)
+    wrapped = OnnxModel(_disguised(model))
     # Only symbolic inference knows the types that fused operators give.
     symbolic = any(node.domain == "com.microsoft" for node in model.graph.node)
     wrapped.convert_float_to_float16(use_symbolic_shape_infer=symbolic, keep_io_types=True)
     wrapped.topological_sort()
-    halved: onnx.ModelProto = wrapped.model
-    return halved
+    return _undisguised(wrapped.model)
+
+
+def _disguised(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Those reductions pass for ReduceSum, whose results have the same shapes."""
+    for node in model.graph.node:
+        if node.op_type in _UNINFERRED and len(node.input) > 1:
+            node.doc_string, node.op_type = _DISGUISE + node.op_type, "ReduceSum"
+    return model
+
+
+def _undisguised(model: onnx.ModelProto) -> onnx.ModelProto:
+    for node in model.graph.node:
+        if (operator := node.doc_string.removeprefix(_DISGUISE)) != node.doc_string:
+            node.doc_string, node.op_type = "", operator
+    return model
 
 
 @contextlib.contextmanager
@@ -92,6 +113,7 @@ def _quiet() -> Iterator[None]:
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
-        yield
+        with contextlib.redirect_stdout(io.StringIO()):
+            yield
     finally:
         logging.disable(before)
