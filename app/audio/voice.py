@@ -14,17 +14,20 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from ortserve.app.audio.clock import Clock
+from ortserve.workers.ipc.spectrogram import RATE
 from ortserve.workers.ipc.tensors import Array
 
-# The detector judges this many samples at a time, at this rate.
-RATE, FRAME = 16000, 512
+# The detector judges this many samples at a time.
+FRAME = 512
 _FRAME_SECONDS = FRAME / RATE
 # Its authors' thresholds: speech begins above the first, and goes on above the second.
 _BEGINS, _GOES_ON = 0.5, 0.35
 # It misses very quiet speech, so it hears that amplified. Levels are from peak to peak.
 _USUAL_LEVEL, _LOWEST_LEVEL, _HALVING_SECONDS = 0.2, 1e-3, 3.0
-# What is kept before and after speech, for its soft edges. A shorter pause stays whole.
+# What is kept before and after speech, for its soft edges.
 _LEAD_FRAMES, _TRAIL_FRAMES = 16, 31
+# A pause stays whole unless it goes on for this long after the trail.
+_SPARE_FRAMES = 47
 # Fewer are a click or a breath.
 _LEAST_VOICED_FRAMES = 3
 # Longer than the gap inside a word, and shorter than a pause for breath.
@@ -73,9 +76,10 @@ class Window:
         return [part for part in parts if part.has_speech]
 
     def time(self, place: float) -> float:
+        """In the file, to a hundredth of a second."""
         place = min(place, self.seconds)
         frame = min(int(place / _FRAME_SECONDS), len(self.times) - 1)
-        return float(self.times[frame]) + place - frame * _FRAME_SECONDS
+        return round(float(self.times[frame]) + place - frame * _FRAME_SECONDS, 2)
 
     def spoken(self, start: float, end: float) -> tuple[float, float] | None:
         """The places without the silence at either end, or None if nobody speaks between them."""
@@ -122,14 +126,15 @@ def _quietest(frames: list[_Frame]) -> int:
 
 
 def _near_speech(frames: Iterable[_Frame]) -> Iterator[_Frame]:
-    lead, trailing = deque[_Frame](maxlen=_LEAD_FRAMES), 0
+    pause, trailing = deque[_Frame](maxlen=_SPARE_FRAMES), 0
     for frame in frames:
         if frame.voiced or trailing:
-            yield from (*lead, frame)
-            lead.clear()
+            yield from list(pause)[-_LEAD_FRAMES:] if len(pause) == _SPARE_FRAMES else pause
+            yield frame
+            pause.clear()
             trailing = _TRAIL_FRAMES if frame.voiced else trailing - 1
         else:
-            lead.append(frame)
+            pause.append(frame)
 
 
 def _judged(pieces: Iterable[Array], clock: Clock) -> Iterator[_Frame]:

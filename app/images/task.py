@@ -3,7 +3,6 @@
 import asyncio
 import json
 import os
-import re
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
@@ -13,7 +12,7 @@ from urllib.parse import quote
 import msgspec
 import numpy as np
 
-from ortserve.app.errors import Invalid, UserError
+from ortserve.app.errors import UserError
 from ortserve.app.formats.entry import ServedModel
 from ortserve.app.formats.manifest import Manifest
 from ortserve.app.formats.outline import outline
@@ -30,9 +29,9 @@ from ortserve.app.inference.call import Call
 from ortserve.app.inference.model import Model
 from ortserve.app.inference.slots import Lease
 from ortserve.app.protocol.capabilities import TakesRows
-from ortserve.app.protocol.multipart import from_base64
 from ortserve.app.protocol.schemas import record
 from ortserve.app.task_api import scores
+from ortserve.app.task_api.files import FileRow, file_content, read_file_row
 from ortserve.app.task_api.hub_task import HubRowTask, blaming
 from ortserve.app.task_api.task import Bulk, Example, TaskPlan
 from ortserve.workers.ipc.load_spec import PIXELS, PixelInput
@@ -45,7 +44,6 @@ if TYPE_CHECKING:
 FILE_SCHEMA = {"type": "string", "format": "byte", "description": "An image file, in base64"}
 ROW_SCHEMA = record({"image": FILE_SCHEMA})
 _MASK = "pixel_mask"
-_DATA_URL = re.compile(r"data:[^,]{0,200};base64,")
 _PLACEHOLDER = "@FILE@"
 # Each may hold the largest image that is allowed.
 _MOST_THREADS = 4
@@ -120,17 +118,8 @@ class ImageTask(HubRowTask, TakesRows):
         path = f"models/{quote(model.name, safe='')}"
         return Example(path, body, placeholder=_PLACEHOLDER, note=note)
 
-    def read(self, row: Any) -> str | bytes | memoryview:
-        if isinstance(row, dict) and row.keys() == {"image"}:
-            row = row["image"]
-        # As TensorFlow Serving's clients send a file, and as Hugging Face's data sets store one.
-        if isinstance(row, dict) and (row.keys() == {"b64"} or row.keys() == {"bytes", "path"}):
-            row = row.get("b64") or row.get("bytes")
-        if not isinstance(row, str | bytes | memoryview):
-            raise Invalid(
-                'an image must be its file in base64: "...", {"b64": ...} or {"image": ...}'
-            )
-        return row
+    def read(self, row: Any) -> FileRow:
+        return read_file_row(row, "image", "an image")
 
     async def answer(self, call: Call, model: Model, inputs: dict[int | None, Any]) -> list[Any]:
         loop = asyncio.get_running_loop()
@@ -156,12 +145,10 @@ class ImageTask(HubRowTask, TakesRows):
         raise NotImplementedError
 
     def _feed(
-        self, call: Call, number: int | None, file: str | bytes | memoryview
+        self, call: Call, number: int | None, file: FileRow
     ) -> tuple["Picture", Tensors, Lease]:
         with blaming(number):
-            picture = self._prepare(
-                _from_text(file) if isinstance(file, str) else file, self.settings, call.hold
-            )
+            picture = self._prepare(file_content(file, "image"), self.settings, call.hold)
         # Its bytes, and their floats.
         lease = call.hold(picture.pixels.size * (5 if self._floats else 1))
         feed = {PIXELS: picture.pixels[None]}
@@ -182,12 +169,3 @@ class ImageTask(HubRowTask, TakesRows):
 def _threads() -> ThreadPoolExecutor:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return ThreadPoolExecutor(min(cores or 1, _MOST_THREADS), "decode")
-
-
-def _from_text(text: str) -> bytes:
-    if text.startswith(("http://", "https://")):
-        raise Invalid("the server fetches no URL; send the image's bytes, or them in base64")
-    try:
-        return from_base64(text[match.end() :] if (match := _DATA_URL.match(text)) else text)
-    except ValueError:
-        raise Invalid("the image is not base64; send a file's content, and not its name") from None

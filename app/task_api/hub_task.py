@@ -46,7 +46,7 @@ async def answer_inputs(request: Request) -> Reply:
     model = call.model(request.model)
     if not isinstance(task := model.task, HubTask):
         raise Invalid(
-            f"model {model.name!r} takes no text or image here; `ortserve inspect` gives its task. "
+            f"model {model.name!r} takes no text or file here; `ortserve inspect` gives its task. "
             f"Its rows go to /v1/models/{model.name}:predict"
         )
     call.refuse_if_hopeless(model)
@@ -63,8 +63,8 @@ async def _read(request: Request, task: "HubTask") -> tuple[Any, Json]:
         given = request.headers[b"content-type"]
         return await asyncio.to_thread(read_row, given, body, task.row_schemas[0])
     if not _JSON_START.match(body) and len(body):
-        # No image format starts as JSON does. Text may be broken JSON, so its type must say.
-        if task.bulk.holds == "image":
+        # No such file starts as JSON does. Text may be broken JSON, so its type must say.
+        if task.bulk.holds in ("image", "audio"):
             return body, {}
         if content_type.startswith(b"text/plain"):
             try:

@@ -80,7 +80,7 @@ class Bulk(Struct, frozen=True):
     # Whether a file whose columns are named for the graph's inputs is taken as tensors.
     or_tensors: bool = True
     # What the first property of a row is, where a column of another name may hold it.
-    holds: Literal["text", "image"] | None = None
+    holds: Literal["text", "image", "audio"] | None = None
 
 
 class Example(Struct, frozen=True):

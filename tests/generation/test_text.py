@@ -6,10 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ortserve.app.audio.transcript import Segment, srt, vtt
 from ortserve.app.errors import Failed, Invalid
 from ortserve.app.tasks.generation import template
 from ortserve.app.tasks.generation.template import ChatTemplate
-from ortserve.app.tasks.transcription.segments import Segment, split_timed, srt, vtt
+from ortserve.app.tasks.transcription.whisper import split_timed
 from ortserve.app.text.detokenizer import Detokenizer
 from ortserve.app.text.tokenizer import Tokenizer
 

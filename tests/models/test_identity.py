@@ -29,12 +29,12 @@ from tests.graphs import save
 from tests.models.layouts import entries, save_with_external_weights, write
 from tests.models.test_text_tasks import modules, text_model
 from tests.serving import serving, wait_until
+from tests.speech import WHISPER_SETTINGS
 from tests.supervision.test_replacement import kill
 
 # Enough rows to be spread over every worker.
 ONES = np.ones((100_000, 4), "f4")
-WHISPER = {
-    "config.json": '{"model_type": "whisper"}',
+WHISPER = WHISPER_SETTINGS | {
     "tokenizer.json": "{}",
     "encoder_model.onnx": "encoder",
     "decoder_model_merged.onnx": "decoder",
@@ -189,7 +189,7 @@ def test_nothing_is_cached_from_a_model_that_changed_as_it_was_read(tmp_path):
     ("files", "name", "reader"),
     [
         (WHISPER, "decoder_model_merged.onnx", "worker"),
-        (WHISPER, "generation_config.json", "worker"),
+        (WHISPER, "generation_config.json", "scheduler"),
         (WHISPER, "tokenizer.json", "ingress"),
         (SAMPLED, "in.npz", "worker"),
         (PIPELINE, "late.py", "ingress"),
@@ -208,7 +208,7 @@ def test_each_file_counts_for_the_digest_and_for_its_reader(tmp_path, files, nam
     assert digests(found).whole != before
     assert tmp_path / name in watched_files(tmp_path) or name == "means.npy"
     assert bool(loaded_models.changed(found.files.worker)) == (reader == "worker")
-    assert is_stale_for_ingress(found) == (reader == "ingress" or name.startswith("generation"))
+    assert is_stale_for_ingress(found) == (reader == "ingress")
 
 
 def test_a_further_graph_counts_whatever_its_task_calls_it(tmp_path):
@@ -223,10 +223,6 @@ def test_a_further_graph_counts_whatever_its_task_calls_it(tmp_path):
 @pytest.mark.parametrize(
     ("files", "digest"),
     [
-        (
-            WHISPER | {"added_tokens.json": "{}"},
-            "80c269fc34df1657a8fb46332dc7f6023c93d3352696707d32de770c49054d30",
-        ),
         (SAMPLED, "f71bc56631219504df04afd575faa5b2e8e8f538efa475616b4c85a9dccf3291"),
         (
             PIPELINE | {"chat_template.jinja": "", "a.onnx": "graph"},

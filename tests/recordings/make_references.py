@@ -56,6 +56,13 @@ def segments(audio):
     ]
 
 
+def timed_words(audio, repository="openai/whisper-tiny"):
+    pipeline = transformers.pipeline("automatic-speech-recognition", repository)
+    options = {"task": "transcribe", "num_beams": 1}
+    chunks = pipeline(audio, return_timestamps="word", generate_kwargs=options)["chunks"]
+    return [[chunk["text"], *chunk["timestamp"]] for chunk in chunks]
+
+
 def main():
     names = sorted(path.stem for path in HERE.glob("*.ogg"))
     references = {
@@ -70,6 +77,7 @@ def main():
     references["joined"] = JOINED
     references["timed"] = {name: segments(samples(name)) for name in names}
     references["timed"]["joined"] = segments(joined)
+    references["words"] = {"austen-870": timed_words(samples("austen-870"))}
     told = {"task": "translate", "language": "de"}
     references["translated"] = transcribe("openai/whisper-tiny", samples("cards-5"), **told)
     (HERE / "references.json").write_text(json.dumps(references, indent=2) + "\n")

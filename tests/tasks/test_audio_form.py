@@ -1,8 +1,8 @@
 import httpx
 import pytest
 
+from ortserve.app.audio.form import Form, read_form
 from ortserve.app.errors import Invalid, Unsupported
-from ortserve.app.tasks.transcription.form import Form, read_form
 
 FILE = {"file": ("é.wav", b"\r\n--\x00\xff" * 300_000)}
 
@@ -37,7 +37,10 @@ def test_a_field_that_asks_for_the_default_is_accepted(fields):
         ({"temperature": "10"}, "'temperature'.*from 0 to 1"),
         ({"stream": "true", "response_format": "srt"}, "'stream'.*json or text"),
         ({"response_format": "ass"}, "srt, vtt, not 'ass'"),
-        ({"response_format": "vtt", "timestamp_granularities[]": ["word", "segment"]}, "only 'seg"),
+        (
+            {"response_format": "vtt", "timestamp_granularities[]": ["word", "segment"]},
+            "verbose_json",
+        ),
         ({"timestamp_granularities[]": "segment"}, "verbose_json"),
         ({"langauge": "de"}, "'langauge'.*the fields are file, model, language"),
         ({"language": ["de", "en"]}, "'language' twice"),

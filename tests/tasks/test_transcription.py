@@ -1,8 +1,8 @@
+import base64
 import io
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from threading import Event
 from unittest.mock import Mock
 
@@ -10,15 +10,28 @@ import av
 import numpy as np
 import openai
 import pytest
-from huggingface_hub import hf_hub_download
+from huggingface_hub import InferenceClient
 from prometheus_client.parser import text_string_to_metric_families
 
 from ortserve.app.audio.decoding import samples
 from ortserve.app.errors import Expired
+from ortserve.app.formats.manifest import Manifest
 from ortserve.app.tasks import transcription
-from ortserve.app.tasks.transcription.form import Form
+from ortserve.app.tasks.transcription.reading import read_whisper
 from tests.serving import serving, wait_until
-from tests.speech import RATE, REFERENCES, WHISPER, encode, recording, samples_of, words
+from tests.speech import (
+    RATE,
+    RECORDINGS,
+    REFERENCES,
+    WHISPER,
+    decode,
+    encode,
+    placed,
+    recording,
+    samples_of,
+    whisper_folder,
+    words,
+)
 
 PLAIN = REFERENCES["plain"]
 
@@ -39,14 +52,6 @@ def transcribe(server):
             return client.audio.transcriptions.create(file=file, model=model, **fields)
 
         yield transcribe
-
-
-@pytest.fixture(scope="module")
-def transcriber():
-    for name in ("config", "generation_config", "preprocessor_config", "tokenizer"):
-        folder = Path(hf_hub_download(WHISPER.removeprefix("hf://"), f"{name}.json")).parent
-    entry = Mock(folder=folder, task_options={}, load_spec=Mock(companions={"folder": folder}))
-    return transcription.Transcriber(Mock(entry=entry))
 
 
 def batches_and_rows(server):
@@ -87,12 +92,13 @@ def test_a_prompt_steers_the_spelling(transcribe):
     assert text == REFERENCES["prompted"]["cards-5"] != PLAIN["cards-5"]
 
 
-def test_a_prompt_is_only_text_and_its_end_counts(transcriber):
-    prompt = "Yes. " * 200 + "<|endoftext|> <|0.00|> Größe"
-    tokens = transcriber.order(Form(b"", "", "", prompt, "json"), translate=False).prompt
+def test_a_prompt_is_only_text_and_its_end_counts():
+    entry = read_whisper("whisper", whisper_folder(), Manifest(), "fp32")
+    whisper = transcription.Transcriber(Mock(entry=entry)).whisper
+    tokens = whisper.prompt("Yes. " * 200 + "<|endoftext|> <|0.00|> Größe")
     assert len(tokens) == 223
-    assert tokens.max() < transcriber.vocabulary.end
-    text = transcriber.whisper.text(tokens.tolist())
+    assert tokens.max() < whisper.model.end
+    text = whisper.text(tokens.tolist())
     assert "Yes. <|endoftext|>" in text
     assert text.endswith("Größe")
 
@@ -145,14 +151,68 @@ def test_a_translation_is_the_references(server):
     assert reply.json() == {"text": REFERENCES["translated"]}
 
 
-def test_a_window_that_repeats_itself_is_tried_hotter_only_with_a_temperature(transcribe):
+def test_a_window_that_repeats_itself_is_tried_hotter_and_always_alike(transcribe):
     file = encode(np.tile(samples_of("cards-1"), 12))
-    greedy, hotter = (
-        transcribe(file, response_format="verbose_json", **fields).segments[0]
-        for fields in ({}, {"temperature": 0})
+    first, again = (transcribe(file, response_format="verbose_json") for _ in range(2))
+    assert first.segments[0].temperature > 0
+    assert (first.text, first.segments[0].tokens) == (again.text, again.segments[0].tokens)
+
+
+def test_noise_gives_no_cue_and_each_cue_starts_and_ends_with_its_speech(transcribe):
+    starts = {"austen-870": 12, "austen-880": 55, "austen-930": 61}
+    reply = transcribe(encode(placed(starts, 80, 10 ** (-55 / 20))), response_format="verbose_json")
+    for name, start in starts.items():
+        end = start + len(samples_of(name)) / RATE
+        cues = [cue for cue in reply.segments if start - 1 < cue.start < end]
+        assert (cues[0].start, cues[-1].end) == pytest.approx((start, end), abs=0.5)
+        assert words(cues[-1].text)[-1] == words(PLAIN[name])[-1]
+        reply.segments = reply.segments[len(cues) :]
+    assert (reply.segments, reply.duration) == ([], 80)
+
+
+def test_times_follow_the_files_clock(transcribe):
+    twice = np.tile(samples_of("austen-880"), 2)
+    file = encode(twice, container="matroska", stamps=(5, 20))
+    reply = transcribe(file, response_format="verbose_json", language="en")
+    assert [cue.start for cue in reply.segments] == pytest.approx([5, 20], abs=0.5)
+    assert reply.duration == pytest.approx(20 + len(twice) / 2 / RATE, abs=0.1)
+
+
+def test_the_language_is_detected_once_for_a_recording(transcribe):
+    german = (RECORDINGS / "german.opus").read_bytes()
+    assert transcribe(german, response_format="verbose_json").language == "de"
+    english = [placed({"austen-870": 0, "austen-880": 8, "austen-930": 12}, 20)] * 2
+    file = encode(np.concatenate([*english, decode(german, RATE)]))
+    detected, told = (
+        transcribe(file, response_format="verbose_json", **fields)
+        for fields in ({}, {"language": "en"})
     )
-    assert greedy.temperature == 0 and greedy.compression_ratio > 2.4
-    assert hotter.temperature > 0
+    assert (detected.language, detected.text) == ("en", told.text)
+
+
+def test_words_have_the_references_times(transcribe):
+    fields = {"response_format": "verbose_json", "timestamp_granularities": ["word"]}
+    reply = transcribe(recording("austen-870"), **fields)
+    texts, *times = zip(*REFERENCES["words"]["austen-870"], strict=True)
+    assert [word.word for word in reply.words] == [text.strip() for text in texts]
+    assert [word.start for word in reply.words] == pytest.approx(times[0], abs=0.2)
+    assert [word.end for word in reply.words] == pytest.approx(times[1], abs=0.2)
+
+
+def test_recordings_are_rows_too(server):
+    files = [base64.b64encode(recording(name)).decode() for name in ("cards-1", "go-forward")]
+    body = {"instances": [files[0], {"audio": files[1]}]}
+    reply = server.http.post("/v1/models/whisper-tiny:predict", json=body).json()
+    assert reply == {"predictions": [{"text": PLAIN["cards-1"]}, {"text": PLAIN["go-forward"]}]}
+    client = InferenceClient(f"{server.url}/models/whisper-tiny")
+    assert client.automatic_speech_recognition(recording("cards-1")).text == PLAIN["cards-1"]
+    timed = client.automatic_speech_recognition(
+        recording("cards-1"), extra_body={"return_timestamps": True}
+    )
+    assert [chunk.text for chunk in timed.chunks] == [REFERENCES["timed"]["cards-1"][0][2]]
+    body = {"instances": [files[0], "AAAA"]}
+    reply = server.http.post("/v1/models/whisper-tiny:predict", json=body)
+    assert reply.status_code == 400 and "input 1: " in reply.json()["error"]
 
 
 def test_a_long_recording_loses_no_word_at_a_cut(transcribe):

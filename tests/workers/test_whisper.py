@@ -1,39 +1,30 @@
-import json
-import shutil
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
-from huggingface_hub import hf_hub_download
 from msgspec.structs import replace
 from tokenizers import Tokenizer
 
-from ortserve.app.tasks.transcription.features import Spectrogram
+from ortserve.app.formats.manifest import Manifest
+from ortserve.app.tasks.transcription.reading import read_whisper
 from ortserve.workers.faults import LoadError
-from ortserve.workers.ipc.load_spec import LoadSpec
+from ortserve.workers.ipc.spectrogram import Spectrogram
+from ortserve.workers.ipc.speech_model import DETECT
 from ortserve.workers.runner import Device, run
-from ortserve.workers.runners.generation import whisper
+from ortserve.workers.runners.generation.whisper import loading as whisper
+from ortserve.workers.runners.generation.whisper.alignment import first_columns
 from ortserve.workers.runners.generation.whisper.attention import write_lean_encoder
-from ortserve.workers.runners.generation.whisper.vocabulary import DETECT, read_vocabulary
 from ortserve.workers.sessions import open_session
 from tests import graphs
-from tests.speech import RATE, REFERENCES, samples_of
+from tests.speech import RATE, REFERENCES, samples_of, whisper_folder
 
 CPU = Device("cpu", 1)
 ENGLISH, GERMAN = 50259, 50261
 
 
 def load_spec_of(repository):
-    for name in ("config.json", "generation_config.json", "tokenizer.json"):
-        folder = Path(hf_hub_download(repository, name)).parent
-    decoder = hf_hub_download(repository, "onnx/decoder_model_merged.onnx")
-    return LoadSpec(
-        name="whisper",
-        path=hf_hub_download(repository, "onnx/encoder_model.onnx"),
-        runner="whisper",
-        companions={"decoder": decoder, "folder": str(folder)},
-    )
+    return read_whisper("whisper", whisper_folder(repository), Manifest(), "fp32").load_spec
 
 
 def feed(*windows, language=DETECT):
@@ -42,7 +33,7 @@ def feed(*windows, language=DETECT):
 
 
 def texts(load_spec, outputs):
-    tokenizer = Tokenizer.from_file(load_spec.companions["folder"] + "/tokenizer.json")
+    tokenizer = Tokenizer.from_file(str(Path(load_spec.path).parents[1] / "tokenizer.json"))
     return [tokenizer.decode(row).strip() for each in outputs for row in each["tokens"].tolist()]
 
 
@@ -75,16 +66,13 @@ def test_a_batch_of_eight_gives_each_row_the_references_words(load_spec, loaded)
     assert feeds[0]["language"].tolist() == [DETECT] * 3
 
 
-def test_decoding_stops_where_the_decoder_can_see_no_further(load_spec, loaded, monkeypatch):
-    vocabulary = read_vocabulary(Path(load_spec.companions["folder"]))
-    endless = replace(vocabulary, suppressed=[vocabulary.end])
-    monkeypatch.setattr(
-        "ortserve.workers.runners.generation.whisper.loading.read_vocabulary", lambda _: endless
-    )
-    runner, _, _ = whisper.load(load_spec, loaded[1], CPU)
+def test_decoding_stops_where_the_decoder_can_see_no_further(load_spec, loaded):
+    model = load_spec.speech_model
+    endless = replace(load_spec, speech_model=replace(model, suppressed=[model.end]))
+    runner, _, _ = whisper.load(endless, loaded[1], CPU)
     inputs = feed(samples_of("cards-1")) | {"prompt": np.full(223, 257)}
     [output] = run(runner, [inputs], ["tokens"])
-    assert (output["tokens"] != vocabulary.end).sum() == 448 - 1 - 223 - 4
+    assert (output["tokens"] != model.end).sum() == 448 - 1 - 223 - 4
 
 
 def test_the_scheduler_is_told_of_batches_and_of_long_decodes(loaded):
@@ -125,15 +113,20 @@ def test_a_wrong_file_is_named(load_spec, tmp_path):
             replace(load_spec, companions=load_spec.companions | {"decoder": other}), None, CPU
         )
 
-    folder = Path(load_spec.companions["folder"])
-    shutil.copy(folder / "config.json", tmp_path)
-    with pytest.raises(LoadError, match=r"needs generation_config\.json"):
-        read_vocabulary(tmp_path)
-    settings = json.loads((folder / "generation_config.json").read_text())
-    del settings["lang_to_id"]
-    (tmp_path / "generation_config.json").write_text(json.dumps(settings))
-    with pytest.raises(LoadError, match="lang_to_id"):
-        read_vocabulary(tmp_path)
+
+@pytest.mark.parametrize("shape", [(1, 1), (1, 4), (4, 1), (3, 6), (6, 3), (5, 5)])
+def test_time_warping_finds_the_cheapest_of_all_paths(shape):
+    costs = np.random.default_rng(shape).normal(size=shape)
+
+    def paths(row, column):
+        if (row, column) == (0, 0):
+            return [[(0, 0)]]
+        before = [(row - 1, column), (row, column - 1), (row - 1, column - 1)]
+        return [[*path, (row, column)] for at in before if min(at) >= 0 for path in paths(*at)]
+
+    best = min(paths(shape[0] - 1, shape[1] - 1), key=lambda path: sum(costs[at] for at in path))
+    firsts = [min(column for at, column in best if at == row) for row in range(shape[0])]
+    assert first_columns(costs).tolist() == firsts
 
 
 @pytest.mark.gpu

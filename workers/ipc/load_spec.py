@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from ortserve.workers.ipc.sequence import TokenRules
+from ortserve.workers.ipc.speech_model import SpeechModel
 
 PIXELS = "pixels"
 # In a file of samples, the array of [rows, 1 or 2] texts.
@@ -74,10 +75,11 @@ class LanguageModel(Struct, frozen=True, kw_only=True):
 class LoadSpec(Struct, frozen=True, kw_only=True):
     name: str
     path: str
-    runner: Literal["graph", "whisper"] = "graph"
+    runner: Literal["graph", "transcription"] = "graph"
     # Further files that the runner needs, by role.
     companions: dict[str, str] = {}
     language_model: LanguageModel | None = None
+    speech_model: SpeechModel | None = None
     declared: Declared = Declared()
     # Triton's `dynamic_batching`, which is a wish and no fact: the proof still decides.
     asks_to_merge: bool = False

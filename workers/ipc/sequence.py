@@ -40,9 +40,10 @@ class Sampling(Struct, frozen=True, array_like=True):
     given: int = 0
     # Sequences share the prefix cache only where this is equal. With None, it is not used.
     tenant: bytes | None = None
-    # Whisper's.
+    # A speech model's. Tokens are timed within so many of the encoder's positions, if any.
     translate: bool = False
     timestamps: bool = False
+    aligned_positions: int = 0
 
 
 class TokenRules(Struct, frozen=True, kw_only=True):
@@ -73,6 +74,8 @@ class SequenceTensors:
     logit_bias: Array
     # The UTF-8 of a grammar that the text must fit. Empty for free text.
     grammar: Array
+    # The second at which each token ends, where they are timed.
+    times: Array
 
 
 def new_tensors(prompt: Array, source: Array, limit: int, language: int = 0) -> Tensors:
@@ -86,4 +89,5 @@ def new_tensors(prompt: Array, source: Array, limit: int, language: int = 0) -> 
         "likeliest": np.zeros((limit, 2, 0), np.float32),
         "logit_bias": np.zeros((0, 2), np.float32),
         "grammar": np.zeros(0, np.uint8),
+        "times": np.zeros(0, np.float32),
     }

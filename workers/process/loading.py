@@ -24,6 +24,7 @@ from ortserve.workers.process import trials
 from ortserve.workers.runner import Device, Runner
 from ortserve.workers.runners import gpu
 from ortserve.workers.runners.generation import text
+from ortserve.workers.runners.generation.whisper import loading as whisper
 from ortserve.workers.runners.gpu import forms
 from ortserve.workers.runners.gpu.bound import BoundRunner
 from ortserve.workers.runners.gpu.opening import Opener, for_card
@@ -117,9 +118,7 @@ def _load(
     timings: list[Timing] | None,
     on_traits: Callable[[ModelTraits], None] | None = None,
 ) -> tuple[Runner, ModelTraits, list[Timing]]:
-    if load_spec.runner == "whisper":
-        from ortserve.workers.runners.generation import whisper
-
+    if load_spec.runner == "transcription":
         return whisper.load(load_spec, traits, device)
     load_spec = replace(load_spec, path=aside(partial(portable_path, load_spec.path)))
     if load_spec.language_model and (traits is None or traits.generation):

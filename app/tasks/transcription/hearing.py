@@ -1,204 +1,137 @@
-"""One request's way through a recording. Only a few of its windows are in memory at a time."""
+"""Whisper's part in one recording: its language once, and then each window until it is good."""
 
 import asyncio
-import zlib
-from collections import deque
-from collections.abc import Awaitable, Callable, Iterator
-from dataclasses import dataclass
-from threading import Event
 from typing import NamedTuple
 
+import numpy as np
 from msgspec.structs import replace
 
+from ortserve.app.audio.listening import Listener, Order
+from ortserve.app.audio.transcript import Segment, Word
+from ortserve.app.audio.voice import Window
 from ortserve.app.inference.call import Call
 from ortserve.app.inference.model import Model
-from ortserve.app.tasks.transcription.features import Spectrogram, is_silent
-from ortserve.app.tasks.transcription.segments import Segment, split_timed
-from ortserve.app.text.detokenizer import Detokenizer
-from ortserve.workers.ipc.sequence import (
-    LANGUAGE,
-    NO_SPEECH,
-    Sampling,
-    SequenceTensors,
-    new_tensors,
-)
+from ortserve.app.tasks.transcription.languages import UNSPACED
+from ortserve.app.tasks.transcription.settings import hotter_from
+from ortserve.app.tasks.transcription.whisper import Whisper, split_timed
+from ortserve.workers.ipc.sequence import LANGUAGE, NO_SPEECH, Sampling, new_tensors
+from ortserve.workers.ipc.spectrogram import WORKING_BYTES
+from ortserve.workers.ipc.speech_model import DETECT, POSITION_SECONDS
 from ortserve.workers.ipc.tensors import Array
-from ortserve.workers.runners.generation.whisper.vocabulary import (
-    NO_SPEECH_PROBABILITY,
-    UNSURE_LOG_PROBABILITY,
-    Vocabulary,
-)
 
-# Each holds 4 MB. Of that 1 MB is in the arena, which they may fill to a quarter.
-_MOST_WINDOWS, _ARENA_BYTES_PER_WINDOW = 64, 4 << 20
-# Its authors' rule: text that compresses better than this repeats itself, and is tried hotter.
-_MOST_COMPRESSION, _TEMPERATURE_STEP = 2.4, 0.2
 _LEAST_REST_SECONDS = 0.5
 
 
-@dataclass(frozen=True)
-class Whisper:
-    spectrogram: Spectrogram
-    vocabulary: Vocabulary
-    decode: Callable[[list[int]], str]
-
-    def text(self, tokens: list[int]) -> str:
-        return self.decode([token for token in tokens if token < self.vocabulary.end])
-
-
-@dataclass(frozen=True)
-class Order:
-    language: int
-    prompt: Array
-    sampling: Sampling
-    falls_back: bool
+class _Attempt(NamedTuple):
+    tokens: list[int]
+    # When each ends, if words are wanted.
+    times: list[float]
+    temperature: float
+    confidence: float
+    compression: float
+    no_speech: float
+    is_noise: bool
 
 
-# A window's text in pieces, and then None.
-_Words = asyncio.Queue[str | None]
-
-
-class _Window(NamedTuple):
-    task: asyncio.Task[list[Segment]]
-    words: _Words
-
-
-class Hearing:
+class Hearing(Listener):
     def __init__(self, call: Call, model: Model, whisper: Whisper, order: Order) -> None:
-        self.segments: list[Segment] = []
-        self.languages: list[int] = []
-        self.seconds = 0.0
+        """Raises Invalid."""
+        assert model.traits.generation
+        self.seconds = whisper.model.spectrogram.chunk_length
+        self.at_once = 2 * model.traits.generation.rows
+        self.language = whisper.language(order)
         self._call, self._model, self._whisper, self._order = call, model, whisper, order
+        self._sampling, self._prompt = whisper.sampling(order), whisper.prompt(order.prompt)
+        self._temperatures = whisper.defaults.temperatures
+        if order.temperature is not None:
+            self._temperatures = hotter_from(order.temperature)
         self._open_by = call.deadline
 
-    async def run(self, file: bytes, say: Callable[[str], Awaitable[None]] | None) -> None:
-        """`say` gets the text in pieces, in order, as soon as each is sure."""
-        from ortserve.app.audio.decoding import measure, samples
+    def parts(self, window: Window) -> list[Window]:
+        return window.utterances() if self._order.timed else [window]
 
-        spectrogram, ended = self._whisper.spectrogram, Event()
-        assert self._model.traits.generation
-        fitting = self._call.inference.slots.arena.size // _ARENA_BYTES_PER_WINDOW
-        most = max(1, min(_MOST_WINDOWS, 2 * self._model.traits.generation.rows, fitting))
-        started: asyncio.Queue[_Window | None] = asyncio.Queue(most)
-        unread: deque[_Window] = deque()
+    async def prepare(self, first: Window) -> None:
+        if not self.language:
+            with self._call.hold(WORKING_BYTES):
+                await self._attempt(await self._features(first), self._sampling, limit=1)
 
-        async def read(windows: Iterator[Array], seconds: float) -> None:
-            try:
-                while found := await asyncio.to_thread(self._next, windows):
-                    self._call.extend(max(seconds, self.seconds) / spectrogram.chunk_length)
-                    unread.append(self._start(*found, streams=say is not None))
-                    await started.put(unread[-1])
-            finally:
-                if not ended.is_set():
-                    await started.put(None)
+    async def hear(self, part: Window) -> list[Segment]:
+        model, segments = self._whisper.model, list[Segment]()
+        while not (heard := await self._best(part)).is_noise:
+            stretches, covered = [(0.0, part.seconds, slice(0, None))], part.seconds
+            if self._sampling.timestamps:
+                stretches, covered = split_timed(heard.tokens, model.first_timestamp, part.seconds)
+            segments += filter(None, (self._segment(part, heard, *each) for each in stretches))
+            rest = part.after(max(covered, _LEAST_REST_SECONDS))
+            if rest.seconds < _LEAST_REST_SECONDS or not rest.has_speech:
+                break
+            part = rest
+        return segments
 
-        seconds = await asyncio.to_thread(measure, file)
-        self._call.extend(seconds / spectrogram.chunk_length)
-        windows = spectrogram.windows(samples(file, spectrogram.sampling_rate, ended))
-        reading = asyncio.create_task(read(windows, seconds))
-        try:
-            while window := await started.get():
-                while (words := await window.words.get()) is not None and say:
-                    await say(words)
-                self.segments += await window.task
-                unread.popleft()
-            await reading
-        finally:
-            # Cancelling does not stop a thread, and every route shares these few.
-            ended.set()
-            for task in (reading, *(task for task, _ in unread)):
-                task.cancel()
-                task.add_done_callback(lambda task: task.cancelled() or task.exception())
-
-    def _start(self, start: float, window: Array, features: Array, streams: bool) -> _Window:
-        words = _Words()
-        task = asyncio.create_task(self._hear(start, window, features, words if streams else None))
-        task.add_done_callback(lambda _: words.put_nowait(None))
-        return _Window(task, words)
-
-    def _next(self, windows: Iterator[Array]) -> tuple[float, Array, Array] | None:
-        """The start, samples and features of the next window in which something can be heard."""
-        spectrogram = self._whisper.spectrogram
-        for window in windows:
-            start, self.seconds = (
-                self.seconds,
-                self.seconds + len(window) / spectrogram.sampling_rate,
-            )
-            if not is_silent(window):
-                return start, window, spectrogram.features(window)
-        return None
-
-    async def _hear(
-        self, start: float, window: Array, features: Array, words: _Words | None
-    ) -> list[Segment]:
-        whisper, language, segments = self._whisper, self._order.language, list[Segment]()
-        vocabulary, rate = whisper.vocabulary, whisper.spectrogram.sampling_rate
-        while True:
-            heard, temperature, said = await self._best(features, language, words)
-            if vocabulary.is_noise(heard):
-                return segments
-            tokens, seconds = vocabulary.written(heard), len(window) / rate
-            self.languages.append(language := int(heard.state[LANGUAGE]))
-            stretches, covered = [(0.0, seconds, tokens)], seconds
-            if self._order.sampling.timestamps:
-                stretches, covered = split_timed(tokens, vocabulary.first_timestamp, seconds)
-            whole = whisper.text(tokens)
-            if words and not said:
-                words.put_nowait(whole)
-            segments += [
-                Segment(
-                    seek=round(start * 100),
-                    start=round(start + begins, 2),
-                    end=round(start + ends, 2),
-                    text=text,
-                    tokens=own,
-                    temperature=temperature,
-                    avg_logprob=vocabulary.confidence(heard),
-                    compression_ratio=_compression(whole),
-                    no_speech_prob=float(heard.state[NO_SPEECH]),
-                )
-                for begins, ends, own in stretches
-                if (text := whisper.text(own)).strip()
+    def _segment(
+        self, part: Window, heard: _Attempt, start: float, end: float, own: slice
+    ) -> Segment | None:
+        text, places = self._whisper.text(tokens := heard.tokens[own]), part.spoken(start, end)
+        if not (text.strip() and places):
+            return None
+        words = []
+        if heard.times:
+            bounds = np.clip([0.0, *heard.times][own.start :], *places).tolist()
+            words = [
+                Word(word, part.time(bounds[first]), part.time(bounds[last + 1]))
+                for word, first, last in self._whisper.words(tokens, self.language not in UNSPACED)
             ]
-            start, window = start + covered, window[round(covered * rate) :]
-            if seconds - covered < _LEAST_REST_SECONDS or is_silent(window):
-                return segments
-            del heard
-            features = await asyncio.to_thread(whisper.spectrogram.features, window)
+        return Segment(
+            seek=round(part.time(0) * 100),
+            start=part.time(places[0]),
+            end=part.time(places[1]),
+            text=text,
+            tokens=tokens,
+            temperature=heard.temperature,
+            avg_logprob=heard.confidence,
+            compression_ratio=heard.compression,
+            no_speech_prob=heard.no_speech,
+            words=words,
+        )
 
-    async def _best(
-        self, features: Array, language: int, words: _Words | None
-    ) -> tuple[SequenceTensors, float, bool]:
-        """With the temperature that gave it, and whether its words went into the queue."""
-        order, vocabulary = self._order, self._whisper.vocabulary
-        sampling, said = order.sampling, False
-        limit = vocabulary.most_written(len(order.prompt), sampling)
-        while True:
-            tensors = new_tensors(order.prompt, features, limit, language)
-            async with self._call.generate(self._model, tensors, sampling, self._open_by) as job:
-                if words and not order.falls_back:
-                    tokens = await job.more()
-                    # Otherwise its words may yet be discarded.
-                    said = bool(job.tensors.state[NO_SPEECH] <= NO_SPEECH_PROBABILITY)
-                    text = Detokenizer(self._whisper.text)
-                    while said and tokens:
-                        words.put_nowait("".join(map(text.add, tokens)))
-                        tokens = await job.more()
-                    words.put_nowait(text.rest())
-                heard = await job.whole()
-            hotter = round(sampling.temperature + _TEMPERATURE_STEP, 6)
-            if not order.falls_back or hotter > 1 or not self._has_failed(heard):
-                return heard, sampling.temperature, said
-            sampling = replace(sampling, temperature=hotter, seed=sampling.seed + 1)
-            del heard, job
+    async def _best(self, part: Window) -> _Attempt:
+        """The first attempt that is good. Failing that, the surest, or the least repetitive."""
+        model, defaults, attempts = self._whisper.model, self._whisper.defaults, []
+        aligned = max(1, int(part.seconds / POSITION_SECONDS)) * self._order.words
+        limit = model.most_written(len(self._prompt), self._sampling)
+        with self._call.hold(WORKING_BYTES) as lease:
+            features = await self._features(part)
+            lease.resize(features.nbytes)
+            # Seeds are fixed, so the same recording always gets the same text.
+            for seed, temperature in enumerate(self._temperatures):
+                changes = {"temperature": temperature, "seed": seed, "aligned_positions": aligned}
+                heard = await self._attempt(features, replace(self._sampling, **changes), limit)
+                varied = heard.compression <= defaults.compression_ratio_threshold
+                if heard.is_noise or (varied and heard.confidence >= model.logprob_threshold):
+                    return heard
+                attempts.append(
+                    ((varied, heard.confidence if varied else -heard.compression), heard)
+                )
+        return max(attempts, key=lambda attempt: attempt[0])[1]
 
-    def _has_failed(self, heard: SequenceTensors) -> bool:
-        vocabulary = self._whisper.vocabulary
-        repeats = _compression(self._whisper.text(vocabulary.written(heard))) > _MOST_COMPRESSION
-        unsure = vocabulary.confidence(heard) < UNSURE_LOG_PROBABILITY
-        return (repeats or unsure) and not vocabulary.is_noise(heard)
+    async def _features(self, part: Window) -> Array:
+        return await asyncio.to_thread(self._whisper.model.spectrogram.features, part.samples)
 
-
-def _compression(text: str) -> float:
-    data = text.strip().encode()
-    return len(data) / len(zlib.compress(data))
+    async def _attempt(self, features: Array, sampling: Sampling, limit: int) -> _Attempt:
+        model = self._whisper.model
+        language = model.languages.get(self.language, DETECT)
+        tensors = new_tensors(self._prompt, features, limit, language)
+        tensors["times"] = np.zeros(limit if sampling.aligned_positions else 0, np.float32)
+        async with self._call.generate(self._model, tensors, sampling, self._open_by) as job:
+            heard = await job.whole()
+        codes = (code for code, token in model.languages.items() if token == heard.state[LANGUAGE])
+        self.language, tokens = self.language or next(codes), model.written(heard)
+        return _Attempt(
+            tokens,
+            heard.times[: len(tokens)].tolist(),
+            sampling.temperature,
+            model.confidence(heard),
+            self._whisper.compression(tokens),
+            float(heard.state[NO_SPEECH]),
+            model.is_noise(heard),
+        )

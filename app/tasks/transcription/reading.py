@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import msgspec
 from msgspec.structs import replace
 
 from ortserve.app.errors import UserError
@@ -10,6 +11,10 @@ from ortserve.app.formats.files import existing
 from ortserve.app.formats.folder import DECODER, ENCODER, Precision, graph_entry
 from ortserve.app.formats.manifest import FILENAME, Manifest
 from ortserve.app.formats.outline import check_complete
+from ortserve.app.formats.saved import Unfit
+from ortserve.app.tasks.transcription.settings import Defaults, read_settings
+from ortserve.workers.ipc.speech_model import SpeechModel
+from ortserve.workers.ipc.traits import Finding
 
 # Whisper has its own runner, and is neither studied nor extended.
 _NOT_FOR_WHISPER = {
@@ -39,6 +44,24 @@ def read_whisper(name: str, folder: Path, manifest: Manifest, precision: Precisi
     check_complete(decoder)
     entry = graph_entry(name, encoder, folder, manifest, precision)
     assert entry.load_spec
-    companions = {"decoder": str(decoder), "folder": str(folder)}
-    load_spec = replace(entry.load_spec, runner="whisper", companions=companions)
-    return replace(entry, load_spec=load_spec)
+    try:
+        model, defaults = read_settings(folder)
+    except Unfit as reason:
+        raise UserError(f"{folder}: {reason}") from None
+    companions = {"decoder": str(decoder)}
+    load_spec = replace(
+        entry.load_spec, runner="transcription", companions=companions, speech_model=model
+    )
+    options, report = {"defaults": msgspec.to_builtins(defaults)}, _report(model, defaults)
+    return replace(entry, load_spec=load_spec, task_options=options, task_report=report)
+
+
+def _report(model: SpeechModel, defaults: Defaults) -> tuple[Finding, ...]:
+    count, source = len(model.languages), "generation_config.json says so"
+    usual = f"{defaults.language or 'detected'} unless given"
+    known = f"{count}, {usual}" if count else "English only"
+    task = "translates into English" if defaults.translate else "transcribes"
+    return (
+        Finding("Which languages does it know?", known, source),
+        Finding("What does it do unless told?", task, source),
+    )

@@ -82,7 +82,7 @@ def constant(traits: ModelTraits, port: Port) -> Json:
     free = tried if len(tried) == len(declared) else (1,) * len(declared)
     shape = [size if fixed == -1 else fixed for size, fixed in zip(free, declared, strict=True)]
     low, high = traits.index_ranges.get(port.name, (1, 1))
-    # A range from -1, as of Whisper's languages, may have gaps, and -1 is its "any".
+    # A range from -1, as of a speech model's languages, may have gaps, and -1 is its "any".
     number = low if low == -1 else min(max(low, 1), high)
     value = {"BOOL": True, "BYTES": "text"}.get(port.datatype, number)
     return {"name": port.name, "datatype": port.datatype, "shape": shape, "data": [value]}

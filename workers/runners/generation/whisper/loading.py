@@ -4,7 +4,6 @@ import time
 from functools import partial
 from pathlib import Path
 
-import msgspec
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
@@ -15,21 +14,17 @@ from ortserve.workers.faults import DeviceError, LoadError, classify
 from ortserve.workers.forms import rewrites
 from ortserve.workers.forms.agreement import relative_error
 from ortserve.workers.ipc.load_spec import LoadSpec
+from ortserve.workers.ipc.speech_model import DETECT, SpeechModel
 from ortserve.workers.ipc.tensors import Array
 from ortserve.workers.ipc.traits import Finding, ModelTraits, TensorSpec, Timing
 from ortserve.workers.runner import Device, Runner
 from ortserve.workers.runners.generation.encoder import Encoder
 from ortserve.workers.runners.generation.generator import Generator
 from ortserve.workers.runners.generation.loading import FP16_TOLERANCE, DecoderSpec, open_decoder
+from ortserve.workers.runners.generation.whisper.alignment import Aligner
 from ortserve.workers.runners.generation.whisper.attention import REVISION, write_lean_encoder
 from ortserve.workers.runners.generation.whisper.runner import WhisperRunner
 from ortserve.workers.runners.generation.whisper.script import choices, script
-from ortserve.workers.runners.generation.whisper.vocabulary import (
-    DETECT,
-    Vocabulary,
-    read_settings,
-    read_vocabulary,
-)
 from ortserve.workers.sessions import placement
 
 # A batch of tensors holds up everything else on its worker until its last window ends.
@@ -42,29 +37,21 @@ _QUICK_SECONDS = 0.15
 _OVERRUN_MARGIN = 5
 
 
-class _Audio(msgspec.Struct):
-    num_mel_bins: int
-    max_source_positions: int
-    d_model: int
-
-
-def load_whisper(
+def load(
     load_spec: LoadSpec, known: ModelTraits | None, device: Device
 ) -> tuple[Runner, ModelTraits, list[Timing]]:
-    folder = Path(load_spec.companions["folder"])
-    vocabulary = read_vocabulary(folder)
-    audio = read_settings(folder / "config.json", _Audio)
-    window = (audio.num_mel_bins, 2 * audio.max_source_positions)
-    source = audio.max_source_positions, audio.d_model
+    model = load_spec.speech_model
+    assert model
     spec = DecoderSpec(
-        load_spec.companions["decoder"], choices(vocabulary), vocabulary.positions, source, True
+        load_spec.companions["decoder"], choices(model), model.positions, model.source, True
     )
     decoder, generation, report = open_decoder(
         spec, load_spec, known.generation if known else None, device
     )
-    features = np.random.default_rng(0).uniform(-1, 1, window).astype(np.float32)
+    features = np.random.default_rng(0).uniform(-1, 1, model.spectrogram.shape).astype(np.float32)
     try:
         encoder = _open_encoder(load_spec, device, generation.half, features)
+        aligner = Aligner(model, encoder, load_spec, device)
         seconds = _timed(encoder, features)
         if device.kind == "cuda" or seconds < _QUICK_SECONDS:
             seconds = _timed(encoder, features)
@@ -77,14 +64,14 @@ def load_whisper(
     steps = _TYPICAL_STEPS * generation.step_seconds / generation.rows
     timings = [Timing(n, 1, n * seconds + (n + 1) * steps) for n in sorted({1, rows})]
     traits = known or replace(
-        _signature(vocabulary, window),
+        _signature(model),
         max_units=rows,
-        overrun_seconds=_OVERRUN_MARGIN * vocabulary.positions * generation.step_seconds,
+        overrun_seconds=_OVERRUN_MARGIN * model.positions * generation.step_seconds,
         generation=replace(generation, encoder_seconds=seconds),
-        report=(*_report(encoder, vocabulary, device), *report),
+        report=(*_report(encoder, device), *report),
     )
-    generator = Generator(decoder, encoder, partial(script, vocabulary))
-    return WhisperRunner(generator, vocabulary), traits, timings
+    generator = Generator(decoder, encoder, partial(script, model, aligner))
+    return WhisperRunner(generator, model), traits, timings
 
 
 def _open_encoder(load_spec: LoadSpec, device: Device, half: bool, features: Array) -> Encoder:
@@ -120,39 +107,33 @@ def _encoder_path(load_spec: LoadSpec) -> str:
     return str(lean)
 
 
-def _signature(vocabulary: Vocabulary, window: tuple[int, int]) -> ModelTraits:
+def _signature(model: SpeechModel) -> ModelTraits:
     return ModelTraits(
         inputs=(
-            TensorSpec("features", "FP32", ("rows", *window)),
+            TensorSpec("features", "FP32", ("rows", *model.spectrogram.shape)),
             TensorSpec("language", "INT64", ("rows",)),
             TensorSpec("prompt", "INT64", ("prompt_length",), optional=True),
         ),
         outputs=(
-            TensorSpec("tokens", "INT32", ("rows", vocabulary.positions)),
+            TensorSpec("tokens", "INT32", ("rows", model.positions)),
             TensorSpec("spoken_language", "INT64", ("rows",)),
         ),
         independent_rows=True,
         shared_inputs=("prompt",),
         index_ranges={
-            "language": (DETECT, max(vocabulary.languages.values(), default=DETECT)),
-            "prompt": (0, vocabulary.end - 1),
+            "language": (DETECT, max(model.languages.values(), default=DETECT)),
+            "prompt": (0, model.end - 1),
         },
         output_shapes={
-            "tokens": (("features", 0), vocabulary.positions),
+            "tokens": (("features", 0), model.positions),
             "spoken_language": (("features", 0),),
         },
-        example_shapes={"features": (1, *window), "language": (1,)},
+        example_shapes={"features": (1, *model.spectrogram.shape), "language": (1,)},
     )
 
 
-def _report(encoder: Encoder, vocabulary: Vocabulary, device: Device) -> list[Finding]:
-    count = len(vocabulary.languages)
+def _report(encoder: Encoder, device: Device) -> list[Finding]:
     return [
         Finding("Are rows independent?", "yes", "each window is decoded from its own audio alone"),
-        Finding(
-            "Which languages does it know?",
-            f"{count}, detected unless given" if count else "English only",
-            "generation_config.json says so",
-        ),
         replace(placement(encoder.session, device), question="Where do the encoder's nodes run?"),
     ]

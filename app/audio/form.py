@@ -11,9 +11,10 @@ _MAX_PARTS = 32
 _MAX_TEXT_BYTES = 16384
 FORMATS = ("json", "text", "verbose_json", "srt", "vtt")
 _UNTIMED = FORMATS[:2]
+_GRANULARITIES = ("timestamp_granularities", "timestamp_granularities[]")
 _REASONS = {
-    "timestamp_granularities": "only 'segment' is, with the format verbose_json",
-    "chunking_strategy": "long recordings are always cut at quiet points, as with 'auto'",
+    "timestamp_granularities": "it can be 'segment' or 'word', with the format verbose_json",
+    "chunking_strategy": "recordings are always cut where nobody speaks, as with 'auto'",
     "stream": "it can be true or false, and true only with the format json or text",
     "temperature": "it must be a number from 0 to 1",
 }
@@ -28,7 +29,11 @@ SCHEMA: dict[str, Any] = {
         "type": "number",
         "minimum": 0,
         "maximum": 1,
-        "description": "A window that fails is tried hotter. Left out, decoding is greedy.",
+        "description": "The first to try. A window that fails is tried hotter.",
+    },
+    "timestamp_granularities[]": {
+        "type": "array",
+        "items": {"type": "string", "enum": ["segment", "word"]},
     },
     "stream": {"type": "boolean", "default": False},
 }
@@ -43,6 +48,7 @@ class Form:
     response_format: str
     temperature: float | None = None
     stream: bool = False
+    words: bool = False
 
     @property
     def is_timed(self) -> bool:
@@ -65,7 +71,8 @@ def read_form(content_type: bytes, body: bytes | memoryview) -> Form:
             raise Invalid(f"{name[:40]!r} = {value[:40]!r} is not supported: {reason}")
     temperature = float(fields["temperature"]) if "temperature" in fields else None
     stream = fields.get("stream", "").lower() == "true"
-    return Form(file, texts[0], texts[1], texts[2], format, temperature, stream)
+    words = any("word" in fields.get(name, "").lower() for name in _GRANULARITIES)
+    return Form(file, texts[0], texts[1], texts[2], format, temperature, stream, words)
 
 
 def _is_honoured(name: str, value: str, format: str) -> bool:
@@ -77,8 +84,9 @@ def _is_honoured(name: str, value: str, format: str) -> bool:
             )
         case "stream":
             return value == "false" or (value == "true" and format in _UNTIMED)
-        case "timestamp_granularities" | "timestamp_granularities[]":
-            return value == "segment" and format not in _UNTIMED
+        case _ if name in _GRANULARITIES:
+            allowed = ("segment", "word") if format == "verbose_json" else ("segment",)
+            return all(each in allowed for each in value.split(",")) and format not in _UNTIMED
     return (name, value) == ("chunking_strategy", "auto")
 
 

@@ -2,16 +2,23 @@
 
 import html
 from collections.abc import Iterator
+from itertools import pairwise
+from typing import Self
 
 from msgspec import Struct
 
-TIMESTAMP_SECONDS = 0.02
+
+class Word(Struct):
+    # With the space before it.
+    word: str
+    start: float
+    end: float
 
 
-class Segment(Struct, kw_only=True):
+class Segment(Struct, kw_only=True, omit_defaults=True):
     """With the fields of OpenAI's verbose_json."""
 
-    id: int = 0
+    id: int = -1
     # The start of its window, in hundredths of a second.
     seek: int
     start: float
@@ -22,40 +29,32 @@ class Segment(Struct, kw_only=True):
     avg_logprob: float
     compression_ratio: float
     no_speech_prob: float
+    words: list[Word] = []
 
 
-def split_timed(
-    tokens: list[int], first_timestamp: int, seconds: float
-) -> tuple[list[tuple[float, float, list[int]]], float]:
-    """Each stretch's start, end and tokens; and up to which time they cover the window.
+class Transcript(Struct):
+    segments: list[Segment]
+    language: str
+    duration: float
 
-    A stretch that is opened and never closed did not fit, and is to be heard again.
-    """
-    stretches: list[tuple[float, float, list[int]]] = []
-    start, opened = 0.0, 0
-    for place, token in enumerate(tokens):
-        if token >= first_timestamp:
-            time = (token - first_timestamp) * TIMESTAMP_SECONDS
-            if place and tokens[place - 1] < first_timestamp:
-                stretches.append((start, time, tokens[opened : place + 1]))
-                opened = place + 1
-            start = time
-    if opened < len(tokens) and stretches:
-        return stretches, stretches[-1][1]
-    if opened < len(tokens):
-        stretches.append((start, max(start, seconds), tokens))
-    return stretches, seconds
-
-
-def put_in_order(segments: list[Segment]) -> None:
-    """The model may end a window's last stretch beyond the window."""
-    for number, (segment, following) in enumerate(
-        zip(segments, [*segments[1:], None], strict=False)
-    ):
-        segment.id = number
-        if following:
+    @classmethod
+    def of(cls, segments: list[Segment], language: str, duration: float) -> Self:
+        """Numbers the segments, and has each end by the time that the next starts."""
+        for number, segment in enumerate(segments):
+            segment.id = number
+        for segment, following in pairwise(segments):
             segment.start = min(segment.start, following.start)
             segment.end = min(segment.end, following.start)
+        return cls(segments, language, duration)
+
+    @property
+    def text(self) -> str:
+        # Segments bring their own spaces, in the scripts that use them.
+        return "".join(segment.text for segment in self.segments).strip()
+
+    @property
+    def words(self) -> list[Word]:
+        return [word for segment in self.segments for word in segment.words]
 
 
 def srt(segments: list[Segment]) -> str:
