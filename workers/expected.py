@@ -2,9 +2,9 @@
 
 from ortserve.workers.faults import LoadError
 from ortserve.workers.ipc.load_spec import LoadSpec
+from ortserve.workers.ipc.samples import free_axes, make_shapes
 from ortserve.workers.ipc.tensors import Shape
 from ortserve.workers.ipc.traits import ModelTraits
-from ortserve.workers.study.samples import free_axes, make_shapes
 
 _USUAL_SIDE = 224
 

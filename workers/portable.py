@@ -6,9 +6,9 @@ import os
 import sys
 from pathlib import Path
 
-from ortserve.workers.cache import cached
 from ortserve.workers.faults import LoadError, plain_words
-from ortserve.workers.weights import mentions, stamp
+from ortserve.workers.ipc.cache import cached
+from ortserve.workers.ipc.weights import mentions, stamp
 
 # What ONNX Runtime's StringNormalizer asks for where its node names none.
 _DEFAULT_LOCALE = "en_US.UTF-8"

@@ -10,8 +10,9 @@ from pathlib import Path
 
 import onnxruntime as ort
 
-from ortserve.workers import cache, meanwhile, weights
+from ortserve.workers import meanwhile
 from ortserve.workers.faults import DeviceError, LoadError, plain_words
+from ortserve.workers.ipc import cache, weights
 from ortserve.workers.ipc.load_spec import LoadSpec
 from ortserve.workers.ipc.traits import Finding
 from ortserve.workers.runner import Device

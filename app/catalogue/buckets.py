@@ -21,7 +21,7 @@ from urllib.parse import urlsplit
 
 from ortserve.app.errors import UserError
 from ortserve.app.settings import MIB, size_text
-from ortserve.workers import cache
+from ortserve.workers.ipc import cache
 from ortserve.workers.ipc.logs import log
 
 SCHEMES = ("s3://", "gs://", "az://")

@@ -46,7 +46,7 @@ def doctor() -> None:
 def _software() -> Iterator[Check]:
     from ortserve.app.formats import exports
     from ortserve.app.machine.packages import conflicts
-    from ortserve.workers import cache
+    from ortserve.workers.ipc import cache
     from ortserve.workers.runners.gpu import readiness
 
     system = f"{platform.system()} {platform.machine()}"

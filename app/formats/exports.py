@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from ortserve.app.errors import UserError
-from ortserve.workers import cache
+from ortserve.workers.ipc import cache
 
 WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
 _CHECKOUT = Path(__file__).resolve().parents[2]

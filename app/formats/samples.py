@@ -12,7 +12,7 @@ from ortserve.app.errors import UserError
 from ortserve.app.formats.entry import ModelEntry
 from ortserve.app.formats.files import inside, stamp
 from ortserve.app.formats.manifest import FILENAME
-from ortserve.workers import cache
+from ortserve.workers.ipc import cache
 
 _PREPARED = "samples.npz"
 

@@ -13,6 +13,7 @@ from ortserve.workers.faults import LoadError
 from ortserve.workers.forms.agreement import relative_error
 from ortserve.workers.ipc.arena import Arena, aligned
 from ortserve.workers.ipc.load_spec import LoadSpec
+from ortserve.workers.ipc.samples import make_inputs, make_shapes
 from ortserve.workers.ipc.tensors import DTYPES, Array, Tensors
 from ortserve.workers.ipc.traits import ModelTraits
 from ortserve.workers.process.loading import load
@@ -21,7 +22,6 @@ from ortserve.workers.runners import gpu
 from ortserve.workers.runners.gpu.bound import BoundRunner
 from ortserve.workers.runners.gpu.opening import Opener
 from ortserve.workers.runners.gpu.shapes import Unbindable
-from ortserve.workers.study.samples import make_inputs, make_shapes
 
 ROWS_PER_REQUEST = 8
 IMAGE_SHAPES = [(1, None), (8, None), (32, None), (128, None)]

@@ -22,7 +22,7 @@ from ortserve.app.settings import Settings
 from ortserve.app.supervision.lifecycle import loaded_models
 from ortserve.app.supervision.local import local_inference
 from ortserve.app.supervision.processes.worker import Worker
-from ortserve.workers.cache import cached
+from ortserve.workers.ipc.cache import cached
 from tests.bulk.files import WEIGHTS, InProcess, features, predict, read_array, write_features
 from tests.bulk.files import linear as linear_model
 from tests.graphs import save

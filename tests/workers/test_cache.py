@@ -9,9 +9,9 @@ import numpy as np
 import onnx
 import pytest
 
-from ortserve.workers import cache as entries
-from ortserve.workers import checksums
-from ortserve.workers.cache import cached
+from ortserve.workers.ipc import cache as entries
+from ortserve.workers.ipc import checksums
+from ortserve.workers.ipc.cache import cached
 from tests import graphs
 
 
@@ -80,7 +80,7 @@ def test_processes_that_ask_at_once_share_one_build(tmp_path):
     source = graphs.save(graphs.scale(2), tmp_path / "a.onnx")
     code = """
 import os, sys, time
-from ortserve.workers.cache import cached
+from ortserve.workers.ipc.cache import cached
 def build(target):
     target.write_text("half")
     time.sleep(0.3)

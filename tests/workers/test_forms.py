@@ -8,11 +8,11 @@ from ortserve.workers.forms import trial
 from ortserve.workers.forms.agreement import relative_error
 from ortserve.workers.forms.rewrites import attention_check
 from ortserve.workers.ipc.load_spec import LoadSpec
+from ortserve.workers.ipc.samples import make_inputs
 from ortserve.workers.ipc.traits import ModelTraits, Padding, TensorSpec
 from ortserve.workers.process import trials
 from ortserve.workers.runner import Device
 from ortserve.workers.runners.gpu import forms, tensorrt
-from ortserve.workers.study.samples import make_inputs
 from tests import graphs
 
 CPU, GPU = Device("cpu", 1), Device("cuda", 1)

@@ -8,7 +8,7 @@ import pytest
 from ortserve.workers.forms import rewrites
 from ortserve.workers.forms.agreement import relative_error
 from ortserve.workers.forms.rewrites import attention, attention_check, host_values, mask_lengths
-from ortserve.workers.study.samples import make_inputs
+from ortserve.workers.ipc.samples import make_inputs
 from tests.graphs import save
 from tests.workers.models import floats, parse, studied
 from tests.workers.study.test_exports import EXPORTS, exported

@@ -5,12 +5,12 @@ from pathlib import Path
 import onnx
 from msgspec.structs import replace
 
-from ortserve.workers.cache import content_bytes
 from ortserve.workers.forms import rewrites
 from ortserve.workers.forms.inputs import real_inputs
 from ortserve.workers.forms.rewrites import convolutions, first_token, int8
 from ortserve.workers.forms.table import Form
 from ortserve.workers.forms.trial import Unfit
+from ortserve.workers.ipc.cache import content_bytes
 from ortserve.workers.ipc.load_spec import LoadSpec
 from ortserve.workers.ipc.traits import ModelTraits
 from ortserve.workers.runner import Device

@@ -8,11 +8,11 @@ from msgspec.structs import replace
 from ortserve.workers.expected import expected_shapes
 from ortserve.workers.forms import prose
 from ortserve.workers.ipc.load_spec import PIXELS, TEXTS, LoadSpec
+from ortserve.workers.ipc.samples import is_mask, make_inputs, make_shapes, make_values
 from ortserve.workers.ipc.tensors import DTYPES, Tensors
 from ortserve.workers.ipc.traits import ModelTraits
 from ortserve.workers.runner import Device
 from ortserve.workers.study.probe import example_of, read_sample, shapes_of, take_rows
-from ortserve.workers.study.samples import is_mask, make_inputs, make_shapes, make_values
 
 _TIMED_BATCH = {"cpu": (4, 32), "cuda": (32, 128)}
 # Three sessions are open at once, so the timed batch takes this part of what a batch may.

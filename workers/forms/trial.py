@@ -16,10 +16,10 @@ import numpy as np
 import onnxruntime
 from msgspec.structs import replace
 
-from ortserve.workers.cache import cached
 from ortserve.workers.faults import classify, plain_words, raise_if_device_failed
 from ortserve.workers.forms import agreement, rewrites, table
 from ortserve.workers.forms.table import PLAIN, Form
+from ortserve.workers.ipc.cache import cached
 from ortserve.workers.ipc.load_spec import LoadSpec
 from ortserve.workers.ipc.tensors import Tensors
 from ortserve.workers.ipc.traits import Finding

@@ -10,13 +10,14 @@ from typing import Any
 import psutil
 from msgspec.structs import replace
 
-from ortserve.workers import cache
 from ortserve.workers.expected import expected_shapes
 from ortserve.workers.faults import LoadError
+from ortserve.workers.ipc import cache
 from ortserve.workers.ipc.heap import return_freed_memory
 from ortserve.workers.ipc.load_spec import LoadSpec
 from ortserve.workers.ipc.logs import log
 from ortserve.workers.ipc.traits import Finding, ModelTraits, Timing
+from ortserve.workers.ipc.weights import stamps
 from ortserve.workers.meanwhile import aside
 from ortserve.workers.plain import PlainRunner
 from ortserve.workers.portable import portable_path
@@ -36,7 +37,6 @@ from ortserve.workers.study.model_file import map_classes, read_model, served_pa
 from ortserve.workers.study.outline import Outline
 from ortserve.workers.study.signature import read_signature
 from ortserve.workers.study.timing import time_batches
-from ortserve.workers.weights import stamps
 
 # A batch may wait behind a new shape's first run or its capture, which no prediction covers.
 _LEAST_FIRST_RUN_SECONDS, _FIRST_RUN_MARGIN = 10.0, 5

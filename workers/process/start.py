@@ -2,8 +2,8 @@
 
 from multiprocessing.connection import Connection
 
-from ortserve.workers import cache
 from ortserve.workers.faults import DeviceError
+from ortserve.workers.ipc import cache
 from ortserve.workers.ipc.arena import Arena
 from ortserve.workers.ipc.boot import WorkerBoot
 from ortserve.workers.ipc.messages import Started

@@ -7,13 +7,13 @@ from collections.abc import Iterator, Mapping
 from msgspec.structs import replace
 
 from ortserve.workers.ipc.load_spec import LoadSpec
+from ortserve.workers.ipc.samples import SHORT, guess_shape, is_width
 from ortserve.workers.ipc.tensors import Shape, Tensors
 from ortserve.workers.ipc.traits import Dimension, ModelTraits, TensorSpec
 from ortserve.workers.study.outline import Outline
 from ortserve.workers.study.probe import Overdue, Probe, Rejected, example_of
 from ortserve.workers.study.proof.claims import Proof, follow_sizes, shapes_at
 from ortserve.workers.study.proof.values import Mismatch
-from ortserve.workers.study.samples import SHORT, guess_shape, is_width
 
 # For free dimensions: a short text, then sizes that deep convolutions accept, then the least.
 _SIZES = (SHORT, 64, 224, 3, 2, 1)

@@ -9,11 +9,11 @@ import numpy as np
 from msgspec.structs import replace
 from onnx import TensorProto
 
+from ortserve.workers.ipc.samples import is_mask, make_inputs
 from ortserve.workers.ipc.tensors import Array, Tensors
 from ortserve.workers.ipc.traits import ModelTraits, Padding
 from ortserve.workers.plain import pad
 from ortserve.workers.study.probe import Probe, Rejected, take_rows
-from ortserve.workers.study.samples import is_mask, make_inputs
 
 # A leak must stand out from rounding, which follows the narrowest type that the graph computes in.
 _TOLERANCE = 1e-3

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from ortserve.workers.faults import LoadError
 from ortserve.workers.ipc.load_spec import LoadSpec
+from ortserve.workers.ipc.samples import free_axes
 from ortserve.workers.ipc.tensors import Tensors
 from ortserve.workers.ipc.traits import Dimension, Finding, ModelTraits, Padding, TensorSpec
 from ortserve.workers.runner import Device
@@ -18,7 +19,6 @@ from ortserve.workers.study.outline import Outline
 from ortserve.workers.study.probe import Probe, Rejected, read_sample, shapes_of
 from ortserve.workers.study.proof.claims import Proof, follow_sizes
 from ortserve.workers.study.proof.step import Limit
-from ortserve.workers.study.samples import free_axes
 
 ROWS = "Are rows independent?"
 PADDING = "Is padding harmless?"

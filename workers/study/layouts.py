@@ -7,8 +7,8 @@ import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import TypeVar
 
+from ortserve.workers.ipc.samples import free_axes, is_mask, is_width
 from ortserve.workers.ipc.traits import Dimension, ModelTraits, Padding, SizeRule, TensorSpec
-from ortserve.workers.study.samples import free_axes, is_mask, is_width
 
 _MOST_CHOICES = 10
 T = TypeVar("T")

@@ -8,6 +8,7 @@ import numpy as np
 from msgspec.structs import replace
 from onnx import TensorProto
 
+from ortserve.workers.ipc.samples import free_axes, is_mask, make_shapes
 from ortserve.workers.ipc.tensors import Shape
 from ortserve.workers.ipc.traits import Dimension, ModelTraits, Padding, TensorSpec
 from ortserve.workers.runner import Device
@@ -17,7 +18,6 @@ from ortserve.workers.study.outline import Node, Outline
 from ortserve.workers.study.proof.claims import Proof, shapes_at, tables_along
 from ortserve.workers.study.proof.step import Limit
 from ortserve.workers.study.proof.values import Mismatch, Value
-from ortserve.workers.study.samples import free_axes, is_mask, make_shapes
 
 _RESHAPES = {"Reshape", "Flatten", "Squeeze", "Unsqueeze"}
 # Inputs whose values set the size of a result, or a number of turns.

@@ -7,8 +7,8 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
-from ortserve.workers.cache import cached
 from ortserve.workers.faults import LoadError
+from ortserve.workers.ipc.cache import cached
 from ortserve.workers.ipc.load_spec import LoadSpec
 from ortserve.workers.pixels import prepend_pixels
 from ortserve.workers.reductions import append_reductions, standard_opset

@@ -10,12 +10,12 @@ import numpy as np
 import onnxruntime as ort
 
 from ortserve.workers.faults import LoadError, classify, raise_if_device_failed
+from ortserve.workers.ipc.samples import make_inputs
 from ortserve.workers.ipc.tensors import DTYPES, Array, Shape, Tensors
 from ortserve.workers.ipc.traits import ModelTraits, TensorSpec
 from ortserve.workers.plain import PlainRunner
 from ortserve.workers.runner import run
 from ortserve.workers.sessions import FATAL_ONLY
-from ortserve.workers.study.samples import make_inputs
 
 _PATIENCE_SECONDS = 60.0
 _VALUE_DEPENDENT_PATIENCE_SECONDS = 2.0

@@ -7,11 +7,11 @@ import numpy as np
 from msgspec.structs import replace
 
 from ortserve.workers.faults import raise_if_device_failed
+from ortserve.workers.ipc.samples import make_inputs
 from ortserve.workers.ipc.tensors import Shape, Tensors
 from ortserve.workers.ipc.traits import ModelTraits, Timing
 from ortserve.workers.runner import BatchItem, Runner
 from ortserve.workers.study.probe import example_of, read_sample, shapes_of, take_rows
-from ortserve.workers.study.samples import make_inputs
 
 _BUDGET_SECONDS = 1.2
 _ROWS = (1, 4, 16, 64, 256)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from msgspec import structs
 
+from ortserve.workers.ipc.samples import free_axes
 from ortserve.workers.ipc.traits import Dimension, ModelTraits, Padding
 from ortserve.workers.study import layouts, limits
 from ortserve.workers.study.outline import Outline
@@ -11,7 +12,6 @@ from ortserve.workers.study.proof.claims import Proof, prove_padding, prove_rows
 from ortserve.workers.study.proof.sizes import ROWS
 from ortserve.workers.study.proof.step import Limit
 from ortserve.workers.study.proof.values import Axis, Value
-from ortserve.workers.study.samples import free_axes
 
 NO_ROWS = "no input has a free first dimension that counts rows"
 _NO_MASK = "it has no [rows, length] input with `mask` in its name"

@@ -7,6 +7,7 @@ from onnx import TensorProto, helper
 
 from ortserve.workers.faults import LoadError
 from ortserve.workers.ipc.load_spec import LoadSpec
+from ortserve.workers.ipc.samples import is_mask
 from ortserve.workers.ipc.tensors import DATATYPES
 from ortserve.workers.ipc.traits import ModelTraits, TensorSpec
 from ortserve.workers.runner import Device
@@ -17,7 +18,6 @@ from ortserve.workers.study.probe import Probe
 from ortserve.workers.study.proof.claims import Proof
 from ortserve.workers.study.proof.intervals import FLOATS
 from ortserve.workers.study.proof.values import Value
-from ortserve.workers.study.samples import is_mask
 
 _ROUNDING = {
     *("ArgMax", "ArgMin", "Binarizer", "Ceil", "Floor", "Hardmax", "Round", "Sign", "TopK"),

@@ -9,12 +9,12 @@ import onnxruntime as ort
 import pytest
 
 from ortserve.workers.ipc.load_spec import LoadSpec, Reduction
+from ortserve.workers.ipc.samples import make_inputs
 from ortserve.workers.plain import PlainRunner
 from ortserve.workers.runner import Device, run
 from ortserve.workers.study import watching
 from ortserve.workers.study.inquiry import study
 from ortserve.workers.study.outline import Outline
-from ortserve.workers.study.samples import make_inputs
 from ortserve.workers.study.signature import read_signature
 from tests.graphs import save
 from tests.workers.models import studied

@@ -6,10 +6,10 @@ from ortserve.app.errors import Invalid
 from ortserve.app.inference.checks import check_inputs
 from ortserve.workers.faults import LoadError
 from ortserve.workers.ipc.load_spec import Declared
+from ortserve.workers.ipc.samples import make_inputs
 from ortserve.workers.ipc.traits import Padding
 from ortserve.workers.process.loading import load
 from ortserve.workers.runner import run
-from ortserve.workers.study.samples import make_inputs
 from tests.workers.models import CPU, Loaded, floats, loaded, minilm, x_to_y
 
 # It runs only where a row has 13 values, which its signature does not say.

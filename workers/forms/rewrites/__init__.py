@@ -9,7 +9,6 @@ from pathlib import Path
 import onnx
 import onnxruntime
 
-from ortserve.workers.cache import cached
 from ortserve.workers.forms.rewrites import (
     attention,
     attention_check,
@@ -17,6 +16,7 @@ from ortserve.workers.forms.rewrites import (
     host_values,
     mask_lengths,
 )
+from ortserve.workers.ipc.cache import cached
 from ortserve.workers.ipc.traits import ModelTraits
 
 # Raise it whenever a rewrite changes, so that files made by the old one are left alone.

@@ -9,6 +9,7 @@ import onnx
 
 from ortserve.workers.forms.rewrites import graphs
 from ortserve.workers.forms.rewrites.attention import SCALINGS, Block, Finder
+from ortserve.workers.ipc.samples import is_mask, make_inputs
 from ortserve.workers.ipc.tensors import Array, Tensors
 from ortserve.workers.ipc.traits import ModelTraits
 from ortserve.workers.study.outline import Outline
@@ -16,7 +17,6 @@ from ortserve.workers.study.proof import sizes
 from ortserve.workers.study.proof.claims import follow_sizes
 from ortserve.workers.study.proof.step import Entry
 from ortserve.workers.study.proof.values import Value
-from ortserve.workers.study.samples import is_mask, make_inputs
 
 _SHAPES = ((3, 7), (2, 12))
 _TOLERANCE = 1e-4

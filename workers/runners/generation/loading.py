@@ -9,9 +9,9 @@ import numpy as np
 import onnxruntime as ort
 from msgspec.structs import replace
 
-from ortserve.workers.cache import cached
 from ortserve.workers.faults import DeviceError, LoadError, classify, plain_words
 from ortserve.workers.forms.agreement import relative_error
+from ortserve.workers.ipc.cache import cached
 from ortserve.workers.ipc.load_spec import LoadSpec
 from ortserve.workers.ipc.tensors import Array
 from ortserve.workers.ipc.traits import Finding, GenerationTraits

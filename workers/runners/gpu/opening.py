@@ -21,6 +21,7 @@ from ortserve.workers.forms.table import PLAIN, Form, tolerance
 from ortserve.workers.ipc.load_spec import LoadSpec
 from ortserve.workers.ipc.logs import log
 from ortserve.workers.ipc.traits import Finding, ModelTraits
+from ortserve.workers.ipc.weights import stamp
 from ortserve.workers.meanwhile import aside
 from ortserve.workers.runner import Device, Runner
 from ortserve.workers.runners.gpu import forms
@@ -35,7 +36,6 @@ from ortserve.workers.runners.gpu.unbound import UnboundRunner
 from ortserve.workers.runners.gpu.warm_up import warm_up
 from ortserve.workers.sessions import run_options
 from ortserve.workers.study.model_file import graphs_within, read_model
-from ortserve.workers.weights import stamp
 
 QUESTION = "How do batches reach the device?"
 

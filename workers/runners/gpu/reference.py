@@ -15,13 +15,13 @@ import numpy as np
 from ortserve.workers import meanwhile
 from ortserve.workers.faults import LoadError
 from ortserve.workers.ipc.load_spec import PIXELS, LoadSpec
+from ortserve.workers.ipc.samples import make_values
 from ortserve.workers.ipc.tensors import Tensors
+from ortserve.workers.ipc.weights import content_digest
 from ortserve.workers.plain import PlainRunner
 from ortserve.workers.runner import Device, run
 from ortserve.workers.runners.gpu.shapes import LENGTH, RowShape, Shapes, Unbindable
 from ortserve.workers.sessions import open_session
-from ortserve.workers.study.samples import make_values
-from ortserve.workers.weights import content_digest
 
 # Of a padded row, the part that is real. There are three rows, so that no stride or shift of a
 # power of two brings a row to one like it.

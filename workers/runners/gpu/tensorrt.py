@@ -14,13 +14,13 @@ from typing import Any
 import numpy as np
 import onnxruntime
 
-from ortserve.workers.cache import cached
+from ortserve.workers.ipc.cache import cached
 from ortserve.workers.ipc.load_spec import LoadSpec
+from ortserve.workers.ipc.samples import free_axes, make_inputs, make_shapes
 from ortserve.workers.ipc.traits import ModelTraits
 from ortserve.workers.runner import Device
 from ortserve.workers.runners.gpu.shapes import Shapes, Unbindable
 from ortserve.workers.sessions import open_session
-from ortserve.workers.study.samples import free_axes, make_inputs, make_shapes
 
 PROVIDER = "TensorrtExecutionProvider"
 MOST_ROWS = 256

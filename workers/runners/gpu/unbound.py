@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from ortserve.workers.ipc.samples import make_values
 from ortserve.workers.ipc.traits import ModelTraits
 from ortserve.workers.plain import PlainRunner
 from ortserve.workers.runner import BatchItem, run
 from ortserve.workers.runners.gpu.shapes import step_up
-from ortserve.workers.study.samples import make_values
 
 # ONNX Runtime keeps cuDNN's plans for this many shapes of each convolution.
 _PLANS_KEPT = 8

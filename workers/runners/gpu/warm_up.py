@@ -10,12 +10,12 @@ from ortserve.workers.expected import expected_shapes
 from ortserve.workers.faults import DeviceError, plain_words
 from ortserve.workers.ipc.load_spec import LoadSpec
 from ortserve.workers.ipc.logs import log
+from ortserve.workers.ipc.samples import make_shapes
 from ortserve.workers.ipc.tensors import Shape
 from ortserve.workers.runners.gpu.bound import BoundRunner
 from ortserve.workers.runners.gpu.capture import TooLarge
 from ortserve.workers.runners.gpu.reference import forget_most
 from ortserve.workers.runners.gpu.shapes import SHORTEST, RowShape, Shapes, Unbindable
-from ortserve.workers.study.samples import make_shapes
 
 SECONDS = 6.0
 # The share of that time which may go to waiting for the CPU's answers, once there is a bucket.

@@ -10,9 +10,9 @@ from ortserve.app.formats.entry import ModelEntry, Port, Signature
 from ortserve.app.protocol.instances import row_shape
 from ortserve.app.protocol.ports import fits, from_graph
 from ortserve.app.protocol.schemas import Json
+from ortserve.workers.ipc.samples import make_inputs, make_shapes
 from ortserve.workers.ipc.tensors import Array, Tensors
 from ortserve.workers.ipc.traits import ModelTraits
-from ortserve.workers.study.samples import make_inputs, make_shapes
 
 # A 28 x 28 digit is shown, and a photograph is not.
 MAX_VALUES = 1024

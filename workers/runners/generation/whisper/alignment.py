@@ -9,9 +9,9 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from onnx import ValueInfoProto
 
-from ortserve.workers.cache import cached
 from ortserve.workers.forms.rewrites import graphs
 from ortserve.workers.forms.rewrites.builder import Builder
+from ortserve.workers.ipc.cache import cached
 from ortserve.workers.ipc.load_spec import LoadSpec
 from ortserve.workers.ipc.speech_model import POSITION_SECONDS, SpeechModel
 from ortserve.workers.ipc.tensors import Array

@@ -9,10 +9,10 @@ import onnx
 from google.protobuf.message import DecodeError
 from msgspec.structs import replace
 
-from ortserve.workers.cache import cached
 from ortserve.workers.faults import DeviceError, LoadError, classify
 from ortserve.workers.forms import rewrites
 from ortserve.workers.forms.agreement import relative_error
+from ortserve.workers.ipc.cache import cached
 from ortserve.workers.ipc.load_spec import LoadSpec
 from ortserve.workers.ipc.speech_model import DETECT, SpeechModel
 from ortserve.workers.ipc.tensors import Array

@@ -15,10 +15,10 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from ortserve.workers import checksums
+from ortserve.workers.ipc import checksums
 from ortserve.workers.ipc.boot import CACHE_SIZE
 from ortserve.workers.ipc.logs import log
-from ortserve.workers.weights import content_digest, stamps
+from ortserve.workers.ipc.weights import content_digest, stamps
 
 # Deleting a smaller entry, such as a trial's verdict, would free nothing and cost a trial.
 _SMALL_BYTES = 1 << 16

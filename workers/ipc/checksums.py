@@ -11,7 +11,7 @@ from pathlib import Path
 
 import msgspec
 
-from ortserve.workers.weights import stamp
+from ortserve.workers.ipc.weights import stamp
 
 _FILE = ".entry.json"
 
