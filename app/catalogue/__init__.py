@@ -19,7 +19,7 @@ from ortserve.app.catalogue.identity import stamp_files
 from ortserve.app.errors import NotFound, UserError
 from ortserve.app.formats import exports, folder, hub, triton_config
 from ortserve.app.formats.entry import Files, ModelEntry
-from ortserve.app.formats.files import stamp, visible
+from ortserve.app.formats.files import visible
 from ortserve.app.formats.folder import Precision
 from ortserve.app.formats.manifest import FILENAME, Manifest, read_manifest
 from ortserve.app.formats.stamps import FilesChanged
@@ -28,6 +28,7 @@ from ortserve.app.formats.triton_config import Config
 from ortserve.app.task_api.task import FolderTask
 from ortserve.app.tasks import all_tasks
 from ortserve.app.tasks.triton import ConfiguredTask
+from ortserve.workers.ipc.weights import stamp
 
 _DIRECTORIES = re.compile(r"(?<![\w:/.])/(?:[^\s/'\"]+/)+")
 

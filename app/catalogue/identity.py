@@ -9,12 +9,12 @@ from pathlib import Path
 
 from ortserve.app.errors import UserError
 from ortserve.app.formats.entry import Files, ModelEntry, Stamps
-from ortserve.app.formats.files import stamp
 from ortserve.app.formats.folder import PIPELINE, code_files, matching, watched_files
 from ortserve.app.formats.manifest import FILENAME
 from ortserve.app.formats.outline import weight_files
 from ortserve.app.formats.stamps import changed
 from ortserve.app.tasks import all_tasks
+from ortserve.workers.ipc.weights import stamp
 
 # What a pipeline's code may read. Not every file: logs, inputs and outputs may lie there too.
 _CODE_AND_SETTINGS = (".py", ".json", ".yaml", ".yml", ".toml", ".txt")

@@ -19,11 +19,11 @@ from ortserve.app.catalogue.identity import (
 )
 from ortserve.app.errors import UserError
 from ortserve.app.formats.entry import ModelEntry, ServedModel
-from ortserve.app.formats.files import Stamp, stamp
 from ortserve.app.formats.folder import matching
 from ortserve.app.formats.manifest import FILENAME
 from ortserve.app.formats.saved import SavedSettings
 from ortserve.app.formats.sentence_files import MODULES, POOLED
+from ortserve.workers.ipc.weights import file_digest, stamp
 
 # Stored runs hold a digest of these files for the first release's tasks, so it can never change.
 _FIRST_TASKS = ("embeddings", "rerank", "transcription")
@@ -33,7 +33,6 @@ _FIRST_TASK_FILES = (
     *("sentence_bert_config.json", "config_sentence_transformers.json", "*_Pooling/config.json"),
 )
 _CORRECTED_TASKS = ("token-classification", "question-answering")
-_HASHES: dict[tuple[Path, Stamp], str] = {}
 
 
 class Digests(NamedTuple):
@@ -96,10 +95,7 @@ def _first(entry: ModelEntry) -> set[Path]:
 
 
 def _sha256(path: Path) -> str:
-    if (key := (path, stamp(path))) not in _HASHES:
-        with path.open("rb") as file:
-            _HASHES[key] = hashlib.file_digest(file, "sha256").hexdigest()
-    return _HASHES[key]
+    return file_digest(path, stamp(path))
 
 
 def _joined(parts: list[str]) -> str:

@@ -11,8 +11,6 @@ from ortserve.app.errors import UserError
 # Far above any real configuration or label file, and far below weights named by mistake.
 MAX_TEXT_BYTES = 16 << 20
 
-Stamp = tuple[int, ...]
-
 
 def read_bytes(path: Path) -> bytes:
     try:
@@ -79,12 +77,3 @@ def visible(folder: Path, pattern: str) -> list[Path]:
         for path in matches
         if not any(part.startswith(".") for part in path.relative_to(folder).parts)
     )
-
-
-def stamp(path: Path) -> Stamp:
-    """Differs whenever the file does, also where a copy keeps its size and date."""
-    try:
-        status = path.stat()
-    except OSError:
-        return ()
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns

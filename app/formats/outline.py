@@ -4,19 +4,17 @@ import functools
 import os
 import subprocess
 import sys
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import msgspec
 from google.protobuf.message import DecodeError
 
 from ortserve.app.errors import UserError
-from ortserve.app.formats.files import Stamp, inside, stamp
+from ortserve.app.formats.files import inside
+from ortserve.workers.ipc.weights import Stamp, locations, may_have_external, stamp
 
 _LFS_POINTER = b"version https://git-lfs"
-_LOCATION = "location"
 # Protobuf holds the interpreter while it parses, so no thread spares the scheduler's loop. From
 # this size, a file is parsed by a process of its own.
 LARGE_BYTES = 16 << 20
@@ -37,7 +35,7 @@ def outline(model: Path) -> Outline:
 
 
 def weight_files(model: Path) -> tuple[str, ...]:
-    return _weight_files(model, stamp(model))
+    return outline(model).weights if model.suffix != ".ort" and may_have_external(model) else ()
 
 
 def check_complete(model: Path) -> None:
@@ -59,21 +57,6 @@ def _refuse_placeholder(path: Path) -> None:
 
 
 @functools.lru_cache(maxsize=4096)
-def _weight_files(model: Path, version: Stamp) -> tuple[str, ...]:
-    if model.suffix == ".ort":
-        return ()
-    # Most models have none, and a search for the key spares them a parse.
-    key = _LOCATION.encode()
-    with model.open("rb") as file:
-        tail = b""
-        while chunk := file.read(1 << 20):
-            if key in tail + chunk:
-                return _outline(model, version).weights
-            tail = chunk[-len(key) :]
-    return ()
-
-
-@functools.lru_cache(maxsize=256)
 def _outline(model: Path, version: Stamp) -> Outline:
     if model.suffix == ".ort":
         model = _as_onnx(model)
@@ -115,33 +98,11 @@ def _parse(content: bytes) -> Outline | None:
     graph = proto.graph
     constants = {tensor.name for tensor in graph.initializer}
     types = {output.name: output.type.tensor_type for output in graph.output}
-    locations = {
-        entry.value
-        for tensor in (*_tensors(graph), *(t for f in proto.functions for t in _in_nodes(f)))
-        if tensor.data_location == onnx.TensorProto.EXTERNAL
-        for entry in tensor.external_data
-        if entry.key == _LOCATION
-    }
     return Outline(
         inputs=tuple(value.name for value in graph.input if value.name not in constants),
         outputs={n: len(t.shape.dim) if t.HasField("shape") else None for n, t in types.items()},
-        weights=tuple(sorted(locations)),
+        weights=tuple(sorted(set().union(*locations(proto)))),
     )
-
-
-def _tensors(graph: Any) -> Iterator[Any]:
-    yield from graph.initializer
-    yield from (t for sparse in graph.sparse_initializer for t in (sparse.values, sparse.indices))
-    yield from _in_nodes(graph)
-
-
-def _in_nodes(graph_or_function: Any) -> Iterator[Any]:
-    for node in graph_or_function.node:
-        for attribute in node.attribute:
-            if attribute.HasField("t"):
-                yield attribute.t
-            elif attribute.HasField("g"):
-                yield from _tensors(attribute.g)
 
 
 if __name__ == "__main__":

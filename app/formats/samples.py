@@ -10,9 +10,10 @@ from msgspec.structs import replace
 
 from ortserve.app.errors import UserError
 from ortserve.app.formats.entry import ModelEntry
-from ortserve.app.formats.files import inside, stamp
+from ortserve.app.formats.files import inside
 from ortserve.app.formats.manifest import FILENAME
 from ortserve.workers.ipc import cache
+from ortserve.workers.ipc.weights import stamp
 
 _PREPARED = "samples.npz"
 

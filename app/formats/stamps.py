@@ -4,7 +4,7 @@ from pathlib import Path
 
 from ortserve.app.errors import UserError
 from ortserve.app.formats.entry import Stamps
-from ortserve.app.formats.files import stamp
+from ortserve.workers.ipc.weights import stamp
 
 
 class FilesChanged(UserError):

@@ -2,7 +2,6 @@
 
 import asyncio
 from importlib.metadata import version as distribution_version
-from typing import Any, TypeAlias
 
 import msgspec
 
@@ -10,6 +9,7 @@ from ortserve.app.catalogue.properties import properties
 from ortserve.app.errors import Forbidden, Invalid, NotLoaded
 from ortserve.app.formats.entry import Port
 from ortserve.app.inference.client import Inference
+from ortserve.app.protocol.schemas import Json
 
 EXTENSIONS = (
     "binary_tensor_data",
@@ -20,8 +20,6 @@ EXTENSIONS = (
     "schedule_policy",
     "statistics",
 )
-
-Json: TypeAlias = dict[str, Any]
 
 
 class Control:

@@ -6,13 +6,12 @@ import math
 from typing import Any, cast
 
 from ortserve.app.errors import Invalid
+from ortserve.app.protocol.schemas import Json
 from ortserve.app.protocol.wording import quoted
 
 _MAX_PARTS = 1024
 _SLICE_BYTES = 1 << 18
 _URL_SAFE = str.maketrans("-_", "+/", " \t\r\n=")
-
-Json = dict[str, Any]
 
 
 def from_base64(text: str) -> bytes:

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, NamedTuple
 if TYPE_CHECKING:
     import onnx
 
+Stamp = tuple[int, ...]
+
 
 class External(NamedTuple):
     # As the model names them.
@@ -26,23 +28,26 @@ def files_of(model: Path) -> list[Path]:
     return [model, *(model.parent / name for name in external(model).files)]
 
 
-def stamp(path: Path) -> tuple[int, ...]:
-    """Differs whenever the file does. The cached functions below take it, to read a new file."""
-    status = path.stat()
+def stamp(path: Path) -> Stamp:
+    """Differs whenever the file does, and is empty for none. Cached functions take it too."""
+    try:
+        status = path.stat()
+    except OSError:
+        return ()
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def stamps(model: str | Path) -> list[tuple[int, ...]]:
+def stamps(model: str | Path) -> list[Stamp]:
     return list(map(stamp, files_of(Path(model))))
 
 
 def content_digest(model: str | Path) -> str:
-    parts = (_file_digest(file, stamp(file)) for file in files_of(Path(model)))
+    parts = (file_digest(file, stamp(file)) for file in files_of(Path(model)))
     return hashlib.sha256("".join(parts).encode()).hexdigest()
 
 
 @functools.lru_cache(maxsize=4096)
-def mentions(path: Path, version: tuple[int, ...], word: bytes) -> bool:
+def mentions(path: Path, version: Stamp, word: bytes) -> bool:
     if not path.stat().st_size:
         return False
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
@@ -50,28 +55,38 @@ def mentions(path: Path, version: tuple[int, ...], word: bytes) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def _file_digest(path: Path, version: tuple[int, ...]) -> str:
+def file_digest(path: Path, version: Stamp) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 @functools.lru_cache(maxsize=4096)
-def _external(path: Path, version: tuple[int, ...]) -> External:
-    # External weights are named under this key. Without it, there is no need to parse the model.
-    if not mentions(path, version, b"\x0a\x08location"):
+def _external(path: Path, version: Stamp) -> External:
+    if not may_have_external(path):
         return External()
     if (content := path.read_bytes())[4:8] == b"ORTM":
         return External()
     import onnx
 
-    model = onnx.load_model_from_string(content)
-    own, nested = _locations(model.graph.initializer, model.graph.node)
-    for function in model.functions:
-        nested = nested.union(*_locations((), function.node))
+    own, nested = locations(onnx.load_model_from_string(content))
     for name in own | nested:
         if Path(name).is_absolute() or ".." in Path(name).parts:
             raise OSError(f"its weights file {name!r} lies outside the model's folder")
     return External(tuple(sorted(own | nested)), bool(nested))
+
+
+def may_have_external(model: Path) -> bool:
+    """External weights are named under this key. Without it, the model need not be parsed."""
+    return mentions(model, stamp(model), b"\x0a\x08location")
+
+
+def locations(model: "onnx.ModelProto") -> tuple[set[str], set[str]]:
+    """The files that its graph names, and those that branches, loops and functions name."""
+    sparse = (t for each in model.graph.sparse_initializer for t in (each.values, each.indices))
+    own, nested = _locations([*model.graph.initializer, *sparse], model.graph.node)
+    for function in model.functions:
+        nested = nested.union(*_locations((), function.node))
+    return own, nested
 
 
 def _locations(

@@ -10,6 +10,7 @@ from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
 from ortserve.app.formats.entry import Port
+from ortserve.app.protocol.ports import fits
 from ortserve.workers.ipc.tensors import DTYPES, Array
 
 
@@ -67,10 +68,7 @@ def to_tensor(value: Any, port: Port) -> Array:
     array = to_array(value, DTYPES[port.datatype])
     if not array.ndim and port.shape == (1,):
         array = array[None]
-    if port.shape is not None and (
-        array.ndim != len(port.shape)
-        or any(want not in (-1, got) for want, got in zip(port.shape, array.shape, strict=True))
-    ):
+    if port.shape is not None and not fits(array.shape, port.shape):
         raise ValueError(f"expected shape {list(port.shape)}, got {list(array.shape)}")
     return array
 
