@@ -92,12 +92,18 @@ class Writer:
         counted = len(text) * _CHARACTER_BYTES > COUNTED_BYTES
         with call.hold(len(text) * _CHARACTER_BYTES) if counted else contextlib.nullcontext():
             (encoding,) = self.tokenizer.encode(
-                [text], self.context if cut else None, add_special=add_special, split_special=split
+                [text], add_special=add_special, split_special=split
             )
-            self._check_length(len(encoding))
+            length = min(len(encoding), self.context) if cut else len(encoding)
+            self._check_length(length)
             if counted:
-                call.hold(len(encoding) * _TOKEN_BYTES)
-            return encoding.ids
+                call.hold(length * _TOKEN_BYTES)
+            ids = encoding.ids
+            if excess := len(ids) - length:
+                # The special tokens at its end stay.
+                end = max(n for n, part in enumerate(encoding.sequence_ids, 1) if part is not None)
+                del ids[end - excess : end]
+            return ids
 
     def order(
         self, prompt: list[int], decoding: Decoding, most: int | None, seed: int | None = None
