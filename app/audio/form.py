@@ -40,7 +40,7 @@ SCHEMA: dict[str, Any] = {
 
 
 @dataclass(frozen=True)
-class Form:
+class AudioForm:
     file: bytes
     model: str
     language: str
@@ -55,7 +55,7 @@ class Form:
         return self.response_format not in _UNTIMED
 
 
-def read_form(content_type: bytes, body: bytes | memoryview) -> Form:
+def read_form(content_type: bytes, body: bytes | memoryview) -> AudioForm:
     parts = _parts(content_type, body)
     file = parts.pop("file", None)
     if file is None:
@@ -72,7 +72,7 @@ def read_form(content_type: bytes, body: bytes | memoryview) -> Form:
     temperature = float(fields["temperature"]) if "temperature" in fields else None
     stream = fields.get("stream", "").lower() == "true"
     words = any("word" in fields.get(name, "").lower() for name in _GRANULARITIES)
-    return Form(file, texts[0], texts[1], texts[2], format, temperature, stream, words)
+    return AudioForm(file, texts[0], texts[1], texts[2], format, temperature, stream, words)
 
 
 def _is_honoured(name: str, value: str, format: str) -> bool:

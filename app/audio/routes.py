@@ -8,7 +8,7 @@ from functools import partial
 import msgspec
 from msgspec.structs import replace
 
-from ortserve.app.audio.form import SCHEMA, Form, read_form
+from ortserve.app.audio.form import SCHEMA, AudioForm, read_form
 from ortserve.app.audio.listening import Allowance, Order, transcribe
 from ortserve.app.audio.transcript import Segment, Transcript, srt, vtt
 from ortserve.app.protocol.events import end_events, send_event
@@ -58,7 +58,7 @@ ENDPOINTS = (
 )
 
 
-def _reply(transcript: Transcript, form: Form, translated: bool) -> Reply:
+def _reply(transcript: Transcript, form: AudioForm, translated: bool) -> Reply:
     match form.response_format:
         case "text":
             return Reply([transcript.text.encode(), b"\n"], _TEXT)

@@ -40,7 +40,7 @@ _ROUTE = re.compile(
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class BenchPlan:
     target: str
     model: str | None
     input: Path | None
@@ -59,7 +59,7 @@ class Plan:
         return self.target.startswith(("http://", "https://"))
 
 
-def bench(test: Plan) -> None:
+def bench(test: BenchPlan) -> None:
     test = _with_route_from_url(test)
     with _target(test) as target:
         model = test.model or target.only_model()
@@ -122,7 +122,7 @@ def _idle_cores() -> float:
     return sum(1 - share / 100 for core, share in enumerate(busy) if core in allowed)
 
 
-def _with_route_from_url(test: Plan) -> Plan:
+def _with_route_from_url(test: BenchPlan) -> BenchPlan:
     """A URL may be the one that clients post to, or a model's."""
     if not (parts := _ROUTE.fullmatch(test.target)):
         return test
@@ -132,7 +132,7 @@ def _with_route_from_url(test: Plan) -> Plan:
     return replace(test, target=parts["server"], model=model, route=test.route or route)
 
 
-def _path(test: Plan, model: str, body: bytes) -> str:
+def _path(test: BenchPlan, model: str, body: bytes) -> str:
     if test.route:
         return "/" + test.route.lstrip("/")
     name = quote(model, safe="")
@@ -144,7 +144,7 @@ def _path(test: Plan, model: str, body: bytes) -> str:
 
 
 @contextlib.contextmanager
-def _target(test: Plan) -> Iterator[Target]:
+def _target(test: BenchPlan) -> Iterator[Target]:
     if test.is_remote:
         yield Target(test.target, test.api_key)
         return
@@ -160,7 +160,7 @@ def _target(test: Plan) -> Iterator[Target]:
 
 
 def _bodies(
-    test: Plan, target: Target, model: str
+    test: BenchPlan, target: Target, model: str
 ) -> tuple[Tensors | None, list[tuple[bytes, dict[str, str]]]]:
     if test.input and test.input.suffix.lower() != ".npz":
         headers = {"Content-Type": "application/json"}
@@ -178,7 +178,7 @@ def _bodies(
 
 
 def _latency(
-    test: Plan, target: Target, model: str, load: Load, full: Measurement, has_stages: bool
+    test: BenchPlan, target: Target, model: str, load: Load, full: Measurement, has_stages: bool
 ) -> Measurement:
     rate = test.rate or WORKING_LOAD * full.rate
     before = target.stage_totals(model) if has_stages else {}
@@ -203,7 +203,7 @@ def percentiles(steady: Measurement) -> str:
 
 
 def _ceiling(
-    test: Plan, model: str, tensors: Tensors | None, full: Measurement, status: Any
+    test: BenchPlan, model: str, tensors: Tensors | None, full: Measurement, status: Any
 ) -> None:
     if tensors is not None and not test.is_remote:
         server = test.server

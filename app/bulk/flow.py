@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from ortserve.app.bulk.inputs.window import Cells, Column, Window
-from ortserve.app.bulk.outputs.format import ERROR, Answers, Chunk, Format
+from ortserve.app.bulk.outputs.format import ERROR, Chunk, Format, WindowAnswers
 from ortserve.app.bulk.pace import Pace
 from ortserve.app.bulk.scoring import Part, Question, gather, score
 from ortserve.app.errors import UserError
@@ -49,7 +49,9 @@ class Flow:
             await asyncio.gather(*(flight.chunk for flight in flights), return_exceptions=True)
 
     def no_rows(self) -> Chunk:
-        return self.form.encode(Answers(0, {name: [] for name in self.kept}, self.question.nothing))
+        return self.form.encode(
+            WindowAnswers(0, {name: [] for name in self.kept}, self.question.nothing)
+        )
 
     async def _land(self, flight: _Flight, append: Callable[[Chunk], None]) -> None:
         chunk, window = await flight.chunk, flight.window
@@ -75,7 +77,7 @@ class Flow:
         outputs = gather(parts, count)
         check_names([*kept, *outputs, *[ERROR] * self.record_errors])
         errors = window.faults if self.record_errors else {}
-        return self.form.encode(Answers(count, kept, outputs, errors))
+        return self.form.encode(WindowAnswers(count, kept, outputs, errors))
 
 
 def check_names(names: list[str]) -> None:

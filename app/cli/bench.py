@@ -43,7 +43,7 @@ def bench(
     if not math.isfinite(seconds + (rate or 0)):
         raise BadParameter("--rate and --seconds must be finite.")
     raise_descriptor_limit()
-    plan = run.Plan(
+    plan = run.BenchPlan(
         target=target,
         model=model,
         input=input,

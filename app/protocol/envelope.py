@@ -35,7 +35,7 @@ class Output(Struct, gc=False):
     parameters: OutputParameters | None = None
 
 
-class Parameters(Struct, gc=False):
+class EnvelopeParameters(Struct, gc=False):
     binary_data_output: bool | None = None
     # In microseconds; 0 leaves the deadline as it is.
     timeout: Count | None = None
@@ -47,7 +47,7 @@ class Envelope(Struct, gc=False):
     inputs: list[Input]
     id: str | None = None
     outputs: list[Output] | None = None
-    parameters: Parameters | None = None
+    parameters: EnvelopeParameters | None = None
 
 
 class AllParameters(Struct):

@@ -34,7 +34,7 @@ _VALUES = msgspec.json.Decoder(list[Raw])
 _OBJECTS = msgspec.json.Decoder(list[dict[str, Raw]])
 
 
-class Feed(msgspec.Struct):
+class RowFeed(msgspec.Struct):
     # Which of the request's rows it holds.
     rows: Sequence[int]
     # In the graph's shapes.
@@ -64,7 +64,7 @@ def _is_whole(port: Port, signature: Signature, shared: Collection[str]) -> bool
 
 async def read_instances(
     text: Text, signature: Signature, shared: Collection[str], lifted: Lifted | None = None
-) -> list[Feed]:
+) -> list[RowFeed]:
     """`text` is a JSON array of rows, and `shared` names the inputs with no batch axis."""
     if lifted:
         text = resolve(text, lifted)
@@ -109,7 +109,7 @@ async def _split(text: Text, decoder: msgspec.json.Decoder[list[Row]]) -> list[R
 
 async def _stack_objects(
     objects: list[dict[str, Raw]], signature: Signature, shared: Collection[str]
-) -> list[Feed] | None:
+) -> list[RowFeed] | None:
     names = objects[0].keys()
     if not names or not names <= signature.inputs.keys() or any(o.keys() != names for o in objects):
         return None
@@ -124,7 +124,7 @@ async def _stack_objects(
 
 async def _stack(
     columns: Mapping[str, Text], signature: Signature, shared: Collection[str]
-) -> list[Feed] | None:
+) -> list[RowFeed] | None:
     """The usual case, with no step for each row. None where the rows must be looked at singly."""
     tensors: Tensors = {}
     for name, text in columns.items():
@@ -164,7 +164,7 @@ def _fitted(shape: Shape, port: Port, pattern: Shape | None, whole: bool) -> Sha
 
 async def _group(
     objects: list[dict[str, Raw]], signature: Signature, shared: Collection[str], lifted: Lifted
-) -> list[Feed]:
+) -> list[RowFeed]:
     whole = {name for name, port in signature.inputs.items() if _is_whole(port, signature, shared)}
     groups: dict[Hashable, dict[int, Tensors]] = {}
     shortened = set()
@@ -184,7 +184,7 @@ async def _group(
     for rows in groups.values():
         index, first = next(iter(rows.items()))
         if whole.issuperset(first):
-            feeds.append(Feed([index], _for_graph(first, signature), index in shortened))
+            feeds.append(RowFeed([index], _for_graph(first, signature), index in shortened))
             continue
         stacked = {
             name: np.stack([row[name] for row in rows.values()]) for name in first.keys() - whole
@@ -230,16 +230,16 @@ def _contents(array: Array) -> Hashable:
 
 def _feeds(
     rows: Sequence[int], tensors: Tensors, signature: Signature, whole: Collection[str]
-) -> list[Feed]:
+) -> list[RowFeed]:
     step = signature.max_rows or len(rows)
     if step >= len(rows):
-        return [Feed(rows, _for_graph(tensors, signature))]
+        return [RowFeed(rows, _for_graph(tensors, signature))]
     _check_feeds(-(-len(rows) // step))
     feeds = []
     for start in range(0, len(rows), step):
         span = slice(start, start + step)
         part = {name: array if name in whole else array[span] for name, array in tensors.items()}
-        feeds.append(Feed(rows[span], _for_graph(part, signature)))
+        feeds.append(RowFeed(rows[span], _for_graph(part, signature)))
     return feeds
 
 

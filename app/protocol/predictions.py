@@ -7,7 +7,7 @@ import orjson
 
 from ortserve.app.errors import Invalid
 from ortserve.app.formats.entry import Port, Signature
-from ortserve.app.protocol.instances import ROWS_PER_TURN, Feed
+from ortserve.app.protocol.instances import ROWS_PER_TURN, RowFeed
 from ortserve.app.protocol.ports import from_graph
 from ortserve.app.protocol.wording import quoted, shown
 from ortserve.app.protocol.writing import SLICE_VALUES, write_long_values, write_values
@@ -15,7 +15,7 @@ from ortserve.workers.ipc.tensors import Array, Tensors
 
 
 async def write_predictions(
-    feeds: Sequence[Feed], results: Sequence[Tensors], signature: Signature
+    feeds: Sequence[RowFeed], results: Sequence[Tensors], signature: Signature
 ) -> list[bytes | memoryview]:
     """The pieces of a JSON array with one entry for each instance."""
     port, *others = signature.outputs.values()
@@ -25,7 +25,7 @@ async def write_predictions(
 
 
 async def write_rows(
-    feeds: Sequence[Feed], results: Sequence[Tensors], signature: Signature
+    feeds: Sequence[RowFeed], results: Sequence[Tensors], signature: Signature
 ) -> list[bytes]:
     """Each instance's answer: a bare value for one output, else an object keyed by output."""
     ports = signature.outputs.values()
@@ -44,7 +44,7 @@ def _template(keys: Sequence[int | str]) -> bytes:
     return b"{%b}" % b",".join(orjson.dumps(str(k)).replace(b"%", b"%%") + b":%b" for k in keys)
 
 
-def _by_row(outputs: Tensors, port: Port, feed: Feed, signature: Signature) -> Array:
+def _by_row(outputs: Tensors, port: Port, feed: RowFeed, signature: Signature) -> Array:
     """The output, with one entry of axis 0 for each of the feed's rows."""
     array = from_graph(outputs[port.name], port)
     has_rows = feed.stacked and port.name not in signature.whole_outputs

@@ -19,7 +19,7 @@ from ortserve.app.protocol.documents import Misshapen, explain, read_document
 from ortserve.app.protocol.events import end_events, send_event
 from ortserve.app.protocol.exchange import JSON, Reply, Request
 from ortserve.app.protocol.footprint import COUNTED_BYTES, hold_json_of, hold_objects, hold_tensors
-from ortserve.app.protocol.instances import Feed, check_count, read_instances
+from ortserve.app.protocol.instances import RowFeed, check_count, read_instances
 from ortserve.app.protocol.multipart import is_multipart, read_row
 from ortserve.app.protocol.nesting import ALL_BUT_STRUCTURE, BLANK_BRACKETS
 from ortserve.app.protocol.predictions import write_predictions
@@ -27,15 +27,15 @@ from ortserve.app.protocol.reading import MISFITS, SHORT_BYTES, SLICE_BYTES, pac
 from ortserve.workers.ipc.tensors import DATATYPES, Tensors
 
 
-class Body(msgspec.Struct, gc=False):
+class InstancesBody(msgspec.Struct, gc=False):
     instances: msgspec.Raw
 
 
-class _BodyWithParameters(Body, gc=False):
+class _BodyWithParameters(InstancesBody, gc=False):
     parameters: msgspec.Raw = msgspec.Raw(b"null")
 
 
-_BODY = msgspec.json.Decoder(Body)
+_BODY = msgspec.json.Decoder(InstancesBody)
 _ROWS_BODY = msgspec.json.Decoder(_BodyWithParameters)
 _PARAMETERS = msgspec.json.Decoder(dict[str, Any] | None)
 _MAX_PARAMETER_BYTES = 1 << 16
@@ -65,7 +65,7 @@ async def predict(request: Request) -> Reply:
             name, rows, (shape, dtype, pack, decode) = form
             try:
                 values = pack(*decode(b"[%b]" % short.translate(BLANK_BRACKETS)))
-                feeds = [Feed(rows, {name: np.ndarray(shape, dtype, values)})]
+                feeds = [RowFeed(rows, {name: np.ndarray(shape, dtype, values)})]
             except MISFITS:
                 pass
     if feeds is None:
@@ -87,7 +87,7 @@ async def predict(request: Request) -> Reply:
     return Reply([b'{"predictions":', *await write_predictions(feeds, results, signature), b"}"])
 
 
-async def _infer_with_task(request: Request, model: Model, feed: Feed) -> Tensors:
+async def _infer_with_task(request: Request, model: Model, feed: RowFeed) -> Tensors:
     """No worker divides these rows, and the user's code counts on its max_batch_size."""
     if (most := model.signature.max_rows) and len(feed.rows) > most:
         raise Invalid(f"expected 1 to {most} instances (max_batch_size), got {len(feed.rows)}")
@@ -97,7 +97,7 @@ async def _infer_with_task(request: Request, model: Model, feed: Feed) -> Tensor
     return outputs
 
 
-def _keep_form(model: Model, structure: bytes, feeds: list[Feed]) -> None:
+def _keep_form(model: Model, structure: bytes, feeds: list[RowFeed]) -> None:
     """Bare rows of numbers that have the same brackets and commas will make the same feed."""
     if len(feeds) == 1 and feeds[0].stacked and b"{" not in structure:
         ((name, array),) = feeds[0].tensors.items()

@@ -37,7 +37,7 @@ _USUAL_WINDOW, _USUAL_OVERLAP, _USUAL_ANSWER = 384, 128, 15
 Count = Annotated[int, msgspec.Meta(ge=1)]
 
 
-class Parameters(NoParameters, kw_only=True):
+class AnswerParameters(NoParameters, kw_only=True):
     top_k: Annotated[int, msgspec.Meta(ge=1, le=100)] | None = None
     doc_stride: Annotated[int, msgspec.Meta(ge=0)] | None = None
     max_answer_len: Count | None = None
@@ -57,7 +57,7 @@ class _Windows(NamedTuple):
     lead: int
 
 
-class _Planner(spans.SpanPlanner):
+class _AnswerPlanner(spans.SpanPlanner):
     takes_pairs = True
 
     def _plan_outputs(self) -> None:
@@ -72,14 +72,14 @@ class _Planner(spans.SpanPlanner):
 
 class QuestionAnswerer(spans.SpanTask):
     bulk = Bulk("rows")
-    parameters: Parameters = Parameters()
+    parameters: AnswerParameters = AnswerParameters()
     row_schemas = (_QUESTION, _ANSWER)
     hub_schemas: ClassVar[tuple[Json, Json]] = (_QUESTION | {"examples": [_EXAMPLE]}, _ANSWER)
 
     @classmethod
     def plan(cls, folder: Path, graph: Path, manifest: Manifest) -> TaskPlan:
         scores.need_outputs(graph, manifest, *_OUTPUTS)
-        return _Planner(folder, graph, manifest).plan()
+        return _AnswerPlanner(folder, graph, manifest).plan()
 
     def __init__(self, served: ServedModel) -> None:
         super().__init__(served)

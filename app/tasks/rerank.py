@@ -31,7 +31,7 @@ class _Document(msgspec.Struct):
     text: str
 
 
-class _Body(bodies.TextBody, kw_only=True):
+class _RerankBody(bodies.TextBody, kw_only=True):
     query: str
     documents: list[str | _Document]
     top_n: Annotated[int, msgspec.Meta(ge=1)] | None = None
@@ -40,7 +40,7 @@ class _Body(bodies.TextBody, kw_only=True):
     max_tokens_per_doc: int | None = None
 
 
-class _TeiBody(bodies.TextBody, kw_only=True):
+class _TeiRerankBody(bodies.TextBody, kw_only=True):
     query: str
     texts: list[str]
     raw_scores: bool | None = None
@@ -57,8 +57,10 @@ _FOREIGN: bodies.Foreign = {
     "rank_fields": ((["text"],), ""),
     "max_chunks_per_doc": ((1,), ""),
 }
-_READER = bodies.BodyReader(_Body, "/v1/rerank", _FOREIGN)
-_TEI_READER = bodies.BodyReader(_TeiBody, "/rerank", {**_FOREIGN, "top_n": ((), "/v1/rerank")})
+_READER = bodies.BodyReader(_RerankBody, "/v1/rerank", _FOREIGN)
+_TEI_READER = bodies.BodyReader(
+    _TeiRerankBody, "/rerank", {**_FOREIGN, "top_n": ((), "/v1/rerank")}
+)
 _EXAMPLE = {"query": "Who eats hay?", "documents": ["Cats purr.", "Cows graze."]}
 
 
@@ -140,13 +142,13 @@ class Reranker(SequenceTask):
         )
 
     async def logits(
-        self, call: Call, model: Model, body: _Body | _TeiBody, texts: list[str]
+        self, call: Call, model: Model, body: _RerankBody | _TeiRerankBody, texts: list[str]
     ) -> tuple[Array, int]:
         """One for each text, and how many tokens were read."""
         prompt = self.text.prompts.choose(body.prompt, body.prompt_name)
         # The query is tokenised again with each document.
         characters = (len(prompt) + len(body.query)) * len(texts) + sum(map(len, texts))
-        field = "documents" if isinstance(body, _Body) else "texts"
+        field = "documents" if isinstance(body, _RerankBody) else "texts"
         routes.check_size(field, len(texts), characters)
         if not texts:
             return np.empty(0), 0

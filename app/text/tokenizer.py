@@ -34,13 +34,13 @@ class Located(NamedTuple):
     words: list[int]
 
 
-class _Model(msgspec.Struct):
+class _TokenizerModel(msgspec.Struct):
     unk_token: str | None = None
     unk_id: int | None = None
 
 
 class _Saved(msgspec.Struct):
-    model: _Model
+    model: _TokenizerModel
 
 
 class Tokenizer:

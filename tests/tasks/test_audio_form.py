@@ -1,7 +1,7 @@
 import httpx
 import pytest
 
-from ortserve.app.audio.form import Form, read_form
+from ortserve.app.audio.form import AudioForm, read_form
 from ortserve.app.errors import Invalid, Unsupported
 
 FILE = {"file": ("é.wav", b"\r\n--\x00\xff" * 300_000)}
@@ -15,7 +15,7 @@ def multipart(data, files=FILE):
 def test_every_field_arrives():
     fields = {"model": "m", "language": "de", "prompt": "Größe", "response_format": "text"}
     fields |= {"temperature": 0.25, "stream": True}
-    assert read_form(*multipart(fields)) == Form(file=FILE["file"][1], **fields)
+    assert read_form(*multipart(fields)) == AudioForm(file=FILE["file"][1], **fields)
 
 
 @pytest.mark.parametrize(
@@ -27,7 +27,7 @@ def test_every_field_arrives():
     ],
 )
 def test_a_field_that_asks_for_the_default_is_accepted(fields):
-    assert read_form(*multipart(fields)) == Form(FILE["file"][1], "", "", "", "json")
+    assert read_form(*multipart(fields)) == AudioForm(FILE["file"][1], "", "", "", "json")
 
 
 @pytest.mark.parametrize(

@@ -291,7 +291,7 @@ class Run(Message):
     jobs: list[tuple[Raw, int, int]]
 
 
-class Step(Message):
+class DecodeTurn(Message):
     """A turn of generation."""
 
     batch_id: int
@@ -301,7 +301,7 @@ class Step(Message):
     seconds: float
 
 
-ToWorker: TypeAlias = Load | Unload | Run | Step
+ToWorker: TypeAlias = Load | Unload | Run | DecodeTurn
 
 
 class Started(Message):
@@ -331,7 +331,7 @@ class Studied(Message):
     size: int
 
 
-class NotLoaded(Message):
+class LoadFailed(Message):
     problem: str
     # The same load might succeed later.
     out_of_memory: bool = False
@@ -393,7 +393,7 @@ FromWorker: TypeAlias = (
     | TraitsFound
     | Loaded
     | Studied
-    | NotLoaded
+    | LoadFailed
     | Ran
     | Stepped
     | BucketsAdded

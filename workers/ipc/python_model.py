@@ -44,7 +44,7 @@ class Initialized(Message):
     config: str = ""
 
 
-class Request(Message):
+class InstanceRequest(Message):
     """One for the instance, or one that the instance makes of another model."""
 
     id: int
@@ -58,14 +58,14 @@ class Request(Message):
 
 
 class Execute(Message):
-    requests: list[Request]
+    requests: list[InstanceRequest]
 
 
 class Executed(Message):
     """`execute` has returned, and the instance can take more."""
 
 
-class Response(Message):
+class InstanceResponse(Message):
     id: int
     # None where a decoupled model only says that it has finished.
     outputs: list[Carried] | None = None
@@ -75,7 +75,7 @@ class Response(Message):
     final: bool = True
 
 
-class Cancel(Message):
+class CancelRequest(Message):
     id: int
 
 
@@ -94,7 +94,7 @@ class IsReady(Message):
     version: str | None
 
 
-class Release(Message):
+class ReleaseLeases(Message):
     leases: list[int]
 
 
@@ -103,7 +103,15 @@ class Log(Message):
     text: str
 
 
-ToInstance: TypeAlias = Initialize | Execute | Response | Cancel
+ToInstance: TypeAlias = Initialize | Execute | InstanceResponse | CancelRequest
 FromInstance: TypeAlias = (
-    Initialized | Request | Executed | Response | Cancel | Allocate | IsReady | Release | Log
+    Initialized
+    | InstanceRequest
+    | Executed
+    | InstanceResponse
+    | CancelRequest
+    | Allocate
+    | IsReady
+    | ReleaseLeases
+    | Log
 )

@@ -18,16 +18,16 @@ from ortserve.workers.ipc import heap
 from ortserve.workers.ipc.logs import log
 from ortserve.workers.ipc.messages import (
     BucketsAdded,
+    DecodeTurn,
     Fault,
     FromWorker,
     Load,
     Loaded,
-    NotLoaded,
+    LoadFailed,
     PathsDropped,
     Raised,
     Ran,
     Run,
-    Step,
     ToWorker,
     TraitsFound,
 )
@@ -58,7 +58,7 @@ def send_failure(pipe: Connection, message: Load, error: Exception) -> None:
     fault, text = classify(error)
     dropped.untold.pop(message.load_spec.name, None)
     log.debug("loading %s raised", message.load_spec.name, exc_info=error)
-    send(pipe, NotLoaded(str(error) if isinstance(error, LoadError) else text, fault == "memory"))
+    send(pipe, LoadFailed(str(error) if isinstance(error, LoadError) else text, fault == "memory"))
     _exit_if_broken(fault)
 
 
@@ -121,7 +121,7 @@ class Loop:
                     self._tell_dropped(message.load_id)
                 continue
             self._finish_all()
-            if isinstance(message, Step):
+            if isinstance(message, DecodeTurn):
                 self._step(message)
                 self._tell_dropped(message.load_id)
             elif isinstance(message, Load):
@@ -206,7 +206,7 @@ class Loop:
             self._finish_all()
             self._finish(message.batch_id, items, started, None)
 
-    def _step(self, message: Step) -> None:
+    def _step(self, message: DecodeTurn) -> None:
         try:
             runner = self._runners[message.load_id]
             assert isinstance(runner, Generating)

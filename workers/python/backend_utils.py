@@ -8,7 +8,7 @@ import numpy as np
 
 from ortserve.workers.ipc import python_model as _messages
 from ortserve.workers.ipc.tensors import Array, pack_strings, unpack_bytes
-from ortserve.workers.python.errors import TritonError, TritonModelException, Unsupported
+from ortserve.workers.python.errors import TritonError, TritonModelException, UnsupportedFeature
 from ortserve.workers.python.link import Link
 from ortserve.workers.python.model_config import ModelConfig
 from ortserve.workers.python.requests import FINAL, InferenceRequest, InferenceResponse
@@ -39,7 +39,7 @@ TRITONSERVER_MEMORY_GPU, TRITONSERVER_MEMORY_CPU = 0, 1
 
 
 def __getattr__(name: str) -> Any:
-    raise Unsupported(f"triton_python_backend_utils.{name}")
+    raise UnsupportedFeature(f"triton_python_backend_utils.{name}")
 
 
 class PreferredMemory:

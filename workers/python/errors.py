@@ -15,7 +15,7 @@ class TritonModelException(Exception):
         return str(self)
 
 
-class Unsupported(AttributeError):
+class UnsupportedFeature(AttributeError):
     """An AttributeError, so that code which tests for a feature with `hasattr` goes without it."""
 
     def __init__(self, name: str) -> None:
@@ -26,7 +26,7 @@ class Partial:
     """A class of Triton's, of which the rarely used methods are missing."""
 
     def __getattr__(self, name: str) -> Any:
-        raise Unsupported(f"{type(self).__name__}.{name}")
+        raise UnsupportedFeature(f"{type(self).__name__}.{name}")
 
 
 class TritonError:

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 from ortserve.workers.ipc import python_model as messages
 from ortserve.workers.python import backend_utils
 from ortserve.workers.python.backend_utils import Logger
-from ortserve.workers.python.errors import TritonError, TritonModelException, Unsupported
+from ortserve.workers.python.errors import TritonError, TritonModelException, UnsupportedFeature
 from ortserve.workers.python.link import Link
 from ortserve.workers.python.model_config import ModelConfig
 from ortserve.workers.python.requests import FINAL, InferenceRequest, InferenceResponse
@@ -126,7 +126,7 @@ class _Instance:
         Logger.log_error(f"execute failed\n{''.join(traceback.format_exception(error)).rstrip()}")
         # The text of any other may hold a path, and is for the operator alone.
         text = f"model {self._name!r} raised {type(error).__name__}"
-        meant = isinstance(error, TritonModelException | Unsupported)
+        meant = isinstance(error, TritonModelException | UnsupportedFeature)
         text += f": {error}" if meant else "; the server's log has the details"
         for sender in (request.get_response_sender() for request in requests):
             if not sender.closed:

@@ -16,9 +16,9 @@ import numpy as np
 from ortserve.workers.ipc import python_model as messages
 from ortserve.workers.ipc.arena import Arena
 from ortserve.workers.ipc.messages import Message
-from ortserve.workers.ipc.python_model import LEASE_BYTES, Carried, Response
+from ortserve.workers.ipc.python_model import LEASE_BYTES, Carried, InstanceResponse
 from ortserve.workers.ipc.tensors import DATATYPES, DTYPES, Array, pack_strings, unpack_bytes
-from ortserve.workers.python.errors import TritonModelException, Unsupported
+from ortserve.workers.python.errors import TritonModelException, UnsupportedFeature
 
 # How long a lease that was dropped may wait for a message to travel with.
 RELEASE_SECONDS = 0.1
@@ -35,12 +35,12 @@ class Link:
         self._connection = Connection(descriptor)
         self._sending = threading.Lock()
         self._ids = count(1)
-        self._awaited: dict[int, Callable[[Response], None]] = {}
+        self._awaited: dict[int, Callable[[InstanceResponse], None]] = {}
         self._leased: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
         # A finalizer may run on a thread that holds the lock, so it only touches this.
         self._dropped: deque[int] = deque()
         # None once the ingress has gone.
-        self.batches: SimpleQueue[list[messages.Request] | None] = SimpleQueue()
+        self.batches: SimpleQueue[list[messages.InstanceRequest] | None] = SimpleQueue()
         # Requests that the ingress still wants answered.
         self.open: set[int] = set()
         self.serving = False
@@ -52,24 +52,24 @@ class Link:
     def send(self, *sent: Message) -> None:
         with self._sending:
             if leases := [self._dropped.popleft() for _ in range(len(self._dropped))]:
-                sent = (*sent, messages.Release(leases))
+                sent = (*sent, messages.ReleaseLeases(leases))
             try:
                 self._connection.send_bytes(msgspec.msgpack.encode(sent))
             except OSError:
                 self.serving = False
 
-    def ask(self, message: Any, take: Callable[[Response], None]) -> int:
+    def ask(self, message: Any, take: Callable[[InstanceResponse], None]) -> int:
         """`take` gets each response, on the thread that reads the pipe."""
         id = message.id = next(self._ids)
         self._awaited[id] = take
         if not self.serving:
             del self._awaited[id]
-            raise Unsupported("calling another model in initialize or finalize")
+            raise UnsupportedFeature("calling another model in initialize or finalize")
         self.send(message)
         return id
 
-    def ask_and_wait(self, message: Any) -> Response:
-        answer: SimpleQueue[Response] = SimpleQueue()
+    def ask_and_wait(self, message: Any) -> InstanceResponse:
+        answer: SimpleQueue[InstanceResponse] = SimpleQueue()
         self.ask(message, answer.put)
         return answer.get()
 
@@ -99,7 +99,9 @@ class Link:
             self.serving = False
             self.open.clear()
             for id in list(self._awaited):
-                self._take(Response(id, error=("UNAVAILABLE", "the model is being unloaded")))
+                self._take(
+                    InstanceResponse(id, error=("UNAVAILABLE", "the model is being unloaded"))
+                )
             self.batches.put(None)
 
     def _take(self, message: messages.ToInstance) -> None:
@@ -107,9 +109,9 @@ class Link:
             case messages.Execute():
                 self.open.update(request.id for request in message.requests)
                 self.batches.put(message.requests)
-            case messages.Cancel():
+            case messages.CancelRequest():
                 self.open.discard(message.id)
-            case Response():
+            case InstanceResponse():
                 take = self._awaited.pop(message.id) if message.final else self._awaited[message.id]
                 take(message)
 

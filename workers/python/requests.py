@@ -14,7 +14,7 @@ from ortserve.workers.python.errors import (
     Partial,
     TritonError,
     TritonModelException,
-    Unsupported,
+    UnsupportedFeature,
 )
 from ortserve.workers.python.link import Link
 from ortserve.workers.python.tensor import Tensor
@@ -66,13 +66,13 @@ class InferenceResponse(Partial):
         return json.dumps(self._parameters) if self._parameters else ""
 
 
-def _received(message: messages.Response) -> InferenceResponse:
+def _received(message: messages.InstanceResponse) -> InferenceResponse:
     error = TritonError(message.error[1], Code[message.error[0]]) if message.error else None
     return InferenceResponse(_tensors(message.outputs or ()), error, message.parameters)
 
 
 class ResponseSender(Partial):
-    def __init__(self, request: messages.Request, decoupled: bool) -> None:
+    def __init__(self, request: messages.InstanceRequest, decoupled: bool) -> None:
         self._id, self._wanted, self._decoupled = request.id, request.wanted, decoupled
         self.closed = False
 
@@ -88,7 +88,7 @@ class ResponseSender(Partial):
             raise TritonModelException("a response may be None only with the final flag")
         if not self._decoupled and (response is None or not flags):
             raise TritonModelException("a model that is not decoupled sends one final response")
-        link, message = Link.current, messages.Response(self._id, final=bool(flags))
+        link, message = Link.current, messages.InstanceResponse(self._id, final=bool(flags))
         kept: list[Array] = []
         if not self.is_cancelled():
             if response and (error := response.error()):
@@ -142,7 +142,7 @@ class InferenceRequest(Partial):
         self._flags, self._timeout, self._parameters = flags, int(timeout), _parameters(parameters)
 
     @classmethod
-    def arrived(cls, message: messages.Request, decoupled: bool) -> "InferenceRequest":
+    def arrived(cls, message: messages.InstanceRequest, decoupled: bool) -> "InferenceRequest":
         given = message.parameters
         flags = bool(given.pop("sequence_start", 0)) + 2 * bool(given.pop("sequence_end", 0))
         sequence, timeout = given.pop("sequence_id", 0), given.pop("timeout", 0)
@@ -209,11 +209,11 @@ class InferenceRequest(Partial):
     def _ask(self, decoupled: bool, take: Any) -> int:
         link = Link.current
         if not link.serving:
-            raise Unsupported("InferenceRequest.exec in initialize or finalize")
+            raise UnsupportedFeature("InferenceRequest.exec in initialize or finalize")
         kept: list[Array] = []
         inputs = [link.pack(t.name(), t._array, kept, copy=False) for t in self._inputs]
         parameters = self._parameters | ({"timeout": self._timeout} if self._timeout else {})
-        message = messages.Request(0, self._request_id, inputs, self._wanted, parameters)
+        message = messages.InstanceRequest(0, self._request_id, inputs, self._wanted, parameters)
         (message.model, message.version), message.decoupled = self._model, decoupled
         return link.ask(message, take)
 
@@ -236,4 +236,4 @@ class ResponseIterator(Partial):
         return response
 
     def cancel(self) -> None:
-        Link.current.send(messages.Cancel(self._id))
+        Link.current.send(messages.CancelRequest(self._id))

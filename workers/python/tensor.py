@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ortserve.workers.ipc.tensors import DATATYPES, DTYPES, Array
-from ortserve.workers.python.errors import Partial, TritonModelException, Unsupported
+from ortserve.workers.python.errors import Partial, TritonModelException, UnsupportedFeature
 
 # In the order of TRITONSERVER_DataType, which counts from 1.
 _NUMBERED = list(DTYPES)[:12] + ["BYTES", "BF16"]  # noqa: RUF005
@@ -60,7 +60,9 @@ class Tensor(Partial):
         try:
             return Tensor(name, np.from_dlpack(source))
         except (BufferError, RuntimeError) as error:
-            raise Unsupported(f"Tensor.from_dlpack of GPU memory or BF16 ({error})") from None
+            raise UnsupportedFeature(
+                f"Tensor.from_dlpack of GPU memory or BF16 ({error})"
+            ) from None
 
 
 class _Capsule:

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.csv
 
 from ortserve.app.bulk.inputs.csv_layout import UNNAMED, find_layout
-from ortserve.app.bulk.inputs.text import Record, open_text, runs_of
+from ortserve.app.bulk.inputs.text import TextRecord, open_text, runs_of
 from ortserve.app.bulk.inputs.window import Cells, Column, Limit, Window
 from ortserve.app.bulk.job import Job
 from ortserve.app.bulk.numerals import is_numeral
@@ -63,7 +63,7 @@ class CsvFile:
             faults = {place: record.fault for place, record in enumerate(run) if record.fault}
             yield Window(first, len(run), columns, faults, [record.line for record in run])
 
-    def _records(self) -> Iterator[Record]:
+    def _records(self) -> Iterator[TextRecord]:
         """Each row as text that has the header's number of cells, or with its fault."""
         delimiter, number = self._layout.delimiter, self._layout.lines_above
         width, padding = len(self.names), f"{delimiter} \t\r\n"
@@ -79,7 +79,7 @@ class CsvFile:
                     self._empty_lines += 1
                 elif _is_plain(text, delimiter) and text.count(delimiter) == width - 1:
                     repeated = self._telling_header and text.lstrip("\ufeff") == header
-                    yield Record(number, text, "it repeats the header" if repeated else None)
+                    yield TextRecord(number, text, "it repeats the header" if repeated else None)
                 else:
                     cells, lines = self._cells(chain([line], file), number)
                     if width == 1 or may_be_empty or any(cells):
@@ -102,7 +102,7 @@ class CsvFile:
                 ' A quote inside a quoted cell is written ""'
             ) from None
 
-    def _record(self, number: int, cells: list[str]) -> Record:
+    def _record(self, number: int, cells: list[str]) -> TextRecord:
         width = len(self.names)
         # Spreadsheets add and drop empty cells at the end of a line.
         if not "".join(cells[width:]).strip() and all(
@@ -110,11 +110,11 @@ class CsvFile:
         ):
             cells = [*cells, *[""] * width][:width]
         if len(cells) != width:
-            return Record(number, "", f"it has {len(cells)} cells, and the header has {width}")
+            return TextRecord(number, "", f"it has {len(cells)} cells, and the header has {width}")
         if self._telling_header and cells == self.names:
-            return Record(number, "", "it repeats the header")
+            return TextRecord(number, "", "it repeats the header")
         quoted = ('"' + cell.replace('"', '""').replace("\r\n", "\n") + '"' for cell in cells)
-        return Record(number, self._layout.delimiter.join(quoted))
+        return TextRecord(number, self._layout.delimiter.join(quoted))
 
 
 def _is_plain(text: str, delimiter: str) -> bool:

@@ -30,7 +30,7 @@ class _Line(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
+class CsvLayout:
     delimiter: str
     decimal: str | None
     names: list[str]
@@ -39,7 +39,7 @@ class Layout:
     notes: list[str]
 
 
-def find_layout(job: Job, expected: Collection[str]) -> Layout:
+def find_layout(job: Job, expected: Collection[str]) -> CsvLayout:
     if job.decimal not in (None, ".", ","):
         raise UserError(f"--decimal takes '.' or ','; got {job.decimal!r}")
     start = max(1, job.header_line or 0)
@@ -53,7 +53,7 @@ def find_layout(job: Job, expected: Collection[str]) -> Layout:
     if job.header_line and (not lines or lines[0].first != start):
         raise UserError(f"--header-line is {start}, and {job.input} has no names on that line")
     if not lines:
-        return Layout(delimiter, ".", [], 0, [])
+        return CsvLayout(delimiter, ".", [], 0, [])
     if job.header_line == 0:
         header = _Line(0, 0, [str(n + 1) for n in range(_width(lines))])
     else:
@@ -68,7 +68,7 @@ def find_layout(job: Job, expected: Collection[str]) -> Layout:
     decimal = job.decimal or ("." if delimiter == "," else decimal_mark_of(cells))
     if delimiter == _NO_DELIMITER:
         decimal = decimal or "."
-    return Layout(delimiter, decimal, _names(job, header), header.last, notes)
+    return CsvLayout(delimiter, decimal, _names(job, header), header.last, notes)
 
 
 def _split(sample: Sequence[str], delimiter: str, start: int = 1) -> list[_Line]:

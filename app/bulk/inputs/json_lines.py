@@ -9,7 +9,7 @@ from typing import Any
 
 import orjson
 
-from ortserve.app.bulk.inputs.text import Record, open_text, runs_of
+from ortserve.app.bulk.inputs.text import TextRecord, open_text, runs_of
 from ortserve.app.bulk.inputs.window import BARE, Column, Limit, Window, fold
 from ortserve.app.bulk.job import Job
 
@@ -55,12 +55,12 @@ class JsonLinesFile:
         others = (key for key in row if key not in self.names and fold(key) == fold(name))
         return next((row[key] for key in others), None)
 
-    def _records(self) -> Iterator[Record]:
+    def _records(self) -> Iterator[TextRecord]:
         with open_text(self._job) as file:
             for number, line in enumerate(file, 1):
                 # Files that were joined with `cat` have a byte-order mark on inner lines.
                 if text := line.lstrip("\ufeff").strip():
-                    yield Record(number, text)
+                    yield TextRecord(number, text)
 
 
 def _parse(text: str) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from ortserve.app.bulk.job import Job
 from ortserve.app.errors import UserError
 
 
-class Record(NamedTuple):
+class TextRecord(NamedTuple):
     line: int
     text: str
     fault: str | None = None
@@ -28,11 +28,11 @@ def open_text(job: Job) -> TextIO:
 
 
 def runs_of(
-    records: Iterable[Record], span: range, limit: Limit
-) -> Iterator[tuple[int, list[Record]]]:
+    records: Iterable[TextRecord], span: range, limit: Limit
+) -> Iterator[tuple[int, list[TextRecord]]]:
     """The records of each window in `span`, after the number of its first row."""
     first, size = span.start, 0
-    run: list[Record] = []
+    run: list[TextRecord] = []
     for record in islice(records, span.start, span.stop):
         run.append(record)
         # Parsed, text takes several times its room.

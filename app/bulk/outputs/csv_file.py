@@ -12,7 +12,7 @@ import numpy as np
 import orjson
 
 from ortserve.app.bulk.inputs.window import values_of
-from ortserve.app.bulk.outputs.format import ERROR, Answers, Chunk
+from ortserve.app.bulk.outputs.format import ERROR, Chunk, WindowAnswers
 from ortserve.app.bulk.outputs.json_lines import to_json
 
 # Without the byte-order mark, Excel takes UTF-8 for the local code page.
@@ -30,7 +30,7 @@ class Csv:
     def __init__(self, record_errors: bool) -> None:
         self._record_errors = record_errors
 
-    def encode(self, answers: Answers) -> Chunk:
+    def encode(self, answers: WindowAnswers) -> Chunk:
         columns = {name: values_of(column) for name, column in answers.kept.items()}
         columns |= {name: list(map(_bare, rows)) for name, rows in answers.outputs.items()}
         if self._record_errors:

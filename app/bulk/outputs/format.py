@@ -13,7 +13,7 @@ ERROR = "error"
 
 
 @dataclass
-class Answers:
+class WindowAnswers:
     """The output for one window."""
 
     count: int
@@ -38,7 +38,7 @@ class Format(Protocol):
     # Bytes left free at the start of the file of progress, for `finish` to fill.
     reserved: int
 
-    def encode(self, answers: Answers) -> Chunk: ...
+    def encode(self, answers: WindowAnswers) -> Chunk: ...
 
     def widen(self, layout: str, other: str) -> str:
         """The layout that holds rows of both. Raises UserError if there is none."""

@@ -12,14 +12,14 @@ import numpy as np
 import orjson
 
 from ortserve.app.bulk.inputs.window import values_of
-from ortserve.app.bulk.outputs.format import ERROR, Answers, Chunk
+from ortserve.app.bulk.outputs.format import ERROR, Chunk, WindowAnswers
 from ortserve.workers.ipc.tensors import Array
 
 
 class JsonLines:
     reserved = 0
 
-    def encode(self, answers: Answers) -> Chunk:
+    def encode(self, answers: WindowAnswers) -> Chunk:
         kept = {name: _cells(values_of(column)) for name, column in answers.kept.items()}
         columns = kept | {name: _cells(values) for name, values in answers.outputs.items()}
         template = _template(columns)

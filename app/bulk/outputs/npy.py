@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from ortserve.app.bulk.inputs.arrays import Stored
-from ortserve.app.bulk.outputs.format import Answers, Chunk
+from ortserve.app.bulk.outputs.format import Chunk, WindowAnswers
 from ortserve.app.errors import UserError
 
 _ADVICE = "Write .jsonl or .parquet instead"
@@ -18,7 +18,7 @@ _ADVICE = "Write .jsonl or .parquet instead"
 class Npy:
     reserved = 512
 
-    def encode(self, answers: Answers) -> Chunk:
+    def encode(self, answers: WindowAnswers) -> Chunk:
         if len(answers.outputs) != 1:
             raise UserError(
                 f"an .npy file holds one array, and the outputs are {', '.join(answers.outputs)}."

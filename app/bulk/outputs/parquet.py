@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 from ortserve.app.bulk.inputs.parquet import batches_of
 from ortserve.app.bulk.inputs.window import Cells, Column
-from ortserve.app.bulk.outputs.format import ERROR, Answers, Chunk
+from ortserve.app.bulk.outputs.format import ERROR, Chunk, WindowAnswers
 from ortserve.app.errors import UserError
 from ortserve.workers.ipc.tensors import Array
 
@@ -25,7 +25,7 @@ class Parquet:
     def __init__(self, record_errors: bool) -> None:
         self._record_errors = record_errors
 
-    def encode(self, answers: Answers) -> Chunk:
+    def encode(self, answers: WindowAnswers) -> Chunk:
         columns = {name: _arrow(name, c) for name, c in (answers.kept | answers.outputs).items()}
         if self._record_errors:
             columns[ERROR] = pa.array(map(answers.errors.get, range(answers.count)), pa.string())

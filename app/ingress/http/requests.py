@@ -38,14 +38,14 @@ class Head(Struct, gc=False):
             )
 
 
-class Writer(Protocol):
+class PartWriter(Protocol):
     async def write_part(
         self, request: "HttpRequest", content_type: bytes, headers: bytes, data: bytes
     ) -> None: ...
 
 
 class HttpRequest(Struct, gc=False):
-    connection: Writer
+    connection: PartWriter
     head: Head
     id: bytes
     body: bytes | memoryview = b""

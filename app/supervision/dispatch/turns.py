@@ -17,13 +17,13 @@ from ortserve.app.scheduling.core import Batch, Job, Scheduler
 from ortserve.app.scheduling.sequences import OPENING_SECONDS, Sequence, Sequences
 from ortserve.app.supervision.dispatch.tickets import Client
 from ortserve.workers.ipc.messages import (
+    DecodeTurn,
     Generate,
     Progress,
     Raised,
     Rejection,
     RejectionKind,
     SequenceRejection,
-    Step,
     Stepped,
 )
 from ortserve.workers.ipc.pipe import Pipe
@@ -174,7 +174,7 @@ class Turns:
         job = Job(load_id, 0, len(running), 1, now + seconds, turn)
         batch = self._core.reserve(worker, job, seconds, now)
         described = [(each.key, each.payload.message.descriptor) for each in running]
-        self._worker_pipes[worker].send_now(Step(batch.id, load_id, described, TURN_SECONDS))
+        self._worker_pipes[worker].send_now(DecodeTurn(batch.id, load_id, described, TURN_SECONDS))
         return True
 
     def stepped(self, account: WorkerLedger, stepped: Stepped) -> None:

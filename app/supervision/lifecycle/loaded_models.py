@@ -22,7 +22,7 @@ from ortserve.app.formats.text_report import task_report
 from ortserve.app.metrics.ledger import Ledger, ModelRow
 from ortserve.app.supervision.lifecycle import rules
 from ortserve.app.supervision.lifecycle.publisher import Publisher
-from ortserve.app.supervision.lifecycle.records import Record
+from ortserve.app.supervision.lifecycle.records import ModelRecord
 from ortserve.app.supervision.lifecycle.residents import Residents
 from ortserve.app.supervision.lifecycle.rules import Failure, Trigger
 from ortserve.app.supervision.processes.worker import LoadFailed
@@ -40,7 +40,7 @@ class LoadedModels:
         on_change: Callable[[], None],
     ) -> None:
         self.catalogue = catalogue
-        self.records: dict[str, Record] = {}
+        self.records: dict[str, ModelRecord] = {}
         # False until the first models are published.
         self.serving = False
         self.on_demand = residents.limit is not None
@@ -50,9 +50,9 @@ class LoadedModels:
         self._on_change = on_change
         self._load_ids = count(1)
 
-    def record(self, name: str) -> Record:
+    def record(self, name: str) -> ModelRecord:
         if name not in self.records:
-            self.records[name] = Record(name, rules.Life(Listing(name)))
+            self.records[name] = ModelRecord(name, rules.Life(Listing(name)))
         return self.records[name]
 
     def models(self) -> list[ServedModel]:
@@ -113,7 +113,7 @@ class LoadedModels:
         for name, error in errors.items():
             await self.tell(name, Failure(None, error))
 
-    async def _follow(self, record: Record, event: rules.Event | None) -> None:
+    async def _follow(self, record: ModelRecord, event: rules.Event | None) -> None:
         files = None
         while event:
             if not isinstance(event, rules.BroughtUp):
@@ -130,7 +130,7 @@ class LoadedModels:
             else:
                 event = await self._publish(record, step) if step else None
 
-    async def _load(self, record: Record, step: rules.BringUp) -> rules.Event:
+    async def _load(self, record: ModelRecord, step: rules.BringUp) -> rules.Event:
         if step.cause in ("watch", "mend") and pins_version(step.config):
             log.warning("%s has changed, and stays pinned to its version", record.name)
         record.loading, entries = True, step.entries or []
@@ -148,7 +148,7 @@ class LoadedModels:
         finally:
             record.loading = False
 
-    async def _publish(self, record: Record, step: rules.Switch) -> Failure | None:
+    async def _publish(self, record: ModelRecord, step: rules.Switch) -> Failure | None:
         listing = record.life.listing
         if listing.problem:
             listing = replace(listing, problem=self.catalogue.without_paths(listing.problem))
@@ -162,7 +162,7 @@ class LoadedModels:
         # An ingress has started since it was prepared, and found other files.
         return Failure(None, error) if error and listing.served else None
 
-    async def _read(self, record: Record, config: str | None) -> list[ModelEntry]:
+    async def _read(self, record: ModelRecord, config: str | None) -> list[ModelEntry]:
         """Its entries, with any code among them imported: that error should come first."""
         entries = await asyncio.to_thread(self.catalogue.read, record.name, config)
         # Each instance of a Triton model's code is a process, too dear to start unasked.
@@ -177,7 +177,7 @@ class LoadedModels:
         """No worker loads it."""
         return served_model(next(self._load_ids), entry, ModelTraits(inputs=(), outputs=()), [], 1)
 
-    async def _bring_up(self, record: Record, entries: list[ModelEntry]) -> Listing:
+    async def _bring_up(self, record: ModelRecord, entries: list[ModelEntry]) -> Listing:
         life = record.life
         # Where nothing at all has changed, whoever asks for a load wants new sessions.
         reusable = [] if entries == life.entries and not life.recovering else record.served
@@ -202,7 +202,7 @@ class LoadedModels:
         return listing
 
     async def _bring_up_one(
-        self, record: Record, entry: ModelEntry, reusable: list[ServedModel]
+        self, record: ModelRecord, entry: ModelEntry, reusable: list[ServedModel]
     ) -> ServedModel:
         for warning in entry.warnings:
             log.warning("%s: %s", entry.name, warning)
@@ -227,7 +227,7 @@ def _failure(step: rules.BringUp, entries: list[ModelEntry], error: Exception) -
     return failed._replace(version=version, may_pass=error.passing)
 
 
-async def _is_stale(record: Record) -> bool:
+async def _is_stale(record: ModelRecord) -> bool:
     entries = [model.entry for model in record.served]
     return bool(entries) and await asyncio.to_thread(
         lambda: any(map(is_stale_for_ingress, entries))

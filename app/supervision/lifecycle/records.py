@@ -12,7 +12,7 @@ from ortserve.app.supervision.lifecycle.rules import Life
 
 
 @dataclass(eq=False)
-class Record:
+class ModelRecord:
     name: str
     life: Life
     # Held while what is served under this name changes. No other model ever waits for it.

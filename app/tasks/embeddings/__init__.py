@@ -130,7 +130,7 @@ async def tei_embed(request: Request) -> Reply:
     return Reply([orjson.dumps(vectors, option=orjson.OPT_SERIALIZE_NUMPY)])
 
 
-class Parameters(NoParameters, kw_only=True):
+class EmbeddingParameters(NoParameters, kw_only=True):
     normalize: bool | None = None
     prompt_name: str | None = None
     truncate: bool | None = True
@@ -146,7 +146,7 @@ class Embedder(HubTask):
         HUB_ENDPOINT,
     )
     optional = False
-    parameters: Parameters = Parameters()
+    parameters: EmbeddingParameters = EmbeddingParameters()
     hub_schemas: ClassVar[tuple[Json, Json]] = (STRING | {"examples": ["A text"]}, VECTOR)
     bulk = Bulk("texts")
     keys = ("pooling", "normalize", "max_length", "prompts")

@@ -24,7 +24,7 @@ from ortserve.app.task_api.hub_task import HUB_ENDPOINT, HubTask
 from ortserve.app.task_api.task import Endpoint, Example, TaskPlan
 from ortserve.app.tasks.generation import responses
 from ortserve.app.tasks.generation.answers import ReplyCodec, answer, assign_chat, assign_completion
-from ortserve.app.tasks.generation.fields import BodyReader, ChatFields, CompletionFields
+from ortserve.app.tasks.generation.fields import ChatFields, CompletionFields, OpenAiBodyReader
 from ortserve.app.tasks.generation.openapi import openai_paths
 from ortserve.app.tasks.generation.replies import CHAT, COMPLETIONS, ChatCodec, CompletionCodec
 from ortserve.app.tasks.generation.responses import RESPONSES, ResponseCodec, ResponseFields
@@ -35,8 +35,8 @@ from ortserve.app.tasks.generation.writer import Writer
 if TYPE_CHECKING:
     from ortserve.app.tasks.generation.template import Templates
 
-_COMPLETION_READER, _CHAT_READER = BodyReader(CompletionFields), BodyReader(ChatFields)
-_RESPONSE_READER = BodyReader(ResponseFields, responses.NEUTRAL)
+_COMPLETION_READER, _CHAT_READER = OpenAiBodyReader(CompletionFields), OpenAiBodyReader(ChatFields)
+_RESPONSE_READER = OpenAiBodyReader(ResponseFields, responses.NEUTRAL)
 
 
 async def complete(request: Request) -> Reply:

@@ -166,7 +166,7 @@ NEUTRAL: Json = {
 Body = TypeVar("Body", bound=CommonFields)
 
 
-class BodyReader(Generic[Body]):
+class OpenAiBodyReader(Generic[Body]):
     def __init__(self, body: type[Body], neutral: Json = NEUTRAL) -> None:
         self._neutral = {k: v for k, v in neutral.items() if k not in body.__struct_fields__}
         more = [(name, Raw, ABSENT) for name in self._neutral]

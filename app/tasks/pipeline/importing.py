@@ -80,7 +80,7 @@ def _forget(package: str) -> None:
             sys.modules.pop(name, None)
 
 
-class _Loader(SourceFileLoader):
+class _SourceLoader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         package = sys.modules[self.name.partition(".")[0]]
         vars(module)["__builtins__"] = vars(package)["__builtins__"]
@@ -99,5 +99,5 @@ class _Finder:
             return None
         spec = PathFinder.find_spec(name, path, target)
         if spec and isinstance(spec.loader, SourceFileLoader):
-            spec.loader = _Loader(name, spec.loader.path)
+            spec.loader = _SourceLoader(name, spec.loader.path)
         return spec

@@ -30,7 +30,7 @@ class Projection:
 
 
 @dataclass
-class Block:
+class AttentionBlock:
     # The query's, the key's and the value's.
     projections: list[Projection]
     # The scaled products, then what is added to them before the softmax.
@@ -62,12 +62,12 @@ class Finder:
             for name in node.input if node.op_type not in graphs.SHAPE_READERS else ():
                 self._readers.setdefault(name, []).append(node)
 
-    def blocks(self) -> Iterator[Block]:
+    def blocks(self) -> Iterator[AttentionBlock]:
         for node in self._graph.node:
             if node.op_type == "Softmax" and (block := self._around(node)):
                 yield block
 
-    def weights(self, block: Block) -> tuple[Array, Array]:
+    def weights(self, block: AttentionBlock) -> tuple[Array, Array]:
         """The three projections side by side."""
         matrices = [numpy_helper.to_array(self.constants[p.weights]) for p in block.projections]
         biases = [
@@ -76,7 +76,7 @@ class Finder:
         ]
         return np.concatenate(matrices, axis=1), np.concatenate(biases)
 
-    def within(self, block: Block) -> list[onnx.NodeProto]:
+    def within(self, block: AttentionBlock) -> list[onnx.NodeProto]:
         """The nodes that carry values from its source to its result."""
         nodes, names = {}, [block.result]
         while names:
@@ -87,7 +87,7 @@ class Finder:
                 names += node.input[:1] if node.op_type in _LAYOUTS else node.input
         return list(nodes.values())
 
-    def _around(self, softmax: onnx.NodeProto) -> Block | None:
+    def _around(self, softmax: onnx.NodeProto) -> AttentionBlock | None:
         scores, addends = softmax.input[0], []
         while (maker := self.makers.get(scores)) and maker.op_type == "Add":
             scores, addend = sorted(maker.input, key=lambda name: not self._product_behind(name))
@@ -104,7 +104,7 @@ class Finder:
         result = mixing.output[0]
         while len(after := self._readers.get(result, [])) == 1 and after[0].op_type in _LAYOUTS:
             result = after[0].output[0]
-        return Block(found, scores, addends, result, guarded)
+        return AttentionBlock(found, scores, addends, result, guarded)
 
     def _behind(self, name: str) -> onnx.NodeProto | None:
         """The node that made these values, before they were laid out or scaled."""
@@ -153,7 +153,7 @@ class Finder:
 
 
 def replace_blocks(
-    model: onnx.ModelProto, finder: Finder, blocks: list[Block], mask: str | None
+    model: onnx.ModelProto, finder: Finder, blocks: list[AttentionBlock], mask: str | None
 ) -> None:
     graph, by_result = model.graph, {block.result: block for block in blocks}
     nodes = _mask_nodes(mask) if mask else []

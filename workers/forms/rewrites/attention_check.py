@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 
 from ortserve.workers.forms.rewrites import graphs
-from ortserve.workers.forms.rewrites.attention import SCALINGS, Block, Finder
+from ortserve.workers.forms.rewrites.attention import SCALINGS, AttentionBlock, Finder
 from ortserve.workers.ipc.samples import is_mask, make_inputs
 from ortserve.workers.ipc.tensors import Array, Tensors
 from ortserve.workers.ipc.traits import ModelTraits
@@ -30,7 +30,7 @@ def mask_of(traits: ModelTraits) -> str | None:
     return masks[0] if len(masks) == 1 else None
 
 
-def confirmed(model: onnx.ModelProto, finder: Finder, traits: ModelTraits) -> list[Block]:
+def confirmed(model: onnx.ModelProto, finder: Finder, traits: ModelTraits) -> list[AttentionBlock]:
     blocks, mask = list(finder.blocks()), mask_of(traits)
     if not blocks or not traits.independent_rows:
         return []
@@ -53,7 +53,9 @@ def confirmed(model: onnx.ModelProto, finder: Finder, traits: ModelTraits) -> li
     return blocks
 
 
-def _is_alike_at_every_size(block: Block, finder: Finder, tensors: Mapping[str, Entry]) -> bool:
+def _is_alike_at_every_size(
+    block: AttentionBlock, finder: Finder, tensors: Mapping[str, Entry]
+) -> bool:
     """Short runs show neither a scale that grows in long rows, nor rows that are cut in chunks."""
 
     def free_sizes(name: str) -> set[sizes.Symbol] | None:
@@ -94,7 +96,7 @@ def _feed(
     return feed
 
 
-def _settle(block: Block, finder: Finder, runs: list[Tensors], mask: str | None) -> bool:
+def _settle(block: AttentionBlock, finder: Finder, runs: list[Tensors], mask: str | None) -> bool:
     """Fills in what the operator must be told. False if it would not give the block's results."""
     first = runs[0]
     weights, bias = finder.weights(block)
@@ -124,7 +126,9 @@ def _settle(block: Block, finder: Finder, runs: list[Tensors], mask: str | None)
     return block.scale > 0
 
 
-def _sort_addends(block: Block, finder: Finder, runs: list[Tensors], mask: str | None) -> bool:
+def _sort_addends(
+    block: AttentionBlock, finder: Finder, runs: list[Tensors], mask: str | None
+) -> bool:
     """The operator takes one padding mask, and one bias that is the same for all requests."""
     for name in block.addends:
         sources = finder.sources.get(name, frozenset())

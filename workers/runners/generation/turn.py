@@ -7,7 +7,7 @@ from typing import Protocol, runtime_checkable
 import msgspec
 
 from ortserve.workers.ipc.arena import Arena, read_tensor
-from ortserve.workers.ipc.messages import SequenceDescriptor, Step, Stepped
+from ortserve.workers.ipc.messages import DecodeTurn, SequenceDescriptor, Stepped
 from ortserve.workers.ipc.sequence import COUNT, SequenceTensors
 from ortserve.workers.runners.generation.generator import Generator
 
@@ -21,7 +21,7 @@ class Generating(Protocol):
     generator: Generator
 
 
-def take_turn(generator: Generator, step: Step, arenas: Sequence[Arena]) -> Stepped:
+def take_turn(generator: Generator, step: DecodeTurn, arenas: Sequence[Arena]) -> Stepped:
     """The turn names all that the KV cache is to hold. After a failure it holds nothing."""
     started, described = monotonic(), dict(step.sequences)
     try:

@@ -30,7 +30,7 @@ _MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueErro
 _CONSTANTS: MutableMapping[Constant, Value] = weakref.WeakKeyDictionary()
 
 
-class Located(Unproved):
+class NodeRefusal(Unproved):
     """A refusal that names its node, and is handed on as it is to the nodes that follow."""
 
 
@@ -53,7 +53,7 @@ def _follow_nodes(shared: Pass, body: Body, scope: Scope, strict: bool = False) 
         if name and name not in known:
             constant = owner.find(name)
             if constant is None:
-                return Located(f"{name!r} is neither an input nor a dense constant")
+                return NodeRefusal(f"{name!r} is neither an input nor a dense constant")
             known[name] = _CONSTANTS[constant] = _CONSTANTS.get(constant) or _constant(constant)
             if shared.estimate and constant.array is None and constant.element in intervals.FLOATS:
                 known[name] = holding(constant.element, axes_of(constant.shape), WEIGHT)
@@ -78,14 +78,18 @@ def _follow_nodes(shared: Pass, body: Body, scope: Scope, strict: bool = False) 
 
 
 def _located(node: Node, refusal: Unproved) -> Unproved:
-    return refusal if isinstance(refusal, Located) else Located(f"{node} {refusal}", refusal.axes)
+    return (
+        refusal
+        if isinstance(refusal, NodeRefusal)
+        else NodeRefusal(f"{node} {refusal}", refusal.axes)
+    )
 
 
 def _apply(step: Step, captured: list[Entry]) -> list[Entry]:
     node = step.node
     for entry in step.inputs:
         if isinstance(entry, Unproved) and (entry.axes is None or node.operator != "Shape"):
-            raise Located(str(entry))
+            raise NodeRefusal(str(entry))
     require(node.operator not in table.RANDOM, "draws random numbers")
     try:
         return _by_rule(step)

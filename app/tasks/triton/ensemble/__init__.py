@@ -26,7 +26,12 @@ from ortserve.app.tasks.triton import (
     inner_model,
     read_only,
 )
-from ortserve.app.tasks.triton.ensemble.steps import Step, check_graph, check_models, read_steps
+from ortserve.app.tasks.triton.ensemble.steps import (
+    EnsembleStep,
+    check_graph,
+    check_models,
+    read_steps,
+)
 from ortserve.workers.ipc.tensors import Array, Tensors
 
 # The ensembles whose steps are being read, the outermost first.
@@ -89,9 +94,9 @@ class Ensemble(ConfiguredTask):
                     yield Response({name: made[name] for name in wanted if name in made}, {}, False)
         yield Response({}, {}, True)
 
-    def _needed_for(self, wanted: tuple[str, ...]) -> list[Step]:
+    def _needed_for(self, wanted: tuple[str, ...]) -> list[EnsembleStep]:
         """As on Triton, a step runs only if a wanted output depends on it."""
-        names, needed = set(wanted), list[Step]()
+        names, needed = set(wanted), list[EnsembleStep]()
         while more := [
             s for s in self._steps if s not in needed and not names.isdisjoint(s.outputs.values())
         ]:
@@ -100,8 +105,8 @@ class Ensemble(ConfiguredTask):
         return needed
 
     async def _run_all(
-        self, call: Call, waiting: list[Step], tensors: Tensors, absent: set[str]
-    ) -> Step | None:
+        self, call: Call, waiting: list[EnsembleStep], tensors: Tensors, absent: set[str]
+    ) -> EnsembleStep | None:
         """Takes each step that can run out of `waiting`. A decoupled one is returned instead."""
         running: set[asyncio.Task[None]] = set()
         streams = None
@@ -124,12 +129,12 @@ class Ensemble(ConfiguredTask):
             # An error's traceback refers to this frame, and the cycle would hold the slots.
             done = running = set()
 
-    async def _run(self, call: Call, step: Step, tensors: Tensors) -> None:
+    async def _run(self, call: Call, step: EnsembleStep, tensors: Tensors) -> None:
         async for made in self._responses(call, step, tensors):
             tensors.update(made)
 
     async def _responses(
-        self, outer: Call, step: Step, tensors: Tensors
+        self, outer: Call, step: EnsembleStep, tensors: Tensors
     ) -> AsyncGenerator[Tensors, None]:
         with inner_call(outer, outer.id, outer.parameters) as call:
             with _as_a_step():
@@ -158,7 +163,7 @@ class Ensemble(ConfiguredTask):
         return array
 
 
-async def _is_decoupled(call: Call, step: Step) -> bool:
+async def _is_decoupled(call: Call, step: EnsembleStep) -> bool:
     with _as_a_step():
         return is_decoupled((await call.inference.find_loaded(step.model, step.version)).task)
 
@@ -171,7 +176,7 @@ def _as_a_step() -> Iterator[None]:
         raise Invalid(f"a step of the ensemble is not loaded: {error}") from None
 
 
-def _entry_of(step: Step, read: Reader) -> ModelEntry:
+def _entry_of(step: EnsembleStep, read: Reader) -> ModelEntry:
     try:
         entries = [entry for entry in read(step.model) if not entry.owner]
     except NotFound:

@@ -12,7 +12,7 @@ from ortserve.app.formats.outline import outline
 from ortserve.app.formats.triton_schema import CONFIG_TYPES
 
 
-class Step(Struct, frozen=True, eq=False):
+class EnsembleStep(Struct, frozen=True, eq=False):
     model: str
     version: str | None
     # From the model's own names to the ensemble's.
@@ -20,10 +20,10 @@ class Step(Struct, frozen=True, eq=False):
     outputs: dict[str, str]
 
 
-def read_steps(entry: ModelEntry) -> list[Step]:
+def read_steps(entry: ModelEntry) -> list[EnsembleStep]:
     assert entry.triton
     return [
-        Step(
+        EnsembleStep(
             step["model_name"],
             None if step["model_version"] == -1 else str(step["model_version"]),
             step["input_map"],
@@ -33,10 +33,10 @@ def read_steps(entry: ModelEntry) -> list[Step]:
     ]
 
 
-def check_graph(entry: ModelEntry, steps: list[Step]) -> None:
+def check_graph(entry: ModelEntry, steps: list[EnsembleStep]) -> None:
     if not steps:
         raise UserError("ensemble_scheduling has no step")
-    makers: dict[str, Step | None] = {port.name: None for port in entry.inputs}
+    makers: dict[str, EnsembleStep | None] = {port.name: None for port in entry.inputs}
     for step in steps:
         if not step.outputs:
             raise UserError(f"the step {step.model!r} has no output_map")
@@ -65,7 +65,7 @@ def check_graph(entry: ModelEntry, steps: list[Step]) -> None:
         raise UserError(f"the steps form a cycle: {' -> '.join(circle)}") from None
 
 
-def check_models(entry: ModelEntry, models: dict[Step, ModelEntry]) -> None:
+def check_models(entry: ModelEntry, models: dict[EnsembleStep, ModelEntry]) -> None:
     """The steps' names and datatypes, against those of their models."""
     datatypes = {
         p.name: (CONFIG_TYPES[p.datatype], entry.name) for p in (*entry.inputs, *entry.outputs)

@@ -23,7 +23,7 @@ from ortserve.app.tasks.triton import ConfiguredTask, Reader
 from ortserve.app.tasks.triton.python.instances import Instances
 from ortserve.app.tasks.triton.python.leases import in_arena
 from ortserve.app.tasks.triton.python.process import Process
-from ortserve.app.tasks.triton.python.waiting import Job
+from ortserve.app.tasks.triton.python.waiting import InstanceJob
 from ortserve.workers.ipc.python_model import Initialize
 from ortserve.workers.ipc.tensors import Tensors
 
@@ -81,7 +81,7 @@ class PythonModel(ConfiguredTask):
         key = {n: None if n in self._ragged else a.shape[1:] for n, a in inputs.items()}
         placed = await in_arena(call.inference.slots, inputs, wait=bool(call.answered))
         level = model.level(call.priority)
-        job = Job(call, placed, wanted, rows, tuple(sorted(key.items())), level)
+        job = InstanceJob(call, placed, wanted, rows, tuple(sorted(key.items())), level)
         del placed
         call.submitted = call.submitted or job.queued
         call.rows += rows

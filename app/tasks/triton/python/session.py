@@ -18,7 +18,7 @@ from ortserve.app.protocol.capabilities import Response
 from ortserve.app.tasks.triton import ask, inner_call, inner_model
 from ortserve.app.tasks.triton.python.leases import Leases, allocate, in_arena
 from ortserve.app.tasks.triton.python.process import Process
-from ortserve.app.tasks.triton.python.waiting import Job
+from ortserve.app.tasks.triton.python.waiting import InstanceJob
 from ortserve.workers.ipc import python_model as messages
 from ortserve.workers.ipc.logs import log
 from ortserve.workers.ipc.pipe import Pipe
@@ -46,7 +46,7 @@ class Session:
         self.pipe = Pipe[messages.FromInstance](messages.FromInstance, self._receive)
         self.leases = Leases(inference.slots)
         self.executed = asyncio.Event()
-        self.jobs: dict[int, Job] = {}
+        self.jobs: dict[int, InstanceJob] = {}
         self._ids = count(1)
         # What the instance has asked for, by its own ids.
         self._asked: dict[int, asyncio.Task[None]] = {}
@@ -58,13 +58,15 @@ class Session:
             socket.send_fds(end, [b"a"], [self._inference.slots.arena.descriptor])
         await self.pipe.open(connection)
 
-    def execute(self, batch: list[Job]) -> None:
+    def execute(self, batch: list[InstanceJob]) -> None:
         requests = []
         for job in batch:
             self.jobs[id := next(self._ids)] = job
             job.started, job.cancel = monotonic(), partial(self._cancel, id)
             inputs, parameters = self.leases.pack(job.inputs), job.call.parameters or {}
-            requests.append(messages.Request(id, job.call.id, inputs, job.wanted, parameters))
+            requests.append(
+                messages.InstanceRequest(id, job.call.id, inputs, job.wanted, parameters)
+            )
             job.inputs = {}
         self.executed.clear()
         self.pipe.send_now(messages.Execute(requests))
@@ -77,7 +79,7 @@ class Session:
 
     def _cancel(self, id: int) -> None:
         if self.jobs.pop(id, None):
-            self.pipe.send(messages.Cancel(id))
+            self.pipe.send(messages.CancelRequest(id))
             if not self.jobs:
                 self._abandon()
 
@@ -88,14 +90,14 @@ class Session:
     def _receive(self, received: list[messages.FromInstance]) -> None:
         for message in received:
             match message:
-                case messages.Response():
+                case messages.InstanceResponse():
                     self._deliver(message)
                 case messages.Executed():
                     self.executed.set()
-                case messages.Release():
+                case messages.ReleaseLeases():
                     for lease in message.leases:
                         del self.leases.held[lease]
-                case messages.Request():
+                case messages.InstanceRequest():
                     # Read-only, since the caller still has them.
                     inputs = self.leases.unpack(message.inputs, writeable=False)
                     self._start(message.id, self._call(message, inputs))
@@ -103,12 +105,12 @@ class Session:
                     self._start(message.id, self._allocate(message))
                 case messages.IsReady():
                     self._start(message.id, self._find(message))
-                case messages.Cancel() if task := self._asked.get(message.id):
+                case messages.CancelRequest() if task := self._asked.get(message.id):
                     task.cancel()
                 case messages.Log():
                     self._process.log(message)
 
-    def _deliver(self, message: messages.Response) -> None:
+    def _deliver(self, message: messages.InstanceResponse) -> None:
         if (job := self.jobs.get(message.id)) is None:
             return
         if message.final:
@@ -138,18 +140,18 @@ class Session:
             log.error("%s: a call of another model failed", self._process.name, exc_info=error)
             error = Failed("internal error; the server's log has the cause")
         # As on Triton, where a model that passes the error on gives its client this code.
-        self.pipe.send(messages.Response(id, error=("INTERNAL", str(error))))
+        self.pipe.send(messages.InstanceResponse(id, error=("INTERNAL", str(error))))
         error.__traceback__ = None
 
     async def _allocate(self, message: messages.Allocate) -> None:
         slot = await allocate(self._inference.slots, message.size, wait=bool(self.jobs))
-        self.pipe.send_now(messages.Response(message.id, self.leases.pack({"": slot})))
+        self.pipe.send_now(messages.InstanceResponse(message.id, self.leases.pack({"": slot})))
 
     async def _find(self, message: messages.IsReady) -> None:
         await self._inference.find_loaded(message.model, message.version)
-        self.pipe.send(messages.Response(message.id))
+        self.pipe.send(messages.InstanceResponse(message.id))
 
-    async def _call(self, request: messages.Request, inputs: Tensors) -> None:
+    async def _call(self, request: messages.InstanceRequest, inputs: Tensors) -> None:
         # The code does not say on whose behalf it calls, so the most patient request gives the
         # deadline, and the most urgent the priority.
         calls = [job.call for job in self.jobs.values()]
@@ -168,7 +170,9 @@ class Session:
             async with contextlib.aclosing(asking) as responses:
                 async for outputs, parameters, final in responses:
                     placed = await in_arena(self._inference.slots, outputs, wait=True)
-                    last = messages.Response(request.id, self.leases.pack(placed), parameters)
+                    last = messages.InstanceResponse(
+                        request.id, self.leases.pack(placed), parameters
+                    )
                     if not final:
                         last.final = False
                         self.pipe.send(last)

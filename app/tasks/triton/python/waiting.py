@@ -15,7 +15,7 @@ from ortserve.workers.ipc.tensors import Tensors
 
 
 @dataclass(eq=False)
-class Job:
+class InstanceJob:
     call: Call
     inputs: Tensors
     wanted: tuple[str, ...]
@@ -37,12 +37,12 @@ class Waiting:
         self._policy = served.entry.queue
         self._most_rows = config["max_batch_size"] if "dynamic_batching" in config else 0
         # By level, the oldest first, each with the timer of the queue's timeout.
-        self._levels: dict[int, dict[Job, asyncio.TimerHandle | None]] = {}
+        self._levels: dict[int, dict[InstanceJob, asyncio.TimerHandle | None]] = {}
         self._arrived = asyncio.Event()
         # One instance gathers at a time, or several would share out a batch between them.
         self._gathering = asyncio.Lock()
 
-    def add(self, job: Job) -> None:
+    def add(self, job: InstanceJob) -> None:
         ahead = sum(len(jobs) for level, jobs in self._levels.items() if level <= job.level)
         if (most := self._policy.max_requests) and ahead >= most:
             raise Refused(f"the model's queue is full: its max_queue_size is {most}", 1)
@@ -52,20 +52,20 @@ class Waiting:
         self._levels.setdefault(job.level, {})[job] = timer
         self._arrived.set()
 
-    def discard(self, job: Job) -> None:
+    def discard(self, job: InstanceJob) -> None:
         jobs = self._levels.get(job.level, {})
         if timer := jobs.pop(job, None):
             timer.cancel()
         if not jobs:
             self._levels.pop(job.level, None)
 
-    def take_all(self) -> list[Job]:
+    def take_all(self) -> list[InstanceJob]:
         jobs = list(self._in_order())
         for job in jobs:
             self.discard(job)
         return jobs
 
-    async def take_batch(self) -> list[Job]:
+    async def take_batch(self) -> list[InstanceJob]:
         async with self._gathering:
             while True:
                 batch, full = self._batch()
@@ -80,18 +80,18 @@ class Waiting:
                     async with asyncio.timeout(delay):
                         await self._arrived.wait()
 
-    def _time_out(self, job: Job, timeout: float) -> None:
+    def _time_out(self, job: InstanceJob, timeout: float) -> None:
         self.discard(job)
         job.responses.put_nowait(
             Unavailable(f"the model's queue timeout of {timeout * 1e3:.10g} ms passed")
         )
 
-    def _in_order(self) -> Iterator[Job]:
+    def _in_order(self) -> Iterator[InstanceJob]:
         return chain.from_iterable(map(self._levels.__getitem__, sorted(self._levels)))
 
-    def _batch(self) -> tuple[list[Job], bool]:
+    def _batch(self) -> tuple[list[InstanceJob], bool]:
         """The first request and those like it, and whether there is no room for more."""
-        batch: list[Job] = []
+        batch: list[InstanceJob] = []
         rows = 0
         for job in self._in_order():
             if not batch or job.key == batch[0].key:
