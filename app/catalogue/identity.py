@@ -80,6 +80,8 @@ def by_role(entry: ModelEntry) -> dict[str, Path]:
         files |= {f":{role}:{name}": graph.parent / name for name in weight_files(graph)}
     if entry.load_spec.declared.sample:
         files[":sample"] = Path(entry.load_spec.declared.sample)
+    if entry.load_spec.samples:
+        files[":samples"] = Path(entry.load_spec.samples)
     # A Triton model may have both.
     for name in (FILENAME, "config.pbtxt") if entry.triton else (FILENAME,):
         files |= {f":{name}": path for path in nearest(entry, name)}

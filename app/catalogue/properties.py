@@ -42,4 +42,5 @@ def _variant(model: Model) -> str:
     load_spec = model.entry.load_spec
     # A local run writes the graph's own shapes, so its rows must not join a server's.
     reshaped = any(port.graph_shape is not None for port in model.signature.outputs.values())
-    return ("-fp16" if load_spec and load_spec.precision == "fp16" else "") + "-reshaped" * reshaped
+    precision = load_spec.precision if load_spec else "fp32"
+    return f"-{precision}" * (precision != "fp32") + "-reshaped" * reshaped

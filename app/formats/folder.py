@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Literal
 
 from msgspec import convert
 
@@ -15,8 +14,7 @@ from ortserve.app.formats.labels import read_labels
 from ortserve.app.formats.manifest import FILENAME, ModelSection, read_manifest
 from ortserve.app.formats.outline import check_complete, weight_files
 from ortserve.workers.ipc.load_spec import Declared, LoadSpec, Reduction
-
-Precision = Literal["fp32", "fp16"]
+from ortserve.workers.ipc.load_spec import Precision as Precision
 
 PIPELINE = "pipeline.py"
 ENCODER, DECODER = "encoder_model", "decoder_model_merged"

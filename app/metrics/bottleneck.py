@@ -99,7 +99,7 @@ def diagnose(signs: Signs) -> Bottleneck:
         return Bottleneck(
             "device",
             f"The device is the limit: {evidence}, and {busy}.",
-            "Add GPUs or replicas, or try --precision fp16 on a GPU.",
+            "Add GPUs or replicas, or try --precision: int8 on a CPU, fp16 on a GPU.",
         )
     if signs.shed_share > (0.01 if signs.load > 1 else 0.1):
         return Bottleneck(

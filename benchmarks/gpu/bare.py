@@ -12,6 +12,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from ortserve.workers.faults import LoadError, plain_words
+from ortserve.workers.forms.graph import file_of
 from ortserve.workers.forms.rewrites import mask_lengths, without_host_copies
 from ortserve.workers.process.loading import load
 from ortserve.workers.runners import gpu
@@ -85,7 +86,7 @@ class Bare:
                 self._api.provider_options(True) | options,
             )
             try:
-                file = without_host_copies(forms.file_of(load_spec.path, chosen))
+                file = without_host_copies(file_of(load_spec.path, load_spec, chosen))
                 sessions[name] = forms.open_file(file, load_spec, chosen, device, options)
                 speeds[name] = rate(name, rows)
             except (AssertionError, LoadError, RuntimeError) as error:

@@ -29,6 +29,16 @@ def divergence(actual: Sequence[Tensors], expected: Sequence[Tensors]) -> float:
     return float(np.concatenate(each).mean())
 
 
+def labels_kept(actual: Sequence[Tensors], expected: Sequence[Tensors]) -> float:
+    """The share of rows of logits whose highest is the same."""
+    kept = [
+        np.ravel(got[name].argmax(axis=-1) == logits.argmax(axis=-1))
+        for got, wanted in zip(actual, expected, strict=True)
+        for name, logits in wanted.items()
+    ]
+    return float(np.concatenate(kept).mean())
+
+
 def worst_row_error(actual: Sequence[Tensors], expected: Sequence[Tensors]) -> float:
     """Each answer is one row's, and an average would hide the one that is wrong.
 

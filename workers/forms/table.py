@@ -14,7 +14,7 @@ LEAST_SPEEDUP = 1.05
 # The relative error of a model's outputs. For int8 it is that of the worst row: 0.14 is a cosine
 # of 0.99, and the rest is a margin for the texts that the trial has not seen.
 _TOLERANCES = {"fp32": 1e-3, "tf32": 1e-2, "fp16": 5e-2, "int8": 0.11}
-# For int8 logits of a next token: the mean divergence in nats, by which log perplexity grows.
+# For int8 logits: the mean divergence in nats. A decoder's log perplexity grows by about as much.
 MOST_DIVERGENCE = 0.02
 # int8 is tried at each grade in turn. A layer stays finer if rounding moves its result by more.
 _LAYER_ERRORS = {"": 0.06, "finer": 0.03, "finest": 0.015}

@@ -27,6 +27,7 @@ from ortserve.workers.runner import Device
 
 QUESTION = "Does a faster form agree?"
 
+_LOGITS = "logits"
 _TIMED_PAIRS = 7
 # A slow model is timed for no longer, in three pairs at least.
 _TIMING_SECONDS = 2.0
@@ -124,9 +125,20 @@ def judge(
     else:
         error = agreement.worst_row_error(actual, expected)
         moved = f"relative error {error:.3f} in the worst row"
+    _require(error, limit, moved)
+    shape = expected[0][_LOGITS].shape if _LOGITS in expected[0] else ()
+    if form.precision == "int8" and not predicts_tokens and shape and shape[-1] > 1:
+        # What all classes share can be most of the logits' size, and so hide their error.
+        got, wanted = ([{_LOGITS: each[_LOGITS]} for each in some] for some in (actual, expected))
+        error = agreement.divergence(got, wanted)
+        _require(error, table.MOST_DIVERGENCE, f"divergence {error:.4f} nats")
+        moved += f", and {agreement.labels_kept(got, wanted):.1%} of labels stay"
+    return moved
+
+
+def _require(error: float, limit: float, moved: str) -> None:
     if not error <= limit:
         raise Unfit(f"its answers differ, with {moved} where {limit:g} is allowed")
-    return moved
 
 
 def _try_all(

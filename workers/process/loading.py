@@ -1,5 +1,7 @@
 """From a load spec to a warm runner: study the model unless that is done, open it, and time it."""
 
+import functools
+import hashlib
 import os
 from collections.abc import Callable
 from functools import partial
@@ -7,6 +9,8 @@ from pathlib import Path
 from statistics import median_high
 from typing import Any
 
+import msgspec
+import onnxruntime
 import psutil
 from msgspec.structs import replace
 
@@ -42,6 +46,7 @@ from ortserve.workers.study.timing import time_batches
 _LEAST_FIRST_RUN_SECONDS, _FIRST_RUN_MARGIN = 10.0, 5
 # A language model's first batch of tensors opens a session.
 _OPENING_SECONDS = 60.0
+_REMEMBERED_BYTES = 16 << 20
 _MOST_MEASUREMENTS, _DEVICE_PAGE = 5, 2 << 20
 
 
@@ -56,6 +61,8 @@ def load(
 
     `on_traits` is called before the batches are timed. Raises LoadError or DeviceError.
     """
+    if load_spec.precision == "int8" and device.kind == "cuda":
+        raise LoadError("int8 is for a CPU. On a GPU use the precision fp16, or pass --device cpu")
     try:
         if not gpu.binds(device):
             return aside(partial(_load, load_spec, traits, device, timings, on_traits))
@@ -158,6 +165,7 @@ def _open(
         report.append(way)
     else:
         if session is None or traits.form != "plain":
+            del session
             session = forms.open_form(path, load_spec, traits, device)
         runner = PlainRunner(session, traits, run_options(load_spec))
     if known:
@@ -212,6 +220,38 @@ def _timings(runner: Runner, traits: ModelTraits, load_spec: LoadSpec) -> list[T
 
 
 def _study(load_spec: LoadSpec, device: Device) -> tuple[str, ModelTraits, Any, dict[str, bool]]:
+    """As `_study_anew`. A large model's traits are kept, which spares later starts a session."""
+    if device.kind == "cuda" or cache.content_bytes(load_spec.path) < _REMEMBERED_BYTES:
+        return _study_anew(load_spec, device)
+    session = None
+
+    def build(target: Path) -> None:
+        nonlocal session
+        _, traits, session, _ = _study_anew(load_spec, device)
+        target.write_bytes(msgspec.json.encode(traits))
+
+    sample = load_spec.declared.sample and Path(load_spec.declared.sample).read_bytes()
+    settings = replace(load_spec, name="", path="", precision="fp32", samples=None)
+    key = settings, sample, device.threads, device.memory, _code_version()
+    try:
+        kept = cache.cached(load_spec.path, "study", key, build=build, name="traits.json")
+    except OSError:
+        return _study_anew(load_spec, device)
+    traits = msgspec.json.decode(kept.read_bytes(), type=ModelTraits)
+    return served_path(load_spec, any(spec.classes for spec in traits.outputs)), traits, session, {}
+
+
+@functools.cache
+def _code_version() -> tuple[str, str]:
+    """No proof outlives the code that made it."""
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    code = hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+    return code, onnxruntime.__version__
+
+
+def _study_anew(
+    load_spec: LoadSpec, device: Device
+) -> tuple[str, ModelTraits, Any, dict[str, bool]]:
     """The file to serve, its traits, a session that may serve it, and which nodes compute."""
     model = read_model(load_spec.path)
     classes = map_classes(model.graph)

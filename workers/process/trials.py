@@ -7,7 +7,7 @@ from functools import cached_property
 
 from msgspec.structs import replace
 
-from ortserve.workers.forms import trial
+from ortserve.workers.forms import graph, trial
 from ortserve.workers.forms.inputs import TrialInputs, trial_inputs
 from ortserve.workers.forms.rewrites import attention_check
 from ortserve.workers.forms.table import Form
@@ -74,6 +74,7 @@ class _OneRun:
 
         load_spec, device = self._load_spec, self._device
         traits = replace(self._traits, form=form.name)
+        graph.prove(graph.file_of(self._path, load_spec, traits), self._path, traits)
         if gpu.binds(device):
             opener = Opener(self._path, load_spec, traits, device, gpu.card_of(device))
             try:

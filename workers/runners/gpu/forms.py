@@ -1,9 +1,8 @@
 """Which rewrites suit a graph that answers in one run, and how each form of it is opened."""
 
-import os
 from typing import Any
 
-from ortserve.workers.forms import rewrites
+from ortserve.workers.forms import graph
 from ortserve.workers.forms.table import Form, offered
 from ortserve.workers.ipc.load_spec import LoadSpec
 from ortserve.workers.ipc.traits import ModelTraits
@@ -11,26 +10,14 @@ from ortserve.workers.runner import Device
 from ortserve.workers.runners import gpu
 from ortserve.workers.runners.gpu import tensorrt
 from ortserve.workers.sessions import open_session
-from ortserve.workers.study.model_file import read_model
-
-# A GPU spends longer on launching a model this small than any form could save.
-_TINY_BYTES = 1 << 20
 
 
 def candidates(path: str, load_spec: LoadSpec, traits: ModelTraits, device: Device) -> list[Form]:
-    """On a CPU, fusing costs seconds for little gain, so there it must be asked for."""
-    on_gpu, steps = device.kind == "cuda", []
-    unasked = load_spec.forms == "auto" and on_gpu and load_spec.graph_level == "all"
-    if load_spec.forms == "all" or unasked:
-        graph = read_model(path).graph
-        operators = {node.op_type for node in graph.node}
-        external = any(tensor.external_data for tensor in graph.initializer)
-        if load_spec.forms == "all" or external or os.path.getsize(path) > _TINY_BYTES:
-            steps += ["fused"] * ({"Softmax", "MatMul", "Transpose"} <= operators)
-            steps += ["channels-last"] * (on_gpu and "Conv" in operators)
-            # TensorRT has no switch for TF32, which it always may use.
-            if on_gpu and load_spec.tf32 and tensorrt.version() and tensorrt.suits(traits):
-                steps.append("tensorrt")
+    steps = graph.suited_rewrites(path, load_spec, device)
+    # TensorRT has no switch for TF32, which it always may use.
+    may_build = device.kind == "cuda" and load_spec.tf32 and tensorrt.version()
+    if may_build and tensorrt.suits(traits) and graph.is_worth_rewriting(path, load_spec, device):
+        steps.append("tensorrt")
     return offered(steps, load_spec, device)
 
 
@@ -43,26 +30,18 @@ def hardware(device: Device) -> tuple[object, ...]:
     return (gpu.binds(device),)
 
 
-def file_of(path: str, traits: ModelTraits) -> str:
-    """The file of the form that the traits name."""
-    steps = traits.form.split("+")
-    if "fused" in steps:
-        path = rewrites.fused(path, traits)
-    return rewrites.halved(path) if "fp16" in steps and "tensorrt" not in steps else path
-
-
 def open_file(
     file: str, load_spec: LoadSpec, traits: ModelTraits, device: Device, options: dict[str, str]
 ) -> Any:
-    """A session on what `file_of` gave. The options are the device's provider's."""
-    steps = traits.form.split("+")
-    if "tensorrt" in steps:
-        stream = options.get("user_compute_stream")
-        return tensorrt.open_engine(file, load_spec, traits, device, stream, "fp16" in steps)
-    if "channels-last" in steps:
+    """A session on what `graph.file_of` gave. The options are the device's provider's."""
+    form = Form.named(traits.form)
+    if "tensorrt" in form.rewrites:
+        stream, half = options.get("user_compute_stream"), form.precision == "fp16"
+        return tensorrt.open_engine(file, load_spec, traits, device, stream, half)
+    if "channels-last" in form.rewrites:
         options = options | {"prefer_nhwc": "1"}
-    return open_session(file, load_spec, device, provider_options=options)
+    return open_session(file, graph.session_spec(load_spec, form), device, provider_options=options)
 
 
 def open_form(path: str, load_spec: LoadSpec, traits: ModelTraits, device: Device) -> Any:
-    return open_file(file_of(path, traits), load_spec, traits, device, {})
+    return open_file(graph.file_of(path, load_spec, traits), load_spec, traits, device, {})

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from ortserve.workers.dropped import drop
 from ortserve.workers.faults import DeviceError, LoadError, classify, plain_words
 from ortserve.workers.forms import rewrites
+from ortserve.workers.forms.graph import file_of
 from ortserve.workers.forms.rewrites import graphs, host_values, mask_lengths
 from ortserve.workers.forms.table import PLAIN, Form, tolerance
 from ortserve.workers.ipc.load_spec import LoadSpec
@@ -77,7 +78,7 @@ class Opener:
         self, path: str, load_spec: LoadSpec, traits: ModelTraits, device: Device, card: Card
     ) -> None:
         self._load_spec, self._traits, self._device, self._card = load_spec, traits, device, card
-        self._path, self._file = path, aside(partial(forms.file_of, path, traits))
+        self._path, self._file = path, aside(partial(file_of, path, load_spec, traits))
         self._graph = aside(partial(_read_graph, self._file, stamp(Path(self._file))))
 
     def best(self, prepare: _Prepare, ways: tuple[bool, ...] = _WAYS) -> _Opened:
