@@ -1,5 +1,6 @@
 """From a load spec to a warm runner: study the model unless that is done, open it, and time it."""
 
+import contextlib
 import functools
 import hashlib
 import os
@@ -221,8 +222,6 @@ def _timings(runner: Runner, traits: ModelTraits, load_spec: LoadSpec) -> list[T
 
 def _study(load_spec: LoadSpec, device: Device) -> tuple[str, ModelTraits, Any, dict[str, bool]]:
     """As `_study_anew`. A large model's traits are kept, which spares later starts a session."""
-    if device.kind == "cuda" or cache.content_bytes(load_spec.path) < _REMEMBERED_BYTES:
-        return _study_anew(load_spec, device)
     session = None
 
     def build(target: Path) -> None:
@@ -230,15 +229,17 @@ def _study(load_spec: LoadSpec, device: Device) -> tuple[str, ModelTraits, Any, 
         _, traits, session, _ = _study_anew(load_spec, device)
         target.write_bytes(msgspec.json.encode(traits))
 
-    sample = load_spec.declared.sample and Path(load_spec.declared.sample).read_bytes()
-    settings = replace(load_spec, name="", path="", precision="fp32", samples=None)
-    key = settings, sample, device.threads, device.memory, _code_version()
-    try:
-        kept = cache.cached(load_spec.path, "study", key, build=build, name="traits.json")
-    except OSError:
-        return _study_anew(load_spec, device)
-    traits = msgspec.json.decode(kept.read_bytes(), type=ModelTraits)
-    return served_path(load_spec, any(spec.classes for spec in traits.outputs)), traits, session, {}
+    # The study itself names a file that is missing, and needs no cache.
+    with contextlib.suppress(OSError):
+        if device.kind == "cpu" and cache.content_bytes(load_spec.path) > _REMEMBERED_BYTES:
+            sample = load_spec.declared.sample and Path(load_spec.declared.sample).read_bytes()
+            settings = replace(load_spec, name="", path="", precision="fp32", samples=None)
+            key = settings, sample, device.threads, device.memory, _code_version()
+            kept = cache.cached(load_spec.path, "study", key, build=build, name="traits.json")
+            traits = msgspec.json.decode(kept.read_bytes(), type=ModelTraits)
+            has_maps = any(spec.classes for spec in traits.outputs)
+            return served_path(load_spec, has_maps), traits, session, {}
+    return _study_anew(load_spec, device)
 
 
 @functools.cache

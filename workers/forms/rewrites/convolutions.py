@@ -13,45 +13,56 @@ import numpy as np
 import onnx
 from onnx import TensorProto, numpy_helper
 
-from ortserve.workers.forms.rewrites import graphs, rounding
+from ortserve.workers.forms.rewrites import channels, graphs, rounding
+from ortserve.workers.forms.rewrites.channels import Convolution
 from ortserve.workers.ipc.tensors import Array, Tensors
 from ortserve.workers.reductions import standard_opset
 
 # The first with a scale for each channel.
 _LEAST_OPSET = 13
 # Left in floats between two convolutions, each would cost two conversions.
-_BETWEEN = ("Add", "Relu", "Clip", "MaxPool", "Concat", "GlobalAveragePool")
+_BETWEEN = ("Add", "Relu", "Clip", "MaxPool", "Concat")
+# Their errors add up over many more layers than a transformer has.
+_SHARE_OF_ERROR = 1 / 2
 
 
 def suits(graph: onnx.GraphProto) -> bool:
     """A vision transformer's one convolution is too little work to be worth its error."""
-    return len(_weights(graph)) > 2
+    return sum(node.op_type == "Conv" for node in graph.node) > 2
 
 
-def quantize(
-    model: onnx.ModelProto, feeds: Sequence[Tensors], layer_error: float
-) -> onnx.ModelProto:
-    """A convolution whose input would lose more than `layer_error` stays in floats."""
+def quantize(model: onnx.ModelProto, feeds: Sequence[Tensors], limit: float) -> onnx.ModelProto:
+    """A convolution whose input would lose more than the limit allows stays in floats."""
     from onnxruntime.quantization import QuantType, quantize_static
 
     if standard_opset(model) < _LEAST_OPSET:
         model = onnx.version_converter.convert_version(model, _LEAST_OPSET)
-    graph = model.graph
-    _name_everything(graph)
-    weights = _weights(graph)
-    convolutions = [
-        node for node in graph.node if node.op_type == "Conv" and node.input[1] in weights
+    graph, layers = model.graph, _layers(model.graph)
+    seen = _observe(model, layers, feeds)
+    largest = {name: np.abs(facts[:, :2]).max(axis=(0, 1)) for name, facts in seen.items()}
+    for name, factor in channels.even_out(graph, layers, largest).items():
+        if name in seen:
+            seen[name] *= factor
+    chosen = [
+        each for each in layers if _error(seen[each.node.input[0]]) <= limit * _SHARE_OF_ERROR
     ]
-    errors = _input_errors(model, [node.input[0] for node in convolutions], feeds)
-    chosen = [node for node in convolutions if errors[node.input[0]] <= layer_error]
-    overrides = {node.input[1]: _channel_scales(weights[node.input[1]]) for node in chosen}
-    rows = iter(feeds)
+    scales = [_round(layer, seen[layer.node.input[0]][:, 2].mean(axis=0)) for layer in chosen]
+    _store(graph, layers)
+    overrides = {
+        layer.node.input[1]: [
+            {"axis": 0, "scale": np.array(scale), "zero_point": np.array(0, "i1")} for scale in each
+        ]
+        for layer, each in zip(chosen, scales, strict=True)
+    }
+    names, rows = _with_neighbours(graph, chosen), iter(feeds)
+    graphs.replace_nodes(graph, list(graph.node))
     with tempfile.TemporaryDirectory() as folder:
         quantize_static(
             model,
             target := Path(folder, "model.onnx"),
             SimpleNamespace(get_next=lambda: next(rows, None)),
-            nodes_to_quantize=[node.name for node in _with_neighbours(graph, chosen)],
+            # Given no name, it would take every node.
+            nodes_to_quantize=names or [""],
             per_channel=True,
             activation_type=QuantType.QUInt8,
             calibration_providers=["CPUExecutionProvider"],
@@ -60,58 +71,66 @@ def quantize(
         return graphs.load_whole(str(target))
 
 
-def _name_everything(graph: onnx.GraphProto) -> None:
-    """The quantiser knows nodes by name, and weights only as initializers of their own."""
-    constants = graphs.constants(graph)
-    stored = {tensor.name for tensor in graph.initializer}
+def _layers(graph: onnx.GraphProto) -> list[Convolution]:
+    constants, layers = graphs.constants(graph), []
+    for node in graph.node:
+        tensors = [constants.get(name) for name in filter(None, node.input[1:])]
+        if node.op_type == "Conv" and all(t and t.data_type == TensorProto.FLOAT for t in tensors):
+            weights, *bias = (numpy_helper.to_array(each) for each in tensors if each)
+            layers.append(Convolution(node, weights, (*bias, np.zeros(len(weights), "f4"))[0]))
+    return layers
+
+
+def _observe(
+    model: onnx.ModelProto, layers: list[Convolution], feeds: Sequence[Tensors]
+) -> dict[str, Array]:
+    """For the layers' inputs and outputs: [feeds, lowest, highest, mean and spread, channels]."""
+    rectified = {node.input[0] for node in model.graph.node if node.op_type == "Relu"}
+    # What a ReLU cuts off is never rounded.
+    names = {layer.node.output[0] for layer in layers} - rectified
+    seen: dict[str, list[Array]] = {n: [] for n in names | {each.node.input[0] for each in layers}}
+    for run in graphs.evaluate(model, sorted(seen), feeds):
+        for name, facts in seen.items():
+            rows = run[name].swapaxes(0, 1).reshape(run[name].shape[1], -1)
+            facts.append(np.array([rows.min(1), rows.max(1), rows.mean(1), rows.std(1)]))
+    return {name: np.array(facts) for name, facts in seen.items()}
+
+
+def _error(facts: Array) -> float:
+    """The noise of 256 levels over a tensor's whole range, against the spread of its values."""
+    step = (max(facts[:, 1].max(), 0) - min(facts[:, 0].min(), 0)) / 255
+    spread = np.sqrt(np.mean(facts[:, 3] ** 2) + facts[:, 2].var(axis=0).mean())
+    return float(step / 12**0.5 / (spread + rounding.TINY))
+
+
+def _round(layer: Convolution, means: Array) -> Array:
+    """Returns the filters' scales. The bias takes up what rounding adds to an average input."""
+    # The kernels read a filter with its input channels innermost.
+    filters = np.moveaxis(layer.weights, 1, -1).reshape(len(layer.weights), -1)
+    scales: Array = np.maximum(rounding.by_column(filters.T)[1], np.float32(1e-9))
+    rounded = (np.rint(layer.weights.T / scales) * scales).T
+    lost = layer.by_group(layer.weights - rounded).sum(axis=3)
+    layer.weights = rounded
+    layer.bias = layer.bias + (lost @ means.reshape(layer.groups, -1, 1)).ravel()
+    return scales
+
+
+def _store(graph: onnx.GraphProto, layers: list[Convolution]) -> None:
+    """The quantiser knows nodes by their names, and weights only as initializers of their own."""
     for index, node in enumerate(graph.node):
         node.name = f"{node.name}:{index}"
-        for at, name in enumerate(node.input if node.op_type == "Conv" else ()):
-            if name in constants and name not in stored:
-                node.input[at] = f"{node.name}:{at}"
-                array = numpy_helper.to_array(constants[name])
-                graph.initializer.append(numpy_helper.from_array(array, node.input[at]))
-    graphs.replace_nodes(graph, list(graph.node))
+    for layer in layers:
+        del layer.node.input[1:]
+        for part, array in (("weights", layer.weights), ("bias", layer.bias)):
+            layer.node.input.append(f"{layer.node.name}:{part}")
+            graph.initializer.append(numpy_helper.from_array(array, layer.node.input[-1]))
 
 
-def _weights(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto]:
-    constants = graphs.constants(graph)
-    names = (node.input[1] for node in graph.node if node.op_type == "Conv")
-    found = {name: constants[name] for name in names if name in constants}
-    return {name: tensor for name, tensor in found.items() if tensor.data_type == TensorProto.FLOAT}
-
-
-def _channel_scales(tensor: onnx.TensorProto) -> list[dict[str, object]]:
-    # The kernels read a filter with its input channels innermost.
-    filters = np.moveaxis(numpy_helper.to_array(tensor), 1, -1).reshape(tensor.dims[0], -1)
-    scales = np.maximum(rounding.by_column(filters.T)[1], np.float32(1e-9))
-    return [
-        {"axis": 0, "scale": np.array(each), "zero_point": np.array(0, "i1")} for each in scales
-    ]
-
-
-def _input_errors(
-    model: onnx.ModelProto, names: list[str], feeds: Sequence[Tensors]
-) -> dict[str, float]:
-    """The noise of 256 levels over each tensor's whole range, against its values' own size."""
-    seen: dict[str, list[Array]] = {name: [] for name in names}
-    for run in graphs.evaluate(model, names, feeds):
-        for name, facts in seen.items():
-            facts.append(np.array([run[name].min(), run[name].max(), run[name].std()]))
-    errors = {}
-    for name, facts in seen.items():
-        lowest, highest, spread = np.transpose(facts)
-        step = (max(highest.max(), 0) - min(lowest.min(), 0)) / 255
-        errors[name] = float(step / 12**0.5 / (np.median(spread) + rounding.TINY))
-    return errors
-
-
-def _with_neighbours(graph: onnx.GraphProto, chosen: list[onnx.NodeProto]) -> list[onnx.NodeProto]:
-    nodes, made = list(chosen), {node.output[0] for node in chosen}
+def _with_neighbours(graph: onnx.GraphProto, chosen: list[Convolution]) -> list[str]:
+    """The names of these layers, and of the light nodes that follow them."""
+    made, sources = {layer.node.output[0] for layer in chosen}, graphs.value_sources(graph)
     for node in graph.node:
-        if node.op_type in _BETWEEN and node.input[0] in made:
-            if node.op_type in ("Add", "Concat") and not made.issuperset(node.input):
-                continue
-            nodes.append(node)
+        data = [name for name in node.input if sources.get(name) or node.op_type == "Add"]
+        if node.op_type in _BETWEEN and not made.isdisjoint(data) and all(map(sources.get, data)):
             made.add(node.output[0])
-    return nodes
+    return [node.name for node in graph.node if node.output[0] in made]
