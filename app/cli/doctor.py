@@ -112,12 +112,24 @@ def _gpus() -> Iterator[Check]:
         problem = _probe(seat.environment)
         text = f"{gpu.name}{memory}, {gpu.uuid}: {problem or 'ONNX Runtime computes on it'}"
         yield Check("problem" if problem else "ok", seat.device, text)
+    if found.gpus:
+        yield _tensorrt()
     for number, seat in enumerate(placement.workers):
         text = f"{seat.device}, cores {_spans(seat.cores)}, threads {seat.threads}"
         yield Check("ok", f"Worker {number}", text)
     yield Check(
         "ok", "HTTP workers", f"{placement.ingresses}, cores {_spans(placement.front_cores)}"
     )
+
+
+def _tensorrt() -> Check:
+    from ortserve.workers.runners.gpu import readiness, tensorrt
+
+    readiness.missing_libraries()  # It loads CUDA's, which TensorRT's need.
+    if version := tensorrt.version():
+        return Check("ok", "TensorRT", f"{version // 10000}.{version // 100 % 100}")
+    advice = f"release 10 may make image models faster. Add it with: {readiness.tensorrt_command()}"
+    return Check("note", "TensorRT", f"not found; {advice}")
 
 
 def _probe(environment: dict[str, str]) -> str | None:

@@ -21,12 +21,31 @@ _COMPANIONS = {
     "minilm": _EMBEDDINGS,
     "e5": _EMBEDDINGS,
     "resnet": {"preprocessor_config.json": json.dumps({"size": {"shortest_edge": 224}})},
+    "dinov2": {"preprocessor_config.json": json.dumps({"size": {"shortest_edge": 224}})},
     "vit": {"preprocessor_config.json": json.dumps({"size": {"height": 32, "width": 32}})},
 }
 
 
 def write_export(name, root):
     """Writes the folder `root/name`, and returns its model's path."""
+    folder = Path(root, name)
+    _fill(name, folder / "model.onnx")
+    write_companions(name, folder)
+    return folder / "model.onnx"
+
+
+def write_whisper(root):
+    """Writes the folder `root/whisper`, and returns it. It writes nonsense, to its last token."""
+    folder = Path(root, "whisper")
+    for graph in ("encoder_model", "decoder_model_merged"):
+        _fill(f"whisper-{graph}", folder / f"onnx/{graph}.onnx")
+    files = json.loads(lzma.decompress((HERE / "whisper-files.json.xz").read_bytes()))
+    for name, content in files.items():
+        (folder / name).write_text(json.dumps(content))
+    return folder
+
+
+def _fill(name, path):
     model = onnx.load_model_from_string(lzma.decompress((HERE / f"{name}.onnx.xz").read_bytes()))
     rng = np.random.default_rng(0)
     for tensor in model.graph.initializer:
@@ -37,11 +56,8 @@ def write_export(name, root):
             values *= deviation * 12**0.5
             values += mean - deviation * 3**0.5
             tensor.raw_data, tensor.doc_string = values.tobytes(), ""
-    folder = Path(root, name)
-    folder.mkdir(parents=True, exist_ok=True)
-    onnx.save(model, folder / "model.onnx")
-    write_companions(name, folder)
-    return folder / "model.onnx"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    onnx.save(model, path)
 
 
 def write_companions(name, folder):

@@ -29,6 +29,7 @@ def test_a_gpu_that_cuda_cannot_use_is_a_problem():
     assert "580.65.06, for CUDA up to 13.0" in lines["Driver"]
     assert lines["cuda:0"].startswith("problem")
     assert f"80 GiB, {UUIDS[2]}: CUDA lacks its driver" in lines["cuda:0"]
+    assert lines["TensorRT"].endswith(" 'tensorrt-cu13-libs>=10.14,<11'")
 
 
 def test_a_broken_driver_is_a_problem():

@@ -1,6 +1,7 @@
 """Asks each question about a model in turn, and keeps every answer with its reason."""
 
 import contextlib
+import math
 from typing import Any
 
 import onnxruntime as ort
@@ -201,8 +202,14 @@ class _Inquiry:
         if axes < 1:
             return f"{units:,} rows"
         side = min(self._found.max_length or units, 128 if axes == 1 else 224)
-        size = " x ".join([str(side)] * axes)
-        return f"{max(1, units // side**axes):,} rows of size {size}, or more that are smaller"
+        sizes = [side] * axes
+        if axes > 2:
+            # Some of them are no sides, but channels or frames.
+            widest = max(self._batched(), key=lambda spec: len(free_axes(spec)))
+            example = self._found.example_shapes.get(widest.name)
+            sizes[:-2] = [example[axis] if example else 1 for axis in free_axes(widest)[1:-2]]
+        rows, size = max(1, units // math.prod(sizes)), " x ".join(map(str, sizes))
+        return f"{rows:,} rows of size {size}, or more that are smaller"
 
     def _vary_sizes(self, example: Tensors) -> None:
         """Runs it with other sizes, to check what the graph says of the outputs' shapes."""

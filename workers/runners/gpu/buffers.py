@@ -29,7 +29,13 @@ class Buffer:
     """A tensor's place on the device, and the locked host memory that small requests gather in."""
 
     def __init__(
-        self, tensor: Template, extent: Extent, address: int, staging: Array | None, pages: Pages
+        self,
+        tensor: Template,
+        extent: Extent,
+        address: int,
+        staging: Array | None,
+        pages: Pages,
+        slotless: bool,
     ) -> None:
         self.tensor = tensor
         self.address = address
@@ -37,6 +43,7 @@ class Buffer:
         self._size = tensor.size(*extent)
         self._row = tensor.size(1, extent[1])
         self._pages = pages
+        self._slotless = slotless
         self._staged = None
         if staging is not None:
             self._staged = np.ndarray(tensor.shape(*extent), tensor.dtype, staging)
@@ -72,7 +79,7 @@ class Buffer:
         """Returns the (target, source) pairs that are left to copy once the download is done."""
         api, tensor, staged = self._pages.api, self.tensor, self._staged
         size = _rows_up_to(shares[-1]) * self._row
-        if staged is None or size > SMALL_BYTES * len(shares):
+        if staged is None or (size > SMALL_BYTES * len(shares) and not self._slotless):
             for share in shares:
                 self._pages.download(*self._route(share))
             return []
@@ -88,10 +95,15 @@ class Buffer:
 class Allocation:
     """Device memory that many buckets share, since only one batch uses it at a time."""
 
-    def __init__(self, size: int, pages: Pages) -> None:
+    def __init__(self, size: int, pages: Pages, slotless: bool) -> None:
+        """`slotless` outputs have no room in a request's slot, since nobody foresaw their size.
+
+        A copy to pageable memory would wait for its batch, so they all come down by way of staging.
+        """
         self.size = size
+        self._slotless = slotless
         self._pages = pages
-        mirrored = min(size, _STAGING_BYTES)
+        mirrored = size if slotless else min(size, _STAGING_BYTES)
         self._device = pages.api.allocate(size)
         try:
             self._host = pages.api.allocate_locked(mirrored)
@@ -106,7 +118,8 @@ class Allocation:
         for index, tensor in sorted(enumerate(tensors), key=lambda pair: pair[1].size(*extent)):
             end = start + bytes_for([tensor], extent)
             staging = self._staging[start:end] if end <= len(self._staging) else None
-            buffers[index] = Buffer(tensor, extent, self._device + start, staging, self._pages)
+            address = self._device + start
+            buffers[index] = Buffer(tensor, extent, address, staging, self._pages, self._slotless)
             start = end
         assert start <= self.size
         return [buffers[index] for index in range(len(tensors))]

@@ -117,19 +117,19 @@ class Capturer:
         first, times = check.full(0), []
         for _ in range(DEPTH):
             seconds(BatchItem(first, []))
-        for turn in range(1, 1 + DEPTH):
-            times.append(seconds(item := BatchItem(check.full(turn), self._names)))
-            check.judge_full(turn, item.outputs)
+        for shift in range(1, 1 + DEPTH):
+            times.append(seconds(item := BatchItem(check.full(shift), self._names)))
+            check.judge_full(shift, item.outputs)
         return min(times)
 
     def _check_part_filled(self, bucket: Bucket, check: BucketCheck) -> None:
         """Both sets of buffers are in flight at once, as they are in service."""
-        batches = {turn: check.part_filled(turn) for turn in range(2, 2 + DEPTH)}
+        batches = {shift: check.part_filled(shift) for shift in range(2, 2 + DEPTH)}
         running = [self.overlap.start([bucket], *batch) for batch in batches.values()]
         for batch in running:
             batch.finish()
-        for turn, (items, _) in batches.items():
-            check.judge_part_filled(turn, items)
+        for shift, (items, _) in batches.items():
+            check.judge_part_filled(shift, items)
 
     def _check_oldest(self) -> None:
         """For a new shape, ONNX Runtime destroys cuDNN plans that earlier graphs were made from."""
@@ -164,9 +164,10 @@ class Capturer:
         held = self._allocations[-1].size if self._allocations else 0
         if size > held:
             size, pair = min(MOST_BYTES, max(size, 2 * held, _LEAST_BYTES)), []
+            slotless = not self._shapes.traits.output_shapes.keys() >= set(self._names)
             try:
                 for _ in range(DEPTH):
-                    pair.append(Allocation(size, self._pages))
+                    pair.append(Allocation(size, self._pages, slotless))
             except RuntimeError:
                 for allocation in pair:
                     allocation.close()

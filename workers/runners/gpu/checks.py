@@ -1,6 +1,6 @@
 """Batches for one bucket whose answers are known, and the verdict on what the device gives.
 
-Every row of a batch is one of the reference's few. Each batch is a turn further on than the last,
+Every row of a batch is one of the reference's few. Each batch is shifted by one from the last,
 so that a row which is stale, out of place or not waited for differs from the right one.
 """
 
@@ -50,7 +50,7 @@ class BucketCheck:
         self._merged, self._tolerances = shapes.traits.independent_rows, tolerances
         self._name = f"a bucket of {rows} x {shapes.measure(row)}"
         # Whole, so that these shapes are what cuDNN has planned when the graph is captured.
-        runs = [run(self.full(turn)) for turn in range(0, len(known), rows)]
+        runs = [run(self.full(shift)) for shift in range(0, len(known), rows)]
         self.outputs = shapes.outputs(runs[0], row, rows)
         for outputs, count in (*((r, rows) for r in runs), *((k.outputs, 1) for k in known)):
             for tensor in self.outputs:
@@ -65,24 +65,24 @@ class BucketCheck:
             text = f"for {self._name}, even run() differs from the CPU by {error:.1e}"
             raise FailedCheck(text, "form")
 
-    def full(self, turn: int) -> Tensors:
+    def full(self, shift: int) -> Tensors:
         """One request that fills the bucket."""
-        rows = [self._known[(turn + n) % len(self._known)].inputs for n in range(self._rows)]
+        rows = [self._known[(shift + n) % len(self._known)].inputs for n in range(self._rows)]
         if not self._merged:
             return rows[0]
         return {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
 
-    def part_filled(self, turn: int) -> tuple[list[BatchItem], list[tuple[int, int]]]:
+    def part_filled(self, shift: int) -> tuple[list[BatchItem], list[tuple[int, int]]]:
         """Requests of one row that leave rows and length to spare, and their extents."""
         count, wanted = max(1, min(self._rows - 1, _MOST_REQUESTS)), [t.name for t in self.outputs]
-        rows = [self._known[(turn + n) % len(self._known)] for n in range(count)]
+        rows = [self._known[(shift + n) % len(self._known)] for n in range(count)]
         items = [BatchItem(_cut(row.inputs, self._inputs, 0, row.length), wanted) for row in rows]
         return items, [(1, row.length) for row in rows]
 
-    def judge_full(self, turn: int, outputs: Tensors) -> None:
+    def judge_full(self, shift: int, outputs: Tensors) -> None:
         answers, distinct = list(self._by_run), len(self._known)
         for first in range(min(self._rows, distinct)):
-            index, worst = (turn + first) % distinct, {}
+            index, worst = (shift + first) % distinct, {}
             for tensor in self.outputs:
                 array = outputs[tensor.name][tensor.place(0, self._rows, self._known[index].length)]
                 if self._merged:
@@ -91,11 +91,11 @@ class BucketCheck:
             answers[index] = worst
         self._judge(answers, "full")
 
-    def judge_part_filled(self, turn: int, items: Sequence[BatchItem]) -> None:
+    def judge_part_filled(self, shift: int, items: Sequence[BatchItem]) -> None:
         distinct = len(self._known)
         for start in range(0, len(items), distinct):
             answers = list(self._by_run)
-            for index, item in enumerate(items[start : start + distinct], turn):
+            for index, item in enumerate(items[start : start + distinct], shift):
                 answers[index % distinct] = item.outputs
             self._judge(answers, "part-filled")
 

@@ -1,6 +1,6 @@
 """Keeps a GPU full: while one batch computes, the next goes up and the last comes down.
 
-Two sets of buffers take turns. A set is written again only after its batch has been waited for.
+Two sets of buffers alternate. A set is written again only after its batch has been waited for.
 """
 
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,7 @@ DEPTH = 2
 _Rows: TypeAlias = tuple[Tensors, Tensors, int, int, int]
 
 
-class _Turn:
+class _BufferSet:
     """One set of buffers, and what is on its way through them."""
 
     def __init__(self, api: DeviceApi) -> None:
@@ -42,26 +42,26 @@ class BoundBatch:
     cold = False
 
     def __init__(
-        self, api: DeviceApi, launched: list[tuple[_Turn, int]], device_seconds: float | None
+        self, api: DeviceApi, launched: list[tuple[_BufferSet, int]], device_seconds: float | None
     ) -> None:
         self._api = api
         self._launched = launched
         self.device_seconds = device_seconds
 
     def done(self) -> bool:
-        turn, number = self._launched[-1]
-        return turn.number != number or not turn.rows or self._api.reached(turn.downloaded)
+        buffers, number = self._launched[-1]
+        return buffers.number != number or not buffers.rows or self._api.reached(buffers.downloaded)
 
     def finish(self) -> None:
-        for turn, number in self._launched:
-            if turn.number == number:
-                turn.finish()
+        for buffers, number in self._launched:
+            if buffers.number == number:
+                buffers.finish()
 
 
 class Overlap:
     def __init__(self, api: DeviceApi) -> None:
         self._api = api
-        self._turns = [_Turn(api) for _ in range(DEPTH)]
+        self._sets = [_BufferSet(api) for _ in range(DEPTH)]
         self._next = 0
 
     def start(
@@ -91,29 +91,29 @@ class Overlap:
 
     def finish_all(self) -> None:
         self._api.drain()
-        for turn in self._turns:
-            turn.finish()
+        for buffers in self._sets:
+            buffers.finish()
 
     def close(self) -> None:
         self.finish_all()
-        while self._turns:
-            turn = self._turns.pop()
-            for event in (turn.uploaded, turn.computed, turn.downloaded):
+        while self._sets:
+            buffers = self._sets.pop()
+            for event in (buffers.uploaded, buffers.computed, buffers.downloaded):
                 self._api.destroy_event(event)
 
-    def _launch(self, bucket: Bucket, requests: list[_Rows]) -> tuple[_Turn, int]:
-        api, turn, launch = self._api, self._turns[self._next], bucket.launches[self._next]
-        turn.finish()
+    def _launch(self, bucket: Bucket, requests: list[_Rows]) -> tuple[_BufferSet, int]:
+        api, buffers, launch = self._api, self._sets[self._next], bucket.launches[self._next]
+        buffers.finish()
         for buffer in launch.inputs:
             name = buffer.tensor.name
             buffer.upload(
                 [(inputs[name], first, rows, n) for inputs, _, first, rows, n in requests]
             )
-        api.record(turn.uploaded, api.uploads)
-        api.follow(api.compute, turn.uploaded)
+        api.record(buffers.uploaded, api.uploads)
+        api.follow(api.compute, buffers.uploaded)
         api.launch(launch.session, launch.binding, launch.options)
-        api.record(turn.computed, api.compute)
-        api.follow(api.downloads, turn.computed)
+        api.record(buffers.computed, api.compute)
+        api.follow(api.downloads, buffers.computed)
         left = []
         for buffer in launch.outputs:
             name = buffer.tensor.name
@@ -124,12 +124,12 @@ class Overlap:
             ]
             if shares:
                 left += buffer.download(shares)
-        api.record(turn.downloaded, api.downloads)
-        turn.rows, turn.left = requests, left
-        turn.number += 1
+        api.record(buffers.downloaded, api.downloads)
+        buffers.rows, buffers.left = requests, left
+        buffers.number += 1
         bucket.uses += 1
         self._next = (self._next + 1) % DEPTH
-        return turn, turn.number
+        return buffers, buffers.number
 
 
 def _cut(requests: list[_Rows], buckets: Sequence[Bucket]) -> Iterator[list[_Rows]]:

@@ -15,6 +15,7 @@ from ortserve.workers.faults import DeviceError
 # What the locked ONNX Runtime is built on, and the first driver that runs it.
 CUDA_MAJOR = 13
 OLDEST_DRIVER = 580
+TENSORRT = "tensorrt-cu13-libs>=10.14,<11"
 LIBRARIES = (
     "libcudart.so.13",
     "libcublasLt.so.13",
@@ -86,6 +87,11 @@ def install_command() -> str:
         return f"{shlex.quote('scripts/setup' if Path.cwd() == checkout else str(setup))} cuda"
     version = installed_wheels()["onnxruntime-gpu"]
     return f"{_pip('install')} {shlex.quote(f'onnxruntime-gpu[cuda,cudnn]=={version}')}"
+
+
+def tensorrt_command() -> str:
+    """A plain install takes a later release than the one that ONNX Runtime links."""
+    return f"{_pip('install')} {shlex.quote(TENSORRT)}"
 
 
 def _pip(verb: str) -> str:
