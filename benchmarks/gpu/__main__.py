@@ -1,4 +1,4 @@
-"""python -m benchmarks.gpu [ways] [served] [embeddings] [--short] [--rehearse]
+"""python -m benchmarks.gpu [ways] [served] [embeddings] [whisper] [--short] [--rehearse]
 
 `--short` is fp16 alone, for one round, with no `ways`, no bare ceiling and no FastAPI.
 `--rehearse` runs the same code on small models and host memory. Its figures mean nothing.
@@ -9,7 +9,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from benchmarks.gpu import embeddings, served, ways
+from benchmarks.gpu import embeddings, served, ways, whisper
 from benchmarks.gpu.subjects import FULL, REHEARSAL, SHORT, write_models
 from benchmarks.hardware import describe
 from ortserve.app.machine.limits import raise_descriptor_limit
@@ -19,7 +19,12 @@ from ortserve.workers.runner import Device
 from ortserve.workers.runners import gpu
 from tests import host_gpu
 
-PARTS = {"ways": ways.compare, "served": served.compare, "embeddings": embeddings.compare}
+PARTS = {
+    "ways": ways.compare,
+    "served": served.compare,
+    "embeddings": embeddings.compare,
+    "whisper": whisper.compare,
+}
 
 
 def start_gpu():

@@ -76,6 +76,15 @@ def test_steady_traffic_replays_a_graph_with_no_pageable_copy(folder, name):
         assert "whole masks" not in server.log() and "dropped" not in server.log()
 
 
+def test_an_output_whose_size_nobody_foresees_takes_no_pageable_copy(folder):
+    """optimum's DINOv2, whose channels are as free as its sides."""
+    path = write_export("dinov2", folder)
+    feed = {"pixel_values": np.ones((2, 3, 224, 224), np.float32)}
+    with dry_server(folder, path.parent) as (server, gpu):
+        assert_replays(server, gpu, "dinov2", feed)
+        assert " rows of size 3 x 224 x 224," in server.http.get("/status").text
+
+
 def test_no_family_or_exporter_leaves_a_copy_that_forbids_graphs(folder):
     command = sys.executable, "-m", "tests.dry_gpu.capturable"
     environment = os.environ | DryGpu(folder).environment

@@ -15,6 +15,7 @@ import numpy as np
 import onnxruntime
 import pytest
 
+from benchmarks.gpu.report import Part, report
 from benchmarks.networks import minilm, resnet50
 from ortserve.workers.forms.agreement import relative_error
 from ortserve.workers.ipc.tensors import DATATYPES
@@ -49,7 +50,8 @@ def served(request, tmp_path_factory):
         yield server, paths, tolerance
 
 
-def infer(server, model, inputs):
+def post(server, model, inputs):
+    """Binary tensors, to be answered in JSON."""
     tensors = [
         {
             "name": name,
@@ -60,12 +62,11 @@ def infer(server, model, inputs):
         for name, array in inputs.items()
     ]
     header = json.dumps({"inputs": tensors}).encode()
-    response = server.http.post(
+    return server.http.post(
         f"/v2/models/{model}/infer",
         content=header + b"".join(array.tobytes() for array in inputs.values()),
         headers={"Inference-Header-Content-Length": str(len(header))},
     )
-    return outputs_of(response)
 
 
 def images(session, rng):
@@ -88,10 +89,19 @@ def test_concurrent_requests_equal_the_cpus_answers(served, model, make):
     rng = np.random.default_rng(0)
     requests = [make(session, rng) for _ in range(64)]
     with ThreadPoolExecutor(16) as pool:
-        answers = list(pool.map(lambda inputs: infer(server, model, inputs), requests))
+        answers = list(pool.map(lambda inputs: outputs_of(post(server, model, inputs)), requests))
     (name,) = (output.name for output in session.get_outputs())
     for inputs, answer in zip(requests, answers, strict=True):
         assert relative_error(answer, {name: session.run(None, inputs)[0]}) < tolerance
+
+
+def test_a_part_that_fails_or_hangs_ends_no_other():
+    programs = {"hangs": "import time; time.sleep(600)", "fails": "1 / 0", "passes": "pass"}
+    parts = [Part(title, 60, ("-c", program)) for title, program in programs.items()]
+    text, good = report(parts, seconds=120.2)
+    verdicts = re.findall(r"^\| [a-z]+ \| (.*) \| \d+ \|$", text, re.M)
+    assert verdicts == ["ran out of time", "failed", "passed"]
+    assert "ZeroDivisionError" in text and not good
 
 
 def test_the_gpu_script_runs_to_its_last_figure_on_the_host_api():
