@@ -33,6 +33,8 @@ def append_reductions(model: onnx.ModelProto, reductions: Sequence[Reduction]) -
             names = ", ".join(map(repr, sources))
             raise _refuse(reduction, f"the outputs are {names}, not {reduction.source!r}")
         _Appender(model, reduction, sources[reduction.source]).append()
+        # A later one may reduce this one's result.
+        sources |= {output.name: output for output in model.graph.output}
     for name in {reduction.source for reduction in reductions}:
         users = [reduction for reduction in reductions if reduction.source == name]
         # The operator's wish comes before a task's.
@@ -140,7 +142,11 @@ class _Appender:
 
     def _mask(self) -> str:
         """True at the positions to keep, as [rows, length, 1, ...]."""
-        mask = self._cast(str(self._reduction.mask), TensorProto.BOOL)
+        mask, marked_by = str(self._reduction.mask), self._reduction.marked_by
+        if marked_by is not None:
+            wanted = self._constant(marked_by, TensorProto.INT64)
+            mask = self._node("Equal", self._cast(mask, TensorProto.INT64), wanted)
+        mask = self._cast(mask, TensorProto.BOOL)
         further = range(2, len(self._dims))
         return self._along("Unsqueeze", mask, further) if further else mask
 

@@ -13,7 +13,7 @@ import yaml
 
 from ortserve.app.catalogue.reading import read_folder
 from ortserve.app.errors import UserError
-from ortserve.app.export.originals import Differs, Graph, Original, answers, summary
+from ortserve.app.export.originals import BY_TOKEN, Differs, Graph, Original, answers, summary
 from ortserve.app.formats.entry import ModelEntry
 from ortserve.app.formats.manifest import FILENAME
 from ortserve.app.machine.cores import read_cores
@@ -100,7 +100,7 @@ def _check(entry: ModelEntry, cases: list[tuple[Tensors, Tensors]]) -> float:
             if got.shape != want.shape:
                 raise Differs(f"{name} has the shape {got.shape}, and the original's {want.shape}")
             mask = feed.get("attention_mask")
-            if mask is not None and entry.task in ("token-classification", "question-answering"):
+            if mask is not None and entry.task in BY_TOKEN:
                 got, want = got[mask == 1], want[mask == 1]
             difference = float(np.abs(got - want).max() / max(1, np.abs(want).max()))
             if not difference <= _TOLERANCE:

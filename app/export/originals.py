@@ -19,12 +19,17 @@ LOADING = {"use_safetensors": True, "dtype": torch.float32, "attn_implementation
 HEADS = {
     "rerank": ("AutoModelForSequenceClassification", ("logits",)),
     "text-classification": ("AutoModelForSequenceClassification", ("logits",)),
+    "zero-shot-classification": ("AutoModelForSequenceClassification", ("logits",)),
+    "fill-mask": ("AutoModelForMaskedLM", ("logits",)),
+    "sparse-embeddings": ("AutoModelForMaskedLM", ("logits",)),
     "token-classification": ("AutoModelForTokenClassification", ("logits",)),
     "question-answering": ("AutoModelForQuestionAnswering", ("start_logits", "end_logits")),
     "image-classification": ("AutoModelForImageClassification", ("logits",)),
     "image-embeddings": ("AutoModel", ("pooler_output",)),
     "object-detection": ("AutoModelForObjectDetection", ("logits", "pred_boxes")),
 }
+# Their outputs have an entry for each token.
+BY_TOKEN = ("token-classification", "question-answering", "fill-mask", "sparse-embeddings")
 
 Axes = dict[int, str]
 

@@ -15,6 +15,7 @@ from ortserve.app.formats.sentence_files import MODULES
 
 TASKS = (
     *("embeddings", "rerank", "text-classification", "token-classification", "question-answering"),
+    *("zero-shot-classification", "fill-mask", "sparse-embeddings"),
     *("image-embeddings", "image-text-embeddings"),
     *("image-classification", "object-detection", "generation"),
 )
@@ -67,7 +68,8 @@ class Source:
             )
         for folder in self._modules[1:]:
             named = SavedSettings(folder / "config.json").text("activation_function")
-            if named and not named.startswith("torch."):
+            # A dot marks a class to import. SPLADE's pooling has plain words here.
+            if named and "." in named and not named.startswith("torch."):
                 raise UserError(f"{self.name} needs its own code, {named:.80}, which is never run")
 
     def fetch_weights(self, say: Callable[[str], None]) -> None:

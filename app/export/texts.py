@@ -11,6 +11,7 @@ import transformers
 
 from ortserve.app.errors import UserError
 from ortserve.app.export.originals import (
+    BY_TOKEN,
     HEADS,
     LOADING,
     SAFELY,
@@ -33,6 +34,8 @@ _MIXED = ["Hi", "It's 3.14 in  北京,\nand Привет 😀 from İstanbul!", 
 _LONG = "The quick brown fox jumps over the lazy dog, and then runs on. " * 60
 # Attention takes memory by the square of the length.
 _MOST_TOKENS = 1024
+# For models that give each token a logit for the whole vocabulary.
+_MOST_MASKED = 128
 _TOKENS = {0: "batch", 1: "sequence"}
 
 
@@ -47,10 +50,7 @@ class _LastToken(Graph):
         ids, counts = inputs["input_ids"], inputs["attention_mask"]
         if (padding := self.network.config.get_text_config().pad_token_id) is not None:
             counts = counts * (ids != padding)
-        last = (counts * torch.arange(ids.shape[1])).argmax(1)
-        states = self.network.base_model(**inputs)[0]
-        index = last[:, None, None].expand(-1, 1, states.shape[2])
-        return (self.network.score(states.gather(1, index)[:, 0]),)
+        return (self.network.score(_at_last(self.network.base_model(**inputs)[0], counts)),)
 
     def call(self, inputs: dict[str, Any]) -> Any:
         """The original is given each row alone, with no padding."""
@@ -61,18 +61,44 @@ class _LastToken(Graph):
         return {"logits": torch.cat([self.network(**row).logits for row in rows])}
 
 
+class _LastEnd(_LastToken):
+    """BART's classifier, which reads its decoder at a row's last end token.
+
+    The original selects all such tokens of a batch at once, which ties its rows together.
+    """
+
+    def forward(self, *tensors: Any) -> tuple[Any, ...]:
+        inputs, config = dict(zip(self.inputs, tensors, strict=True)), self.network.config
+        ids = inputs["input_ids"]
+        start = torch.full_like(ids[:, :1], config.decoder_start_token_id)
+        shifted = torch.cat([start, ids], 1)[:, :-1]
+        states = self.network.model(**inputs, decoder_input_ids=shifted)[0]
+        ends = inputs["attention_mask"] * (ids == config.eos_token_id)
+        return (self.network.classification_head(_at_last(states, ends)),)
+
+
+def _at_last(states: Any, marks: Any) -> Any:
+    """Each row's state at its last mark."""
+    last = (marks * torch.arange(marks.shape[1])).argmax(1)
+    return states.gather(1, last[:, None, None].expand(-1, 1, states.shape[2]))[:, 0]
+
+
 class TextOriginal:
     def __init__(self, source: Source, task: str) -> None:
-        kind, outputs = HEADS[task]
+        head, outputs = HEADS[task]
         self.task, self._source = task, source
-        self._network = load_network(source, getattr(transformers, kind))
+        self._network = load_network(source, getattr(transformers, head))
         self._tokenizer = with_padding(
             transformers.AutoTokenizer.from_pretrained(source.network, **SAFELY), source
         )
-        by_token = task in ("token-classification", "question-answering")
+        by_token = task in BY_TOKEN
         axes = dict.fromkeys(outputs, _TOKENS if by_token else {0: "batch"})
-        decodes = not by_token and hasattr(self._network, "score")
-        self.graphs = [self._graph(_LastToken if decodes else Graph, self._network, axes)]
+        kind: type[Graph] = Graph
+        if not by_token and hasattr(self._network, "score"):
+            kind = _LastToken
+        elif not by_token and self._network.config.model_type == "bart":
+            kind = _LastEnd
+        self.graphs = [self._graph(kind, self._network, axes)]
 
     def _graph(self, kind: type[Graph], network: Any, outputs: dict[str, Any]) -> Graph:
         taken = inspect.signature(self._network.forward).parameters
@@ -103,9 +129,10 @@ class TextOriginal:
         return {}
 
     def cases(self, entry: ModelEntry) -> list[tuple[Tensors, Tensors]]:
-        length = min(entry.task_options["max_length"], _MOST_TOKENS)
+        masked = HEADS[self.task][0] == "AutoModelForMaskedLM"
+        length = min(entry.task_options["max_length"], _MOST_MASKED if masked else _MOST_TOKENS)
         batches: list[list[Any]] = [[_SHORT], _MIXED[:2], [_LONG, *_MIXED]]
-        if self.task != "token-classification":
+        if not masked and self.task != "token-classification":
             batches.append([("Who flew?", _SHORT), (_SHORT, _LONG)])
         graph, cases = self.graphs[0], []
         for texts in batches:

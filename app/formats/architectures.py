@@ -9,7 +9,7 @@ from ortserve.app.errors import UserError
 from ortserve.app.formats.folder import PIPELINE, onnx_files
 from ortserve.app.formats.manifest import Manifest
 from ortserve.app.formats.saved import SavedSettings
-from ortserve.app.formats.sentence_files import MODULES
+from ortserve.app.formats.sentence_files import MODEL_CONFIG, MODULES
 from ortserve.app.formats.tokenizer_files import TOKENIZER
 
 # Keys of config.json that only models of pictures or sound have.
@@ -17,6 +17,7 @@ _NOT_TEXT = {"vision_config", "image_size", "num_channels", "num_mel_bins", "con
 _NOT_TEXT |= {"sampling_rate", "audio_config"}
 _TWO_ENCODERS = ("CLIPModel", "SiglipModel")
 IMAGE_ENCODER, TEXT_ENCODER = "image_encoder.onnx", "text_encoder.onnx"
+ENTAILMENT = "entail"
 GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "MTModel")
 
 
@@ -45,6 +46,14 @@ class Clues:
 
     def has_one_label(self) -> bool:
         return (len(self.config.section("id2label").values) or self.config.get("num_labels")) == 1
+
+    def judges_entailment(self) -> bool:
+        labels = self.config.section("id2label").values.values()
+        return self.takes_text() and any(str(n).lower().startswith(ENTAILMENT) for n in labels)
+
+    def is_sparse(self) -> bool:
+        named = SavedSettings(self.folder / MODEL_CONFIG).get("model_type") == "SparseEncoder"
+        return named or self.has("1_SpladePooling")
 
     def takes_text(self) -> bool:
         return self.config.values.keys().isdisjoint(_NOT_TEXT)
@@ -89,8 +98,11 @@ RULES = (
     Rule("pipeline", when=lambda clues: clues.has(PIPELINE)),
     Rule("transcription", when=lambda clues: clues.config.get("model_type") == "whisper"),
     Rule("rerank", "ForSequenceClassification", Clues.has_one_label),
+    Rule("zero-shot-classification", "ForSequenceClassification", Clues.judges_entailment),
     Rule("text-classification", "ForSequenceClassification", Clues.takes_text),
+    Rule("sparse-embeddings", when=Clues.is_sparse),
     Rule("embeddings", when=Clues.is_pooled),
+    Rule("fill-mask", "ForMaskedLM", Clues.takes_text),
     Rule("generation", GENERATORS, Clues.writes_text),
     Rule("token-classification", "ForTokenClassification"),
     Rule("question-answering", "ForQuestionAnswering"),

@@ -14,6 +14,7 @@ from ortserve.app.formats.sentence_files import SentenceFiles
 
 TOKENIZER = "tokenizer.json"
 CONFIG = "tokenizer_config.json"
+_SPECIAL_MAP = "special_tokens_map.json"
 # Their classes take tokenizer.json as it is.
 _GENERIC = ("PreTrainedTokenizer", "TokenizersBackend")
 # In release 4, theirs add exactly the tokens that add_bos_token and add_eos_token ask for.
@@ -66,6 +67,17 @@ def tokenizer_options(folder: Path, config: SavedSettings) -> Json:
         "no_token_types": isinstance(inputs, list) and "token_type_ids" not in inputs,
     }
     return {key: value for key, value in options.items() if value}
+
+
+def mask_token(folder: Path, config: SavedSettings) -> int:
+    """Its id. Raises Unfit."""
+    named = config.get("mask_token") or SavedSettings(folder / _SPECIAL_MAP).get("mask_token")
+    # Where no file names it, the tokenizer's class does.
+    names = [_token(named)["content"]] if named else ["[MASK]", "<mask>"]
+    for token in _read_steps(folder / TOKENIZER).added_tokens:
+        if token.get("content") in names and isinstance(token.get("id"), int):
+            return int(token["id"])
+    raise Unfit(f"{TOKENIZER} has no special token {' or '.join(names)}")
 
 
 def _read_steps(path: Path) -> _Steps:
@@ -127,7 +139,7 @@ def _added_tokens(folder: Path, config: SavedSettings, steps: _Steps) -> list[Js
     named = config.values
     if not tokens:
         # The files of older releases.
-        named = named | SavedSettings(folder / "special_tokens_map.json").values
+        named = named | SavedSettings(folder / _SPECIAL_MAP).values
         words = SavedSettings(folder / "added_tokens.json")
         by_id = sorted(words.values, key=lambda word: words.number(word) or 0)
         changed += [{"content": word} for word in by_id if word not in saved]

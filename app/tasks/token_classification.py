@@ -14,19 +14,16 @@ from ortserve.app.formats.entry import ServedModel
 from ortserve.app.formats.manifest import Manifest
 from ortserve.app.inference.call import Call
 from ortserve.app.inference.model import Model
-from ortserve.app.protocol.footprint import COUNTED_BYTES
 from ortserve.app.protocol.schemas import INTEGER, NUMBER, STRING, Json, list_of, record
 from ortserve.app.task_api import scores
 from ortserve.app.task_api.hub_task import NoParameters, blaming, read_texts
 from ortserve.app.task_api.task import Bulk, TaskPlan
 from ortserve.app.text import spans
-from ortserve.app.text.model import LOCATED_BYTES, ROW_BYTES, by_size, leased
+from ortserve.app.text.model import LOCATED_BYTES, RESULT_BYTES, ROW_BYTES, by_size, keep, leased
 from ortserve.app.text.tokenizer import Located
 from ortserve.app.text.windows import window_starts
 from ortserve.workers.ipc.tensors import Array
 
-# As a dict, and then as JSON.
-_ENTITY_BYTES = 500
 _ENTITIES = list_of(
     record(
         {"score": NUMBER, "word": STRING, "start": INTEGER, "end": INTEGER},
@@ -99,8 +96,7 @@ class TokenClassifier(spans.SpanTask):
             for text, located, starts in texts:
                 windows = {start: next(outputs)[0] for start in starts}
                 results.append(await by_size(len(text), self._entities, text, located, windows))
-        if (size := _ENTITY_BYTES * sum(map(len, results))) > COUNTED_BYTES:
-            call.hold(size)
+        keep(call, RESULT_BYTES * sum(map(len, results)))
         return results
 
     def _check_stride(self) -> None:

@@ -28,7 +28,7 @@ Result = TypeVar("Result")
 MAX_CHARACTERS = 1_000_000
 # One thread for each ingress, so that tokenising never takes the workers' cores.
 _THREAD = ThreadPoolExecutor(1, "tokenise")
-# It takes this much of a request at a time, so that a large one holds up no other and can be cancelled.
+# It takes this much at a time, so that a large request holds up no other and can be cancelled.
 _PORTION_CHARACTERS = 20_000
 # This much is tokenised in about the time that handing it to the thread would take.
 _INLINE_CHARACTERS = 1000
@@ -38,6 +38,8 @@ _REACH = 8
 _SPARE_TOKENS = 128
 # A token's id and type in Python's lists, and with its span and word too.
 ROW_BYTES, LOCATED_BYTES = 48, 200
+# A label or an entity, as a dict and then as JSON.
+RESULT_BYTES = 500
 _FOREIGN_IDS = "Send text; in LangChain, set check_embedding_ctx_length=False"
 
 
@@ -222,6 +224,12 @@ class TextModel:
 def leased(call: Call, size: int) -> contextlib.AbstractContextManager[object]:
     """A small request does not pay for a lease."""
     return call.hold(size) if size > COUNTED_BYTES else contextlib.nullcontext()
+
+
+def keep(call: Call, size: int) -> None:
+    """For results, which stay until the call ends."""
+    if size > COUNTED_BYTES:
+        call.hold(size)
 
 
 async def by_size(size: int, work: Callable[..., Result], *arguments: Any) -> Result:

@@ -1,5 +1,6 @@
 """Labels for a whole text or pair: what text classification and reranking have in common."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar
 
 import msgspec
@@ -19,8 +20,9 @@ from ortserve.app.task_api.task import Endpoint
 from ortserve.app.text import bodies
 from ortserve.app.text.model import TextModel, characters
 from ortserve.app.text.tokenizer import Text
+from ortserve.workers.ipc.tensors import Array
 
-_TASKS = ("text-classification", "rerank")
+_CLASSIFIERS = ("text-classification", "zero-shot-classification")
 
 
 class Parameters(NoParameters, kw_only=True):
@@ -58,16 +60,18 @@ class SequenceTask(HubRowTask):
         return [result if isinstance(result, list) else [result] for result in results]
 
     async def answer(self, call: Call, model: Model, inputs: dict[int | None, Any]) -> list[Any]:
-        asked, texts = self.parameters, list(inputs.values())
-        _check_size(texts)
-        groups = await self.text.from_texts(call, texts, asked.truncation is not False)
-        logits = await self.text.run(call, model, groups, self.output)
+        asked, logits = self.parameters, await self.logits_of(call, model, list(inputs.values()))
         if asked.top_k is msgspec.UNSET:
             return [best for (best,) in self.labels.ranked(logits, asked.function_to_apply, 1)]
         return self.labels.ranked(logits, asked.function_to_apply, asked.top_k)
 
+    async def logits_of(self, call: Call, model: Model, texts: Sequence[Text]) -> Array:
+        _check_size(texts)
+        groups = await self.text.from_texts(call, texts, self.parameters.truncation is not False)
+        return await self.text.run(call, model, groups, self.output)
 
-def _check_size(texts: list[Text]) -> None:
+
+def _check_size(texts: Sequence[Text]) -> None:
     routes.check_size("inputs", len(texts), sum(map(characters, texts)))
 
 
@@ -85,10 +89,10 @@ async def tei_predict(request: Request) -> Reply:
     """As in Text Embeddings Inference, a list of strings is one text or pair, and no batch."""
     call = request.call
     body = await _READER.read(request.body)
-    tasks = {name: its for name, its in call.inference.directory.tasks().items() if its in _TASKS}
-    asked = (body.model or "").rpartition("/")[2]
-    kind = tasks.get(asked) or min(tasks.values(), key=_TASKS.index, default=_TASKS[0])
-    model = routes.choose_model(call, kind, body.model)
+    # A request that names no model means the classifier, if there is one.
+    served = call.inference.directory.tasks().values()
+    rerankers = ("rerank",) if body.model or set(served).isdisjoint(_CLASSIFIERS) else ()
+    model = routes.choose_model(call, _CLASSIFIERS[0], body.model, *_CLASSIFIERS, *rerankers)
     if not isinstance(task := model.task, SequenceTask):
         raise Invalid(f"model {model.name!r} serves only its tensors; the server's log says why")
     call.refuse_if_hopeless(model)

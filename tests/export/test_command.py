@@ -123,7 +123,7 @@ def own_activation(folder):
         (lambda f: (f / "model.safetensors").rename(f / "pytorch_model.bin"), None, "is a pickle"),
         (lambda f: (f / "tokenizer.json").unlink(), None, "tokenizer"),
         (lambda f: (f / "model.safetensors").write_text("cut"), None, "cannot be loaded"),
-        (lambda f: changed(f, architectures=["BertForMaskedLM"]), None, "MaskedLM.*--task"),
+        (lambda f: changed(f, architectures=["BertForPreTraining"]), None, "PreTraining.*--task"),
         (lambda f: None, "question-answering", "no weights for qa_outputs"),
         (lambda f: None, "ner", "must be one of .*token-classification"),
     ],

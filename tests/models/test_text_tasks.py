@@ -117,7 +117,7 @@ def test_the_length_limit(tmp_path, files, length):
             },
             "sets include_prompt to False",
         ),
-        ({MODEL: {"model_type": "SparseEncoder"}}, "model_type to 'SparseEncoder'"),
+        ({MODEL: {"model_type": "ColBERT"}}, "model_type to 'ColBERT'"),
         ({"modules.json": [{"type": "own.Transformer", "path": ""}]}, "own.Transformer module"),
         ({"modules.json": modules("Normalize", "Pooling")}, "unusual order"),
         (
@@ -170,7 +170,7 @@ def test_an_export_that_includes_its_dense_module_is_served_as_it_is(tmp_path):
     [
         ("BertForSequenceClassification", 1, "rerank"),
         ("BertForSequenceClassification", 2, "text-classification"),
-        ("BertForMaskedLM", 1, "tensors"),
+        ("BertForPreTraining", 1, "tensors"),
         ("GPT2LMHeadModel", 1, "tensors"),
     ],
 )

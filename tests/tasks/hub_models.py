@@ -56,6 +56,33 @@ def names(folder):
     return text_model(folder, "BertForTokenClassification", graph, "O", "B-PER", "I-PER")
 
 
+def masked(folder, files=()):
+    """A token's logits are its own row of a table. Its mask is "?"."""
+    rows = {"?": [0, 0, 0, 0, 2, 1, 0, 0, 0, 0, 0], "ada": [-1] * 6 + [3] + [-1] * 4}
+    nodes = [node("Gather", ["table", "input_ids"], ["logits"])]
+    outputs = [tensor("logits", "FP32", ["batch", "length", len(WORDS)])]
+    graph = build(nodes, TOKENS, outputs, [table(len(WORDS), **rows)])
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    special = [
+        {"id": WORDS.index(w), "content": w, "special": True} | flags for w in (*WORDS[:4], "?")
+    ]
+    config = {"architectures": ["BertForMaskedLM"], "max_position_embeddings": 16}
+    usual = {
+        "model.onnx": graph,
+        "config.json": config | {"vocab_size": len(WORDS)},
+        "tokenizer.json": TOKENIZER | {"added_tokens": special},
+        "tokenizer_config.json": {"mask_token": "?"},
+    }
+    return write(folder, usual | dict(files))
+
+
+def sparse(folder, **pooling):
+    kinds = {"MLMTransformer": "", "SpladePooling": "1_SpladePooling"}
+    modules = [{"type": f"sentence_transformers.models.{k}", "path": p} for k, p in kinds.items()]
+    pooling = {"pooling_strategy": "max", "activation_function": "relu"} | pooling
+    return masked(folder, {"modules.json": modules, "1_SpladePooling/config.json": pooling})
+
+
 def reader(folder):
     """The answer is always Ada."""
     outputs = ("start_logits", "end_logits")

@@ -36,6 +36,12 @@ def root(tmp_path_factory):
     hub_models.counter(root / "ranker", "fit", good=[1], bad=[-1])
     hub_models.names(root / "names")
     hub_models.reader(root / "reader")
+    hub_models.masked(root / "masks")
+    hub_models.sparse(root / "sparse")
+    hub_models.sparse(root / "flatter", activation_function="log1p_relu")
+    # transformers would take the last label for the contradiction.
+    verdicts = ("ENTAILMENT", "CONTRADICTION", "NEUTRAL")
+    hub_models.counter(root / "judge", *verdicts, good=[2, 1, 9], bad=[0, 3, 0])
     hub_models.decoder(root / "vectors")
     hub_models.colours(root / "floats")
     hub_models.colours(root / "bytes", "pixel_bytes: true")
@@ -82,6 +88,51 @@ def test_spans_point_into_the_text_as_it_was_sent(server):
         assert far == [[ADAM | {"start": 160, "end": 164}]]
     (answer,) = predict(server, "reader", [{"question": "Who?", "context": long}])
     assert answer == {"score": pytest.approx(1), "start": 160, "end": 164, "answer": "Adam"}
+
+
+def test_labels_that_the_request_names(server):
+    asked = {"candidate_labels": "bad, good", "hypothesis_template": "who {}"}
+    expected = [{"label": "good", "score": sigmoid(2)}, {"label": "bad", "score": sigmoid(-2)}]
+    # The text gives way, and never the label.
+    assert predict(server, "judge", ["met", "met " * 99], parameters=asked) == [expected] * 2
+    assert post(server, "/models/judge", {"inputs": "met", "parameters": asked}) == expected
+    (apart,) = predict(server, "judge", ["met"], parameters=asked | {"multi_label": True})
+    assert [each["score"] for each in apart] == [sigmoid(1), sigmoid(-3)]
+
+
+def test_with_no_labels_of_the_requests_a_pair_gets_the_models_own(server):
+    pair = {"text": "met", "text_pair": "bad"}
+    assert predict(server, "judge", [pair])[0]["label"] == "CONTRADICTION"
+    reply = post(server, "/predict", {"model": "judge", "inputs": ["met", "bad"]})
+    assert reply[0]["label"] == "CONTRADICTION"
+
+
+def test_each_mask_gets_its_likeliest_tokens(server):
+    score = pytest.approx(math.exp(2) / (math.exp(2) + math.e + 9))
+    good = {"score": score, "token": 4, "token_str": "good"}
+    one, two = predict(server, "masks", ["Adam met ?", "? met ?"], parameters={"top_k": 1})
+    assert one == [good | {"sequence": "adam met good"}]
+    assert two == [
+        [good | {"sequence": s}] for s in ("[CLS] good met? [SEP]", "[CLS]? met good [SEP]")
+    ]
+    (among,) = predict(server, "masks", ["?"], parameters={"targets": ["met", "BAD"]})
+    assert [each["token_str"] for each in among] == ["bad", "met"]
+
+
+def test_a_sparse_vector_holds_each_tokens_largest_weight(server, tmp_path):
+    weights = np.log1p([2, 1, 3])
+    vector = {"indices": [4, 5, 6], "values": pytest.approx(weights)}
+    assert predict(server, "sparse", ["ada ? ada", "met"]) == [
+        vector,
+        {"indices": [], "values": []},
+    ]
+    assert post(server, "/embed_sparse", {"model": "flatter", "inputs": "ada"}) == [
+        [{"index": 6, "value": pytest.approx(np.log1p(weights[2]))}]
+    ]
+    write(tmp_path, {"in.csv": "text\n? ada\n"})
+    assert run_predict(server, "sparse", tmp_path / "in.csv", tmp_path / "out.jsonl") == [vector]
+    summed = entry(hub_models.sparse(tmp_path / "summed", pooling_strategy="sum"))
+    assert summed.task == "tensors" and "pooling_strategy" in summed.warnings[0]
 
 
 def test_a_long_text_has_each_entity_once_wherever_its_windows_end(server):
@@ -161,6 +212,20 @@ def test_a_file_that_the_task_lacks_is_named(tmp_path, make, name):
         ("reader", {"inputs": {"question": "Who?"}}, 400, "context is missing"),
         ("reader", {"inputs": {"question": "Who?", "context": " "}}, 400, "context is empty"),
         ("reader", {"inputs": {"question": "? " * 9, "context": "a " * 9}}, 400, "doc_stride"),
+        ("masks", {"inputs": ["?", "ada"]}, 400, "input 1: the text holds no ?"),
+        ("masks", {"inputs": "met " * 20 + "?"}, 400, "more than the 16 tokens"),
+        ("masks", {"inputs": "?", "parameters": {"targets": "adam"}}, 400, "no single token"),
+        ("masks", {"inputs": "? ?", "parameters": {"top_k": 501}}, 400, "more than 1000"),
+        ("judge", {"inputs": "a", "multi_label": True}, 400, "candidate_labels is missing"),
+        ("judge", {"inputs": "a", "candidate_labels": []}, 400, "1 to 1024 labels"),
+        ("judge", {"inputs": "a", "candidate_labels": "a,a"}, 400, "twice"),
+        ("judge", {"inputs": "a", "candidate_labels": ["a " * 9]}, 400, "may have 8"),
+        (
+            "judge",
+            {"inputs": "a", "candidate_labels": "a", "hypothesis_template": "{0}"},
+            400,
+            "{}",
+        ),
         ("bytes", {"inputs": "cat.jpg"}, 400, "not base64"),
         ("bytes", {"inputs": "https://example.invalid/cat.jpg"}, 400, "fetches no URL"),
         ("bytes", {"inputs": [RED_64, "AAAA", "AAAA"]}, 400, "input 1: the image file is none of"),
@@ -217,10 +282,21 @@ def test_a_pipeline_takes_a_form(server):
 
 def test_openapi_types_each_models_request_and_reply(server):
     paths = server.http.get("/openapi.json").json()["paths"]
-    for name in ("mood", "ranker", "names", "reader", "vectors", "bytes"):
+    for name in (
+        "mood",
+        "ranker",
+        "names",
+        "reader",
+        "vectors",
+        "bytes",
+        "masks",
+        "sparse",
+        "judge",
+    ):
         operation = paths[f"/models/{name}"]["post"]
         request = operation["requestBody"]["content"]["application/json"]["schema"]
         body = {"inputs": request["properties"]["inputs"].get("examples", [RED_64])[0]}
+        body = {"masks": {"inputs": "?"}}.get(name) or request.get("examples", [body])[0]
         jsonschema.validate(body, request)
         reply = operation["responses"]["200"]["content"]["application/json"]["schema"]
         answer = post(server, f"/models/{name}", body)

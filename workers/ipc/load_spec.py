@@ -36,6 +36,8 @@ class Reduction(Struct, frozen=True, kw_only=True):
     k: int = 1
     # A [rows, length] input whose zeros mark the positions along axis 1 to leave out.
     mask: str | None = None
+    # With this, the positions to keep are those at which `mask` has this value.
+    marked_by: int | None = None
     # Scale each vector of the result to length 1.
     normalize: bool = False
     keep_source: bool = False
