@@ -18,6 +18,7 @@ from ortserve.app.catalogue import buckets, reading, repository
 from ortserve.app.catalogue.identity import stamp_files
 from ortserve.app.errors import NotFound, UserError
 from ortserve.app.formats import exports, folder, hub, triton_config
+from ortserve.app.formats.checkpoints import refuse_unexportable
 from ortserve.app.formats.entry import Files, ModelEntry
 from ortserve.app.formats.files import visible
 from ortserve.app.formats.folder import Precision
@@ -186,7 +187,7 @@ class Catalogue:
 
     def has_python_models(self) -> bool:
         configs = filter(None, map(self.triton_config, self.names()))
-        return "python" in map(triton_config.backend, configs)
+        return any(map(triton_config.runs_python, configs))
 
     def without_paths(self, text: str) -> str:
         """An operator's message, made fit for a client."""
@@ -231,6 +232,7 @@ class Catalogue:
             stated = name or read_manifest(path).name or path.name
             self._name(stated, _Source(target, path, "directory"))
         elif exports.has_weights(path):
+            refuse_unexportable(target, path)
             advice = exports.advice(target, path.name)
             raise UserError(f"{target} holds PyTorch weights, and no ONNX file. {advice}")
         elif not allow_empty and not any(map(_holds_model, _children(path))):

@@ -55,7 +55,7 @@ def read_versions(
     manifest = manifest.model_copy(update={"traffic": {}})
     versions = list(shares) or select_versions(folder, config)
     # Git keeps no empty folder, and an ensemble's version holds nothing.
-    if not versions_on_disk(folder) and triton_config.backend(config) == "ensemble":
+    if not versions_on_disk(folder) and triton_config.is_ensemble(config):
         versions = ["1"]
     if not versions:
         if present := versions_on_disk(folder):

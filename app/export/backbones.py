@@ -29,10 +29,7 @@ def replace_timm_resnet(config: Any) -> dict[str, Any]:
 
 
 def timm_classifier(saved: dict[str, Any]) -> dict[str, Any]:
-    """The arguments that load the model of this config.json, if it is a plain ResNet."""
-    plain = not saved.get("model_args") and saved.get("global_pool", "avg") == "avg"
-    if not plain or saved.get("architecture") not in _RESNETS or not saved.get("num_classes"):
-        return {}
+    """The arguments that load the plain ResNet of this config.json."""
     sizes = _RESNETS[saved["architecture"]]
     config = transformers.ResNetConfig(num_labels=saved["num_classes"], **sizes)
     if saved["num_classes"] == 1000:

@@ -13,7 +13,6 @@ import transformers
 from PIL import Image
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
-from ortserve.app.errors import UserError
 from ortserve.app.export import backbones
 from ortserve.app.export.originals import (
     HEADS,
@@ -117,12 +116,8 @@ class ImageOriginal:
 class TimmOriginal(ImageOriginal):
     def _load(self) -> tuple[Any, tuple[str, ...]]:
         kind, outputs = HEADS[self.task]
-        classifies = self.task == "image-classification"
-        own = backbones.timm_classifier(self._source.config.values) if classifies else {}
-        if not own and not find_spec("timm"):
-            raise UserError(
-                f"{self._source.name} needs timm, and its torchvision: pip install timm"
-            )
+        plain = self.task == "image-classification" and self._source.is_plain_resnet()
+        own = backbones.timm_classifier(self._source.config.values) if plain else {}
         return load_network(self._source, getattr(transformers, kind), **own), outputs
 
     def _load_processor(self) -> Any:

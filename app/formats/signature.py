@@ -12,7 +12,7 @@ from ortserve.app.formats import triton_ports
 from ortserve.app.formats.entry import ModelEntry, Port, ServedModel, Signature
 from ortserve.app.formats.labels import labels_for
 from ortserve.app.formats.text_report import task_report
-from ortserve.app.formats.triton_config import BACKEND, PLATFORM, Config, is_complete
+from ortserve.app.formats.triton_config import BACKEND, PLATFORM, Config, is_complete, is_ensemble
 from ortserve.app.formats.triton_entry import PYTHON_FILE
 from ortserve.app.formats.triton_schema import CONFIG_TYPES, as_json, new_config
 from ortserve.workers.ipc.traits import ModelTraits, TensorSpec, Timing
@@ -126,7 +126,7 @@ def _config(
         config |= {"platform": PLATFORM, "backend": BACKEND}
         filename = "model.onnx" if entry.triton else Path(entry.load_spec.path).name
         config["default_model_filename"] = config["default_model_filename"] or filename
-    elif entry.task != "ensemble":
+    elif not is_ensemble(config):
         config["backend"] = "python"
         if entry.triton:
             config["default_model_filename"] = config["default_model_filename"] or PYTHON_FILE

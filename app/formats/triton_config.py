@@ -114,6 +114,14 @@ def _holds_python(folder: Path, config: Config) -> bool:
     return any(folder.glob("[0-9]*/model.py")) and not any(folder.glob("[0-9]*/model.onnx"))
 
 
+def runs_python(config: Config) -> bool:
+    return backend(config) == "python"
+
+
+def is_ensemble(config: Config) -> bool:
+    return backend(config) == "ensemble"
+
+
 def backend(config: Config) -> str:
     """BACKEND, "python" or "ensemble"."""
     if config["platform"] == "ensemble":
@@ -187,12 +195,12 @@ def parameters(config: Config, where: str) -> dict[str, str]:
 
 
 def ignored(config: Config) -> Iterator[str]:
-    honoured = _OF_INSTANCES if backend(config) == "python" else ()
+    honoured = _OF_INSTANCES if runs_python(config) else ()
     for reason, fields in _IGNORED.items():
         if given := [f for f in fields.split() if f not in honoured and _is_set(config, f)]:
             yield f"{FILENAME}: ignoring {', '.join(given)}: {reason}"
     unknown = [repr(key) for key in config["parameters"] if key not in _PARAMETERS]
-    if unknown and backend(config) != "python":
+    if unknown and not runs_python(config):
         yield f"{FILENAME}: ignoring the unknown parameters {', '.join(unknown)}"
 
 
@@ -227,7 +235,7 @@ def _refuse_unsupported(config: Config, where: str) -> None:
     for field, reason in (_REFUSED | _REFUSED_BY_BACKEND[backend(config)]).items():
         if _is_set(config, field):
             raise UserError(f"{where}: {field} is not supported: {reason}")
-    if ("ensemble_scheduling" in config) != (backend(config) == "ensemble"):
+    if ("ensemble_scheduling" in config) != is_ensemble(config):
         raise UserError(f'{where}: ensemble_scheduling and platform: "ensemble" go together')
     own = {"python": ("python", "python"), "ensemble": ("ensemble", "ensemble")}
     for field, only in zip(

@@ -40,7 +40,7 @@ class VectorParameters(NoParameters, kw_only=True):
 
 class ImageEmbedder(ImageTask, EmbedsPictures):
     endpoints = (HUB_ENDPOINT, EMBEDDINGS)
-    keys = ("pixel_bytes", "pooling", "normalize")
+    keys: ClassVar[tuple[str, ...]] = ("pixel_bytes", "pooling", "normalize")
     parameters: VectorParameters = VectorParameters()
     row_schemas = (ROW_SCHEMA, record({"embedding": VECTOR}))
     hub_schemas: ClassVar[tuple[Json, Json]] = (FILE_SCHEMA, VECTOR)

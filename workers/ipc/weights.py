@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import mmap
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -48,10 +47,14 @@ def content_digest(model: str | Path) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def mentions(path: Path, version: Stamp, word: bytes) -> bool:
-    if not path.stat().st_size:
-        return False
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        return content.find(word) >= 0
+    # In pieces, between which other threads can run.
+    with path.open("rb") as file:
+        tail = b""
+        while chunk := file.read(1 << 20):
+            if word in tail + chunk:
+                return True
+            tail = chunk[-len(word) :]
+    return False
 
 
 @functools.lru_cache(maxsize=4096)
