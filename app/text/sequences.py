@@ -22,7 +22,7 @@ from ortserve.app.text.model import TextModel, characters
 from ortserve.app.text.tokenizer import Text
 from ortserve.workers.ipc.tensors import Array
 
-_CLASSIFIERS = ("text-classification", "zero-shot-classification")
+CLASSIFIERS = ("text-classification", "zero-shot-classification")
 
 
 class Parameters(NoParameters, kw_only=True):
@@ -91,8 +91,8 @@ async def tei_predict(request: Request) -> Reply:
     body = await _READER.read(request.body)
     # A request that names no model means the classifier, if there is one.
     served = call.inference.directory.tasks().values()
-    rerankers = ("rerank",) if body.model or set(served).isdisjoint(_CLASSIFIERS) else ()
-    model = routes.choose_model(call, _CLASSIFIERS[0], body.model, *_CLASSIFIERS, *rerankers)
+    rerankers = ("rerank",) if body.model or set(served).isdisjoint(CLASSIFIERS) else ()
+    model = routes.choose_model(call, CLASSIFIERS[0], body.model, *CLASSIFIERS, *rerankers)
     if not isinstance(task := model.task, SequenceTask):
         raise Invalid(f"model {model.name!r} serves only its tensors; the server's log says why")
     call.refuse_if_hopeless(model)

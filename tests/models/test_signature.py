@@ -44,7 +44,7 @@ def test_an_ordinary_model_keeps_its_shapes(tmp_path, declared, shape):
 
 
 def test_a_tasks_own_output_is_hidden(tmp_path):
-    files = {"model.onnx": encoder(), "tokenizer.json": {}, "model.yaml": "task: embeddings"}
+    files = {"model.onnx": encoder(), "tokenizer.json": {}, "model.yaml": "pooling: mean"}
     outputs = [TensorSpec(n, "FP32", None) for n in ("last_hidden_state", "ortserve:embedding")]
     signature = describe(
         entry(write(tmp_path, files)), ModelTraits(inputs=(), outputs=tuple(outputs))

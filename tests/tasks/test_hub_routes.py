@@ -263,6 +263,29 @@ def test_the_routes_of_text_embeddings_inference_and_cohere(server):
     }
 
 
+def test_text_embeddings_inferences_health_info_and_tokens(server):
+    assert server.http.get("/health").status_code == 200
+    unnamed = server.http.get("/info")
+    assert unnamed.status_code == 400 and "names, ranker" in unnamed.text
+    vectors, mood = (server.http.get(f"/info?model={name}").json() for name in ("vectors", "mood"))
+    assert (vectors["model_id"], vectors["max_input_length"]) == ("vectors", 16)
+    assert vectors["model_type"] == {"embedding": {"pooling": "mean"}}
+    assert mood["model_type"]["classifier"]["label2id"] == {"sad": 0, "glad": 1}
+    (tokens,) = post(server, "/tokenize", {"model": "names", "inputs": "é Adam"})
+    assert [tuple(token.values()) for token in tokens] == [
+        (2, "[CLS]", True, None, None),
+        (1, "é", False, 0, 2),
+        (6, "Ada", False, 3, 6),
+        (7, "m", False, 6, 7),
+        (3, "[SEP]", True, None, None),
+    ]
+    bare = {"model": "mood", "inputs": ["met " * 900, ""], "add_special_tokens": False}
+    assert list(map(len, post(server, "/tokenize", bare))) == [900, 0]
+    paths = server.http.get("/openapi.json").json()["paths"]
+    schema = paths["/tokenize"]["post"]["responses"]["200"]["content"]["application/json"]["schema"]
+    jsonschema.validate([tokens], schema)
+
+
 def test_a_pipeline_takes_a_form(server):
     path = "/v1/models/uploads:predict"
     files = [("file_in", b"\0\xff"), ("more", b"["), ("more", b"b")]

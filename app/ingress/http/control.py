@@ -19,6 +19,7 @@ from ortserve.app.ingress.http import page
 from ortserve.app.protocol.documents import read_document
 from ortserve.app.protocol.wording import clip, quoted
 from ortserve.app.tasks import all_endpoints
+from ortserve.app.text import tei
 
 router = APIRouter()
 
@@ -114,11 +115,17 @@ async def live() -> Response:
     return _json({"live": True})
 
 
+@router.get("/health")
 @router.get("/v2/health/ready")
 async def ready(inference: Served) -> Response:
     if inference.problem is None:
         return _json({"ready": True})
     return _json({"ready": False, "error": inference.problem}, 503)
+
+
+@router.get("/info")
+async def text_model_info(inference: Served, model: str | None = None) -> Response:
+    return _json(await tei.info(inference, model))
 
 
 @router.get("/v2")

@@ -16,7 +16,7 @@ def _pattern(template: str) -> re.Pattern[bytes]:
 
 
 _ENDPOINTS = [(_pattern(endpoint.path), endpoint) for endpoint in all_endpoints()]
-_HEALTH_PATHS = (b"/v2/health/live", b"/v2/health/ready")
+_HEALTH_PATHS = (b"/v2/health/live", b"/v2/health/ready", b"/health")
 
 
 class Route(NamedTuple):

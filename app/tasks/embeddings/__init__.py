@@ -30,6 +30,7 @@ from ortserve.app.text import bodies
 from ortserve.app.text.feeds import TokenisedTexts
 from ortserve.app.text.model import TextModel
 from ortserve.app.text.plan import text_settings_files
+from ortserve.app.text.tei import TOKENIZE
 from ortserve.workers.ipc.tensors import Array
 
 
@@ -143,6 +144,7 @@ class Embedder(HubTask):
     endpoints = (
         EMBEDDINGS,
         Endpoint("/embed", tei_embed),
+        TOKENIZE,
         HUB_ENDPOINT,
     )
     optional = False

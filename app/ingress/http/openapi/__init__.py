@@ -14,6 +14,7 @@ from ortserve.app.ingress.http.openapi.schemas import SCHEMAS
 from ortserve.app.ingress.http.openapi.typed import typed_paths
 from ortserve.app.protocol.schemas import Json
 from ortserve.app.tasks import all_tasks
+from ortserve.app.text import tei
 
 
 def document(models: Sequence[Model], secured: bool) -> Json:
@@ -36,7 +37,8 @@ def document(models: Sequence[Model], secured: bool) -> Json:
 
 
 def _task_paths(models: Sequence[Model]) -> Json:
-    paths: Json = {}
+    encodes = any(model.task.name in tei.ENCODERS for model in models)
+    paths = tei.openapi_paths() if encodes else {}
     for name, task in all_tasks().items():
         if names := sorted({model.entry.name for model in models if model.task.name == name}):
             # Where tasks share a route, the first describes it.
