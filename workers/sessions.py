@@ -78,10 +78,11 @@ def _open(
 ) -> ort.InferenceSession:
     """ONNX Runtime maps external weights, so writing into their file would change a loaded model.
 
-    Only the cache's files never change. Of any other, the session gets a copy.
+    Only the cache's files never change. Of any other, the session gets a copy. It does of those
+    that one entry shares with another too, since ONNX Runtime follows no link out of a folder.
     """
     with contextlib.ExitStack() as stack:
-        if isinstance(model, str) and not Path(model).is_relative_to(cache.folder()):
+        if isinstance(model, str) and not all(map(_may_map, weights.files_of(Path(model)))):
             names, nested = weights.external(Path(model))
             if nested:
                 # ONNX Runtime takes only the main graph's weights from memory.
@@ -94,6 +95,10 @@ def _open(
                     list(names), maps, list(map(len, maps))
                 )
         return ort.InferenceSession(model, options, providers=providers, enable_fallback=0)
+
+
+def _may_map(path: Path) -> bool:
+    return cache.is_own(path) and not path.is_symlink()
 
 
 def _mapped(path: Path) -> mmap.mmap:

@@ -12,6 +12,7 @@ import shutil
 import tempfile
 import threading
 import time
+import weakref
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import count
@@ -21,7 +22,7 @@ from urllib.parse import urlsplit
 
 from ortserve.app.errors import UserError
 from ortserve.app.settings import MIB, size_text
-from ortserve.workers.ipc import cache
+from ortserve.workers.ipc import cache, checksums
 from ortserve.workers.ipc.logs import log
 
 SCHEMES = ("s3://", "gs://", "az://")
@@ -50,7 +51,9 @@ class Mirror:
         self._seen: dict[str, Listing] = {}
         with self._reporting():
             self._store, endpoint = _connect(scheme)
-            home, self._claim = _claim_folder(f"{endpoint} {self.address}")
+            home, claim = _claim_folder(f"{endpoint} {self.address}")
+            weakref.finalize(self, os.close, claim)
+            checksums.name(home, self.address)
             self._incoming = home / "incoming"
             shutil.rmtree(self._incoming, ignore_errors=True)
             self.folder = home / "files" / PurePosixPath(self._remote).name
@@ -219,17 +222,17 @@ def _variable(*names: str) -> str | None:
     return next(filter(None, (os.environ.get(name, "").strip() for name in names)), None)
 
 
-def _claim_folder(key: str) -> tuple[Path, Any]:
+def _claim_folder(key: str) -> tuple[Path, int]:
     """The first copy that no running server uses, and the lock that says so while it is open."""
     digest = hashlib.sha256(key.encode(errors="surrogateescape")).hexdigest()[:16]
     for number in count():
         home = cache.folder() / "buckets" / f"{digest}-{number}"
         home.mkdir(parents=True, exist_ok=True)
-        lock = (home / "lock").open("w")
+        lock = os.open(home, os.O_RDONLY)
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            lock.close()
+            os.close(lock)
         else:
             break
     return home, lock

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from ortserve.app.cli import cache
 from ortserve.app.cli.bench import bench
 from ortserve.app.cli.doctor import doctor
 from ortserve.app.cli.examine import inspect, openapi
@@ -24,6 +25,7 @@ cli = typer.Typer(
 )
 for command in (serve, export, inspect, predict, merge, bench, doctor, openapi):
     cli.command()(command)
+cli.add_typer(cache.commands, name="cache")
 
 
 def _print_version(asked: bool) -> None:

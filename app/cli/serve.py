@@ -120,7 +120,7 @@ def serve(
     ] = None,
     cache_size: Annotated[
         int,
-        _flag("cache-size", "For rewritten models on disk.", show_default="20GiB", **_SIZE),
+        _flag("cache-size", "For exports and rewritten models.", show_default="20GiB", **_SIZE),
     ] = _DEFAULT.cache_size,
     keep_going: Annotated[
         bool, _flag("keep-going", "Start though some models cannot load.")

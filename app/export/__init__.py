@@ -13,6 +13,7 @@ from pathlib import Path
 
 from ortserve.app.errors import UserError
 from ortserve.app.formats import exports
+from ortserve.workers.ipc import cache
 
 Progress = Callable[[str], None]
 
@@ -22,7 +23,8 @@ def export_model(source: str, folder: Path, task: str | None, say: Progress) -> 
 
     if not exports.is_installed():
         raise UserError(f"this needs the extra `export` ({exports.how_to_install()})")
-    with _draft(folder) as draft:
+    # Checking the export rewrites it, and none of that is to outlast a refusal.
+    with _draft(folder) as draft, cache.scratch():
         found = Source(source)
         task = found.task(task)
         found.refuse_own_code(task)

@@ -52,12 +52,12 @@ def advice(source: str, name: str) -> str:
 
 def place(repository: str, commit: str) -> Path:
     """The folder of that commit's export, which exists only once it is whole."""
-    return cache.folder() / "exports" / repository.replace("/", "--") / f"{commit}-{_REVISION}"
+    return cache.place("export", repository, commit, _REVISION)
 
 
-def make(folder: Path, shown: str, source: str) -> None:
-    """Unless it is there already, and whole."""
-    name = folder.parent.name.partition("--")[2]
+def make(folder: Path, repository: str, commit: str, shown: str) -> None:
+    """Unless it is there already, and whole. It stays in use while this process runs."""
+    name, source = repository.partition("/")[2], f"hf://{repository}@{commit}"
 
     def build(draft: Path) -> None:
         if not is_installed():
@@ -66,7 +66,6 @@ def make(folder: Path, shown: str, source: str) -> None:
         log.info("%s has no ONNX file, so it is exported, once, to %s", shown, folder)
         _run(source, draft, shown)
 
-    folder.parent.mkdir(parents=True, exist_ok=True)
     cache.keep(folder, build, name)
 
 

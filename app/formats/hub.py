@@ -76,9 +76,9 @@ def download(address: Address) -> Download:
         # Some repositories keep a tokenizer.json only beside the graph.
         folder = snapshot(address, [CARD, *TASK_FILES, *(f"onnx/{name}" for name in TASK_FILES)])
         export = exports.place(address.repository, folder.name)
-        if not address.file and export.is_dir():
-            return Download(export, exported=True)
         with contextlib.suppress(_NoGraph):
+            if not address.file and export.is_dir():
+                raise _NoGraph
             if not address.file and is_whisper(folder):
                 for stem in (ENCODER, DECODER):
                     _fetch_model(address, folder, [f"onnx/{stem}.onnx", f"{stem}.onnx"])
@@ -91,7 +91,7 @@ def download(address: Address) -> Download:
                 return Download(folder, encoder)
             choices = [address.file] if address.file else ["onnx/model.onnx", "model.onnx"]
             return Download(folder, _fetch_model(address, folder, choices))
-    exports.make(export, str(address), f"{SCHEME}{address.repository}@{folder.name}")
+    exports.make(export, address.repository, folder.name, str(address))
     return Download(export, exported=True)
 
 

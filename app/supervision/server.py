@@ -23,6 +23,7 @@ from ortserve.app.settings import Settings
 from ortserve.app.supervision.processes.listeners import cannot_listen, listen, reserve
 from ortserve.app.supervision.processes.waiting import first_of
 from ortserve.app.supervision.service import Service
+from ortserve.workers.ipc import cache
 from ortserve.workers.ipc.boot import STOP_SIGNALS
 from ortserve.workers.ipc.logs import configure_logging, log
 
@@ -48,6 +49,7 @@ def serve(models: Sequence[str], settings: Settings) -> None:
             raise UserError("--grpc-port and --metrics-port must differ.")
         reserved = reserve(settings.host, settings.grpc_port, "--grpc-port")
         settings = replace(settings, grpc_port=reserved.getsockname()[1])
+    cache.limit = settings.cache_size
     may_fill = settings.allow_model_control or settings.watch
     catalogue = Catalogue(
         models,

@@ -8,11 +8,17 @@ import time
 import numpy as np
 import onnx
 import pytest
+from onnx import numpy_helper
 
+from ortserve.app.errors import UserError
+from ortserve.app.formats import exports
 from ortserve.workers.ipc import cache as entries
 from ortserve.workers.ipc import checksums
 from ortserve.workers.ipc.cache import cached
+from ortserve.workers.ipc.load_spec import LoadSpec
+from ortserve.workers.sessions import open_session
 from tests import graphs
+from tests.workers.models import CPU, floats, parse
 
 
 @pytest.fixture(autouse=True)
@@ -151,3 +157,66 @@ def test_an_entry_is_on_the_disk_before_it_has_its_name(tmp_path, monkeypatch):
     entry = cached(graphs.save(graphs.scale(2), tmp_path / "a.onnx"), build=pair).parent
     draft = entry.with_suffix(".draft")
     assert {str(draft), str(draft / "model.onnx"), str(draft / "weights")} <= set(flushed)
+
+
+def test_an_entry_stays_in_use_for_as_long_as_its_user_lives(tmp_path):
+    class Runner:
+        pass
+
+    entry = cached(graphs.save(graphs.scale(2), tmp_path / "a.onnx"), build=pair).parent
+    entries.release(runner := Runner())
+    assert not entries.delete(entry)
+    del runner
+    assert entries.delete(entry) and not entry.exists()
+
+
+def test_an_export_counts_against_the_limit_and_a_refused_one_leaves_nothing(
+    tmp_path, cache, monkeypatch
+):
+    def export(source, folder, shown):
+        (folder / "model.onnx").write_bytes(bytes(100_000))
+        if "bad" in source:
+            raise UserError("its answers differ")
+
+    def make(repository):
+        exports.make(folder := exports.place(repository, "c0"), repository, "c0", repository)
+        entries.release()
+        return folder
+
+    monkeypatch.setattr(exports, "is_installed", lambda: True)
+    monkeypatch.setattr(exports, "_run", export)
+    monkeypatch.setattr(entries, "limit", 150_000)
+    with pytest.raises(UserError, match="differ"):
+        make("team/bad")
+    assert not [*cache.iterdir()]
+    first, second = make("team/first"), make("team/second")
+    assert [*cache.iterdir()] == [second] != [first]
+    assert [entry.model for entry in entries.entries()] == ["second"]
+
+
+def test_a_graph_made_from_an_entry_stores_only_the_weights_that_are_new(tmp_path):
+    a, b, c, new = (floats(64, width, seed=width) for width in (256, 128, 512, 64))
+    almost = c.copy()
+    almost[-1, -1] += 1
+    wanted = {"same": c, "joined": np.hstack([b, a]), "new": new, "almost": almost}
+
+    def write(target, weights):
+        outputs = ", ".join(f"float[n,?] y{name}" for name in weights)
+        body = " ".join(f"y{name} = MatMul(x, {name})" for name in weights)
+        model = parse(f"(float[n,64] x) => ({outputs}) {{ {body} }}")
+        model.graph.initializer.extend(map(numpy_helper.from_array, weights.values(), weights))
+        onnx.save(model, target, save_as_external_data=True, location="weights")
+
+    def answers():
+        path = cached(source, build=lambda target: write(target, wanted))
+        session = open_session(str(path), LoadSpec(name="m", path=str(path)), CPU)
+        return path.parent, session.run(None, {"x": np.eye(64, dtype="f4")})
+
+    def export(draft):
+        write(draft / "model.onnx", {"a": a, "b": b, "c": c})
+
+    source = entries.keep(entries.place("export"), export, "m") / "model.onnx"
+    folder, got = answers()
+    assert all(map(np.array_equal, got, wanted.values()))
+    [size] = [entry.size for entry in entries.entries() if entry.path == folder]
+    assert 0 < size - new.nbytes - almost.nbytes < 4096

@@ -1,4 +1,4 @@
-"""Files derived from a model, kept on disk under a name that follows from its content.
+"""Exports, and files derived from a model, kept on disk under a name that follows from a key.
 
 An entry is a folder that appears whole, by a rename, and never changes afterwards. One that has
 changed all the same is built again. Any entry may be deleted while no server runs. Beyond a size
@@ -12,8 +12,10 @@ import hashlib
 import os
 import shutil
 import tempfile
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from ortserve.workers.ipc import checksums
 from ortserve.workers.ipc.boot import CACHE_SIZE
@@ -22,11 +24,23 @@ from ortserve.workers.ipc.weights import content_digest, stamps
 
 # Deleting a smaller entry, such as a trial's verdict, would free nothing and cost a trial.
 _SMALL_BYTES = 1 << 16
+# Entries with their drafts, which alone count against the limit; and copies of buckets.
+_OWN, _OTHERS = ("[0-9a-f]" * 32 + "*", "exports/*"), ("buckets/*",)
 
-# In bytes. A worker sets it as it starts.
+# In bytes. Each process that builds entries sets it as it starts.
 limit = CACHE_SIZE
+# The name of the model that this process is loading, under which new entries are listed.
+model = ""
 # The entries that this process has been given and may yet open, each under a shared lock.
 _in_use: dict[Path, int] = {}
+_scratch: list[Path] = []
+
+
+class CacheEntry(NamedTuple):
+    used_at: int
+    size: int
+    path: Path
+    model: str
 
 
 def cached(
@@ -40,22 +54,34 @@ def cached(
     `build` writes the path that it is given, and may put companions beside it. The key parts must
     have a stable `repr`, and cover everything but the model that the result depends on.
     """
-    before = stamps(source_path)
-    key = hashlib.sha256(repr((content_digest(source_path), key_parts)).encode()).hexdigest()[:32]
+    source, before = Path(source_path), stamps(source_path)
 
     def build_in(draft: Path) -> None:
         build(draft / name)
         # It would be kept under the old content's name, and served for that ever after.
-        if stamps(source_path) != before:
-            raise OSError(f"{Path(source_path).name} changed while it was being read")
+        if stamps(source) != before:
+            raise OSError(f"{source.name} changed while it was being read")
+        if is_own(source):
+            from ortserve.workers.ipc.sharing import share_weights
 
-    return keep(folder() / key, build_in, Path(source_path).name) / name
+            share_weights(draft, source)
+
+    return keep(place(content_digest(source), key_parts), build_in, model or source.stem) / name
+
+
+def is_own(path: Path) -> bool:
+    """Whether the file is an entry's, and so never changes."""
+    return any(above.match(_OWN[0]) and above.parent == folder() for above in path.parents)
+
+
+def place(*key: object) -> Path:
+    """Where the entry with this key is, if it has been built."""
+    return folder() / hashlib.sha256(repr(key).encode()).hexdigest()[:32]
 
 
 def keep(entry: Path, build: Callable[[Path], None], model: str) -> Path:
     """The entry, whole and in use. Where it is not there, `build` fills an empty folder."""
-    with entry.with_suffix(".lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with _locked(entry, fcntl.LOCK_EX):
         if built := not checksums.is_whole(entry):
             _build(entry, build, model)
         os.utime(entry)
@@ -64,8 +90,76 @@ def keep(entry: Path, build: Callable[[Path], None], model: str) -> Path:
         _in_use[entry] = os.open(entry, os.O_RDONLY)
         fcntl.flock(_in_use[entry], fcntl.LOCK_SH)
     if built:
-        _trim(folder())
+        _trim()
     return entry
+
+
+def release(user: object = None) -> None:
+    """The entries that this process was given may be deleted: at once, or when `user` is freed."""
+    while _in_use:
+        descriptor = _in_use.popitem()[1]
+        if user is None:
+            os.close(descriptor)
+        else:
+            weakref.finalize(user, os.close, descriptor)
+
+
+@contextlib.contextmanager
+def scratch() -> Iterator[None]:
+    """Whatever this process caches within the block is gone after it."""
+    with tempfile.TemporaryDirectory(prefix="ortserve-") as temporary:
+        _scratch.append(Path(temporary))
+        try:
+            yield
+        finally:
+            _scratch.pop()
+
+
+def entries(patterns: tuple[str, ...] = _OWN + _OTHERS) -> list[CacheEntry]:
+    """Those used longest ago come first."""
+    found = []
+    for path in filter(Path.is_dir, (path for each in patterns for path in folder().glob(each))):
+        # Another process may be deleting it.
+        with contextlib.suppress(OSError):
+            size = sum(file.lstat().st_size for file in path.rglob("*") if not file.is_dir())
+            found.append(CacheEntry(path.stat().st_mtime_ns, size, path, checksums.model_of(path)))
+    return sorted(found)
+
+
+def is_in_use(entry: Path) -> bool:
+    with contextlib.suppress(FileNotFoundError), contextlib.ExitStack() as stack:
+        stack.callback(os.close, descriptor := os.open(entry, os.O_RDONLY))
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
+def delete(entry: Path, *, even_in_use: bool = False) -> bool:
+    """False for one that is being built, or is in use. Raises OSError."""
+    with contextlib.suppress(BlockingIOError), _locked(entry, fcntl.LOCK_EX | fcntl.LOCK_NB):
+        if even_in_use or not is_in_use(entry):
+            with contextlib.suppress(FileNotFoundError):
+                shutil.rmtree(entry)
+            return True
+    return False
+
+
+@contextlib.contextmanager
+def _locked(entry: Path, how: int) -> Iterator[None]:
+    """The right to build or delete the entry, and its draft. No file is left behind."""
+    path = entry.with_suffix(".lock")
+    while True:
+        with path.open("w") as lock:
+            fcntl.flock(lock, how)
+            # Its last holder has removed it, and another process may have locked a new one.
+            if os.fstat(lock.fileno()).st_nlink:
+                try:
+                    yield
+                finally:
+                    path.unlink(missing_ok=True)
+                return
 
 
 def _build(entry: Path, build: Callable[[Path], None], model: str) -> None:
@@ -83,42 +177,19 @@ def _build(entry: Path, build: Callable[[Path], None], model: str) -> None:
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def release() -> None:
-    """The files that `cached` gave have been opened, so their entries may be deleted."""
-    while _in_use:
-        os.close(_in_use.popitem()[1])
-
-
-def _trim(root: Path) -> None:
-    entries = []
-    for entry in root.glob("[0-9a-f]" * 32):
-        # Another process may be deleting it.
+def _trim() -> None:
+    counted = entries(_OWN)
+    excess = sum(entry.size for entry in counted) - limit
+    for entry in counted:
         with contextlib.suppress(OSError):
-            size = sum(file.stat().st_size for file in entry.rglob("*") if file.is_file())
-            entries.append((entry.stat().st_mtime_ns, size, entry))
-    excess = sum(size for _, size, _ in entries) - limit
-    for _, size, entry in sorted(entries):
-        if excess > 0 and size > _SMALL_BYTES and _delete_unless_used(entry):
-            excess -= size
-
-
-def _delete_unless_used(entry: Path) -> bool:
-    try:
-        with entry.with_suffix(".lock").open("w") as lock, contextlib.ExitStack() as stack:
-            descriptor = os.open(entry, os.O_RDONLY)
-            stack.callback(os.close, descriptor)
-            for each in (lock.fileno(), descriptor):
-                fcntl.flock(each, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            # By a rename, so that a crash leaves no entry without its weights.
-            shutil.rmtree(entry.with_suffix(".draft"), ignore_errors=True)
-            shutil.rmtree(entry.rename(entry.with_suffix(".draft")))
-    except OSError:
-        return False
-    return True
+            if excess > 0 and entry.size > _SMALL_BYTES and delete(entry.path):
+                excess -= entry.size
 
 
 def folder() -> Path:
     """ORTSERVE_CACHE or the user's cache folder; a temporary one where that is read-only."""
+    if _scratch:
+        return _scratch[-1]
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     wanted = Path(os.path.expanduser(os.environ.get("ORTSERVE_CACHE") or f"{home}/ortserve"))
     shared = Path(tempfile.gettempdir(), f"ortserve-cache-{os.getuid()}")

@@ -50,6 +50,11 @@ def is_whole(folder: Path) -> bool:
     return True
 
 
+def name(folder: Path, model: str) -> None:
+    """For a folder that is listed with the entries, and whose owner checks its files."""
+    _write(folder, _Record(model, {}))
+
+
 def model_of(folder: Path) -> str:
     """Empty where the entry has no record."""
     try:

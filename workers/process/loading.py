@@ -64,11 +64,14 @@ def load(
     """
     if load_spec.precision == "int8" and device.kind == "cuda":
         raise LoadError("int8 is for a CPU. On a GPU use the precision fp16, or pass --device cpu")
+    cache.model = load_spec.name
+    work = partial(_load, load_spec, traits, device, timings, on_traits)
     try:
-        if not gpu.binds(device):
-            return aside(partial(_load, load_spec, traits, device, timings, on_traits))
-        gpu.card_of(device).wait_for_builder()
-        return _load(load_spec, traits, device, timings, on_traits)
+        if gpu.binds(device):
+            gpu.card_of(device).wait_for_builder()
+        loaded = work() if gpu.binds(device) else aside(work)
+        cache.release(loaded[0])
+        return loaded
     finally:
         cache.release()
         if timings is None:
