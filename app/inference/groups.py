@@ -1,4 +1,4 @@
-"""Stacks the small, like requests of one turn of the loop into one job.
+"""Stacks the small, like requests of one iteration of the loop into one job.
 
 Checking values, taking a slot, the messages, the scheduler's choice and the worker's copies cost
 about the same for many rows as for one. Nothing waits for company: under light load a group is

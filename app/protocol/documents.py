@@ -26,7 +26,7 @@ TOO_DEEP = "the JSON is nested too deeply"
 MAX_OBJECTS = 4_000_000
 
 _BLOCK = 1 << 14
-_BLOCKS_PER_TURN = 32
+_BLOCKS_AT_ONCE = 32
 _STOPS = (b'"', b"{", b"}", b"/")
 # The quote can only close a key, since nothing else may stand before one that opens a string.
 _ARRAY_START = re.compile(rb'[^\\\s,:\[{]"\s*:\s*(\[)')
@@ -158,7 +158,7 @@ async def _stretches(body: memoryview) -> list[tuple[int, int]]:
     """The long spans that hold no string, object or comment."""
     found = []
     start = quotes = braces = 0
-    for turn, offset in enumerate(range(0, len(body), _BLOCK), 1):
+    for number, offset in enumerate(range(0, len(body), _BLOCK), 1):
         block = bytes(body[offset : offset + _BLOCK])
         stops = [stop for stop in _STOPS if stop in block]
         if stops:
@@ -170,6 +170,6 @@ async def _stretches(body: memoryview) -> list[tuple[int, int]]:
             braces += block.count(b"{")
             if quotes // 2 + braces > MAX_OBJECTS:
                 raise TooLarge(f"the JSON holds over {MAX_OBJECTS} strings, keys and objects")
-        if turn % _BLOCKS_PER_TURN == 0:
+        if number % _BLOCKS_AT_ONCE == 0:
             await asyncio.sleep(0)
     return found

@@ -26,7 +26,7 @@ Row = TypeVar("Row")
 MAX_FEEDS = 4096
 # Of rows that are handled one at a time: objects, and rows of unequal shapes.
 MAX_INSTANCES = 100_000
-ROWS_PER_TURN = 256
+ROWS_AT_ONCE = 256
 
 _OPENING = re.compile(rb"\[\s*(.)")
 _LINE_AND_COLUMN = re.compile(r" \(line \d+, column \d+\)")
@@ -88,17 +88,17 @@ async def read_instances(
             if await has_more_entries(text, MAX_INSTANCES):
                 raise
             feeds = None
-        objects = [{port.name: cell} for cell in await _split(text, _VALUES)]
+        objects = [{port.name: cell} for cell in await split_rows(text)]
     return feeds or await _group(objects, signature, shared, lifted or {})
 
 
-async def check_count(text: Text) -> None:
-    if await has_more_entries(text, MAX_INSTANCES):
-        raise TooLarge(f"a request may hold at most {MAX_INSTANCES} instances of this kind")
+async def split_rows(text: Text) -> list[Raw]:
+    return await _split(text, _VALUES)
 
 
 async def _split(text: Text, decoder: msgspec.json.Decoder[list[Row]]) -> list[Row]:
-    await check_count(text)
+    if await has_more_entries(text, MAX_INSTANCES):
+        raise TooLarge(f"a request may hold at most {MAX_INSTANCES} instances of this kind")
     try:
         rows, _ = await read_document(memoryview(text), decoder, lift=False)
     except Invalid as error:
@@ -178,7 +178,7 @@ async def _group(
         stackable = not whole.issuperset(row)
         groups.setdefault(_key(row, whole) if stackable else index, {})[index] = row
         _check_feeds(len(groups))
-        if lifted or index % ROWS_PER_TURN == ROWS_PER_TURN - 1:
+        if lifted or index % ROWS_AT_ONCE == ROWS_AT_ONCE - 1:
             await asyncio.sleep(0)
     feeds = []
     for rows in groups.values():

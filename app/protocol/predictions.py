@@ -7,7 +7,7 @@ import orjson
 
 from ortserve.app.errors import Invalid
 from ortserve.app.formats.entry import Port, Signature
-from ortserve.app.protocol.instances import ROWS_PER_TURN, RowFeed
+from ortserve.app.protocol.instances import ROWS_AT_ONCE, RowFeed
 from ortserve.app.protocol.ports import from_graph
 from ortserve.app.protocol.wording import quoted, shown
 from ortserve.app.protocol.writing import SLICE_VALUES, write_long_values, write_values
@@ -35,7 +35,7 @@ async def write_rows(
         columns = [await _cells(_by_row(outputs, port, feed, signature), port) for port in ports]
         for index, cells in zip(feed.rows, zip(*columns, strict=True), strict=True):
             rows[index] = template % cells
-            if index % ROWS_PER_TURN == ROWS_PER_TURN - 1:
+            if index % ROWS_AT_ONCE == ROWS_AT_ONCE - 1:
                 await asyncio.sleep(0)
     return rows
 
@@ -63,7 +63,7 @@ async def _cells(array: Array, port: Port) -> list[bytes]:
     template = None if port.classes is None else _template(port.classes)
     if width > SLICE_VALUES and template is None:
         return [b"".join(await write_long_values(row)) for row in array]
-    step = max(1, min(ROWS_PER_TURN, SLICE_VALUES // max(width, 1)))
+    step = max(1, min(ROWS_AT_ONCE, SLICE_VALUES // max(width, 1)))
     cells: list[bytes] = []
     for start in range(0, len(array), step):
         if start:

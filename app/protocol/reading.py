@@ -16,7 +16,7 @@ from ortserve.app.protocol.documents import TOO_DEEP, Text, explain
 from ortserve.app.protocol.wording import clip, near, quoted
 from ortserve.workers.ipc.tensors import DTYPES, Array, Shape
 
-# About a third of a millisecond of parsing, after which other requests get a turn.
+# About a third of a millisecond of parsing, after which other requests may run.
 SLICE_BYTES = 1 << 17
 # Below this, a list of Python numbers is cheaper than NumPy's fixed cost for a range check.
 SHORT_BYTES = 768
@@ -89,12 +89,15 @@ def read_values(text: Text, name: str, datatype: str) -> Array:
 
 
 async def read_long_values(text: Text, name: str, datatype: str, most: float = math.inf) -> Array:
-    """As `read_values`, giving other requests a turn after each slice. May stop past `most`."""
+    """As `read_values`, letting other requests run after each slice. May stop past `most`."""
     if len(text) <= SLICE_BYTES:
         return read_values(text, name, datatype)
     if datatype == "BYTES":
-        # A comma may lie inside a string, so there is no cheap place to cut.
-        return await asyncio.to_thread(read_values, text, name, datatype)
+        parts = []
+        for piece in _slices(memoryview(text), name, strings=True):
+            parts.append(read_values(piece, name, datatype))
+            await asyncio.sleep(0)
+        return np.concatenate(parts)
     # Room for as many as the text could hold. Pages that stay unwritten cost no memory.
     values, end = np.empty(int(min(len(text) // 2, most + SLICE_BYTES)), DTYPES[datatype]), 0
     for piece in _slices(memoryview(text), name):
@@ -107,18 +110,20 @@ async def read_long_values(text: Text, name: str, datatype: str, most: float = m
     return values[:end]
 
 
-def _slices(text: memoryview, name: str) -> Iterator[bytes]:
+def _slices(text: memoryview, name: str, strings: bool = False) -> Iterator[bytes]:
     """Cuts at commas, and closes and reopens the brackets, so that each slice is JSON itself."""
     start = depth = 0
+    blank = _without_strings if strings else bytes
     while start <= len(text):
         size = SLICE_BYTES
-        while b"," not in (piece := bytes(text[start : start + size])) and len(piece) == size:
+        while b"," not in (piece := blank(text[start : start + size])) and len(piece) == size:
             size *= 8
         last = start + size >= len(text)
         if not last:
             piece = piece[: piece.rfind(b",")]
-        if b'"' in piece or b"{" in piece:
-            raise Invalid(f"input {quoted(name)} has a string or an object among its values")
+        if b"{" in piece or (not strings and b'"' in piece):
+            found = "an object" if strings else "a string or an object"
+            raise Invalid(f"input {quoted(name)} has {found} among its values")
         opened = depth
         if b"[" in piece or b"]" in piece:
             depth += piece.count(b"[") - piece.count(b"]")
@@ -127,8 +132,15 @@ def _slices(text: memoryview, name: str) -> Iterator[bytes]:
         bare = piece.strip()
         if last != (depth == 0) or depth < 0 or bare[:1] in b"]" or bare.endswith(b"["):
             raise Invalid(f"input {quoted(name)}: not valid JSON: a stray comma or bracket")
-        yield b"".join((b"[" * opened, piece, b"]" * depth))
+        yield b"".join((b"[" * opened, text[start : start + len(piece)], b"]" * depth))
         start += len(piece) + 1
+
+
+def _without_strings(text: memoryview) -> bytes:
+    """As long as it was, with zeros for all that lies between quotes."""
+    parts = bytes(text).replace(b"\\\\", b"__").replace(b'\\"', b"__").split(b'"')
+    parts[1::2] = map(bytes, map(len, parts[1::2]))
+    return b'"'.join(parts)
 
 
 def _read_numbers(text: bytes, datatype: str) -> Array | None:
@@ -184,7 +196,7 @@ def _read_one_by_one(text: Text, name: str, datatype: str) -> Array:
 def read_plain(text: Text) -> Any:
     """As Python objects, NaN and Infinity included. Raises what `explain` can put in words."""
     try:
-        return json.loads(str(text, "utf-8"), parse_float=_finite, parse_int=_whole)
+        return _PLAIN.decode(str(text, "utf-8"))
     except json.JSONDecodeError as error:
         # Its position would count from the start of `text`, and not of the body.
         raise ValueError(f"{error.msg} {near(bytes(text), error.pos)}") from None
@@ -200,6 +212,9 @@ def _finite(number: str) -> float:
     if math.isinf(value := float(number)):
         raise msgspec.ValidationError(f"{clip(number)} is too large for any datatype")
     return value
+
+
+_PLAIN = json.JSONDecoder(parse_float=_finite, parse_int=_whole)
 
 
 def _flattened(nested: list[Any]) -> list[Any]:

@@ -19,7 +19,7 @@ from ortserve.app.protocol.documents import Misshapen, explain, read_document
 from ortserve.app.protocol.events import end_events, send_event
 from ortserve.app.protocol.exchange import JSON, Reply, Request
 from ortserve.app.protocol.footprint import COUNTED_BYTES, hold_json_of, hold_objects, hold_tensors
-from ortserve.app.protocol.instances import RowFeed, check_count, read_instances
+from ortserve.app.protocol.instances import RowFeed, read_instances, split_rows
 from ortserve.app.protocol.multipart import is_multipart, read_row
 from ortserve.app.protocol.nesting import ALL_BUT_STRUCTURE, BLANK_BRACKETS
 from ortserve.app.protocol.predictions import write_predictions
@@ -121,13 +121,14 @@ async def _predict_with_task(request: Request, model: Model) -> Reply | None:
         raise Invalid(f"{error}; {_FORM}") from None
     if model.entry.load_spec and _are_tensors(body.instances, model):
         return None
-    await check_count(body.instances)
+    cells = await split_rows(body.instances) if len(body.instances) > SLICE_BYTES else None
     await hold_objects(request.call, body.instances)
     try:
-        if len(body.instances) <= SLICE_BYTES:
+        if cells is None:
             rows = read_plain(body.instances)
         else:
-            rows = await asyncio.to_thread(read_plain, body.instances)
+            # One by one, since a thread that is inside the parser holds the loop too.
+            rows = await asyncio.to_thread(lambda: [read_plain(cell) for cell in cells])
     except (ValueError, RecursionError) as error:
         raise Invalid(f"instances: {explain(error, body.instances)}") from None
     if not isinstance(rows, list):

@@ -9,7 +9,7 @@ import orjson
 from ortserve.app.errors import Invalid
 from ortserve.workers.ipc.tensors import DTYPES, Array, pack_strings
 
-# About half a millisecond of printing, after which other requests get a turn.
+# About half a millisecond of printing, after which other requests may run.
 SLICE_VALUES = 1 << 14
 
 _N = ord("n")
@@ -44,7 +44,7 @@ def _word(value: float) -> bytes:
 
 
 async def write_long_values(array: Array) -> list[bytes | memoryview]:
-    """As `write_values`, in pieces, giving other requests a turn after each."""
+    """As `write_values`, in pieces, letting other requests run after each."""
     if array.size <= SLICE_VALUES:
         return [write_values(array)]
     step = SLICE_VALUES // (array.size // len(array))

@@ -11,6 +11,7 @@ from hypothesis.extra import numpy as arrays
 
 from ortserve.app.errors import RequestError
 from ortserve.app.protocol.nesting import has_more_entries
+from ortserve.app.protocol.reading import read_long_values
 from ortserve.workers.ipc.tensors import DTYPES
 from tests.protocol.echo import Echo, body_of, port
 from tests.protocol.fuzzing import exercise, make_models, tiny_slices
@@ -112,6 +113,15 @@ def test_slices_accept_exactly_what_is_json(tokens):
             assert count is None and "values for its shape" not in str(error)
         else:
             assert count is not None
+
+
+@seeded
+@given(st.lists(st.lists(st.text('"\\\\[]{},a'), min_size=2, max_size=2), min_size=1))
+def test_strings_are_read_in_slices_as_they_are_whole(rows):
+    text = json.dumps(rows).encode()
+    with tiny_slices():
+        values = asyncio.run(read_long_values(text, "x", "BYTES"))
+    assert values.tolist() == [each for row in rows for each in row]
 
 
 @seeded

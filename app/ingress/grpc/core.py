@@ -1,9 +1,9 @@
 """gRPC's C core on an asyncio loop, through the binding beneath grpcio's own two servers.
 
 `grpc.aio` accepts one call for each trip to its polling thread and back. That costs three times the
-CPU, and no two requests ever share a turn of the loop, so none are grouped. Here the loop takes
-every event that is ready, and a thread only wakes it. No other module uses the binding, which is
-private: pyproject.toml allows only the versions of grpcio that it is tested with.
+CPU, and no two requests ever share an iteration of the loop, so none are grouped. Here the loop
+takes every event that is ready, and a thread only wakes it. No other module uses the binding, which
+is private: pyproject.toml allows only the versions of grpcio that it is tested with.
 """
 
 import asyncio
@@ -23,8 +23,8 @@ ACCEPTORS = 128
 # Of one stream, in each direction.
 BUFFER_BYTES = 256 * 1024
 MESSAGES_AHEAD = 128
-# Other work gets a turn after this many.
-EVENTS_PER_TURN = 512
+# Other work may run after this many.
+EVENTS_AT_ONCE = 512
 # The core gives a call with no deadline one that is far beyond this, in seconds since 1970.
 _NEVER = 1e12
 _NO_EVENT = cygrpc.CompletionType.queue_timeout
@@ -40,7 +40,7 @@ class Rpc:
     """One call. The messages that wait in it, in either direction, count against `--memory`.
 
     The core takes one read and one write at a time. Each that ends starts the next, so that many
-    messages of a stream pass in one turn of the loop.
+    messages of a stream pass in one iteration of the loop.
     """
 
     # Called whenever a message has been sent or dropped.
@@ -229,10 +229,10 @@ class Core:
             self._loop.call_soon_threadsafe(self._take, self._queue.poll())
 
     def _take(self, event: Any = None) -> None:
-        """Each event's tag is its callback. Until a turn finds none, the thread stays asleep."""
+        """Each event's tag is its callback. Until it finds none, the thread stays asleep."""
         taken = 0
         try:
-            while taken < EVENTS_PER_TURN:
+            while taken < EVENTS_AT_ONCE:
                 event = event or self._queue.poll(0)
                 if event.completion_type == _NO_EVENT:
                     break

@@ -38,7 +38,7 @@ class _Streamed(Struct, eq=False):
     stream: "InferStream"
     call: Call
     ordered: bool = True
-    # Once it has ended: what is to be sent in its turn.
+    # Once it has ended: what is to be sent after those before it.
     last: bytes | None = None
     lease: Lease | None = None
 

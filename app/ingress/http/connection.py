@@ -258,7 +258,7 @@ class Connection(asyncio.BufferedProtocol):
     # Answering.
 
     def _take(self, request: HttpRequest) -> None:
-        """It starts on the loop's next turn, so that no reply is written from inside the parser."""
+        """It starts a moment later, so that no reply is written from inside the parser."""
         if self._work or self._unsent.size or self._waiting:
             self._paused = True
             self._transport.pause_reading()
