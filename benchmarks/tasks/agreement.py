@@ -1,4 +1,4 @@
-"""Serves five popular Hub models by name, and holds `InferenceClient`'s answers to the originals'.
+"""Serves popular Hub models by name, and holds `InferenceClient`'s answers to the originals'.
 
 .cache/export/bin/python -m benchmarks.tasks.agreement [NAME...]
 
@@ -47,6 +47,16 @@ MODELS: dict[str, tuple[str, list[Any], dict[str, Any]]] = {
         {"top_k": 2},
     ),
     "dslim/bert-base-NER": ("token-classification", TEXTS, {"aggregation_strategy": "simple"}),
+    "distilbert/distilbert-base-uncased": (
+        "fill-mask",
+        [f"{text} It was [MASK]." for text in TEXTS],
+        {},
+    ),
+    "facebook/bart-large-mnli": (
+        "zero-shot-classification",
+        TEXTS[:3],
+        {"candidate_labels": ["politics", "travel"]},
+    ),
     "microsoft/resnet-50": ("image-classification", IMAGES, {}),
     "facebook/detr-resnet-50": ("object-detection", SCENES, {"threshold": 0.2}),
     "sentence-transformers/all-MiniLM-L6-v2": ("feature-extraction", TEXTS, {}),
@@ -72,6 +82,9 @@ def differences(got: Any, expected: Any) -> tuple[float, int]:
     """The largest in a score and in a box's side. All else must be equal."""
     if isinstance(expected, np.ndarray):
         return float(np.abs(got - expected).max()), 0
+    if isinstance(expected, dict):
+        pairs = zip(expected["labels"], expected["scores"], strict=True)
+        expected = [{"label": label, "score": score} for label, score in pairs]
     score, side = 0.0, 0
     for ours, theirs in zip(got, expected, strict=True):
         for key, value in theirs.items():

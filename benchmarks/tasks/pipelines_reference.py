@@ -3,6 +3,7 @@
 import base64
 import io
 import os
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -10,6 +11,7 @@ import transformers
 from fastapi import FastAPI
 from PIL import Image
 from pydantic import BaseModel
+from sentence_transformers import SparseEncoder
 
 from ortserve.app.export import backbones
 from ortserve.app.export.originals import load_network
@@ -17,6 +19,27 @@ from ortserve.app.export.source import Source
 
 
 def load(name: str) -> Any:
+    if name.endswith("splade"):
+        return partial(weights, SparseEncoder(name))
+    if "distilbert" in name:
+        return transformers.pipeline("fill-mask", name)
+    if "mnli" in name:
+        return partial(ranked, transformers.pipeline("zero-shot-classification", name))
+    see = load_for_pictures(name)
+    return lambda file, **asked: see(Image.open(io.BytesIO(base64.b64decode(file))), **asked)
+
+
+def weights(encoder: Any, text: str) -> Any:
+    vector = encoder.encode(text, show_progress_bar=False).coalesce()
+    return {"indices": vector.indices()[0].tolist(), "values": vector.values().tolist()}
+
+
+def ranked(pipeline: Any, text: str, **asked: Any) -> Any:
+    found = pipeline(text, **asked)
+    return [{"label": a, "score": b} for a, b in zip(found["labels"], found["scores"], strict=True)]
+
+
+def load_for_pictures(name: str) -> Any:
     if "dinov2" in name:
         pipeline = transformers.pipeline("image-feature-extraction", name)
         return lambda image: pipeline(image, pool=True)[0]
@@ -49,7 +72,7 @@ class Body(BaseModel):
 
 @app.post("/threads")
 def in_threads(body: Body) -> Any:
-    return answer(Image.open(io.BytesIO(base64.b64decode(body.inputs))), **body.parameters)
+    return answer(body.inputs, **body.parameters)
 
 
 @app.post("/blocking")
