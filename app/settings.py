@@ -32,6 +32,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     memory: int | None = None
     max_body: int = 256 * MIB
     api_keys: tuple[str, ...] = ()
+    # As browsers write them, or "*".
+    allow_origins: tuple[str, ...] = ()
     tls: Tls | None = None
     # For each worker's models. None keeps every model on every worker.
     model_memory: int | None = None

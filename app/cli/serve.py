@@ -1,6 +1,7 @@
 """`ortserve serve`."""
 
 import os
+import re
 from enum import StrEnum
 from typing import Annotated, Any
 
@@ -58,6 +59,17 @@ def _keys(given: list[str] | None) -> tuple[str, ...]:
     if not all(map(str.isprintable, keys)):
         raise UserError("--api-key must be printable text on one line, as a header carries it.")
     return tuple(keys)
+
+
+def _origin(given: str) -> str:
+    origin = given.strip().lower().removesuffix("/")
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[a-z0-9._:\[\]-]+", origin):
+        raise UserError(
+            f"--allow-origin takes * or a site with no path, such as https://example.com, "
+            f"not {given!r}."
+        )
+    # A browser leaves the usual port out.
+    return origin.removesuffix(":443" if origin.startswith("https:") else ":80")
 
 
 def _tls(cert: str | None, key: str | None, client_ca: str | None) -> Tls | None:
@@ -138,6 +150,14 @@ def serve(
             metavar="KEY",
         ),
     ] = None,
+    allow_origin: Annotated[
+        list[str] | None,
+        _flag(
+            "allow-origin",
+            "Let this site's pages call the server. Repeat it for several; * is any.",
+            metavar="ORIGIN",
+        ),
+    ] = None,
     tls_cert: Annotated[
         str | None, _flag("tls-cert", "Serve TLS alone, with this PEM chain.", metavar="FILE")
     ] = None,
@@ -178,6 +198,7 @@ def serve(
         memory=memory,
         max_body=max_body,
         api_keys=_keys(api_key),
+        allow_origins=tuple(map(_origin, allow_origin or ())),
         tls=_tls(tls_cert, tls_key, tls_client_ca),
         model_memory=model_memory,
         cache_size=cache_size,

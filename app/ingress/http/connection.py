@@ -301,7 +301,7 @@ class Connection(asyncio.BufferedProtocol):
         chunks = reply.chunks
         lines = b"%s%scontent-length: %d\r\nx-request-id: %s\r\nconnection: %s\r\n\r\n" % (
             opening(reply.status, reply.content_type),
-            reply.headers,
+            reply.headers + head.reply_headers,
             length := sum(map(len, chunks)),
             request.id,
             b"keep-alive" if keep_alive else b"close",

@@ -17,7 +17,7 @@ from ortserve.app.errors import RequestError, TooLarge, forget_frames
 from ortserve.app.inference.call import Call
 from ortserve.app.inference.tracing import Tracing
 from ortserve.app.ingress.gate import CONTROL_BYTES, Gate, log_request, read_headers, report
-from ortserve.app.ingress.http import coding
+from ortserve.app.ingress.http import coding, origins
 from ortserve.app.ingress.http.asgi import call_asgi
 from ortserve.app.ingress.http.page import is_public
 from ortserve.app.ingress.http.replies import error_reply
@@ -51,7 +51,9 @@ class Front:
 
     def admit(self, head: Head) -> None:
         """Raises for whatever can be told from the head alone."""
-        if self.settings.api_keys and not head.route.health and not is_public(head):
+        if allowed := self.settings.allow_origins:
+            head.reply_headers = origins.origin_headers(head, allowed)
+        if self.settings.api_keys and not _needs_no_key(head):
             self.gate.check_key(_authorization(head))
         self.check_length(head, head.length)
         if head.route.handler:
@@ -116,6 +118,8 @@ class Front:
 
     async def _call_control(self, http: HttpRequest) -> Reply:
         await self._unpack(http)
+        if origins.is_preflight(http.head):
+            return origins.preflight_reply(http.head)
         return await call_asgi(self._control, http)
 
     def _control_ended(
@@ -175,6 +179,10 @@ class Front:
 
         await asyncio.to_thread(fill)
         http.body = body
+
+
+def _needs_no_key(head: Head) -> bool:
+    return head.route.health or is_public(head) or origins.is_preflight(head)
 
 
 def _authorization(head: Head) -> bytes:

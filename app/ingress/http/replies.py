@@ -27,7 +27,12 @@ def streaming_head(request: HttpRequest, content_type: bytes, headers: bytes) ->
     framing = b"transfer-encoding: chunked" if request.head.keep_alive else b"connection: close"
     # The second keeps nginx from holding the parts back.
     unbuffered = b"cache-control: no-cache\r\nx-accel-buffering: no"
-    lines = opening(200, content_type) + headers, unbuffered, request.id, framing
+    lines = (
+        opening(200, content_type) + headers + request.head.reply_headers,
+        unbuffered,
+        request.id,
+        framing,
+    )
     return b"%s%s\r\nx-request-id: %s\r\n%s\r\n\r\n" % lines
 
 

@@ -29,6 +29,8 @@ class Head(Struct, gc=False):
     timeout: float = 0.0
     # Its body or its reply is compressed, it has a version or a priority, or a header is wrong.
     unusual: bool = False
+    # Header lines that any reply to it carries.
+    reply_headers: bytes = b""
 
     def check(self) -> None:
         if math.isnan(self.timeout):
