@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 import pytest
+from onnx import numpy_helper
 
 from ortserve.workers.ipc.load_spec import LoadSpec, Reduction
 from ortserve.workers.ipc.samples import make_inputs
@@ -57,6 +58,21 @@ def test_a_text_model_is_merged_and_padded(tmp_path, name):
     assert traits.max_length == LONGEST[name.split("-")[0]]
     assert min((most for _, most in traits.length_limits), default=None) == traits.max_length
     assert len(traits.output_shapes) == len(traits.outputs)
+    assert_batch_equals_alone(path, traits, text_requests(traits))
+
+
+@pytest.mark.parametrize("name", [name for name in TEXTS if "eager-script-4.48" in name])
+def test_a_text_model_is_padded_under_a_mask_of_minus_10000(tmp_path, name):
+    """As older releases of transformers wrote it."""
+    model, weakened = exported(name), 0
+    stated = (a.t for node in model.graph.node for a in node.attribute if a.HasField("t"))
+    for tensor in (*model.graph.initializer, *stated):
+        array = numpy_helper.to_array(tensor)
+        if array.dtype == np.float32 and (array < -1e30).any():
+            tensor.CopyFrom(numpy_helper.from_array(np.asarray(array.clip(-10000)), tensor.name))
+            weakened += 1
+    path, traits = studied(tmp_path, model)
+    assert weakened and traits.padding, traits.report
     assert_batch_equals_alone(path, traits, text_requests(traits))
 
 
