@@ -39,7 +39,7 @@ class Pipe(asyncio.Protocol, Generic[T]):
         await self._loop.create_unix_connection(lambda: self, sock=end)
 
     def send(self, message: Message) -> None:
-        """Queue a message. All those of one loop turn leave in one write."""
+        """Queue a message. All those of one iteration of the loop leave in one write."""
         if not self._outbox:
             self._loop.call_soon(self.flush)
         self._outbox.append(message)

@@ -108,5 +108,5 @@ def make_values(
         low, high = traits.index_ranges[spec.name]
         high = min(high, np.iinfo(dtype).max)
         return np.asarray(rng.integers(max(low, min(0, high)), high, shape, endpoint=True), dtype)
-    # An integer may count loop turns, size a tensor or divide: keep it small, and not zero.
+    # An integer may count iterations, size a tensor or divide: keep it small, and not zero.
     return np.asarray(rng.integers(1, 4, shape), dtype)

@@ -20,7 +20,7 @@ from ortserve.workers.study.proof.step import Limit
 from ortserve.workers.study.proof.values import Mismatch, Value
 
 _RESHAPES = {"Reshape", "Flatten", "Squeeze", "Unsqueeze"}
-# Inputs whose values set the size of a result, or a number of turns.
+# Inputs whose values set the size of a result, or a number of iterations.
 _STEERING_INPUTS = {
     **dict.fromkeys(("Expand", "Tile", "Pad", "OneHot", "Upsample", "DFT", "Col2Im"), (1,)),
     **dict.fromkeys(("ConstantOfShape", "BlackmanWindow", "HammingWindow", "HannWindow"), (0,)),

@@ -170,7 +170,7 @@ class Outline:
 def _spread(body: Body, found: set[str]) -> None:
     for node in body.nodes:
         for inner in node.bodies.values():
-            # A loop's body is given its turn's number first, and then what it returned last.
+            # A loop's body is given the iteration's number first, and then what it returned last.
             given = zip(inner.inputs, node.inputs, strict=False)
             returned = zip(inner.inputs[node.operator == "Loop" :], inner.outputs, strict=False)
             sources = [*given, *returned]

@@ -20,7 +20,7 @@ _LENGTHS = (32, 128, 512)
 _REPEAT_UNDER_SECONDS = 0.01
 # Once a batch takes this long, and many times the smallest, larger ones teach nothing new.
 _ENOUGH_SECONDS, _ENOUGH_RATIO = 0.002, 30
-_MOST_TURNS = 12
+_MOST_ROUNDS = 12
 
 
 def time_batches(
@@ -76,8 +76,8 @@ def _time_again(
 
     It is a small difference of their times, which one interruption would erase or double.
     """
-    turn = sum(timings[index].seconds for index in feeds)
-    for _ in range(min(_MOST_TURNS, int(_BUDGET_SECONDS / 2 / turn))):
+    once = sum(timings[index].seconds for index in feeds)
+    for _ in range(min(_MOST_ROUNDS, int(_BUDGET_SECONDS / 2 / once))):
         for index, feed in feeds.items():
             seconds = min(timings[index].seconds, _time(runner, feed, wanted, cold=False))
             timings[index] = replace(timings[index], seconds=seconds)

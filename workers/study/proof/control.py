@@ -57,7 +57,7 @@ def branch(step: Step) -> list[Entry]:
 def _turns(
     step: Step, body: Body, before: Sequence[Value], state: Sequence[Value], after: Sequence[Value]
 ) -> tuple[list[Value], list[Value]]:
-    """The state after any number of turns, and the body's other outputs."""
+    """The state after any number of iterations, and the body's other outputs."""
     skipped = 1 if before else 0
     state = [holding(value.element, value.axes, ANY) for value in state]
     widened: set[tuple[int, int]] = set()
@@ -80,9 +80,9 @@ def _turns(
         widened |= changed
 
 
-def _stacked(value: Value, at: int, turns: Axis) -> Value:
+def _stacked(value: Value, at: int, iterations: Axis) -> Value:
     at %= value.rank + 1
-    return holding(value.element, (*value.axes[:at], turns, *value.axes[at:]), ANY)
+    return holding(value.element, (*value.axes[:at], iterations, *value.axes[at:]), ANY)
 
 
 def loop(step: Step) -> list[Entry]:
@@ -95,8 +95,8 @@ def loop(step: Step) -> list[Entry]:
     start = [step.data(index) for index in carried]
     state, (condition, *others) = _turns(step, step.node.bodies["body"], before, start, ())
     require(not condition.varies, _ONE_PATH)
-    turns = Axis.of(sizes.fresh())
-    return [*state, *(_stacked(value, 0, turns) for value in others)]
+    iterations = Axis.of(sizes.fresh())
+    return [*state, *(_stacked(value, 0, iterations) for value in others)]
 
 
 def scan(step: Step) -> list[Entry]:
@@ -106,11 +106,14 @@ def scan(step: Step) -> list[Entry]:
     slices = []
     for value, at in zip(values[-count:], attribute("scan_input_axes", [0] * count), strict=True):
         require_fixed(value, [at])
-        turns = value.axes[at]
+        iterations = value.axes[at]
         slices.append(holding(value.element, with_axis(value.axes, at % value.rank), ANY))
     state, others = _turns(step, step.node.bodies["body"], (), values[:-count], slices)
     places = attribute("scan_output_axes", [0] * len(others))
-    return [*state, *(_stacked(value, at, turns) for value, at in zip(others, places, strict=True))]
+    return [
+        *state,
+        *(_stacked(value, at, iterations) for value, at in zip(others, places, strict=True)),
+    ]
 
 
 def has_element(step: Step) -> Value:
