@@ -49,17 +49,18 @@ def load_for_pictures(name: str) -> Any:
         return transformers.pipeline("zero-shot-image-classification", name, tokenizer=tokenizer)
     if find_spec("timm"):
         return transformers.pipeline("image-classification", name)
-    # The same weights in transformers' ResNet, with the processor that is nearest to timm's.
+    # The same weights in transformers' ResNet, with timm's crop of a square picture.
     (source := Source(name)).fetch_weights(print)
     own, saved = (
         backbones.timm_classifier(source.config.values),
         source.config.get("pretrained_cfg"),
     )
     network = load_network(source, transformers.AutoModelForImageClassification, **own)
-    processor = transformers.ConvNextImageProcessorPil(
-        size=224, crop_pct=saved["crop_pct"], image_mean=saved["mean"], image_std=saved["std"]
+    processor = transformers.ViTImageProcessorPil(
+        do_resize=False, image_mean=saved["mean"], image_std=saved["std"]
     )
-    return transformers.pipeline("image-classification", network, image_processor=processor)
+    pipeline = transformers.pipeline("image-classification", network, image_processor=processor)
+    return lambda image: pipeline(image.resize((235, 235)).crop((6, 6, 230, 230)))
 
 
 app, answer = FastAPI(), load(os.environ["MODEL"])
