@@ -22,8 +22,6 @@ from ortserve.workers.reductions import standard_opset
 _LEAST_OPSET = 13
 # Left in floats between two convolutions, each would cost two conversions.
 _BETWEEN = ("Add", "Relu", "Clip", "MaxPool", "Concat")
-# Their errors add up over many more layers than a transformer has.
-_SHARE_OF_ERROR = 1 / 2
 
 
 def suits(graph: onnx.GraphProto) -> bool:
@@ -32,7 +30,7 @@ def suits(graph: onnx.GraphProto) -> bool:
 
 
 def quantize(model: onnx.ModelProto, feeds: Sequence[Tensors], limit: float) -> onnx.ModelProto:
-    """A convolution whose input would lose more than the limit allows stays in floats."""
+    """A convolution whose input or result would lose more than the limit allows stays in floats."""
     from onnxruntime.quantization import QuantType, quantize_static
 
     if standard_opset(model) < _LEAST_OPSET:
@@ -43,9 +41,10 @@ def quantize(model: onnx.ModelProto, feeds: Sequence[Tensors], limit: float) -> 
     for name, factor in channels.even_out(graph, layers, largest).items():
         if name in seen:
             seen[name] *= factor
-    chosen = [
-        each for each in layers if _error(seen[each.node.input[0]]) <= limit * _SHARE_OF_ERROR
-    ]
+    noisy = {name for name, facts in seen.items() if _error(facts) > limit}
+    # A layer in integers rounds its result too.
+    noisy.update(n.input[0] for n in graph.node if n.op_type == "Relu" and n.output[0] in noisy)
+    chosen = [each for each in layers if noisy.isdisjoint([*each.node.input, *each.node.output])]
     scales = [_round(layer, seen[layer.node.input[0]][:, 2].mean(axis=0)) for layer in chosen]
     _store(graph, layers)
     overrides = {
@@ -54,7 +53,7 @@ def quantize(model: onnx.ModelProto, feeds: Sequence[Tensors], limit: float) -> 
         ]
         for layer, each in zip(chosen, scales, strict=True)
     }
-    names, rows = _with_neighbours(graph, chosen), iter(feeds)
+    names, rows = _with_neighbours(graph, chosen, noisy), iter(feeds)
     graphs.replace_nodes(graph, list(graph.node))
     with tempfile.TemporaryDirectory() as folder:
         quantize_static(
@@ -126,11 +125,14 @@ def _store(graph: onnx.GraphProto, layers: list[Convolution]) -> None:
             graph.initializer.append(numpy_helper.from_array(array, layer.node.input[-1]))
 
 
-def _with_neighbours(graph: onnx.GraphProto, chosen: list[Convolution]) -> list[str]:
+def _with_neighbours(
+    graph: onnx.GraphProto, chosen: list[Convolution], noisy: set[str]
+) -> list[str]:
     """The names of these layers, and of the light nodes that follow them."""
     made, sources = {layer.node.output[0] for layer in chosen}, graphs.value_sources(graph)
     for node in graph.node:
         data = [name for name in node.input if sources.get(name) or node.op_type == "Add"]
-        if node.op_type in _BETWEEN and not made.isdisjoint(data) and all(map(sources.get, data)):
+        light = node.op_type in _BETWEEN and noisy.isdisjoint([*node.input, *node.output])
+        if light and not made.isdisjoint(data) and all(map(sources.get, data)):
             made.add(node.output[0])
     return [node.name for node in graph.node if node.output[0] in made]
