@@ -100,8 +100,9 @@ class GenerationTraits(Struct, frozen=True):
     # How many sequences a worker's cache holds, and what a step of them all takes.
     rows: int
     step_seconds: float
-    half: bool
-    graphs: bool
+    form: str
+    # What the KV cache of a CPU may grow to. A GPU's is taken whole as the model loads.
+    cache_bytes: int
     # What its encoder takes for one sequence, where all sources have one size.
     encoder_seconds: float = 0.0
 

@@ -1,6 +1,7 @@
 """What every rewrite needs: a whole model in memory, and the way its tensors depend on others."""
 
-from collections.abc import Iterable, Iterator
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,8 @@ from ortserve.workers.study.model_file import embed_weights, graphs_within, read
 
 SHAPE_READERS = ("Shape", "Size")
 CONTRIB = "com.microsoft"
+# Packing the weights takes longer than a few runs gain by it.
+UNPACKED = {"session.disable_prepacking": "1"}
 
 
 def load_whole(path: str) -> onnx.ModelProto:
@@ -119,11 +122,23 @@ def evaluate(
     model: onnx.ModelProto, names: Iterable[str], feeds: Iterable[Tensors]
 ) -> Iterator[Tensors]:
     """Each feed with these inner tensors, as the graph computes them on the CPU, unoptimised."""
+    return map(evaluator(model, names), feeds)
+
+
+def evaluator(model: onnx.ModelProto, names: Iterable[str]) -> Callable[[Tensors], Tensors]:
+    """Does for one feed what `evaluate` does, and needs only the inputs that those tensors do."""
     names = list(dict.fromkeys(names))
     part = part_for(model, names)
-    part.graph.input.extend(value for value in model.graph.input if value not in part.graph.input)
-    as_it_is = LoadSpec(name="", path="", graph_level="none")
-    session = open_session(part.SerializeToString(), as_it_is, Device("cpu", 1))
-    del part
-    for feed in feeds:
-        yield feed | dict(zip(names, session.run(names, feed), strict=True))
+    inputs = [value.name for value in part.graph.input]
+    # Through a file, since a model in memory may not pass 2 GB.
+    with tempfile.TemporaryDirectory() as folder:
+        save(part, path := Path(folder, "part.onnx"))
+        del part
+        as_it_is = LoadSpec(name="", path="", graph_level="none", parameters=UNPACKED)
+        session = open_session(str(path), as_it_is, Device("cpu", 1))
+
+    def run(feed: Tensors) -> Tensors:
+        outputs = session.run(names, {name: feed[name] for name in inputs if name in feed})
+        return feed | dict(zip(names, outputs, strict=True))
+
+    return run

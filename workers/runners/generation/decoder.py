@@ -14,6 +14,7 @@ from ortserve.workers.ipc.tensors import Array
 from ortserve.workers.runner import Device
 from ortserve.workers.runners.generation.attention import SOURCE_LENGTHS, STARTS
 from ortserve.workers.runners.generation.buffers import Buffers, Filled, prefix_bytes, token_bytes
+from ortserve.workers.runners.generation.encoder import Encoder
 from ortserve.workers.runners.generation.export import LOGITS, SOURCE, SOURCE_MASK, TOKENS
 from ortserve.workers.runners.generation.memory import CpuMemory
 from ortserve.workers.runners.generation.sampler import Edits, Sampler
@@ -53,6 +54,7 @@ class Decoder:
         self.token_bytes, self.prefix_bytes = token_bytes(self.layout), 0
         self.bucketed = not isinstance(memory, CpuMemory)
         self.memory = memory
+        self.encoder: Encoder | None = None
         self.session = opened(folder / STEP, graphs)
         self.sampler = Sampler(self.vocabulary, self.bucketed, lambda graph: opened(graph, graphs))
         has_source = (folder / SOURCE_GRAPH).exists()
@@ -153,6 +155,10 @@ class Decoder:
 
     def bucket(self, count: int) -> int:
         return min(step_up(count), self.rows) if self.bucketed else count
+
+    def buckets(self) -> list[int]:
+        """The numbers of rows that a step may have, from the most."""
+        return sorted({self.bucket(count) for count in range(1, self.rows + 1)}, reverse=True)
 
     def logits(self, count: int) -> Array:
         """Of the last step."""

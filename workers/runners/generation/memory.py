@@ -5,7 +5,8 @@ import mmap
 from typing import Any
 
 import numpy as np
-import psutil
+
+from ortserve.workers.ipc.cgroups import memory_limit
 
 
 class CpuMemory:
@@ -21,8 +22,7 @@ class CpuMemory:
         return {}
 
     def memory(self) -> tuple[int, int]:
-        memory = psutil.virtual_memory()
-        return memory.available, memory.total
+        return memory_limit(), memory_limit()
 
     def allocate(self, size: int) -> int:
         mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE)

@@ -16,6 +16,7 @@ from onnx import TensorProto, helper
 from ortserve.workers.faults import LoadError
 from ortserve.workers.forms.rewrites import graphs, host_values
 from ortserve.workers.forms.rewrites.builder import Builder
+from ortserve.workers.forms.rewrites.half_products import halve_products
 from ortserve.workers.ipc.tensors import Array, Tensors
 from ortserve.workers.reductions import standard_opset
 from ortserve.workers.runners.generation import shapes
@@ -37,10 +38,13 @@ from ortserve.workers.runners.generation.export import (
 )
 from ortserve.workers.runners.generation.positions import SHORTEST, Masking, Positions
 from ortserve.workers.runners.generation.probe import Probe, Sizes
+from ortserve.workers.runners.generation.products import join_products
 
 # Part of the cache's key: raise it with any change to what is written.
-REVISION = 4
-STEP, SOURCE_GRAPH, LAYOUT, REFERENCE = "step.onnx", "source/model.onnx", "layout.json", "seen.npz"
+REVISION = 5
+STEP, SOURCE_GRAPH, LAYOUT = "step.onnx", "source/model.onnx", "layout.json"
+# What the output layer reads.
+LAST_STATES = "last_states"
 _FIRST_OPSET = 11
 
 
@@ -72,14 +76,26 @@ class Layout(msgspec.Struct, frozen=True):
     context: int
 
 
-def write_graphs(decoder: str, source: Array | None, options: Options, folder: Path) -> None:
-    """With them go their layout, and the export's own logits to check them by. Raises LoadError."""
-    model = graphs.load_whole(decoder)
+def _read_export(path: str) -> onnx.ModelProto:
+    model = graphs.load_whole(path)
     if standard_opset(model) < _FIRST_OPSET:
         raise LoadError(f"the decoder's opset must be {_FIRST_OPSET} or later")
     without_cache_branch(model)
+    return model
+
+
+def as_stepped(path: str) -> tuple[onnx.ModelProto, str]:
+    """The export with the step graph's products, and its tensor that LAST_STATES is taken from."""
+    model = _read_export(path)
+    join_products(model)
+    export = Export(model.graph)
+    return model, export.makers[export.head()].input[0]
+
+
+def write_graphs(decoder: str, source: Array | None, options: Options, folder: Path) -> Tensors:
+    """With their layout. Returns tokens and the export's logits for them. Raises LoadError."""
+    model = _read_export(decoder)
     seen = _observe(model, source, options)
-    np.savez(folder / REFERENCE, tokens=seen[TOKENS], logits=seen[LOGITS])
     export, positions = Export(model.graph), Positions(model, source, options.context)
     blocks = export.blocks()
     tables = positions.tables(blocks)
@@ -96,11 +112,13 @@ def write_graphs(decoder: str, source: Array | None, options: Options, folder: P
         (folder / SOURCE_GRAPH).parent.mkdir()
         graphs.save(_source_graph(model, attentions, options, nodes.element), folder / SOURCE_GRAPH)
     caches = _rewrite(model, export.head(), attentions, tables, nodes, options)
+    join_products(model)
     if options.half:
-        _halve_products(model.graph)
+        halve_products(model.graph)
     graphs.save(host_values.move_host_values(model) if options.on_gpu else model, folder / STEP)
     layout = Layout(caches, seen[LOGITS].shape[-1], options.half, options.context)
     (folder / LAYOUT).write_bytes(msgspec.json.encode(layout))
+    return seen
 
 
 def _observe(model: onnx.ModelProto, source: Array | None, options: Options) -> Tensors:
@@ -147,7 +165,7 @@ def _rewrite(
                 attend.own(*by_result[name])
         elif not all(each in tables for each in old.output):
             if name == head:
-                old.input[0] = node("Gather", old.input[0], [-1], axis=1)
+                old.input[0] = node("Gather", old.input[0], [-1], axis=1, into=LAST_STATES)
             node.nodes.append(old)
     nodes = node.take()
     grouped = {n for each in nodes if each.op_type == "GroupQueryAttention" for n in each.input}
@@ -200,21 +218,3 @@ def _source_graph(
     part.graph.output.extend(helper.make_tensor_value_info(name, element, None) for name in made)
     graphs.replace_nodes(part.graph, [*part.graph.node, *node.take()])
     return part
-
-
-def _halve_products(graph: onnx.GraphProto) -> None:
-    """Only products with weights: norms and rotations lose too much, or overflow, in fp16."""
-    sources, node = graphs.value_sources(graph), Builder("half")
-    for old in graph.node:
-        if old.op_type in ("MatMul", "Gemm") and _has_weights(old, sources):
-            inputs = [node("Cast", name, to=TensorProto.FLOAT16) for name in old.input]
-            settings = {each.name: helper.get_attribute_value(each) for each in old.attribute}
-            product = node(old.op_type, *inputs, **settings)
-            node("Cast", product, to=TensorProto.FLOAT, into=old.output[0])
-        else:
-            node.nodes.append(old)
-    graphs.replace_nodes(graph, node.take())
-
-
-def _has_weights(node: onnx.NodeProto, sources: dict[str, frozenset[str]]) -> bool:
-    return TOKENS in sources.get(node.input[0], ()) and not sources.get(node.input[1])

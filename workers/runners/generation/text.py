@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ortserve.workers.forms import prose
 from ortserve.workers.ipc.grammars import Grammars
 from ortserve.workers.ipc.load_spec import LanguageModel, LoadSpec
 from ortserve.workers.ipc.sequence import (
@@ -17,11 +18,13 @@ from ortserve.workers.ipc.sequence import (
 )
 from ortserve.workers.ipc.traits import Finding, GenerationTraits
 from ortserve.workers.runner import BatchItem, Device, Runner, Running
-from ortserve.workers.runners.generation.encoder import Encoder
 from ortserve.workers.runners.generation.generator import Feed, Generator, Script
-from ortserve.workers.runners.generation.loading import DecoderSpec, open_decoder
+from ortserve.workers.runners.generation.loading import open_decoder
 from ortserve.workers.runners.generation.processors import LogitsProcessors
 from ortserve.workers.runners.generation.sampler_graph import BANNED, Rule, TokenTable
+from ortserve.workers.runners.generation.spec import DecoderSpec, EncoderSpec, Example
+
+_LONGEST_EXAMPLE = 64
 
 
 class TextRunner:
@@ -52,14 +55,32 @@ def open_generator(
     if model.banned:
         bans = np.zeros((1, model.vocabulary), np.float32)
         bans[0, model.banned] = BANNED
-    source = (model.context, model.source_width) if model.source_width else None
-    path = load_spec.companions.get("decoder", load_spec.path)
-    spec = DecoderSpec(path, TokenTable(model.vocabulary, bans), model.context, source)
-    encoder = Encoder(load_spec.path, load_spec, device) if source else None
+    encoder = None
+    if model.source_width:
+        encoder = EncoderSpec(load_spec.path, model.context, model.source_width)
+    path, table = (
+        load_spec.companions.get("decoder", load_spec.path),
+        TokenTable(model.vocabulary, bans),
+    )
+    examples = partial(_examples, model)
+    spec = DecoderSpec(path, table, model.context, examples, model.rules.ends, encoder)
     decoder, traits, report = open_decoder(spec, load_spec, known, device)
     grammars = Grammars(Path(model.tokenizer).read_text("utf-8-sig", "replace"), model)
     script = partial(_script, model, decoder.vocabulary.size, grammars)
-    return Generator(decoder, encoder, script), traits, report
+    return Generator(decoder, decoder.encoder, script), traits, report
+
+
+def _examples(model: LanguageModel) -> list[Example]:
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_str(Path(model.tokenizer).read_text("utf-8-sig", "replace"))
+    tokenizer.no_padding()
+    tokenizer.enable_truncation(min(model.context, _LONGEST_EXAMPLE))
+    pairs = zip(prose.TEXTS[::2], prose.TEXTS[1::2], strict=False)
+    texts = [tokenizer.encode(" ".join(pair)).ids for pair in pairs]
+    if model.source_width:
+        return [Example(model.opening, np.array(ids, np.int64)) for ids in texts]
+    return [Example(ids) for ids in texts]
 
 
 def _script(
