@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from ortserve.app.catalogue.reading import read_folder
 from ortserve.workers.faults import LoadError
+from ortserve.workers.forms import table
 from ortserve.workers.ipc.sequence import CACHED, COUNT, Sampling, SequenceTensors, new_tensors
 from ortserve.workers.process.loading import load
 from ortserve.workers.runner import Device
@@ -98,10 +99,12 @@ def test_a_row_that_held_nan_spoils_no_later_sequence(tmp_path, device, by_movin
 
 
 @pytest.mark.parametrize("name", ["llama", "t5"])
-def test_fp16_halves_the_cache_and_agrees(tmp_path, device, name):
+def test_fp16_halves_the_cache_and_agrees(tmp_path, monkeypatch, device, name):
+    monkeypatch.setattr(table, "LEAST_SPEEDUP", 1e-9)
     load_spec = replace(spec_of(unpack(name, tmp_path)), precision="fp16")
     runner, traits, _ = load(load_spec, None, device)
-    assert traits.generation.half == gpu.binds(device), traits.report
+    assert traits.generation.form == ("fp16" if gpu.binds(device) else "plain"), traits.report
+    assert runner.generator.decoder.layout.half == gpu.binds(device)
     case = REFERENCES[name][1]
     tensors = sequence(load_spec, case["prompt_tokens"], limit=3)
     found = in_company(runner.generator, [tensors], Sampling(), np.random.default_rng(0))

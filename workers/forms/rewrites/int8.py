@@ -5,7 +5,7 @@ neighbours. Here each row is scaled by its own largest value.
 """
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -114,18 +114,24 @@ class _Writer:
         self._graph, self._opset = model.graph, standard_opset(model)
         self._node = Builder("int8")
         self._tables: dict[str, tuple[str, str]] = {}
+        graph = model.graph
+        self._constants = graphs.constants(graph)
+        self._makers = {name: node for node in graph.node for name in node.output}
+        readers = [node for node in graph.node if node.op_type not in graphs.SHAPE_READERS]
+        self._reads = Counter(name for node in readers for name in graphs.reads(node))
+        self._reads.update(value.name for value in graph.output)
 
     def products(
         self,
         source: str,
-        products: Iterable[_Product],
+        products: Sequence[_Product],
         matrices: Iterable[Array],
         way: rounding.Rounding,
     ) -> dict[str, list[onnx.NodeProto]]:
         """The nodes that take each product's place. The first one's prepare the rows for all."""
         node, replaced = self._node, {}
         if way.smoothing is not None:
-            source = node("Mul", source, way.smoothing)
+            source = self._smoothed(source, way.smoothing, len(products))
             matrices = (each / way.smoothing[:, None] for each in matrices)
         rows = self._rounded_rows(source, way.zero) if way.unit == "row" else None
         for product, weights in zip(products, matrices, strict=True):
@@ -145,6 +151,21 @@ class _Writer:
         rows, row_scales = (node("Gather", each, old.input[1]) for each in self._tables[name])
         node("Mul", node("Cast", rows, to=TensorProto.FLOAT), row_scales, into=old.output[0])
         return node.take()
+
+    def _smoothed(self, source: str, factors: Array, products: int) -> str:
+        """A norm's own gains take the factors at no cost, if only the products read its result."""
+        maker = self._makers.get(source)
+        if maker and maker.op_type in ("Mul", "LayerNormalization"):
+            gains = {
+                index: numpy_helper.to_array(self._constants[name])
+                for index, name in enumerate(maker.input)
+                if name in self._constants
+            }
+            if self._reads[source] == products and len(gains) == len(maker.input) - 1:
+                for index, values in gains.items():
+                    maker.input[index] = self._stored(values * factors)
+                return source
+        return self._node("Mul", source, factors)
 
     def _rounded_rows(self, source: str, zero: int) -> _Rows:
         """Two reductions take less time than Abs and one."""

@@ -57,6 +57,8 @@ class CachedAttention:
         self._lowest = np.finfo(np.float16 if half else np.float32).min
         self._export, self._tables, self._on_cpu = export, tables, on_cpu
         self._context, self._source_capacity = capacities
+        # The export's tensors that are made here, beyond the blocks' results.
+        self.made = set(tables)
         # By the identity of the table or the array that they come from.
         self._shared: dict[int, str] = {}
         self._rotations: dict[tuple[int, int], tuple[str, str]] = {}
@@ -131,10 +133,11 @@ class CachedAttention:
             or node("Reshape", node("Transpose", each, perm=[0, 2, 1, 3]), [0, 0, -1])
             for each in (query, key, block.value)
         ]
+        rejoined = self._export.rejoined(block.result) if attention.unfolded else None
         mixed, _, _ = node.several(
             "GroupQueryAttention",
             (*joined, *caches, *self._lengths, *rotation),
-            ["", *map(updated, caches)],
+            [rejoined or "", *map(updated, caches)],
             num_heads=heads,
             kv_num_heads=attention.key_heads,
             scale=attention.scale * masking.factor,
@@ -143,6 +146,9 @@ class CachedAttention:
             do_rotary=int(bool(rotation)),
             domain=CONTRIB,
         )
+        if rejoined:
+            self.made.add(rejoined)
+            return
         apart = node("Transpose", node("Reshape", mixed, [0, 0, heads, -1]), perm=[0, 2, 1, 3])
         if attention.unfolded:
             node("Identity", apart, into=block.result)

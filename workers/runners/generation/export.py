@@ -17,6 +17,8 @@ PAST = "past_key_values."
 _PRESENT_KEY = re.compile(r"present\.\d+\.(decoder\.|encoder\.)?key")
 _LAYOUTS = {"Reshape", "Transpose", "Cast", "Identity", "Unsqueeze", "Expand", "Dropout"}
 _SCALINGS = {"Mul", "Div"}
+# Between [rows, heads, tokens, width] and [rows, tokens, heads, width].
+_SWAP = [0, 2, 1, 3]
 # From a product to its softmax, and from there to the values.
 _MASKINGS = _LAYOUTS | _SCALINGS | {"Add", "Where", "Max", "Tanh"}
 PRODUCTS = {"MatMul", "Gemm", "MatMulNBits"}
@@ -106,10 +108,17 @@ class Export:
         """The product, as [rows, tokens, heads x width], that this tensor only cuts into heads."""
         match self._tree(name, depth=2):
             case ("Transpose", ("Reshape", str(whole), _)):
-                order = helper.get_node_attr_value(self.makers[name], "perm")
-                if order == [0, 2, 1, 3] and self._tree(whole, depth=1)[0] == "MatMul":
+                order = graphs.attributes(self.makers[name]).get("perm")
+                if order == _SWAP and self._tree(whole, depth=1)[0] == "MatMul":
                     return whole
         return None
+
+    def rejoined(self, result: str) -> str | None:
+        """The tensor, as [rows, tokens, heads x width], in which a product reads these heads."""
+        way = self._way(result, "MatMul")
+        if [node.op_type for node in way] != ["Transpose", "Reshape", "MatMul"]:
+            return None
+        return way[1].output[0] if graphs.attributes(way[0]).get("perm") == _SWAP else None
 
     def _tree(self, name: str, depth: int) -> Any:
         """The operator that makes a tensor, followed by the trees of its inputs."""

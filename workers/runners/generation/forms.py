@@ -86,7 +86,8 @@ class DecoderForms:
 
         def build(target: Path) -> None:
             if form.precision == "int8":
-                return self._write_int8(form, target.parent)
+                self._write_int8(form, target.parent)
+                return
             seen = step_graph.write_graphs(spec.path, spec.random_source(), options, target.parent)
             if form == PLAIN:
                 checks.hold_to_export(target.parent, spec, seen)

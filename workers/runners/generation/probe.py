@@ -24,7 +24,7 @@ class Sizes(NamedTuple):
 
 
 class Probe:
-    """Gives some tensors of a decoder for made-up tokens, and runs only the nodes that they need."""
+    """Gives some tensors of a decoder for made-up tokens, running only the nodes they need."""
 
     def __init__(self, model: onnx.ModelProto, names: Iterable[str], source: Array | None) -> None:
         """`source` is one row of the encoder's output, where there is an encoder."""

@@ -57,14 +57,19 @@ def detach(graph: onnx.GraphProto, names: list[str], first: Tensors, second: Ten
                 )
         return None
 
+    made: dict[tuple[object, ...], str] = {}
+
     def rewritten(name: str, one: Array, other: Array) -> bool:
-        if np.array_equal(one, other):
-            node("Identity", one, into=name)
-            return True
         sizes = list(map(size, one.ravel().tolist(), other.ravel().tolist()))
         if None in sizes:
             return False
-        node("Reshape", node("Concat", *sizes, axis=0), np.array(one.shape, np.int64), into=name)
+        if (key := (one.shape, *sizes)) not in made:
+            made[key] = (
+                node.constant(one)
+                if np.array_equal(one, other)
+                else node("Reshape", node("Concat", *sizes, axis=0), np.array(one.shape, np.int64))
+            )
+        node("Identity", made[key], into=name)
         return True
 
     wanted = set(names)

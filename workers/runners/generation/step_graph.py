@@ -41,7 +41,7 @@ from ortserve.workers.runners.generation.probe import Probe, Sizes
 from ortserve.workers.runners.generation.products import join_products
 
 # Part of the cache's key: raise it with any change to what is written.
-REVISION = 5
+REVISION = 6
 STEP, SOURCE_GRAPH, LAYOUT = "step.onnx", "source/model.onnx", "layout.json"
 # What the output layer reads.
 LAST_STATES = "last_states"
@@ -163,7 +163,7 @@ def _rewrite(
                 attend.cross(*by_result[name], masked=not options.whole_source)
             else:
                 attend.own(*by_result[name])
-        elif not all(each in tables for each in old.output):
+        elif not attend.made.issuperset(old.output):
             if name == head:
                 old.input[0] = node("Gather", old.input[0], [-1], axis=1, into=LAST_STATES)
             node.nodes.append(old)

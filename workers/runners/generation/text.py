@@ -58,11 +58,8 @@ def open_generator(
     encoder = None
     if model.source_width:
         encoder = EncoderSpec(load_spec.path, model.context, model.source_width)
-    path, table = (
-        load_spec.companions.get("decoder", load_spec.path),
-        TokenTable(model.vocabulary, bans),
-    )
-    examples = partial(_examples, model)
+    path = load_spec.companions.get("decoder", load_spec.path)
+    table, examples = TokenTable(model.vocabulary, bans), partial(_examples, model)
     spec = DecoderSpec(path, table, model.context, examples, model.rules.ends, encoder)
     decoder, traits, report = open_decoder(spec, load_spec, known, device)
     grammars = Grammars(Path(model.tokenizer).read_text("utf-8-sig", "replace"), model)
