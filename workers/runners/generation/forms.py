@@ -11,12 +11,12 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
-from ortserve.workers.cache import cached
 from ortserve.workers.faults import LoadError
 from ortserve.workers.forms import rewrites
 from ortserve.workers.forms.rewrites import graphs, int8
 from ortserve.workers.forms.table import PLAIN, Form
 from ortserve.workers.forms.trial import Unfit
+from ortserve.workers.ipc.cache import cached
 from ortserve.workers.ipc.load_spec import LoadSpec
 from ortserve.workers.ipc.tensors import Array, Tensors
 from ortserve.workers.runner import Device

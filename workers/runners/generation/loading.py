@@ -8,7 +8,6 @@ from time import perf_counter
 import numpy as np
 from msgspec.structs import replace
 
-from ortserve.workers import cache, weights
 from ortserve.workers.dropped import drop
 from ortserve.workers.faults import (
     DeviceError,
@@ -19,6 +18,7 @@ from ortserve.workers.faults import (
 )
 from ortserve.workers.forms import table, trial
 from ortserve.workers.forms.table import PLAIN, Form
+from ortserve.workers.ipc import cache, weights
 from ortserve.workers.ipc.load_spec import LoadSpec
 from ortserve.workers.ipc.tensors import Array
 from ortserve.workers.ipc.traits import Finding, GenerationTraits
@@ -163,7 +163,7 @@ class _Loader:
             budget = min(device.memory // 4, _MOST_CPU_BYTES)
         if device.model_memory:
             files = [spec.path, *([spec.encoder.path] if spec.encoder else [])]
-            budget = min(budget, (device.model_memory - sum(map(cache.content_bytes, files))) // 2)
+            budget = min(budget, (device.model_memory - sum(map(cache.content_bytes, files))) // 4)
         return budget
 
     def _report(self, decoder: Decoder, way: Way, seconds: float) -> list[Finding]:

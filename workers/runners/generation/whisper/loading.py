@@ -10,17 +10,18 @@ from google.protobuf.message import DecodeError
 from msgspec.structs import replace
 
 from ortserve.workers.faults import DeviceError, LoadError, classify
-from ortserve.workers.forms import rewrites
-from ortserve.workers.forms.agreement import relative_error
+from ortserve.workers.forms import speech
 from ortserve.workers.ipc.cache import cached
 from ortserve.workers.ipc.load_spec import LoadSpec
+from ortserve.workers.ipc.sequence import Sampling
 from ortserve.workers.ipc.speech_model import DETECT, SpeechModel
 from ortserve.workers.ipc.tensors import Array
 from ortserve.workers.ipc.traits import Finding, ModelTraits, TensorSpec, Timing
 from ortserve.workers.runner import Device, Runner
 from ortserve.workers.runners.generation.encoder import Encoder
 from ortserve.workers.runners.generation.generator import Generator
-from ortserve.workers.runners.generation.loading import FP16_TOLERANCE, DecoderSpec, open_decoder
+from ortserve.workers.runners.generation.loading import open_decoder
+from ortserve.workers.runners.generation.spec import DecoderSpec, EncoderSpec, Example
 from ortserve.workers.runners.generation.whisper.alignment import Aligner
 from ortserve.workers.runners.generation.whisper.attention import REVISION, write_lean_encoder
 from ortserve.workers.runners.generation.whisper.runner import WhisperRunner
@@ -42,15 +43,16 @@ def load(
 ) -> tuple[Runner, ModelTraits, list[Timing]]:
     model = load_spec.speech_model
     assert model
-    spec = DecoderSpec(
-        load_spec.companions["decoder"], choices(model), model.positions, model.source, True
-    )
+    hearing = EncoderSpec(_encoder_path(load_spec), *model.source, whole=True, halves=True)
+    path, examples = load_spec.companions["decoder"], partial(_examples, model)
+    spec = DecoderSpec(path, choices(model), model.positions, examples, [model.end], hearing)
     decoder, generation, report = open_decoder(
         spec, load_spec, known.generation if known else None, device
     )
     features = np.random.default_rng(0).uniform(-1, 1, model.spectrogram.shape).astype(np.float32)
+    encoder = decoder.encoder
+    assert encoder
     try:
-        encoder = _open_encoder(load_spec, device, generation.half, features)
         aligner = Aligner(model, encoder, load_spec, device)
         seconds = _timed(encoder, features)
         if device.kind == "cuda" or seconds < _QUICK_SECONDS:
@@ -74,14 +76,9 @@ def load(
     return WhisperRunner(generator, model), traits, timings
 
 
-def _open_encoder(load_spec: LoadSpec, device: Device, half: bool, features: Array) -> Encoder:
-    path = _encoder_path(load_spec)
-    plain = Encoder(path, load_spec, device)
-    if not half:
-        return plain
-    halved = Encoder(rewrites.halved(path), load_spec, device)
-    actual, expected = ({"heard": each(features).numpy()} for each in (halved, plain))
-    return halved if relative_error(actual, expected) <= FP16_TOLERANCE else plain
+def _examples(model: SpeechModel) -> list[Example]:
+    prompt = [model.start, *model.instructions(model.languages.get("en", 0), Sampling())]
+    return [Example(prompt, model.spectrogram.features(sound)) for sound in speech.recordings()]
 
 
 def _timed(encoder: Encoder, features: Array) -> float:
