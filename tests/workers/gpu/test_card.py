@@ -42,7 +42,10 @@ def test_whisper_passes_its_own_checks_and_hears_several_recordings(tmp_path, pr
     with serving(write_whisper(tmp_path), *CUDA, "--precision", precision) as server:
 
         def hear(_):
-            form = {"files": {"file": recording("cards-1")}, "data": {"temperature": 0}}
+            form = {
+                "files": {"file": recording("cards-1")},
+                "data": {"language": "en", "temperature": 0},
+            }
             return server.http.post("/v1/audio/transcriptions", **form).status_code
 
         with ThreadPoolExecutor(4) as pool:

@@ -192,7 +192,7 @@ def test_the_cpu_runs_three_rows_a_shape_and_none_for_a_steady_request(rig, monk
     monkeypatch.setattr(reference, "run", lambda *a: runs.append(a[1][0]["x"].shape) or run(*a))
     monkeypatch.setattr(reference, "_known", type(reference._known)())
     runner = rig.bind(padded_model(rig.path))
-    assert runs == [(1, 3, length, 5) for length in (16, 32, 40) for _ in range(3)]
+    assert runs == [(1, 3, length, 5) for length in (16, 8, 8, 32, 8, 8, 40, 10, 8)]
     launches = rig.note_launches(monkeypatch)
     for _ in range(20):
         assert_right(rig, runner, [[BatchItem(sequence(np.random.default_rng(), 4, 16), ["y"])]])

@@ -13,7 +13,7 @@ from ortserve.workers.forms.agreement import worst_row_error
 from ortserve.workers.ipc.tensors import Array, Tensors
 from ortserve.workers.runner import BatchItem
 from ortserve.workers.runners.gpu.reference import KnownRow
-from ortserve.workers.runners.gpu.shapes import RowShape, Shapes, Template, Unbindable
+from ortserve.workers.runners.gpu.shapes import RowShape, Shapes, Unbindable, cut
 
 # Rounding can decide a tie the other way, so this share of whole numbers may differ from the CPU's.
 _TIES = 0.5
@@ -52,13 +52,12 @@ class BucketCheck:
         # Whole, so that these shapes are what cuDNN has planned when the graph is captured.
         runs = [run(self.full(shift)) for shift in range(0, len(known), rows)]
         self.outputs = shapes.outputs(runs[0], row, rows)
-        for outputs, count in (*((r, rows) for r in runs), *((k.outputs, 1) for k in known)):
-            for tensor in self.outputs:
-                if outputs[tensor.name].shape != tensor.shape(count, row.length):
-                    raise Unbindable(f"the shape of output {tensor.name!r} follows the data")
-        self._by_cpu = [_cut(each.outputs, self.outputs, 0, each.length) for each in known]
+        for tensor in self.outputs:
+            if any(other[tensor.name].shape != runs[0][tensor.name].shape for other in runs):
+                raise Unbindable(f"the shape of output {tensor.name!r} follows the data")
+        self._by_cpu = [cut(each.outputs, self.outputs, 0, each.length) for each in known]
         self._by_run = [
-            _cut(runs[index // rows], self.outputs, index % rows, each.length)
+            cut(runs[index // rows], self.outputs, index % rows, each.length)
             for index, each in enumerate(known)
         ]
         if error := self._from_the_cpu(self._by_run):
@@ -76,7 +75,7 @@ class BucketCheck:
         """Requests of one row that leave rows and length to spare, and their extents."""
         count, wanted = max(1, min(self._rows - 1, _MOST_REQUESTS)), [t.name for t in self.outputs]
         rows = [self._known[(shift + n) % len(self._known)] for n in range(count)]
-        items = [BatchItem(_cut(row.inputs, self._inputs, 0, row.length), wanted) for row in rows]
+        items = [BatchItem(cut(row.inputs, self._inputs, 0, row.length), wanted) for row in rows]
         return items, [(1, row.length) for row in rows]
 
     def judge_full(self, shift: int, outputs: Tensors) -> None:
@@ -101,11 +100,12 @@ class BucketCheck:
 
     def _judge(self, answers: list[Tensors], how: str) -> None:
         # Answers that equal run()'s have been held to the CPU already.
-        if not (from_run := worst_row_error(answers, self._by_run)):
+        pairs = zip(answers, self._by_run, strict=True)
+        if all(np.array_equal(got[name], known[name]) for got, known in pairs for name in known):
             return
         if error := self._from_the_cpu(answers):
             raise FailedCheck(f"{self._name}, {how}, differs from the CPU by {error:.1e}")
-        if not from_run <= self._tolerances.of_run:
+        if not (from_run := worst_row_error(answers, self._by_run)) <= self._tolerances.of_run:
             raise FailedCheck(f"{self._name}, {how}, differs from run() by {from_run:.1e}")
 
     def _from_the_cpu(self, answers: list[Tensors]) -> float:
@@ -116,10 +116,6 @@ class BucketCheck:
             if not error <= (_TIES if tensor.dtype.kind in "biu" else self._tolerances.of_cpu):
                 return error
         return 0.0
-
-
-def _cut(arrays: Tensors, tensors: Sequence[Template], row: int, length: int) -> Tensors:
-    return {t.name: arrays[t.name][t.place(row, 1, length)].copy() for t in tensors}
 
 
 def _furthest(rows: Array, expected: Array) -> Array:

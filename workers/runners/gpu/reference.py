@@ -5,6 +5,7 @@ that work, so the host keeps no second copy of the weights.
 """
 
 import functools
+import os
 from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,17 +16,19 @@ import numpy as np
 from ortserve.workers import meanwhile
 from ortserve.workers.faults import LoadError
 from ortserve.workers.ipc.load_spec import PIXELS, LoadSpec
-from ortserve.workers.ipc.samples import make_values
+from ortserve.workers.ipc.samples import SHORT, make_values
 from ortserve.workers.ipc.tensors import Tensors
 from ortserve.workers.ipc.weights import content_digest
 from ortserve.workers.plain import PlainRunner
 from ortserve.workers.runner import Device, run
-from ortserve.workers.runners.gpu.shapes import LENGTH, RowShape, Shapes, Unbindable
+from ortserve.workers.runners.gpu.shapes import LENGTH, RowShape, Shapes, Unbindable, cut
 from ortserve.workers.sessions import open_session
 
 # Of a padded row, the part that is real. There are three rows, so that no stride or shift of a
 # power of two brings a row to one like it.
-_FILLED = 1, 5 / 8, 1 / 4
+_FILLED = 1, 1 / 4, 1 / 8
+# The thread yields to the worker's, but still gets a quarter of a core that is busy.
+_NICENESS = 5
 # What is kept between captures, for larger buckets of the same rows and for a model's next load.
 _KEPT_BYTES = 64 << 20
 
@@ -34,12 +37,13 @@ class KnownRow(NamedTuple):
     """One row, padded to its bucket's length. A model that is not merged has whole requests."""
 
     inputs: Tensors
+    # They may be padded or not.
     outputs: Tensors
     # Without the padding.
     length: int
 
 
-_thread = ThreadPoolExecutor(1, "reference")
+_thread = ThreadPoolExecutor(1, "reference", os.nice, (_NICENESS,))
 # By the model's digest and the shape, the last used at the end.
 _known: OrderedDict[tuple[str, RowShape], Future[list[KnownRow]]] = OrderedDict()
 
@@ -83,9 +87,12 @@ class Reference:
         rng, known = np.random.default_rng(0), []
         wanted = [spec.name for spec in self._shapes.traits.outputs]
         for filled in _FILLED:
-            length = max(1, int(row.length * filled))
-            inputs = self._inputs(row, length, rng)
-            known.append(KnownRow(inputs, run(source(), [inputs], wanted)[0], length))
+            length = max(min(row.length, SHORT), int(row.length * filled))
+            feed = inputs = self._inputs(row, length, rng)
+            # Padding that is only declared harmless may move the answer, and is no fault of a card.
+            if not self._load_spec.declared.harmless_padding:
+                feed = cut(inputs, self._shapes.inputs(row), 0, length)
+            known.append(KnownRow(inputs, run(source(), [feed], wanted)[0], length))
         return known
 
     def _inputs(self, row: RowShape, length: int, rng: np.random.Generator) -> Tensors:

@@ -210,6 +210,11 @@ class Shapes:
                 )
 
 
+def cut(arrays: Tensors, tensors: Sequence[Template], row: int, length: int) -> Tensors:
+    """A copy of one row, without its padding."""
+    return {t.name: arrays[t.name][t.place(row, 1, length)].copy() for t in tensors}
+
+
 def step_up(size: int, *, coarse: bool = False) -> int:
     """The next of 1, 2, 3, 4, 6, 8, 12 and so on; if coarse, the next power of two."""
     power = 1 << (size - 1).bit_length()
