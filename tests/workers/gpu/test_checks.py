@@ -8,7 +8,7 @@ import pytest
 
 from ortserve.workers import dropped
 from ortserve.workers.runner import BatchItem
-from ortserve.workers.runners.gpu import forms, late_form, reference
+from ortserve.workers.runners.gpu import forms, late_form, opening, reference
 from ortserve.workers.runners.gpu.buckets import NO_GRAPH
 from ortserve.workers.runners.gpu.late_form import LateForm
 from ortserve.workers.sessions import open_session
@@ -147,7 +147,7 @@ def test_a_form_that_is_wrong_at_one_size_gives_way_to_the_plain(
         return open_session(file, load_spec, device)
 
     wrong = wrong_from(rows, rig.path.with_name("wrong.onnx"))
-    monkeypatch.setattr(forms, "file_of", lambda path, t: wrong if t.form == form else path)
+    monkeypatch.setattr(opening, "file_of", lambda path, _, t: wrong if t.form == form else path)
     monkeypatch.setattr(forms, "open_file", open_file)
     save(scale(2), rig.path)
     runner = rig.bind(scale_traits(max_units=1 << 20, form=form))

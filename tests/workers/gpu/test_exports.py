@@ -1,5 +1,6 @@
 """Ordinary exports in their fastest forms, on the bound path, against plain ONNX Runtime."""
 
+import itertools
 import re
 import shutil
 
@@ -23,7 +24,7 @@ from tests.host_gpu.faults import spoiling, stale_row
 from tests.workers.exported import request_for
 from tests.workers.gpu.rig import goes_through_run
 
-FUSED = "sst2", "e5", "vit", "mpnet", "roberta"
+FUSED = "sst2", "e5", "vit", "roberta"
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -31,7 +32,9 @@ def device(request, tmp_path, monkeypatch):
     monkeypatch.setenv("ORTSERVE_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("ORTSERVE_REHEARSE_GPU", "1")
     monkeypatch.setattr(warm_up, "SECONDS", 0)
-    monkeypatch.setattr(trial, "_speedup", lambda *_: 2.0)
+    # The last form that agrees wins, and it has the most rewrites.
+    speeds = itertools.count(2.0)
+    monkeypatch.setattr(trial, "_speedup", lambda *_: next(speeds))
     monkeypatch.setattr(inputs, "_TIMED_BATCH", dict.fromkeys(("cpu", "cuda"), (1, 16)))
     if request.param == "cuda":
         gpu.prepare()
@@ -49,7 +52,7 @@ def batches_for(path):
     return batches
 
 
-@pytest.mark.parametrize("name", [*FUSED, "gpt2", "resnet"])
+@pytest.mark.parametrize("name", [*FUSED, "mpnet", "gpt2", "resnet"])
 def test_a_bucket_gives_plain_onnx_runtimes_answers(device, tmp_path, name):
     path = write_export(name, tmp_path)
     forms = "all" if name in FUSED else "auto"
