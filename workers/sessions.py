@@ -203,6 +203,14 @@ def _session_options(load_spec: LoadSpec, device: Device) -> ort.SessionOptions:
     if device.kind == "cuda":
         # In the arena, weights would round up to its next doubling.
         options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
+    else:
+        # A CPU's SkipLayerNormalization takes five times as long as the nodes that it replaces.
+        unwanted = ["SkipLayerNormFusion"]
+        # This would round the very layers that int8 has kept in floats.
+        unwanted += ["WeightBiasQuantization"] * (load_spec.precision == "int8")
+        options.add_session_config_entry(
+            "optimization.disable_specified_optimizers", ";".join(unwanted)
+        )
     # Threads spin between the nodes of a run, and sleep as soon as it ends.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")

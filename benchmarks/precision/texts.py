@@ -104,7 +104,7 @@ def main():
     plain, expected = next(iter(results.values()))
     for name, (rate, actual) in results.items():
         print(
-            f"{name}: {rate:.1f} texts/s, {rate / plain:.2f}x, {agreement(actual, expected, labels)}"
+            f"{name}: {rate:.1f} texts/s, {rate / plain:.2f}x,", agreement(actual, expected, labels)
         )
     among = answers(rounds["int8"][-1])
     print(f"int8 alone against among {CLIENTS} clients:", agreement(alone, among, labels), end=", ")

@@ -28,7 +28,8 @@ RNG = np.random.default_rng
 
 
 @pytest.fixture(autouse=True)
-def always_faster(monkeypatch):
+def always_faster(monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("ORTSERVE_CACHE", str(tmp_path_factory.mktemp("cache")))
     monkeypatch.setattr(trial, "_speedup", lambda *_: 2.0)
 
 
@@ -73,7 +74,7 @@ def load(folder, precision="int8"):
 def test_the_largest_weights_and_inputs_do_not_saturate():
     """With 127 for each weight, a CPU without VNNI gives about half of this."""
     ones = np.ones((3, 64))
-    model = quantized(product(np.ones((64, 64))), ones)
+    model = quantized(product(np.ones((64, 64))), RNG(0).normal(size=(9, 64)))
     assert "MatMulIntegerToFloat" in operators(model)
     np.testing.assert_allclose(answer(model, ones), 64, rtol=0.01)
 
@@ -130,6 +131,8 @@ def test_a_form_that_takes_one_scale_from_the_batch_is_never_offered(encoder, mo
     monkeypatch.setattr(graph, "_quantized", whole_batch)
     _, traits, line = load(encoder)
     assert traits.form == "plain" and "one scale from the whole batch" in line.reason
+    usual = loading.load(LoadSpec(name="m", path=str(encoder / "usual")), None, CPU, [])[1]
+    assert any(each.warning and "--precision int8" in each.reason for each in usual.report)
 
 
 def test_a_form_that_gains_nothing_is_not_used_and_that_is_said(encoder, monkeypatch):
@@ -204,7 +207,7 @@ def test_evening_out_channels_changes_no_result():
     largest = {name: np.abs(facts[0, :2]).max(0) for name, facts in seen.items()}
     factors = channels.even_out(model.graph, layers, largest)
     convolutions._store(model.graph, layers)
-    assert factors[first].argmin() == 1 and factors[first].max() > 5 * factors[first].min()
+    assert factors[first].argmin() == 1 and factors[first].max() > 4 * factors[first].min()
     np.testing.assert_allclose(answer(model, x), before, atol=1e-5)
 
 

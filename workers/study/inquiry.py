@@ -20,6 +20,7 @@ from ortserve.workers.study.outline import Outline
 from ortserve.workers.study.probe import Probe, Rejected, read_sample, shapes_of
 from ortserve.workers.study.proof.claims import Proof, follow_sizes
 from ortserve.workers.study.proof.step import Limit
+from ortserve.workers.study.proof.table import ONE_SCALE
 
 ROWS = "Are rows independent?"
 PADDING = "Is padding harmless?"
@@ -42,6 +43,7 @@ _HOW_TO_OVERRULE = (
     "So `dynamic_batching` merges nothing. If you know that no row affects another, write "
     "`independent_rows: true` in model.yaml"
 )
+_HOW_TO_QUANTISE = "Serve its fp32 file with --precision int8, whose requests do merge"
 _HOW_TO_PAD = (
     "Requests of unequal length could share a batch, and so be served faster. To allow it, take "
     "`harmless_padding: false` out of model.yaml"
@@ -176,6 +178,8 @@ class _Inquiry:
             evidence = f"declared independent, but {evidence}"
         elif disagrees:
             evidence = f"merging is turned off, but {evidence}. {_HOW_TO_MERGE}"
+        elif mixing and mixing.endswith(ONE_SCALE):
+            evidence, disagrees = f"{evidence}. {_HOW_TO_QUANTISE}", True
         elif asked and declared is None and mixing:
             evidence, disagrees = f"{evidence}. {_HOW_TO_OVERRULE}", True
         self._say(ROWS, "yes" if independent else "no", evidence, warning=disagrees)

@@ -16,12 +16,13 @@ from ortserve.workers.study.proof.values import Unproved, Value
 
 # ONNX's own operators and ONNX Runtime's. Where two share a name, one rule serves both.
 DOMAINS = ("", "ai.onnx.ml", "com.microsoft")
+ONE_SCALE = "is dynamically quantised: it takes one scale from the whole batch"
 _REDUCTIONS = """ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin
     ReduceProd ReduceSum ReduceSumSquare"""
 
 
 def _dynamically_quantised(step: Step) -> Value:
-    raise Unproved("is dynamically quantised: it takes one scale from the whole batch")
+    raise Unproved(ONE_SCALE)
 
 
 _OPERATORS: dict[Rule, str] = {
