@@ -10,6 +10,7 @@ from tests.generation import unpack
 from tests.speech import WHISPER, recording
 
 WAITS_TO_OPEN = 10
+PROCESSED = {"top_k": 5, "repetition_penalty": 1.2, "no_repeat_ngram_size": 3}
 
 
 @pytest.fixture(autouse=True)
@@ -40,7 +41,7 @@ def test_a_token_takes_two_replays_and_one_wait(tmp_path, precision):
     folders = [unpack(name, tmp_path) for name in ("gpt2", "llama", "t5", "bart")]
     with dry_server(tmp_path / "gpu", *folders, "--precision", precision) as (server, gpu):
         for folder in folders:
-            for sampling in ({"temperature": 0}, {"top_p": 0.9}):
+            for sampling in ({"temperature": 0}, {"top_p": 0.9}, PROCESSED):
                 body = {"model": folder.name, "prompt": "Hello there", **sampling}
                 short, long = ({"json": body | {"max_tokens": n}} for n in (10, 110))
                 assert_lean(further(server, gpu, "/v1/completions", short, long), 100)

@@ -165,6 +165,18 @@ def test_a_hang_up_ends_the_work_and_frees_the_memory(server, client):
     assert metric(server, "ortserve_between_tokens_seconds_count", model="endless")
 
 
+def test_a_chat_goes_on_at_the_worker_that_has_its_prefix(client):
+    def cached(prompt):
+        usage = client.completions.create(model="endless", prompt=prompt, max_tokens=1).usage
+        return usage.prompt_tokens_details.cached_tokens
+
+    prompts = [f"{number}" * 1300 for number in range(6)]
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        # Together, so that both workers take some.
+        assert not any(pool.map(cached, prompts))
+    assert [cached(prompt + "?") for prompt in prompts] == [1300] * len(prompts)
+
+
 def test_a_stream_outlives_its_workers_with_no_token_repeated_or_lost(server, client):
     whole, pieces = streamed(client, **LONG), []
     for chunk in client.completions.create(**LONG, stream=True):

@@ -7,6 +7,8 @@ import hashlib
 import json
 from typing import TYPE_CHECKING, NamedTuple
 
+import msgspec
+
 from ortserve.app.errors import Invalid
 from ortserve.app.protocol.schemas import Json
 from ortserve.app.protocol.wording import quoted
@@ -115,7 +117,7 @@ def _earlier_call(call: ToolCall, template: ChatTemplate) -> Json:
     """Templates take the arguments as an object, where OpenAI has them as text."""
     arguments = call.function.arguments or "{}"
     with contextlib.suppress(ValueError, RecursionError):
-        arguments = json.loads(arguments)
+        arguments = msgspec.json.decode(arguments)
     function = {"name": call.function.name, "arguments": arguments}
     return {"id": _id(call.id, template), "type": "function", "function": function}
 

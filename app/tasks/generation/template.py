@@ -88,9 +88,10 @@ class ChatTemplate:
         except Invalid:
             raise
         except Exception as error:  # A template can raise whatever its expressions do.
-            if variables and not isinstance(error, SecurityError):
+            unusual = variables or any("tool_calls" in message for message in messages)
+            if unusual and not isinstance(error, SecurityError):
                 raise Invalid(
-                    "the model's chat template cannot use these tools or chat_template_kwargs: "
+                    "the model's chat template cannot use these tools, calls or variables: "
                     + str(error)[:200]
                 ) from None
             log.error("a chat template failed: %s", type(error).__name__)

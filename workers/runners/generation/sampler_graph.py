@@ -130,7 +130,9 @@ def sampler_graph(table: TokenTable, stages: Stages) -> bytes:
     if table.watched is not None:
         own = _at(node, node("LogSoftmax", scores, axis=1), token, table.size)
         watched = node("Gather", node("Softmax", logits, axis=1), [table.watched], axis=1)
-    checksum = node("Gemm", logits, np.full((1, table.size), 2.0**-24, np.float32), transB=1)
+    # Scaled, so that finite logits cannot overflow it.
+    checksum = node("Gemm", np.full((1, table.size), 2.0**-24, np.float32), logits, transB=1)
+    checksum = node("Reshape", checksum, [-1, 1])
     node("Concat", token, own, watched, checksum, floor, axis=1, into=CHOICES)
     return _serialised(node, {LOGITS: (1, table.size), **table.shapes(stages.races)})
 
