@@ -189,6 +189,15 @@ class Catalogue:
         configs = filter(None, map(self.triton_config, self.names()))
         return any(map(triton_config.runs_python, configs))
 
+    def has_language_models(self) -> bool:
+        return any(map(self._is_language_model, self.names()))
+
+    def _is_language_model(self, name: str) -> bool:
+        with contextlib.suppress(NotFound, UserError, OSError):
+            source = self._find(name)
+            return not _is_triton(source) and reading.task_name(source.path) == "generation"
+        return False
+
     def without_paths(self, text: str) -> str:
         """An operator's message, made fit for a client."""
         for root in self.roots():

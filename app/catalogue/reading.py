@@ -31,6 +31,12 @@ def folder_task(folder: Path, manifest: Manifest) -> type[FolderTask] | None:
     return task if issubclass(task, FolderTask) else None
 
 
+def task_name(path: Path) -> str:
+    """Of a file or a folder, with no model being read."""
+    folder = path if path.is_dir() else task_folder(path)
+    return _task(folder, read_manifest(folder)).name
+
+
 def watched_files(path: Path) -> list[Path]:
     """What a file's or a folder's entries depend on, with the files that only its task knows."""
     found = folders.watched_files(path)

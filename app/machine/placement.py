@@ -14,6 +14,7 @@ from ortserve.app.machine.gpus import Gpu, survey
 
 # NumPy's BLAS would otherwise start a thread for every core, which no worker has work for.
 _ENVIRONMENT = {"ORT_DISABLE_TELEMETRY": "1", "OPENBLAS_NUM_THREADS": "1"}
+_THREADS_FOR_GENERATION = 8
 
 log = logging.getLogger("ortserve")
 
@@ -37,15 +38,21 @@ class ProcessPlan:
 
 
 def plan(
-    device: str, workers: int | None, http_workers: int | None, cores: Cores | None = None
+    device: str,
+    workers: int | None,
+    http_workers: int | None,
+    cores: Cores | None = None,
+    *,
+    generates: bool = False,
 ) -> ProcessPlan:
+    """`generates` says that a language model is among the models."""
     for flag, value in (("--workers", workers), ("--http-workers", http_workers)):
         if value is not None and value < 1:
             raise UserError(f"{flag} must be at least 1, not {value}.")
     cores = cores or read_cores()
     gpus = _choose_gpus(device)
     if not gpus:
-        seats = _cpu_seats(cores, workers or _cpu_worker_count(cores.count))
+        seats = _cpu_seats(cores, workers or _cpu_worker_count(cores.count, generates))
         ingresses = min(8, max(1, cores.count // 2))
         return ProcessPlan(seats, http_workers or ingresses, tuple(sorted(cores.allowed)))
     seats = _gpu_seats(cores, [gpus[n % len(gpus)] for n in range(workers or len(gpus))])
@@ -80,8 +87,11 @@ def _choose_gpus(device: str) -> list[tuple[int, Gpu]]:
     return [(index, found.gpus[index]) for index in named or range(len(found.gpus))]
 
 
-def _cpu_worker_count(cores: int) -> int:
+def _cpu_worker_count(cores: int, generates: bool) -> int:
     """Single threads scale best, but every worker holds its own copy of every model."""
+    if generates:
+        # A step reads all the weights, however few sequences it has, so threads should share it.
+        return min(8, max(1, cores // _THREADS_FOR_GENERATION))
     if cores <= 4:
         return cores
     most = min(cores // 2, 4 if cores <= 32 else 8)

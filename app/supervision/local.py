@@ -17,8 +17,10 @@ from ortserve.workers.ipc.pipe import Pipe
 
 @contextlib.asynccontextmanager
 async def local_inference(models: Sequence[str], settings: Settings) -> AsyncIterator[Inference]:
-    placement = plan(settings.device, settings.workers, http_workers=1)
-    service = Service(Catalogue(models, settings.precision), settings, placement)
+    catalogue = Catalogue(models, settings.precision)
+    generates = catalogue.has_language_models()
+    placement = plan(settings.device, settings.workers, http_workers=1, generates=generates)
+    service = Service(catalogue, settings, placement)
     (ingress,) = service.ingresses
     inference = Inference(0, Arena(ingress.arena), ingress.fd_receiver, prepare)
     pipe = Pipe[FromIngress](FromIngress, ingress.receive)

@@ -58,15 +58,19 @@ def serve(models: Sequence[str], settings: Settings) -> None:
         allow_bucket_code=settings.allow_bucket_code,
         keep_going=settings.keep_going,
     )
-    if settings.http_workers is None and placement.ingresses > 1 and catalogue.has_python_models():
+    ingresses = placement.ingresses
+    if settings.http_workers is None and ingresses > 1 and catalogue.has_python_models():
         log.info(
             "using one HTTP process, so that each model.py has just the instances that it asks "
             "for. With --http-workers N, each of N processes starts its own"
         )
-        placement = plan(settings.device, settings.workers, http_workers=1)
+        ingresses = 1
         for spare in set(listeners) - {listeners[0]}:
             spare.close()
         del listeners[1:]
+    generates = not settings.workers and catalogue.has_language_models()
+    if generates or ingresses != placement.ingresses:
+        placement = plan(settings.device, settings.workers, ingresses, generates=generates)
     share.record(seat.device for seat in placement.workers)
     if sys.platform == "linux":
         os.sched_setaffinity(0, placement.front_cores)

@@ -6,6 +6,7 @@ import pytest
 from msgspec.structs import replace
 from onnx import helper, numpy_helper
 
+from ortserve.app.catalogue import Catalogue
 from ortserve.workers import dropped
 from ortserve.workers.faults import LoadError
 from ortserve.workers.forms import agreement, table
@@ -142,3 +143,10 @@ def test_a_file_whose_every_product_is_matmulnbits_generates(tmp_path):
     assert in_company(generator, [tensors], Sampling(), np.random.default_rng(0)) == [
         case["tokens"][:3]
     ]
+
+
+def test_a_catalogue_knows_before_any_load_whether_it_has_a_language_model(tmp_path):
+    folder = unpack("t5", tmp_path)
+    assert Catalogue([str(tmp_path)]).has_language_models()
+    (folder / "model.yaml").write_text("task: tensors\n")
+    assert not Catalogue([str(folder)]).has_language_models()

@@ -179,3 +179,10 @@ def test_the_log_says_why_a_machine_with_gpus_serves_on_its_cpu(monkeypatch, cap
 @pytest.mark.parametrize(("count", "ingresses"), [(2, 1), (8, 5), (16, 13), (64, 16)])
 def test_ingresses_take_the_cores_that_a_gpus_worker_and_the_scheduler_leave(count, ingresses):
     assert plan("cuda:0", None, None, cores(count)).ingresses == ingresses
+
+
+@pytest.mark.parametrize(("count", "workers", "threads"), [(2, 1, 2), (12, 1, 12), (32, 4, 8)])
+def test_a_language_models_threads_share_few_workers(count, workers, threads):
+    seats = plan("cpu", None, None, cores(count), generates=True).workers
+    assert [seat.threads for seat in seats] == [threads] * workers
+    assert len(plan("cpu", 2, None, cores(count), generates=True).workers) == 2
