@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import subprocess
 import tempfile
 import time
@@ -30,16 +31,28 @@ def reference(python: Path, original: str, model: Path, prefix: Sequence[str]) -
 
 @contextlib.contextmanager
 def llama_cpp(
-    program: Path, python: Path, original: str, streams: int, cores: Sequence[int]
+    programs: Path, gguf: Path, streams: int, context: int, cores: Sequence[int]
 ) -> Iterator[str]:
-    """In fp32, its cache too. It remembers no prompts, since the same ones are sent again."""
-    with tempfile.NamedTemporaryFile(suffix=".gguf") as file:
-        subprocess.run([python, HERE / "to_gguf.py", original, file.name], check=True)
-        command = [*on_cores(cores), program, "--model", file.name, "--threads", len(cores)]
-        command += ["--parallel", streams, "--ctx-size", 512 * streams, "--no-cache-prompt"]
-        command += ["--cache-type-k", "f32", "--cache-type-v", "f32", "--threads-http", streams + 2]
-        with _running(command, "GET", "/health") as url:
-            yield url
+    """At its own defaults, but for the threads and the room for these streams."""
+    command = [
+        *on_cores(cores),
+        programs / "llama-server",
+        "--model",
+        gguf,
+        "--threads",
+        len(cores),
+    ]
+    command += ["--parallel", streams, "--ctx-size", context * streams]
+    with _running([*command, "--threads-http", streams + 2], "GET", "/health") as url:
+        yield url
+
+
+def llama_cpp_perplexity(programs: Path, gguf: Path, text: str, length: int, chunks: int) -> float:
+    """Of the second half of each of the text's first chunks of this many tokens."""
+    command = [programs / "llama-perplexity", "--model", gguf, "--prompt", text, "--no-escape"]
+    command += ["--ctx-size", length, "--chunks", chunks]
+    done = subprocess.run([*map(str, command)], capture_output=True, text=True, check=True)
+    return float(re.findall(r"PPL = ([0-9.]+)", done.stdout + done.stderr)[-1])
 
 
 @contextlib.contextmanager
