@@ -89,14 +89,14 @@ def _as_answered(
     left, patience = dict(enumerate(_plan(runner, row_shapes))), SECONDS * _PATIENCE
     while left:
         place = next(iter(left))
-        if place >= promised and runner.table:
-            pending = {row: answer for row, answer in answers.items() if not answer.done()}
+        pending = {row: answer for row, answer in answers.items() if not answer.done()}
+        if optional := place >= promised and bool(runner.table):
             place = next((n for n, (row, _) in left.items() if row not in pending), place)
-            if answer := pending.get(left[place][0]):
-                started = monotonic()
-                if meanwhile.aside(partial(futures.wait, [answer], max(0, patience))).not_done:
-                    return
-                patience -= monotonic() - started
+        if answer := pending.get(left[place][0]):
+            started, seconds = monotonic(), max(0, patience) if optional else None
+            if meanwhile.aside(partial(futures.wait, [answer], seconds)).not_done:
+                return
+            patience -= monotonic() - started
         yield place, left.pop(place)
 
 
