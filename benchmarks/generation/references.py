@@ -1,4 +1,4 @@
-"""optimum's and transformers' `generate`, and faster-whisper, behind FastAPI.
+"""transformers' `generate`, and faster-whisper, behind FastAPI.
 
 MODEL is the folder of the export, and ORIGINAL its Hub name. Each loads when first asked.
 """
@@ -23,14 +23,6 @@ class Body(BaseModel):
 
 
 @cache
-def exported() -> Any:
-    from optimum import onnxruntime
-
-    kind = onnxruntime.ORTModelForSeq2SeqLM if PAIRED else onnxruntime.ORTModelForCausalLM
-    return kind.from_pretrained(MODEL)
-
-
-@cache
 def original() -> Any:
     kind = transformers.AutoModelForSeq2SeqLM if PAIRED else transformers.AutoModelForCausalLM
     return kind.from_pretrained(ORIGINAL)
@@ -52,11 +44,6 @@ def complete(model: Any, body: Body) -> dict[str, Any]:
     tokens = written[0, 1 if PAIRED else inputs.input_ids.shape[1] :]
     text = tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
     return {"choices": [{"text": text}], "usage": {"completion_tokens": len(tokens)}}
-
-
-@app.post("/optimum")
-def by_optimum(body: Body) -> dict[str, Any]:
-    return complete(exported(), body)
 
 
 @app.post("/transformers")

@@ -59,7 +59,10 @@ def without_cache_branch(model: onnx.ModelProto) -> None:
     del graph.value_info[:]
     graphs.drop_unread_inputs(graph)
     if found := _SHARED_SCALES.intersection(node.op_type for node in graph.node):
-        raise LoadError(f"its {found.pop()} nodes would let one sequence change another")
+        raise LoadError(
+            f"its {found.pop()} nodes would let one sequence change another; "
+            "serve the unquantised file with --precision int8"
+        )
 
 
 class Export:

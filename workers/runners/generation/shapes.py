@@ -18,6 +18,7 @@ from ortserve.workers.runners.generation.export import SOURCE, TOKENS
 
 # Every size is taken to be a constant times some of these: an input, and its axis.
 _FREE = (TOKENS, 0), (TOKENS, 1), (SOURCE, 1)
+_SMALL = 64
 
 
 def varying(graph: onnx.GraphProto) -> set[str]:
@@ -40,9 +41,9 @@ def size_tensors(graph: onnx.GraphProto) -> list[str]:
     return [*sorted(shapes), *parts]
 
 
-def detach(graph: onnx.GraphProto, names: list[str], first: Tensors, second: Tensors) -> None:
+def detach(model: onnx.ModelProto, names: list[str], first: Tensors, second: Tensors) -> None:
     """Rewrites these tensors by their values in two runs, whose free sizes are distinct primes."""
-    node = Builder("sizes")
+    graph, node, was_free = model.graph, Builder("sizes"), varying(model.graph)
     free = [(name, axis) for name, axis in _FREE if name in first]
     choices = [each for n in range(len(free) + 1) for each in itertools.combinations(free, n)]
 
@@ -76,6 +77,22 @@ def detach(graph: onnx.GraphProto, names: list[str], first: Tensors, second: Ten
     for old in graph.node:
         name = old.output[0]
         if name not in wanted or not rewritten(name, first[name], second[name]):
+            node.nodes.append(old)
+    graphs.replace_nodes(graph, node.take())
+    _fold(model, was_free - varying(graph))
+
+
+def _fold(model: onnx.ModelProto, fixed: set[str]) -> None:
+    """Sizes that have turned out to be fixed become constants, which a GPU need not be sent."""
+    graph, node = model.graph, Builder("fixed")
+    names = [
+        each.output[0] for each in graph.node if each.output[0] in fixed and not each.output[1:]
+    ]
+    values = graphs.evaluator(model, names)({}) if names else {}
+    for old in graph.node:
+        if (value := values.get(old.output[0])) is not None and value.size <= _SMALL:
+            node("Identity", value, into=old.output[0])
+        else:
             node.nodes.append(old)
     graphs.replace_nodes(graph, node.take())
 

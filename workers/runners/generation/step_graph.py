@@ -41,7 +41,7 @@ from ortserve.workers.runners.generation.probe import Probe, Sizes
 from ortserve.workers.runners.generation.products import join_products
 
 # Part of the cache's key: raise it with any change to what is written.
-REVISION = 6
+REVISION = 7
 STEP, SOURCE_GRAPH, LAYOUT = "step.onnx", "source/model.onnx", "layout.json"
 # What the output layer reads.
 LAST_STATES = "last_states"
@@ -127,7 +127,7 @@ def _observe(model: onnx.ModelProto, source: Array | None, options: Options) -> 
     inner = [n for b in Export(model.graph).blocks() for n in (b.query, b.key, b.scores)]
     probe = Probe(model, [LOGITS, *inner, *sizes], source)
     seen = probe(Sizes(2, SHORTEST))
-    shapes.detach(model.graph, sizes, seen, probe(Sizes(3, 5, None if options.whole_source else 1)))
+    shapes.detach(model, sizes, seen, probe(Sizes(3, 5, None if options.whole_source else 1)))
     return seen
 
 
