@@ -116,8 +116,12 @@ class ImageOriginal:
 class TimmOriginal(ImageOriginal):
     def _load(self) -> tuple[Any, tuple[str, ...]]:
         kind, outputs = HEADS[self.task]
-        plain = self.task == "image-classification" and self._source.is_plain_resnet()
-        own = backbones.timm_classifier(self._source.config.values) if plain else {}
+        if self.task == "image-classification" and self._source.is_plain_resnet():
+            own = backbones.timm_classifier(self._source.config.values)
+        else:
+            own = {"config": transformers.AutoConfig.from_pretrained(self._source.folder, **SAFELY)}
+            # timm saves it for a fine-tuned model, and transformers would pass it twice.
+            (own["config"].model_args or {}).pop("num_classes", None)
         return load_network(self._source, getattr(transformers, kind), **own), outputs
 
     def _load_processor(self) -> Any:

@@ -78,8 +78,10 @@ class Checkpoint:
 
     def is_plain_resnet(self) -> bool:
         saved = self.config
-        usual = not saved.get("model_args") and saved.get("global_pool") in (None, "avg")
-        return usual and saved.get("architecture") in PLAIN_RESNETS
+        usual = {"num_classes": saved.get("num_classes"), "in_chans": 3, "global_pool": "avg"}
+        changed = saved.section("model_args").values | {"global_pool": saved.get("global_pool")}
+        plain = all(value in (None, usual.get(key)) for key, value in changed.items())
+        return plain and saved.get("architecture") in PLAIN_RESNETS
 
     def _read_modules(self) -> list[Path]:
         """The folder of each of sentence-transformers' modules."""
