@@ -29,7 +29,7 @@ import uvloop
 from benchmarks import workloads
 from benchmarks.hardware import describe
 from benchmarks.workloads import INFER
-from ortserve.app.bench.generator import Load, http_request
+from ortserve.app.bench.generator import LoadPattern, http_request
 from tests import dry_gpu, speech
 from tests.graphs import build, constant, node, save, tensor
 from tests.serving import MINILM, infer_body, outputs_of, serving
@@ -175,7 +175,7 @@ def reloading(arguments):
             requests = small.requests(server.url + INFER, **{"X-Deadline-Ms": f"{deadline * 1e3}"})
             with ThreadPoolExecutor(1) as pool:
                 reloader = pool.submit(keep_reloading)
-                load = Load(server.url + INFER, requests)
+                load = LoadPattern(server.url + INFER, requests)
                 measured = uvloop.run(load.open_loop(200, arguments.seconds))
                 done.set()
                 reloader.result()
@@ -200,12 +200,14 @@ def priorities(arguments, deadline=0.5, rounds=4):
         mixed = [urgent[n] if n % 5 == 0 else plain[n] for n in range(len(plain))]
         os.sched_setaffinity(0, CORES[1:] or CORES)
         patient = minilm.requests(url, **{"X-Deadline-Ms": "30000"})
-        capacity = uvloop.run(Load(url, patient).closed_loop(16, 4)).rate
+        capacity = uvloop.run(LoadPattern(url, patient).closed_loop(16, 4)).rate
         goodput, urgent_sent, urgent_on_time = Counter(), 0, 0
         # A shared machine's speed drifts, so short rounds alternate.
         for seed in range(rounds):
             for name, requests in (("plain", plain), ("mixed", mixed)):
-                measured = uvloop.run(Load(url, requests).open_loop(2 * capacity, seconds, seed))
+                measured = uvloop.run(
+                    LoadPattern(url, requests).open_loop(2 * capacity, seconds, seed)
+                )
                 on_time = [index for index, _, took in measured.answers if took <= deadline]
                 goodput[name] += tokens[on_time].sum()
                 if name == "mixed":
@@ -238,7 +240,7 @@ def beside(arguments, deadline=1.0):
         headers = {"Content-Type": "application/json", "X-Deadline-Ms": f"{deadline * 1e3}"}
         with ThreadPoolExecutor(1) as pool:
             long = pool.submit(transcribe)
-            load = Load(url, [http_request(url, body, headers)])
+            load = LoadPattern(url, [http_request(url, body, headers)])
             measured = uvloop.run(load.open_loop(20, arguments.seconds))
             long.result()
         (worker,) = server.children("workers")

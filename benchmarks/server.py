@@ -23,7 +23,7 @@ from benchmarks import workloads
 from benchmarks.bare import Bare
 from benchmarks.hardware import describe
 from benchmarks.workloads import INFER
-from ortserve.app.bench.generator import Load
+from ortserve.app.bench.generator import LoadPattern
 from ortserve.app.machine.limits import raise_descriptor_limit
 from tests.conformance import test_operators as operators
 from tests.graphs import build, constant, node, save, tensor
@@ -51,7 +51,7 @@ def mebibytes(server):
 
 
 def load_on(server, workload, **headers):
-    return Load(server.url + INFER, workload.requests(server.url + INFER, **headers))
+    return LoadPattern(server.url + INFER, workload.requests(server.url + INFER, **headers))
 
 
 def rate_of(server, workload, seconds=4, connections=16):

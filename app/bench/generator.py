@@ -58,7 +58,7 @@ def http_request(url: str, body: bytes, headers: Mapping[str, str]) -> bytes:
 class _Caller(asyncio.Protocol):
     transport: asyncio.Transport
 
-    def __init__(self, load: "Load") -> None:
+    def __init__(self, load: "LoadPattern") -> None:
         self._load = load
         self._parser = httptools.HttpResponseParser(self)
         self.asked: tuple[int, float] | None = None
@@ -76,7 +76,7 @@ class _Caller(asyncio.Protocol):
         self._load.replied(self, NO_REPLY, reusable=False)
 
 
-class Load:
+class LoadPattern:
     """One measurement. The requests are sent in turn, again and again."""
 
     def __init__(self, url: str, requests: Sequence[bytes]) -> None:

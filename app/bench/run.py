@@ -16,7 +16,7 @@ import uvloop
 
 from ortserve.app.bench import inputs
 from ortserve.app.bench.ceiling import bare_rate
-from ortserve.app.bench.generator import NO_REPLY, Load, Measurement, http_request
+from ortserve.app.bench.generator import NO_REPLY, LoadPattern, Measurement, http_request
 from ortserve.app.bench.target import Target
 from ortserve.app.catalogue import Catalogue
 from ortserve.app.errors import UserError
@@ -74,12 +74,14 @@ def bench(test: BenchPlan) -> None:
         url = target.url + path
         requests = [http_request(url, body, headers | target.headers) for body, headers in bodies]
         warm_up = uvloop.run(
-            Load(url, requests).closed_loop(test.connections, min(WARM_UP_SECONDS, test.seconds))
+            LoadPattern(url, requests).closed_loop(
+                test.connections, min(WARM_UP_SECONDS, test.seconds)
+            )
         )
 
         # Starts the span that the next call measures.
         _idle_cores()
-        full = uvloop.run(Load(url, requests).closed_loop(test.connections, test.seconds))
+        full = uvloop.run(LoadPattern(url, requests).closed_loop(test.connections, test.seconds))
         crowded = urlsplit(url).hostname in _THIS_MACHINE and _idle_cores() < 0.2
         status = target.status()
         _line(
@@ -88,7 +90,7 @@ def bench(test: BenchPlan) -> None:
         )
         if not full.answers:
             raise UserError("No request was answered.")
-        steady = _latency(test, target, model, Load(url, requests), full, status is not None)
+        steady = _latency(test, target, model, LoadPattern(url, requests), full, status is not None)
     _ceiling(test, model, tensors, full, status)
     if verdict := bottleneck(full, status, crowded):
         _line("Bottleneck", verdict)
@@ -178,7 +180,12 @@ def _bodies(
 
 
 def _latency(
-    test: BenchPlan, target: Target, model: str, load: Load, full: Measurement, has_stages: bool
+    test: BenchPlan,
+    target: Target,
+    model: str,
+    load: LoadPattern,
+    full: Measurement,
+    has_stages: bool,
 ) -> Measurement:
     rate = test.rate or WORKING_LOAD * full.rate
     before = target.stage_totals(model) if has_stages else {}

@@ -34,7 +34,7 @@ _ENTITIES = list_of(
 )
 
 
-class Parameters(NoParameters, kw_only=True):
+class EntityParameters(NoParameters, kw_only=True):
     aggregation_strategy: Literal["none", "simple", "first", "average", "max"] | None = None
     ignore_labels: list[str] | None = None
     stride: Annotated[int, msgspec.Meta(ge=0)] | None = None
@@ -48,7 +48,7 @@ class _Unit(NamedTuple):
     score: float
 
 
-class _Planner(spans.SpanPlanner):
+class _EntityPlanner(spans.SpanPlanner):
     def _plan_outputs(self) -> None:
         super()._plan_outputs()
         scores.plan_labels(self._plan, self._config)
@@ -56,7 +56,7 @@ class _Planner(spans.SpanPlanner):
 
 class TokenClassifier(spans.SpanTask):
     bulk = Bulk("rows", holds="text")
-    parameters: Parameters = Parameters()
+    parameters: EntityParameters = EntityParameters()
     row_schemas = (record({"text": STRING}), _ENTITIES)
     hub_schemas: ClassVar[tuple[Json, Json]] = (
         STRING | {"examples": ["Ada Lovelace lived in London."]},
@@ -66,7 +66,7 @@ class TokenClassifier(spans.SpanTask):
     @classmethod
     def plan(cls, folder: Path, graph: Path, manifest: Manifest) -> TaskPlan:
         scores.need_outputs(graph, manifest, "logits")
-        return _Planner(folder, graph, manifest).plan()
+        return _EntityPlanner(folder, graph, manifest).plan()
 
     def __init__(self, served: ServedModel) -> None:
         super().__init__(served)

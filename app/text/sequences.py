@@ -75,13 +75,13 @@ def _check_size(texts: Sequence[Text]) -> None:
     routes.check_size("inputs", len(texts), sum(map(characters, texts)))
 
 
-class _TeiBody(bodies.TextBody, kw_only=True):
+class _TeiPredictBody(bodies.TextBody, kw_only=True):
     inputs: str | list[str | list[str]]
     raw_scores: bool | None = None
 
 
 _READER = bodies.BodyReader(
-    _TeiBody, "/predict", {**bodies.FOREIGN, "top_k": ((), ""), "parameters": (({},), "")}
+    _TeiPredictBody, "/predict", {**bodies.FOREIGN, "top_k": ((), ""), "parameters": (({},), "")}
 )
 
 

@@ -7,7 +7,7 @@ from time import sleep
 
 import uvloop
 
-from ortserve.app.bench.generator import Load
+from ortserve.app.bench.generator import LoadPattern
 
 
 class Crowd:
@@ -49,7 +49,7 @@ def _wake(_):
 
 
 def _run(url, requests, connections, seconds):
-    measured = uvloop.run(Load(url, requests).closed_loop(connections, seconds))
+    measured = uvloop.run(LoadPattern(url, requests).closed_loop(connections, seconds))
     if len(measured.answers) != measured.statuses.total():
         raise RuntimeError(f"requests failed: {measured.statuses}")
     started = min(due for _, due, _ in measured.answers)

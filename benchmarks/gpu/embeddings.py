@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 from benchmarks.gpu.crowd import Crowd
 from benchmarks.gpu.served import TOLERANCE
 from benchmarks.workloads import open_session
-from ortserve.app.bench.generator import Load, http_request
+from ortserve.app.bench.generator import LoadPattern, http_request
 from tests.serving import serving
 
 SENTENCE = "the ferry left the harbour an hour late and nobody on board seemed to mind the delay"
@@ -48,7 +48,9 @@ def _measure(url, texts, crowd, effort, small):
         headers = {"Content-Type": "application/json"}
         requests = [http_request(url, json.dumps(body).encode(), headers) for body in bodies]
         if count == 1:
-            alone = uvloop.run(Load(url, requests).closed_loop(1, effort.seconds)).latency(50)
+            alone = uvloop.run(LoadPattern(url, requests).closed_loop(1, effort.seconds)).latency(
+                50
+            )
         # The first round earns the buckets.
         rounds = [
             crowd.start(url, requests, 2 if small else connections, effort.seconds)()

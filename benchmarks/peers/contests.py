@@ -16,7 +16,7 @@ import uvloop
 from benchmarks import workloads
 from benchmarks.bare import Bare
 from benchmarks.peers.contenders import ASYNC_FASTAPI, ECHO, FASTAPI, OURS, batching_peers, start
-from ortserve.app.bench.generator import Load
+from ortserve.app.bench.generator import LoadPattern
 
 BARE = "Bare ONNX Runtime, one core, best batch"
 BARE_SINGLY = "Bare ONNX Runtime, one core, one at a time"
@@ -145,7 +145,7 @@ def _turn(contest, workload, server, seconds):
 
     def measure(connections, *limits):
         before = server.cpu_seconds()
-        measured = uvloop.run(Load(server.url, requests).closed_loop(connections, *limits))
+        measured = uvloop.run(LoadPattern(server.url, requests).closed_loop(connections, *limits))
         count = len(measured.answers)
         if count != measured.statuses.total():
             raise RuntimeError(f"{server.contender.name} failed requests: {measured.statuses}")
@@ -177,7 +177,7 @@ def _curves(contest, workload, servers, figures, seconds):
         rate = share * figures[OURS.name]["rate"]
         for server in best.values():
             if rate < figures[server.contender.name]["rate"]:
-                load = Load(server.url, workload.requests(server.url, server.contender.wrap))
+                load = LoadPattern(server.url, workload.requests(server.url, server.contender.wrap))
                 # A slow model needs longer to show a tail.
                 duration = seconds * (1.5 if contest.requests else 0.5)
                 with server.turn():

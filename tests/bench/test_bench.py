@@ -6,7 +6,7 @@ import time
 import numpy as np
 import pytest
 
-from ortserve.app.bench.generator import NO_REPLY, Load, Measurement, http_request
+from ortserve.app.bench.generator import NO_REPLY, LoadPattern, Measurement, http_request
 from ortserve.app.bench.inputs import from_signature, read_bodies
 from ortserve.app.bench.run import bottleneck, percentiles
 from ortserve.app.errors import UserError
@@ -70,7 +70,7 @@ async def test_a_stalled_server_holds_no_arrival_back(server):
     request = http_request(url, json.dumps(infer_body(x=np.ones((1, 4), "f4"))).encode(), {})
     (worker,) = server.children("workers")
     worker.suspend()
-    running = asyncio.create_task(Load(url, [request]).open_loop(rate=100, seconds=0.5))
+    running = asyncio.create_task(LoadPattern(url, [request]).open_loop(rate=100, seconds=0.5))
     try:
         await asyncio.to_thread(wait_until, lambda: metric(server, "ortserve_queue_depth") >= 20)
         resumed = time.monotonic()

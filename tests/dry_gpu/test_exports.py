@@ -17,7 +17,7 @@ import uvloop
 from benchmarks.exports import write_export
 from benchmarks.fleet import write_fleet
 from benchmarks.networks import resnet50
-from ortserve.app.bench.generator import Load, http_request
+from ortserve.app.bench.generator import LoadPattern, http_request
 from ortserve.app.bench.inputs import encode
 from tests.dry_gpu import DryGpu
 from tests.graphs import save, scale, tensor
@@ -51,7 +51,7 @@ def send(server, gpu, model, feed, connections, count):
     """What the device was asked for during these requests, all of which must be answered."""
     url = f"{server.url}/v2/models/{model}/infer"
     requests, before = [http_request(url, *encode(feed, True))], gpu.counts()
-    measured = uvloop.run(Load(url, requests).closed_loop(connections, 120, most=count))
+    measured = uvloop.run(LoadPattern(url, requests).closed_loop(connections, 120, most=count))
     assert measured.statuses == {200: count}, server.log()
     asked = gpu.counts()
     asked.subtract(before)

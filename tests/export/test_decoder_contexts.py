@@ -8,7 +8,7 @@ import transformers as hf
 from ortserve.app.catalogue.reading import read_folder
 from ortserve.app.export import export_model
 from ortserve.workers.runner import Device
-from ortserve.workers.runners.generation.sampler_graph import Rule
+from ortserve.workers.runners.generation.sampler_graph import SamplingRule
 from ortserve.workers.runners.generation.text import open_generator
 from tests.export.originals import seeded
 from tests.generation import unpack
@@ -82,7 +82,7 @@ def stepped(decoder, prompts):
         for start in range(0, len(prompt) - 1, 50):
             decoder.feed(row, prompt[:-1][start : start + 50], start)
     last, starts = [prompt[-1] for prompt in prompts], [len(prompt) - 1 for prompt in prompts]
-    decoder.step(last, starts, [Rule()] * len(prompts), None)
+    decoder.step(last, starts, [SamplingRule()] * len(prompts), None)
     return decoder.logits(len(prompts))
 
 

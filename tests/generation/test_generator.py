@@ -13,7 +13,7 @@ from ortserve.workers.ipc.sequence import CACHED, COUNT, Sampling, SequenceTenso
 from ortserve.workers.process.loading import load
 from ortserve.workers.runner import Device
 from ortserve.workers.runners import gpu
-from ortserve.workers.runners.generation.sampler_graph import Rule
+from ortserve.workers.runners.generation.sampler_graph import SamplingRule
 from tests.generation import REFERENCES, unpack
 
 
@@ -89,7 +89,7 @@ def test_a_row_that_held_nan_spoils_no_later_sequence(tmp_path, device, by_movin
         decoder.open(1 + by_moving, short)
         if by_moving:
             decoder.move(2, 1)
-        decoder.step([5, 5], [len(ids), 0], [Rule()] * 2, None)
+        decoder.step([5, 5], [len(ids), 0], [SamplingRule()] * 2, None)
         return decoder.logits(2)
 
     expected = logits_after(long)

@@ -6,7 +6,7 @@ import pytest
 
 from ortserve.workers.runners.generation.sampler_graph import (
     Choice,
-    Rule,
+    SamplingRule,
     Stages,
     TokenTable,
     sampler_graph,
@@ -25,16 +25,16 @@ def chosen(stages, logits, rules, **feed):
 @pytest.mark.parametrize(
     "rule",
     [
-        Rule(1.0),
-        Rule(0.5, 0.8),
-        Rule(2.0, 0.3),
-        Rule(1.0, 0.0),
-        Rule(1.0, top_k=1),
-        Rule(2.0, top_k=5),
-        Rule(2.0, 0.6, top_k=5),
-        Rule(1.0, min_p=0.3),
-        Rule(1.0, min_p=1.0),
-        Rule(1.5, 0.7, top_k=12, min_p=0.4),
+        SamplingRule(1.0),
+        SamplingRule(0.5, 0.8),
+        SamplingRule(2.0, 0.3),
+        SamplingRule(1.0, 0.0),
+        SamplingRule(1.0, top_k=1),
+        SamplingRule(2.0, top_k=5),
+        SamplingRule(2.0, 0.6, top_k=5),
+        SamplingRule(1.0, min_p=0.3),
+        SamplingRule(1.0, min_p=1.0),
+        SamplingRule(1.5, 0.7, top_k=12, min_p=0.4),
     ],
 )
 def test_tokens_are_drawn_with_their_exact_probabilities(rule):
@@ -54,5 +54,5 @@ def test_the_checksum_is_finite_where_all_logits_are():
     logits = np.tile(LOGITS, (5, 1))
     logits[1:, 7] = np.finfo("f").min, np.nan, np.inf, -np.inf
     logits[1, 8] = logits[1, 7]
-    checksums = chosen(Stages(), logits, [Rule()] * 5).checksum
+    checksums = chosen(Stages(), logits, [SamplingRule()] * 5).checksum
     assert np.isfinite(checksums).tolist() == [True, True, False, False, False]

@@ -23,7 +23,7 @@ from ortserve.app.tasks.generation.fields import (
     ToolCall,
 )
 from ortserve.app.tasks.generation.tool_calls import MARKERS, CallReader
-from ortserve.app.tasks.generation.writer import Order, Piece, Score, Writer
+from ortserve.app.tasks.generation.writer import Piece, Score, Writer, WritingOrder
 
 if TYPE_CHECKING:
     from ortserve.app.tasks.generation.template import Templates
@@ -37,7 +37,7 @@ _STRETCH = 256 << 10
 
 class Assignment(NamedTuple):
     # The `n` orders of each prompt follow one another.
-    orders: list[Order]
+    orders: list[WritingOrder]
     calls: Calls | None = None
 
 
@@ -135,7 +135,7 @@ def _orders(
     most: int | None,
     alternatives: int | None,
     markers: Sequence[str] = (),
-) -> list[Order]:
+) -> list[WritingOrder]:
     """The `n` of one prompt."""
     order = writer.order(prompt, writer.saved.under(fields), most, fields.seed)
     writer.check_tokens(list(fields.logit_bias or ()), "logit_bias")

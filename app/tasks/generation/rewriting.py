@@ -13,7 +13,7 @@ from ortserve.app.protocol.schemas import Json
 from ortserve.app.protocol.wording import clip, listed, quoted
 from ortserve.app.task_api.hub_task import blaming, read_texts
 from ortserve.app.tasks.generation.fields import MOST_CHOICES
-from ortserve.app.tasks.generation.writer import Order, Piece, Writer
+from ortserve.app.tasks.generation.writer import Piece, Writer, WritingOrder
 
 # As transformers' pipelines, where nothing else says.
 _MOST_TOKENS = 256
@@ -49,7 +49,7 @@ async def rewrite(
         raise Invalid("clean_up_tokenization_spaces is not supported, except as false")
     cut = parameters.truncation not in (None, False, "do_not_truncate")
 
-    def prepare(number: int, row: Any) -> tuple[str, Order]:
+    def prepare(number: int, row: Any) -> tuple[str, WritingOrder]:
         with blaming(number if len(inputs) > 1 else None):
             (text,) = read_texts(row, ("text",))
             name = _use(uses, parameters, text)

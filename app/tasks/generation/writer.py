@@ -33,7 +33,7 @@ _CHARACTER_BYTES, _TOKEN_BYTES = 150, 40
 
 
 @dataclasses.dataclass(frozen=True)
-class Order:
+class WritingOrder:
     """One text to be written."""
 
     prompt: list[int]
@@ -107,7 +107,7 @@ class Writer:
 
     def order(
         self, prompt: list[int], decoding: Decoding, most: int | None, seed: int | None = None
-    ) -> Order:
+    ) -> WritingOrder:
         """With no `most`, it is as long as the context allows. Raises Invalid."""
         self._check_length(len(prompt))
         self.check_tokens(prompt, "the prompt")
@@ -121,7 +121,9 @@ class Writer:
         stop = decoding.stop_strings
         stops = [stop] if isinstance(stop, str) else stop or []
         shown = self.special_tokens(stops)
-        return Order(prompt, limit, msgspec.structs.replace(sampling, seed=seed), stops, shown)
+        return WritingOrder(
+            prompt, limit, msgspec.structs.replace(sampling, seed=seed), stops, shown
+        )
 
     def most_tokens(self, prompt: list[int], decoding: Decoding) -> int | None:
         return decoding.most_tokens(len(self.model.opening or prompt))
@@ -151,7 +153,9 @@ class Writer:
             words = self.tokenizer
             return lambda token: words.decode([token], skip_special=False).encode()
 
-    async def write(self, call: Call, model: Model, orders: Sequence[Order], emit: Emit) -> None:
+    async def write(
+        self, call: Call, model: Model, orders: Sequence[WritingOrder], emit: Emit
+    ) -> None:
         """`emit` is awaited for one piece at a time."""
         open_by = call.deadline
         call.extend(sum(len(each.prompt) + each.limit for each in orders) / _TOKENS_PER_DEADLINE)
@@ -164,7 +168,7 @@ class Writer:
             async with turn:
                 await emit(piece)
 
-        async def write(index: int, order: Order) -> None:
+        async def write(index: int, order: WritingOrder) -> None:
             if index and order.prompt is orders[index - 1].prompt:
                 # It then finds its prompt in the prefix cache.
                 await begun[id(order.prompt)].wait()
@@ -179,7 +183,7 @@ class Writer:
             raise errors.exceptions[0] from None
 
     async def _write(
-        self, call: Call, model: Model, order: Order, index: int, open_by: float, emit: Emit
+        self, call: Call, model: Model, order: WritingOrder, index: int, open_by: float, emit: Emit
     ) -> None:
         rules, sampling = self.model.rules, order.sampling
         before = order.prompt if order.continues and not self.model.source_width else []
@@ -209,7 +213,7 @@ class Writer:
         piece.reason = "stop" if text.stopped or (ended and not forced) else "length"
         await emit(piece)
 
-    def _tensors(self, order: Order) -> Tensors:
+    def _tensors(self, order: WritingOrder) -> Tensors:
         model, given = self.model, order.sampling.given
         source, prompt = (order.prompt, model.opening) if model.source_width else ([], order.prompt)
         fed, size = len(prompt) - given, given + order.limit
@@ -252,7 +256,7 @@ class Writer:
         )
 
 
-def _unshown(text: str, order: Order) -> str:
+def _unshown(text: str, order: WritingOrder) -> str:
     """Without the special tokens that were there only to be part of a stop."""
     for spelt in order.shown.values():
         if any(spelt in stop for stop in order.stops):

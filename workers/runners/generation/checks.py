@@ -19,7 +19,7 @@ from ortserve.workers.runners.generation.decoder import Decoder
 from ortserve.workers.runners.generation.export import LOGITS, TOKENS
 from ortserve.workers.runners.generation.memory import CpuMemory
 from ortserve.workers.runners.generation.sampler import WARM_UP
-from ortserve.workers.runners.generation.sampler_graph import Rule, noise_for
+from ortserve.workers.runners.generation.sampler_graph import SamplingRule, noise_for
 from ortserve.workers.runners.generation.spec import DecoderSpec, Example
 
 # An encoder's output for one row, as an OrtValue; None with no encoder.
@@ -33,7 +33,7 @@ _JUDGED_COLUMNS = 2048
 
 
 def step(
-    decoder: Decoder, tokens: list[int], starts: list[int], rule: Rule = WARM_UP[0]
+    decoder: Decoder, tokens: list[int], starts: list[int], rule: SamplingRule = WARM_UP[0]
 ) -> list[int]:
     """One decode step under one rule. Returns the tokens chosen."""
     noise = noise_for(0, 0, 0, decoder.vocabulary.side)

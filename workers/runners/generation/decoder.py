@@ -18,7 +18,7 @@ from ortserve.workers.runners.generation.encoder import Encoder
 from ortserve.workers.runners.generation.export import LOGITS, SOURCE, SOURCE_MASK, TOKENS
 from ortserve.workers.runners.generation.memory import CpuMemory
 from ortserve.workers.runners.generation.sampler import Edits, Sampler
-from ortserve.workers.runners.generation.sampler_graph import Rule, TokenTable
+from ortserve.workers.runners.generation.sampler_graph import SamplingRule, TokenTable
 from ortserve.workers.runners.generation.step_graph import LAYOUT, SOURCE_GRAPH, STEP, Layout
 from ortserve.workers.runners.gpu.buckets import NO_GRAPH, run_options
 from ortserve.workers.runners.gpu.device_api import Memory
@@ -135,7 +135,7 @@ class Decoder:
         self,
         tokens: Sequence[int],
         starts: Sequence[int],
-        rules: Sequence[Rule],
+        rules: Sequence[SamplingRule],
         noise: Callable[[int, int], Array],
         edits: Sequence[Edits] = (),
     ) -> list[list[float]]:

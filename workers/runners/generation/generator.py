@@ -25,18 +25,18 @@ from ortserve.workers.runners.generation.prefix_cache import (
     shared_length,
 )
 from ortserve.workers.runners.generation.sampler import NO_EDITS, Edits
-from ortserve.workers.runners.generation.sampler_graph import Choice, Rule, noise_for
+from ortserve.workers.runners.generation.sampler_graph import Choice, SamplingRule, noise_for
 
 # This few tokens go in faster by the decode steps of all rows than by a prefill of their own.
 _MOST_STEPPED = 3
-_ANY = Rule()
+_ANY = SamplingRule()
 
 
 class Feed(NamedTuple):
     """Tokens for a row's KV cache, and how to choose the one after them."""
 
     tokens: list[int]
-    rule: Rule
+    rule: SamplingRule
     # They replace all that the row has been fed.
     afresh: bool = False
     edits: Edits = NO_EDITS
@@ -58,7 +58,7 @@ class OpenSequence:
     history: list[int] = field(default_factory=list)
     position: int = 0
     unfed: list[int] = field(default_factory=list)
-    rule: Rule = _ANY
+    rule: SamplingRule = _ANY
     edits: Edits = NO_EDITS
     finished: bool = False
 

@@ -46,7 +46,7 @@ def open_decoder(
 ) -> tuple[Decoder, GenerationTraits, list[Finding]]:
     """Raises LoadError or DeviceError."""
     try:
-        return _Loader(spec, load_spec, known, device).load()
+        return _DecoderLoader(spec, load_spec, known, device).load()
     except (LoadError, DeviceError):
         raise
     except Exception as error:  # ONNX Runtime's errors have no common base.
@@ -54,7 +54,7 @@ def open_decoder(
         raise kind(f"its decoder cannot be stepped: {plain_words(error)}") from error
 
 
-class _Loader:
+class _DecoderLoader:
     def __init__(
         self, spec: DecoderSpec, load_spec: LoadSpec, known: GenerationTraits | None, device: Device
     ) -> None:

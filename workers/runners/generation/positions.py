@@ -17,7 +17,7 @@ from ortserve.workers.forms.rewrites import graphs
 from ortserve.workers.ipc.tensors import Array, Tensors
 from ortserve.workers.runners.generation import shapes
 from ortserve.workers.runners.generation.export import LOGITS, Block, Export
-from ortserve.workers.runners.generation.probe import Probe, Sizes
+from ortserve.workers.runners.generation.probe import Sizes, TensorProbe
 
 SHORTEST = 11
 # Exports hide a key by adding this or less.
@@ -65,7 +65,7 @@ class Positions:
         twins = {name: self._twins.get(name, name) for name in self._read_by_layers(blocks)}
         if not twins:
             return {}
-        probe = Probe(self._model, twins.values(), self._source)
+        probe = TensorProbe(self._model, twins.values(), self._source)
         short, other = probe(Sizes(1, SHORTEST)), probe(Sizes(1, SHORTEST + 1))
         axes = {name: _position_axis(name, short[name], other[name]) for name in twins.values()}
         found = self._longest(probe, {name: at for name, at in axes.items() if at is not None})
@@ -80,7 +80,7 @@ class Positions:
                 needed.update(inner.get(node.output[0]) or graphs.reads(node))
         return sorted(name for name in needed & self._varying if not self._export.is_content(name))
 
-    def _longest(self, probe: Probe, axes: dict[str, int]) -> dict[str, Table]:
+    def _longest(self, probe: TensorProbe, axes: dict[str, int]) -> dict[str, Table]:
         """Some rotary scalings change every angle once a sequence passes a certain length."""
 
         def read(length: int) -> Tensors:
@@ -125,7 +125,7 @@ class Positions:
         names = [name for _, *sides in steps for name in sides if name]
         if not names or any(map(self._export.is_content, names)):
             raise LoadError("its attention is not masked by the positions alone")
-        probe = Probe(self._model, names, self._source)
+        probe = TensorProbe(self._model, names, self._source)
         length = min(self.context, max(_WHOLE_MASK, self._largest_number(names) + 2))
         masking, added = self._by_distance(steps, probe(Sizes(1, length)), length)
         seen = int(np.argmin(np.append(added.max(axis=0) > HIDDEN, False)))

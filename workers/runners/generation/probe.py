@@ -23,7 +23,7 @@ class Sizes(NamedTuple):
     source: int | None = None
 
 
-class Probe:
+class TensorProbe:
     """Gives some tensors of a decoder for made-up tokens, running only the nodes they need."""
 
     def __init__(self, model: onnx.ModelProto, names: Iterable[str], source: Array | None) -> None:

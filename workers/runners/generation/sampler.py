@@ -14,7 +14,7 @@ from ortserve.workers.runners.generation.sampler_graph import (
     NOISE,
     PENALTIES,
     RULES,
-    Rule,
+    SamplingRule,
     Stages,
     TokenTable,
     sampler_graph,
@@ -35,7 +35,7 @@ class Edits(NamedTuple):
 
 NO_EDITS = Edits()
 # With these, a GPU's decode steps have taken every graph that traffic can ask for.
-WARM_UP = (Rule(), Rule(1.0), Rule(1.0, scored=True))
+WARM_UP = (SamplingRule(), SamplingRule(1.0), SamplingRule(1.0, scored=True))
 
 
 class Sampler:
@@ -62,7 +62,7 @@ class Sampler:
         self,
         buffers: Buffers,
         launch: Callable[[Any], None],
-        rules: Sequence[Rule],
+        rules: Sequence[SamplingRule],
         noise: Callable[[int, int], Array],
         edits: Sequence[Edits],
     ) -> list[list[float]]:
@@ -108,7 +108,7 @@ class Sampler:
             buffers.upload_rows(name, row, 1)
         self._edited = set(given)
 
-    def _stages(self, rules: Sequence[Rule], sampled: bool) -> Stages:
+    def _stages(self, rules: Sequence[SamplingRule], sampled: bool) -> Stages:
         edited = {name for name, _ in self._edited}
         top_k = max(rule.top_k or rule.min_p > 0 for rule in rules) if sampled else 0
         scores = any(rule.scored for rule in rules)

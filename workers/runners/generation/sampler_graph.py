@@ -30,7 +30,7 @@ _LOWEST_TEMPERATURE = 1e-5
 _JUST_BELOW = 1 - 2.0**-22
 
 
-class Rule(NamedTuple):
+class SamplingRule(NamedTuple):
     """How one row's next token is chosen."""
 
     # 0 takes the likeliest.
@@ -92,7 +92,7 @@ class TokenTable(NamedTuple):
     def shapes(self, races: int) -> dict[str, Shape]:
         """Of one row of each input and output, but for the logits. All are float32."""
         return {
-            RULES: (len(Rule._fields),),
+            RULES: (len(SamplingRule._fields),),
             NOISE: (races, 2, self.side),
             BIASES: (self.size,),
             # A repetition penalty less 1, and then what is subtracted.
@@ -111,8 +111,8 @@ def noise_for(seed: int, position: int, race: int, side: int) -> Array:
 
 def sampler_graph(table: TokenTable, stages: Stages) -> bytes:
     node = Builder("sampler")
-    columns = node.several("Split", (RULES,), [""] * len(Rule._fields), axis=1)
-    rule = dict(zip(Rule._fields, columns, strict=True))
+    columns = node.several("Split", (RULES,), [""] * len(SamplingRule._fields), axis=1)
+    rule = dict(zip(SamplingRule._fields, columns, strict=True))
     logits = node("Reshape", LOGITS, [0, -1])
     scores = node("Add", logits, BIASES) if stages.biases else logits
     scores = _allowed(node, table, rule, _penalised(node, scores) if stages.penalties else scores)

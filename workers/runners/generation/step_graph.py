@@ -37,7 +37,7 @@ from ortserve.workers.runners.generation.export import (
     without_cache_branch,
 )
 from ortserve.workers.runners.generation.positions import SHORTEST, Masking, Positions
-from ortserve.workers.runners.generation.probe import Probe, Sizes
+from ortserve.workers.runners.generation.probe import Sizes, TensorProbe
 from ortserve.workers.runners.generation.products import join_products
 
 # Part of the cache's key: raise it with any change to what is written.
@@ -125,7 +125,7 @@ def _observe(model: onnx.ModelProto, source: Array | None, options: Options) -> 
     """Its logits and its attention's tensors for a few tokens. Detaches the model's shapes."""
     sizes = shapes.size_tensors(model.graph)
     inner = [n for b in Export(model.graph).blocks() for n in (b.query, b.key, b.scores)]
-    probe = Probe(model, [LOGITS, *inner, *sizes], source)
+    probe = TensorProbe(model, [LOGITS, *inner, *sizes], source)
     seen = probe(Sizes(2, SHORTEST))
     shapes.detach(model, sizes, seen, probe(Sizes(3, 5, None if options.whole_source else 1)))
     return seen

@@ -21,7 +21,7 @@ from ortserve.workers.runner import BatchItem, Device, Runner, Running
 from ortserve.workers.runners.generation.generator import Feed, Generator, Script
 from ortserve.workers.runners.generation.loading import open_decoder
 from ortserve.workers.runners.generation.processors import LogitsProcessors
-from ortserve.workers.runners.generation.sampler_graph import BANNED, Rule, TokenTable
+from ortserve.workers.runners.generation.sampler_graph import BANNED, SamplingRule, TokenTable
 from ortserve.workers.runners.generation.spec import DecoderSpec, EncoderSpec, Example
 
 _LONGEST_EXAMPLE = 64
@@ -90,7 +90,7 @@ def _script(
     state, tokens, given = tensors.state, tensors.tokens, sampling.given
     unfed = [*tensors.prompt.tolist(), *tokens[: int(state[COUNT])].tolist()]
     for count in range(int(state[COUNT]), given):
-        choice = yield Feed(unfed, Rule(scored=True, given=int(tokens[count])))
+        choice = yield Feed(unfed, SamplingRule(scored=True, given=int(tokens[count])))
         tensors.log_probabilities[count] = choice.log_probability
         state[COUNT], unfed = count + 1, [choice.token]
     written: list[int] = tokens[given : int(state[COUNT])].tolist()
@@ -101,7 +101,9 @@ def _script(
     if matcher:
         matcher.consume_tokens(written)
     top_k, min_p, scored = sampling.top_k, sampling.min_p, sampling.scored
-    rule = Rule(sampling.temperature, sampling.top_p, top_k=top_k, min_p=min_p, scored=scored)
+    rule = SamplingRule(
+        sampling.temperature, sampling.top_p, top_k=top_k, min_p=min_p, scored=scored
+    )
     for count in range(int(state[COUNT]), len(tokens)):
         if count > given and unfed[-1] in model.rules.ends:
             return

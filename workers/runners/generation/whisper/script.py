@@ -8,7 +8,7 @@ from ortserve.workers.ipc.sequence import COUNT, LANGUAGE, NO_SPEECH, Sampling, 
 from ortserve.workers.ipc.speech_model import DETECT, SpeechModel
 from ortserve.workers.runners.generation.generator import Feed, Script
 from ortserve.workers.runners.generation.processors import LogitsProcessors
-from ortserve.workers.runners.generation.sampler_graph import BANNED, Rule, TokenTable
+from ortserve.workers.runners.generation.sampler_graph import BANNED, SamplingRule, TokenTable
 from ortserve.workers.runners.generation.whisper.alignment import Aligner
 
 
@@ -34,10 +34,10 @@ def script(
     before, heard = [model.start_of_prompt, *prompt] if prompt else [], None
     if model.languages and state[LANGUAGE] == DETECT:
         # The language is read from the start token alone, so that no prompt sways it.
-        heard = yield Feed([model.start], Rule(bans=_Bans.ALL_BUT_LANGUAGES))
+        heard = yield Feed([model.start], SamplingRule(bans=_Bans.ALL_BUT_LANGUAGES))
         state[LANGUAGE] = heard.token
     if prompt or not heard:
-        heard = yield Feed([*before, model.start], Rule(), afresh=True)
+        heard = yield Feed([*before, model.start], SamplingRule(), afresh=True)
     state[NO_SPEECH] = heard.watched_probability
     told = model.instructions(int(state[LANGUAGE]), sampling)
     opening = [*before, model.start, *told]
@@ -63,7 +63,9 @@ def _text(
     # An English-only model that gives timestamps is told nothing, so its start is fed again.
     afresh = not (unfed or written)
     unfed = [*unfed, *written] or opening
-    usual = Rule(sampling.temperature, sampling.top_p, top_k=sampling.top_k, min_p=sampling.min_p)
+    usual = SamplingRule(
+        sampling.temperature, sampling.top_p, top_k=sampling.top_k, min_p=sampling.min_p
+    )
     while len(written) < limit and written[-1:] != [model.end]:
         rule = _timed_rule(model, written, usual) if sampling.timestamps else usual
         token, log_probability, *_ = yield Feed(unfed, rule, afresh, processors.edits())
@@ -74,7 +76,7 @@ def _text(
         tensors.state[COUNT], unfed, afresh = len(written), [token], False
 
 
-def _timed_rule(model: SpeechModel, written: list[int], usual: Rule) -> Rule:
+def _timed_rule(model: SpeechModel, written: list[int], usual: SamplingRule) -> SamplingRule:
     """Text stands between a pair of timestamps, and time never runs backwards."""
     first = model.first_timestamp
     if not written:
