@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ortserve.app.errors import Invalid
 from ortserve.app.protocol.schemas import Json
@@ -21,6 +21,15 @@ _LEXEMES = re.compile("|".join([*map(re.escape, MARKERS), r'"[^"]*"|[:,] |[\w.:-
 _CLOSABLE = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
 # llguidance's other messages name the keyword themselves.
 _KEYWORDS = {"regex": "pattern", "Pointer": "$ref"}
+_SUBSCHEMAS = {"items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf"}
+_NAMED_SUBSCHEMAS = {"properties", "patternProperties", "$defs", "definitions"}
+# llguidance allows the year 0, a 29 February in any year, and a 61st second. Parsers do not.
+_FOURTH = "(0[48]|[2468][048]|[13579][26])"
+_DAY = (
+    r"^\d{0,3}[1-9]\d*-",
+    rf"^(\d{{4}}-(0[13-9]|1|02-([01]|2[0-8]))|(\d\d{_FOURTH}|{_FOURTH}00)-02-29)",
+)
+_DATE_PATTERNS = {"date": _DAY, "time": ("^.{6}[0-5]",), "date-time": (*_DAY, "^.{17}[0-5]")}
 
 
 class Calls(NamedTuple):
@@ -104,4 +113,19 @@ def _closed(parameters: Json) -> Json:
 
 
 def _json(schema: Json) -> str:
-    return "%json " + json.dumps(schema | {"x-guidance": _OPTIONS})
+    return "%json " + json.dumps(_with_real_dates(schema) | {"x-guidance": _OPTIONS})
+
+
+def _with_real_dates(schema: Any) -> Any:
+    if isinstance(schema, list):
+        return [_with_real_dates(each) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    made = schema | {key: _with_real_dates(schema[key]) for key in _SUBSCHEMAS & schema.keys()}
+    for key in _NAMED_SUBSCHEMAS & schema.keys():
+        if isinstance(schema[key], dict):
+            made[key] = {name: _with_real_dates(each) for name, each in schema[key].items()}
+    patterns = _DATE_PATTERNS.get(str(schema.get("format")))
+    if patterns and isinstance(others := made.get("allOf", []), list):
+        made["allOf"] = [*others, *({"pattern": pattern} for pattern in patterns)]
+    return made

@@ -1,0 +1,38 @@
+"""The texts that a schema's grammar allows."""
+
+import json
+
+import pytest
+
+from ortserve.app.tasks.generation.constraints import grammar_for
+from ortserve.app.tasks.generation.settings import read_language_model
+from ortserve.workers.ipc.grammars import Grammars
+from tests.generation import unpack
+
+
+@pytest.fixture(scope="module")
+def grammars(tmp_path_factory):
+    folder = unpack("llama", tmp_path_factory.mktemp("grammars"))
+    model, *_ = read_language_model(folder, None, required=True)
+    return Grammars((folder / "tokenizer.json").read_text(), model)
+
+
+@pytest.mark.parametrize(
+    ("form", "real", "unreal"),
+    [
+        ("date", ["0001-01-01", "2023-02-28", "2023-12-31"], ["0000-01-01", "2023-04-31"]),
+        ("date", ["2024-02-29", "2000-02-29"], ["2023-02-29", "1900-02-29", "2024-02-30"]),
+        ("time", ["23:59:59Z"], ["12:00:60Z"]),
+        ("date-time", ["2024-02-29T23:59:59Z"], ["2023-02-29T00:00:00Z", "2024-01-01T12:00:60Z"]),
+    ],
+)
+def test_only_dates_and_times_that_exist_can_be_written(grammars, form, real, unreal):
+    value = {"anyOf": [{"type": "null"}, {"type": "string", "format": form}]}
+    schema = {"properties": {"format": {"items": {"$ref": "#/$defs/a"}}}, "$defs": {"a": value}}
+
+    def allows(text):
+        matcher = grammars.matcher(grammar_for(grammars, schema))
+        tokens = grammars.tokenizer.tokenize_str(json.dumps({"format": [text]}))
+        return matcher.consume_tokens(tokens) and matcher.is_accepting()
+
+    assert list(filter(allows, [*real, *unreal])) == real
