@@ -45,7 +45,8 @@ def _prepared(path: Path, entry: ModelEntry, setting: str) -> Path:
     )
 
     def build(draft: Path) -> None:
-        command = [sys.executable, "-P", "-m", "ortserve.app.bulk.samples", path, draft / _PREPARED]
+        command = [sys.executable, "-P", "-m", "ortserve.app.bulk.samples"]
+        command += [str(path), str(draft / _PREPARED)]
         done = subprocess.run(command, input=msgspec.json.encode(entry), capture_output=True)
         if done.returncode:
             said = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]

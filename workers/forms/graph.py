@@ -67,14 +67,21 @@ def session_spec(load_spec: LoadSpec, form: Form) -> LoadSpec:
 def prove(file: str, source: str, traits: ModelTraits) -> None:
     """Raises Unfit if it would be merged or padded on a proof that holds only of its source."""
 
-    def objection(path: str) -> str | None:
-        outline = Outline(read_model(path), Path(path).parent)
-        rows = prove_rows(outline, traits).objection
-        return rows or (traits.padding and prove_padding(outline, traits, traits.padding).objection)
+    def outline(path: str) -> Outline:
+        return Outline(read_model(path), Path(path).parent)
 
+    def objection(graph: Outline, rounded_from: Outline | None = None) -> str | None:
+        found = prove_rows(graph, traits).objection
+        if found or not traits.padding:
+            return found
+        return prove_padding(graph, traits, traits.padding, rounded_from).objection
+
+    if file == source or not traits.independent_rows:
+        return
+    original, rounds = outline(source), Form.named(traits.form).precision == "int8"
+    found = objection(outline(file), original if rounds else None)
     # Where the source has no proof either, the operator has vouched for the model.
-    found = file != source and traits.independent_rows and objection(file)
-    if found and not objection(source):
+    if found and not objection(original):
         raise Unfit(f"its rows are not proved to stay apart: {found}")
 
 

@@ -9,8 +9,9 @@ from ortserve.workers.expected import expected_shapes
 from ortserve.workers.forms import prose
 from ortserve.workers.ipc.load_spec import PIXELS, TEXTS, LoadSpec
 from ortserve.workers.ipc.samples import is_mask, make_inputs, make_shapes, make_values
-from ortserve.workers.ipc.tensors import DTYPES, Tensors
-from ortserve.workers.ipc.traits import ModelTraits
+from ortserve.workers.ipc.tensors import DTYPES, Array, Tensors
+from ortserve.workers.ipc.traits import ModelTraits, Padding
+from ortserve.workers.plain import pad
 from ortserve.workers.runner import Device
 from ortserve.workers.study.probe import example_of, read_sample, shapes_of, take_rows
 
@@ -42,7 +43,8 @@ def trial_inputs(traits: ModelTraits, load_spec: LoadSpec, device: Device) -> Tr
     random = _random(traits, load_spec, device)
     if load_spec.precision == "int8":
         # Random values would exaggerate its error.
-        return TrialInputs(real.about, real.judged, random.timed, real.sampled)
+        padded = [_padded(real.judged[0], traits.padding)] if traits.padding else []
+        return TrialInputs(real.about, real.judged + padded, random.timed, real.sampled)
     if real.about == random.about:
         return random
     judged = [*real.judged[:_JUDGED_ROWS], real.judged[-1], *random.judged]
@@ -77,6 +79,12 @@ def real_inputs(traits: ModelTraits, load_spec: LoadSpec) -> TrialInputs:
         rows, about = _made_up(traits, load_spec)
         sampled = False
     return TrialInputs(about, rows, rows[0], sampled)
+
+
+def _padded(row: Tensors, padding: Padding) -> Tensors:
+    length, axes = padding.length(row), padding.input_axes
+    shorter = {n: row[n].take(range(length // 2 + 1), axis) for n, axis in axes.items() if n in row}
+    return row | {n: pad([array], axes[n], length, len(array)) for n, array in shorter.items()}
 
 
 def _by_row(arrays: Tensors, names: set[str]) -> list[Tensors]:
@@ -115,7 +123,6 @@ def _tokenized(texts: list[list[str]], traits: ModelTraits, load_spec: LoadSpec)
 
 
 def _made_up(traits: ModelTraits, load_spec: LoadSpec) -> tuple[list[Tensors], str]:
-    """Overlapping patches have the edges and the flat parts of photographs, which noise lacks."""
     rng, about = np.random.default_rng(0), _RANDOM
     usual = make_shapes(traits, 1, min(32, traits.max_length or 32) if traits.padding else None)
     shapes = next(iter(expected_shapes(traits, load_spec)), usual)
@@ -125,15 +132,19 @@ def _made_up(traits: ModelTraits, load_spec: LoadSpec) -> tuple[list[Tensors], s
         if name == PIXELS or (array.ndim == 4 and array.shape[1] == 3 and array.dtype.kind == "f"):
             about = "drawn pictures"
             picture = array[0] if name == PIXELS else array[0].transpose(1, 2, 0)
-            for share in np.geomspace(1, 0.01, 400):
-                centre, half = (
-                    rng.random(2) * picture.shape[:2],
-                    share * np.array(picture.shape[:2]),
-                )
-                (top, left), (bottom, right) = np.int64([centre - half, centre + half + 1]).clip(0)
-                colour = (rng.random() + rng.random(3)) / 2
-                picture[top:bottom, left:right] = colour * 255 if name == PIXELS else colour * 4 - 2
+            drawn = _draw(np.array(picture.shape[:2]), rng)
+            picture[...] = drawn * 255 if name == PIXELS else drawn * 4 - 2
     return rows, about
+
+
+def _draw(sides: Array, rng: np.random.Generator) -> Array:
+    """Overlapping patches have the edges and the flat parts of photographs, which noise lacks."""
+    picture = np.zeros((*sides, 3))
+    for share in np.geomspace(1, 0.01, 400):
+        centre, half = rng.random(2) * sides, share * sides
+        (top, left), (bottom, right) = np.array([centre - half, centre + half + 1], int).clip(0)
+        picture[top:bottom, left:right] = (rng.random() + rng.random(3)) / 2
+    return picture
 
 
 def _random(traits: ModelTraits, load_spec: LoadSpec, device: Device) -> TrialInputs:

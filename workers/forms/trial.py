@@ -16,6 +16,7 @@ import numpy as np
 import onnxruntime
 from msgspec.structs import replace
 
+from ortserve.workers.dropped import drop
 from ortserve.workers.faults import classify, plain_words, raise_if_device_failed
 from ortserve.workers.forms import agreement, rewrites, table
 from ortserve.workers.forms.table import PLAIN, Form
@@ -27,7 +28,7 @@ from ortserve.workers.runner import Device
 
 QUESTION = "Does a faster form agree?"
 
-_LOGITS = "logits"
+_LOGITS, _DIFFERS = "logits", "its answers differ"
 _TIMED_PAIRS = 7
 # A slow model is timed for no longer, in three pairs at least.
 _TIMING_SECONDS = 2.0
@@ -96,6 +97,10 @@ def choose(
         raise_if_device_failed(error)
         # Nothing is kept, so the next start tries again.
         verdicts, reason = [], f"no form could be tried: {classify(error)[1]}"
+    for verdict in verdicts if device.kind == "cuda" else ():
+        # On a CPU that is the model's doing. On a card it may be a fault of ours, or the driver's.
+        if verdict.finding.startswith(_DIFFERS):
+            drop(load_spec.name, f"the form {verdict.form.name}", verdict.finding)
     winners = [verdict for verdict in verdicts if verdict.speedup >= table.LEAST_SPEEDUP]
     form = max(winners, key=lambda verdict: verdict.speedup).form if winners else PLAIN
     if form.precision != load_spec.precision:
@@ -138,7 +143,7 @@ def judge(
 
 def _require(error: float, limit: float, moved: str) -> None:
     if not error <= limit:
-        raise Unfit(f"its answers differ, with {moved} where {limit:g} is allowed")
+        raise Unfit(f"{_DIFFERS}, with {moved} where {limit:g} is allowed")
 
 
 def _try_all(

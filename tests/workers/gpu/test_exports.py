@@ -24,7 +24,7 @@ from tests.host_gpu.faults import spoiling, stale_row
 from tests.workers.exported import request_for
 from tests.workers.gpu.rig import goes_through_run
 
-FUSED = "sst2", "e5", "vit", "roberta"
+FUSED = "sst2", "e5", "vit", "roberta", "mpnet"
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -52,7 +52,7 @@ def batches_for(path):
     return batches
 
 
-@pytest.mark.parametrize("name", [*FUSED, "mpnet", "gpt2", "resnet"])
+@pytest.mark.parametrize("name", [*FUSED, "gpt2", "resnet"])
 def test_a_bucket_gives_plain_onnx_runtimes_answers(device, tmp_path, name):
     path = write_export(name, tmp_path)
     forms = "all" if name in FUSED else "auto"

@@ -42,7 +42,7 @@ def even_out(
     reading = defaultdict(list)
     for layer in layers:
         reading[layer.node.input[0]].append(layer)
-    factors = {}
+    factors: dict[str, Array] = {}
     for names in _families(graph, layers):
         readers = [layer for name in names for layer in reading[name]]
         if not readers or len({largest[name].shape for name in names if name in largest}) > 1:

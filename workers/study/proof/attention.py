@@ -79,9 +79,11 @@ def attention(step: Step) -> list[Entry]:
 
 def _check_padding(step: Step, keys: int, mask: int, bias: int) -> None:
     """Only self-attention with a mask, which these kernels apply by adding -10000."""
-    last = max(index for index in range(len(step.inputs)) if step.given(index))
+    last = max(index for index in range(len(step.inputs)) if step.given(index) and index != bias)
     require(mask >= 0 and last == mask and step.given(keys), _NO_MASK)
     query, hidden = step.data(0), step.data(mask)
+    if step.given(bias):
+        require(step.data(bias).axes[2:] == (query.axes[1],) * 2, _NO_MASK)
     for value in (step.data(index) for index in range(2 * keys + 1)):
         require(value.rank == 3 and value.axes[1] == query.axes[1], _NO_MASK)
         require_fixed(value, [2])

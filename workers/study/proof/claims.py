@@ -42,14 +42,19 @@ def prove_rows(outline: Outline, traits: ModelTraits) -> Proof:
     return _prove(Pass(outline), traits, _dimensions(traits, ROWS), None)
 
 
-def prove_padding(outline: Outline, traits: ModelTraits, padding: Padding) -> Proof:
-    """Whether requests that `padding.suits` may also be lengthened."""
+def prove_padding(
+    outline: Outline, traits: ModelTraits, padding: Padding, source: Outline | None = None
+) -> Proof:
+    """Whether requests that `padding.suits` may also be lengthened.
+
+    A graph that only rounds its `source` differently has scores of the same size.
+    """
     dimensions = _dimensions(traits, ROWS, padding, LENGTH)
     proof = _prove(Pass(outline), traits, dimensions, padding)
     if proof.objection is None:
         return proof
     # No bound on a model's weights shows that -10000 outweighs a score. An estimate may.
-    estimate = Pass(outline, Estimate(outline))
+    estimate = Pass(source or outline, Estimate(source or outline))
     estimated = _prove(estimate, traits, dimensions, padding)
     if estimated.objection is not None:
         return estimated
