@@ -211,6 +211,15 @@ def test_a_copy_with_no_pooling_refuses_texts_on_every_route_and_keeps_its_tenso
     np.testing.assert_array_equal(answer["last_hidden_state"], TABLE[ids])
 
 
+def test_a_large_batch_of_token_ids_is_read_row_by_row(server):
+    rows = [[2, *[4 + n % 3] * 900, 3] for n in range(600)]
+    vectors = [each["embedding"] for each in embed(server, "raw", input=rows).json()["data"]]
+    expected = [mean(f"{word} " * 3) for word in ("one", "two", "three")]
+    np.testing.assert_allclose(vectors, expected * 200, atol=1e-6)
+    for stray, words in ((7, "only lists"), (["a"], "input[600]"), ([4] * 600_000, "one text")):
+        assert words in embed(server, "raw", input=[*rows, stray]).json()["error"]["message"]
+
+
 def test_an_unknown_field_is_logged_once(server):
     for _ in range(3):
         assert embed(server, "exported", user="me", colour="red").is_success

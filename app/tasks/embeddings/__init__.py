@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 import orjson
 
-from ortserve.app.errors import Invalid, TooLarge
+from ortserve.app.errors import Invalid
 from ortserve.app.formats.entry import ServedModel
 from ortserve.app.formats.manifest import Manifest
 from ortserve.app.formats.sentence_files import POOLED
@@ -18,13 +18,13 @@ from ortserve.app.formats.tokenizer_files import TOKENIZER
 from ortserve.app.inference.call import Call
 from ortserve.app.inference.model import Model
 from ortserve.app.protocol.capabilities import EmbedsPictures
-from ortserve.app.protocol.documents import explain
 from ortserve.app.protocol.exchange import Reply, Request
 from ortserve.app.protocol.footprint import hold_json_of
 from ortserve.app.protocol.schemas import STRING, Json, list_of, path_item, record
 from ortserve.app.task_api import routes
 from ortserve.app.task_api.hub_task import HUB_ENDPOINT, HubTask, NoParameters
 from ortserve.app.task_api.task import Bulk, Endpoint, Example, TaskPlan
+from ortserve.app.tasks.embeddings.inputs import read_items
 from ortserve.app.tasks.embeddings.pooling import VectorPlanner
 from ortserve.app.text import bodies
 from ortserve.app.text.feeds import TokenisedTexts
@@ -59,10 +59,6 @@ _FOREIGN: bodies.Foreign = {
     "modality": (("text",), ""),
 }
 _READER = bodies.BodyReader(_Body, "/v1/embeddings", _FOREIGN)
-_TEXTS = msgspec.json.Decoder(str | list[str])
-_TEXTS_OR_IDS = msgspec.json.Decoder(str | list[str | int | list[int]])
-# Decoded, token ids take up to twenty times the bytes of their JSON.
-_MAX_ID_BYTES = 16_000_000
 _ITEM = b'{"object":"embedding","index":%d,"embedding":%b}'
 _REPLY = b'{"object":"list","data":[%b],"model":%b,"usage":{"prompt_tokens":%d,"total_tokens":%d}}'
 VECTOR = list_of({"type": "number", "format": "float"})
@@ -78,7 +74,8 @@ async def embeddings(request: Request) -> Reply:
     model = routes.choose_model(call, Embedder.name, body.model, *() if for_texts else _OF_PICTURES)
     call.refuse_if_hopeless(model)
     if isinstance(model.task, EmbedsPictures):
-        vectors, tokens = await model.task.embed_inputs(call, model, *_picture_inputs(body)), 0
+        inputs, parameters = await _picture_inputs(body)
+        vectors, tokens = await model.task.embed_inputs(call, model, inputs, parameters), 0
     else:
         embedder = cast(Embedder, model.task)
         groups = await _tokens(call, embedder.text, body)
@@ -99,12 +96,12 @@ async def embeddings(request: Request) -> Reply:
 EMBEDDINGS = Endpoint("/v1/embeddings", embeddings, openai=True)
 
 
-def _picture_inputs(body: _Body) -> tuple[list[str], Json]:
+async def _picture_inputs(body: _Body) -> tuple[list[str], Json]:
     """With the parameters of a model that takes pictures."""
     if body.prompt or body.prompt_name or body.truncate is False or body.cuts_left():
         raise Invalid("a model that takes pictures has no prompts, and cuts a long text's end")
-    items = _items(body.input)
-    if set(map(type, items)) != {str}:
+    items = await read_items(body.input)
+    if not isinstance(items[0], str):
         raise Invalid("input must be a string or a list of them, with each picture as a data: URL")
     routes.check_size("input", len(items), 0)
     return items, {"dimensions": body.dimensions, "normalize": body.normalize}
@@ -242,31 +239,11 @@ def unit(vectors: Array) -> Array:
     return scaled
 
 
-def _items(given: msgspec.Raw) -> list[Any]:
-    large = len(given) > _MAX_ID_BYTES
-    try:
-        items = (_TEXTS if large else _TEXTS_OR_IDS).decode(given)
-    except (ValueError, RecursionError) as error:
-        if large and isinstance(error, msgspec.ValidationError):
-            raise TooLarge(
-                f"an input of over {_MAX_ID_BYTES} bytes may hold only strings"
-            ) from None
-        raise Invalid(f"input: {explain(error, given).replace('`$', '`input')}") from None
-    return [items] if isinstance(items, str) else list(items)
-
-
 async def _tokens(call: Call, text: TextModel, body: _Body) -> TokenisedTexts:
-    items = _items(body.input)
-    kinds = set(map(type, items))
-    if not kinds:
-        raise Invalid("input is an empty list")
-    if len(kinds) > 1:
-        raise Invalid("input must hold only strings, only token ids, or only lists of token ids")
-    if kinds == {int}:
-        items = [items]
+    items = await read_items(body.input)
     prompt = text.prompts.choose(body.prompt, body.prompt_name, body.input_type)
     routes.check_size("input", len(items), sum(map(len, items)) + len(prompt) * len(items))
-    if kinds == {str}:
+    if isinstance(items[0], str):
         return await text.from_texts(call, items, body.truncate, body.cuts_left(), prompt)
     if prompt and (body.prompt, body.prompt_name, body.input_type) != (None, None, None):
         raise Invalid("a prompt cannot be put before token ids; send text")

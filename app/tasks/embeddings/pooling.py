@@ -59,7 +59,8 @@ class VectorPlanner(TextPlanner):
         if exported and not files.pooling.values:
             return self._use_exported()
         try:
-            advice = f"; `ortserve export` writes the whole model, with the output {POOLED!r}"
+            source = files.origin.name if files.origin else "ORIGINAL"
+            advice = f"; `ortserve export {source} FOLDER` writes the whole model"
             files.check_modules(["Transformer", "Pooling", "Normalize"], advice)
             tokens = _token_output(self._graph)
             kind = manifest.pooling or files.pooling_mode()
