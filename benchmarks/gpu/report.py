@@ -35,8 +35,8 @@ def tests(title, seconds, *arguments, marks="gpu"):
     return Part(title, seconds, ("-m", "pytest", *flags, *arguments))
 
 
-def figures(name, *flags):
-    return Part(f"Figures: {name}", 0, ("-m", "benchmarks.gpu", name, *flags), shown=True)
+def figures(*arguments):
+    return Part(f"Figures: {' '.join(arguments)}", 0, ("-m", "benchmarks.gpu", *arguments), True)
 
 
 DOCTOR = Part("The machine", 15, ("-m", "ortserve", "doctor"), shown=True)
@@ -44,7 +44,7 @@ DOCTOR = Part("The machine", 15, ("-m", "ortserve", "doctor"), shown=True)
 CHECKS = [
     tests("Decoders", 45, "tests/generation"),
     tests("Whisper", 40, CARD, "-k", "whisper and fp16"),
-    tests("Attention by lengths", 25, f"{GPU}/test_exports.py", "-k", "roberta or mpnet or vit"),
+    tests("Attention by lengths", 25, f"{GPU}/test_exports.py", "-k", "roberta or e5 or vit"),
     tests("Odd requests", 30, f"{GPU}/test_odd_inputs.py"),
     tests("Buckets", 30, *(f"{GPU}/test_{name}.py" for name in ("checks", "buckets", "bound"))),
     tests("The fused bias", 40, CARD, "-k", "fused_bias"),
@@ -109,8 +109,7 @@ def main():
     arguments = parser.parse_args()
     if arguments.rehearse:
         bound = tests("Buckets", 0, f"{GPU}/test_bound.py", "-k", "overlapped", marks="not gpu")
-        rehearsed = (figures(name, "--rehearse") for name in FIGURES if name != "whisper")
-        text, good = report([DOCTOR, bound, *rehearsed])
+        text, good = report([DOCTOR, bound, figures("ways", "served", "embeddings", "--rehearse")])
     elif arguments.short:
         text, good = report([DOCTOR, *CHECKS], SHORT_SECONDS)
     else:

@@ -15,7 +15,7 @@ from ortserve.workers.ipc.logs import log
 from ortserve.workers.ipc.traits import Timing
 from ortserve.workers.runner import BatchItem, Runner, Running
 from ortserve.workers.runners.gpu.buckets import NO_GRAPH, Bucket, BucketTable, run_options
-from ortserve.workers.runners.gpu.capture import Capturer, TooLarge
+from ortserve.workers.runners.gpu.capture import BucketTooLarge, Capturer
 from ortserve.workers.runners.gpu.card import Card
 from ortserve.workers.runners.gpu.checks import FailedCheck
 from ortserve.workers.runners.gpu.late_form import LateForm
@@ -140,19 +140,19 @@ class BoundRunner:
         return [self.timing(bucket)] if bucket else []
 
     def add(self, row: RowShape, rows: int, budget: int) -> Bucket:
-        """Raises TooLarge if the model's buckets might then hold more than `budget` bytes."""
+        """Raises BucketTooLarge if the model's buckets might then hold more than `budget` bytes."""
         units = rows * self.shapes.measure(row)
         # Memory comes in doublings, so what is held may be twice what the largest bucket needs.
         expected = self.bytes_held * max(1, units / max(1, self._largest) / 2)
         if rows > 1 and units >= self._largest and expected > budget:
-            raise TooLarge("the device has too little memory to spare")
+            raise BucketTooLarge("the device has too little memory to spare")
         (free, _), started = self.card.api.memory(), monotonic()
         try:
             bucket = self.capturer.capture(self.session, row, rows)
         except Exception as error:  # ONNX Runtime's errors have no common base.
             self._recover(error)
             if classify(error)[0] == "memory":
-                raise TooLarge("the device ran out of memory") from error
+                raise BucketTooLarge("the device ran out of memory") from error
             raise
         finally:
             self.bytes_held += max(0, free - self.card.api.memory()[0])
@@ -207,7 +207,7 @@ class BoundRunner:
         try:
             budget = min(total // 4, self.bytes_held + free // 2, self.most_bytes or total)
             return self.add(row, rows, budget)
-        except TooLarge as error:
+        except BucketTooLarge as error:
             self._most_rows[row] = step_up(rows, coarse=True) // 2
             self._cramped_until = monotonic() + _CRAMPED_SECONDS
             log.debug("%s: no bucket of %d rows: %s", self._name, rows, error)

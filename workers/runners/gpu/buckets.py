@@ -8,7 +8,7 @@ import onnxruntime
 
 from ortserve.workers.runner import OutputLayout
 from ortserve.workers.runners.gpu.buffers import Buffer
-from ortserve.workers.runners.gpu.shapes import BatchShape, RowShape, Template
+from ortserve.workers.runners.gpu.shapes import BatchShape, RowShape, TensorTemplate
 
 NO_GRAPH = -1
 
@@ -34,7 +34,7 @@ class Launch(NamedTuple):
 class Bucket:
     row: RowShape
     rows: int
-    outputs: dict[str, Template]
+    outputs: dict[str, TensorTemplate]
     # One for each set of buffers.
     launches: list[Launch]
     graph: bool

@@ -12,7 +12,7 @@ import numpy as np
 
 from ortserve.workers.ipc.tensors import Array
 from ortserve.workers.runners.gpu.pages import Pages
-from ortserve.workers.runners.gpu.shapes import LENGTH, Template
+from ortserve.workers.runners.gpu.shapes import LENGTH, TensorTemplate
 
 # A copy call from Python costs about as much as NumPy takes to move this many bytes.
 SMALL_BYTES = 64 << 10
@@ -30,7 +30,7 @@ class Buffer:
 
     def __init__(
         self,
-        tensor: Template,
+        tensor: TensorTemplate,
         extent: Extent,
         address: int,
         staging: Array | None,
@@ -112,7 +112,7 @@ class Allocation:
             raise
         self._staging = np.ctypeslib.as_array((ctypes.c_uint8 * mirrored).from_address(self._host))
 
-    def lay_out(self, tensors: Sequence[Template], extent: Extent) -> list[Buffer]:
+    def lay_out(self, tensors: Sequence[TensorTemplate], extent: Extent) -> list[Buffer]:
         """The smallest lie first, where the staging memory mirrors the device's."""
         buffers, start = {}, 0
         for index, tensor in sorted(enumerate(tensors), key=lambda pair: pair[1].size(*extent)):
@@ -129,7 +129,7 @@ class Allocation:
         self._pages.api.free_locked(self._host)
 
 
-def bytes_for(tensors: Sequence[Template], extent: Extent) -> int:
+def bytes_for(tensors: Sequence[TensorTemplate], extent: Extent) -> int:
     return sum(-(-tensor.size(*extent) // _ALIGNMENT) * _ALIGNMENT for tensor in tensors)
 
 

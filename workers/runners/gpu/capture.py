@@ -23,14 +23,14 @@ from ortserve.workers.runners.gpu.checks import BucketCheck, FailedCheck, Tolera
 from ortserve.workers.runners.gpu.overlap import DEPTH, Overlap
 from ortserve.workers.runners.gpu.pages import Pages
 from ortserve.workers.runners.gpu.reference import Reference
-from ortserve.workers.runners.gpu.shapes import RowShape, Shapes, Template, Unbindable
+from ortserve.workers.runners.gpu.shapes import RowShape, Shapes, TensorTemplate, Unbindable
 
 # One set of buffers, of which a model has two.
 MOST_BYTES = 256 << 20
 _LEAST_BYTES = 64 << 10
 
 
-class TooLarge(Unbindable):
+class BucketTooLarge(Unbindable):
     pass
 
 
@@ -68,7 +68,7 @@ class Capturer:
     def capture(self, session: Any, row: RowShape, rows: int) -> Bucket:
         """Raises Unbindable, or whatever the model or the device does."""
         if not self.may_fit(row, rows):
-            raise TooLarge(f"its tensors take over {MOST_BYTES >> 20} MiB")
+            raise BucketTooLarge(f"its tensors take over {MOST_BYTES >> 20} MiB")
         known, ordinary_run = self.reference.rows(row), partial(self.ordinary_run, session)
         check = BucketCheck(self._shapes, row, rows, known, self._tolerances, ordinary_run)
         bucket = self._bind(session, row, rows, check.outputs)
@@ -140,7 +140,9 @@ class Capturer:
         except FailedCheck as error:
             raise FailedCheck(f"after a later capture, {error}", "buckets") from error
 
-    def _bind(self, session: Any, row: RowShape, rows: int, outputs: list[Template]) -> Bucket:
+    def _bind(
+        self, session: Any, row: RowShape, rows: int, outputs: list[TensorTemplate]
+    ) -> Bucket:
         inputs, extent, launches = self._shapes.inputs(row), (rows, row.length), []
         for allocation in self._room_for(bytes_for(inputs + outputs, extent)):
             buffers = allocation.lay_out(inputs + outputs, extent)
@@ -160,7 +162,7 @@ class Capturer:
     def _room_for(self, size: int) -> list[Allocation]:
         """Earlier graphs keep their addresses, so a larger bucket gets a new, doubled pair."""
         if size > MOST_BYTES:
-            raise TooLarge(f"its tensors take over {MOST_BYTES >> 20} MiB")
+            raise BucketTooLarge(f"its tensors take over {MOST_BYTES >> 20} MiB")
         held = self._allocations[-1].size if self._allocations else 0
         if size > held:
             size, pair = min(MOST_BYTES, max(size, 2 * held, _LEAST_BYTES)), []

@@ -58,7 +58,7 @@ _Opened: TypeAlias = tuple[BoundRunner | UnboundRunner, Finding]
 
 
 @dataclass(frozen=True)
-class _Graph:
+class _GraphFacts:
     operators: set[str]
     # Inputs whose values reach no output.
     unread: set[str]
@@ -250,7 +250,7 @@ def _without_host_copies(file: str) -> str:
 
 
 @lru_cache(maxsize=4096)
-def _read_graph(file: str, version: tuple[int, ...]) -> _Graph:
+def _read_graph(file: str, version: tuple[int, ...]) -> _GraphFacts:
     """Remembered, because a model that was evicted should come back quickly."""
     model = read_model(file)
     graph, sources = model.graph, graphs.value_sources(model.graph)
@@ -262,4 +262,4 @@ def _read_graph(file: str, version: tuple[int, ...]) -> _Graph:
     types = {tensor.data_type for tensor in graph.initializer}
     types |= {value.type.tensor_type.elem_type for value in (*graph.input, *graph.output)}
     coarse = not types.isdisjoint(_HALVES) or any("Quantize" in name for name in operators)
-    return _Graph(operators, unread, host_values.has_host_values(model), coarse)
+    return _GraphFacts(operators, unread, host_values.has_host_values(model), coarse)

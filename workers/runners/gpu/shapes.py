@@ -46,7 +46,7 @@ class BatchShape(NamedTuple):
     extensible: bool
 
 
-class Template:
+class TensorTemplate:
     """A tensor's shape as a function of rows and length."""
 
     def __init__(self, name: str, datatype: str, dimensions: tuple[int, ...]) -> None:
@@ -89,7 +89,7 @@ class Shapes:
         self.padding = traits.padding
         # Whether the session can take lengths for a mask, and does so in its buckets.
         self.takes_lengths = False
-        self.template = lru_cache(_REMEMBERED)(Template)
+        self.template = lru_cache(_REMEMBERED)(TensorTemplate)
         self._of_arrays = lru_cache(_REMEMBERED)(self._read_arrays)
         self._check()
 
@@ -127,11 +127,11 @@ class Shapes:
         )
         return found and RowShape(found[0], found[1][1], self.takes_lengths)
 
-    def inputs(self, row: RowShape) -> list[Template]:
+    def inputs(self, row: RowShape) -> list[TensorTemplate]:
         pairs = zip(self.specs, row.dimensions, strict=True)
         return [self.template(spec.name, spec.datatype, dimensions) for spec, dimensions in pairs]
 
-    def outputs(self, seen: Tensors, row: RowShape, rows: int) -> list[Template]:
+    def outputs(self, seen: Tensors, row: RowShape, rows: int) -> list[TensorTemplate]:
         """From the outputs of an ordinary run at that shape. Raises Unbindable."""
         templates = []
         for spec in self.traits.outputs:
@@ -210,7 +210,7 @@ class Shapes:
                 )
 
 
-def cut(arrays: Tensors, tensors: Sequence[Template], row: int, length: int) -> Tensors:
+def cut(arrays: Tensors, tensors: Sequence[TensorTemplate], row: int, length: int) -> Tensors:
     """A copy of one row, without its padding."""
     return {t.name: arrays[t.name][t.place(row, 1, length)].copy() for t in tensors}
 

@@ -13,7 +13,7 @@ from ortserve.workers.ipc.logs import log
 from ortserve.workers.ipc.samples import make_shapes
 from ortserve.workers.ipc.tensors import Shape
 from ortserve.workers.runners.gpu.bound import BoundRunner
-from ortserve.workers.runners.gpu.capture import TooLarge
+from ortserve.workers.runners.gpu.capture import BucketTooLarge
 from ortserve.workers.runners.gpu.reference import forget_most
 from ortserve.workers.runners.gpu.shapes import SHORTEST, RowShape, Shapes, Unbindable
 
@@ -70,7 +70,7 @@ def _add_all(
         except DeviceError:
             raise
         except Exception as error:  # Too long for the model, or too large for the memory.
-            if isinstance(error, Unbindable) and not isinstance(error, TooLarge):
+            if isinstance(error, Unbindable) and not isinstance(error, BucketTooLarge):
                 raise
             limits[row] = rows - 1
             if rows == 1:
