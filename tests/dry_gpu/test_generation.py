@@ -14,7 +14,8 @@ PROCESSED = {"top_k": 5, "repetition_penalty": 1.2, "no_repeat_ngram_size": 3}
 
 
 @pytest.fixture(autouse=True)
-def needs_a_dry_gpu():
+def needs_a_dry_gpu(monkeypatch):
+    monkeypatch.setenv("DRY_FORMS_WIN", "1")
     if problem := lack():
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"no dry GPU: {problem}")
 
@@ -36,6 +37,13 @@ def assert_lean(asked, tokens):
     assert (asked["launches"], asked["pageable_copies"], asked["allocations"]) == (0, 0, 0), asked
 
 
+def assert_serves_in(precision, server, models):
+    """The only warnings say how far fp16 moved the answers."""
+    warnings = [line for line in server.log().splitlines() if "WARNING" in line]
+    assert len(warnings) == models * (precision == "fp16"), warnings
+    assert all("Does a faster form agree? fp16:" in line for line in warnings), warnings
+
+
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_a_token_takes_two_replays_and_one_wait(tmp_path, precision):
     folders = [unpack(name, tmp_path) for name in ("gpt2", "llama", "t5", "bart")]
@@ -45,13 +53,15 @@ def test_a_token_takes_two_replays_and_one_wait(tmp_path, precision):
                 body = {"model": folder.name, "prompt": "Hello there", **sampling}
                 short, long = ({"json": body | {"max_tokens": n}} for n in (10, 110))
                 assert_lean(further(server, gpu, "/v1/completions", short, long), 100)
-        assert "WARNING" not in server.log()
+        assert_serves_in(precision, server, len(folders))
 
 
 def test_so_does_whispers(tmp_path):
     with dry_server(tmp_path, WHISPER, "--precision", "fp16") as (server, gpu):
         # Each token of a prompt leaves room for one fewer.
         form = {"files": {"file": recording("cards-1")}}
-        short, long = (form | {"data": {"language": "en", "prompt": "the " * n}} for n in (110, 10))
+        # A window that repeats itself is tried again, unless it is as hot as can be.
+        fields = {"language": "en", "temperature": 1}
+        short, long = (form | {"data": fields | {"prompt": "the " * n}} for n in (110, 10))
         assert_lean(further(server, gpu, "/v1/audio/transcriptions", short, long), 100)
-        assert "WARNING" not in server.log()
+        assert_serves_in("fp16", server, 1)

@@ -1,5 +1,7 @@
 """Which way a decoder is opened, and what it may take."""
 
+import ctypes
+
 import numpy as np
 import onnx
 import pytest
@@ -20,7 +22,7 @@ from ortserve.workers.runners.generation.buffers import Buffers
 from ortserve.workers.runners.generation.text import open_generator
 from ortserve.workers.runners.gpu.buckets import NO_GRAPH
 from tests.generation import REFERENCES, unpack
-from tests.generation.test_generator import in_company, sequence, spec_of
+from tests.generation.test_generator import in_company, sequence, spec_of, written
 from tests.host_gpu.api import HostApi
 from tests.host_gpu.faults import SPOILERS, spoiling
 
@@ -150,3 +152,46 @@ def test_a_catalogue_knows_before_any_load_whether_it_has_a_language_model(tmp_p
     assert Catalogue([str(tmp_path)]).has_language_models()
     (folder / "model.yaml").write_text("task: tensors\n")
     assert not Catalogue([str(folder)]).has_language_models()
+
+
+@pytest.mark.parametrize("tenant", [None, b"one"])
+def test_sequences_that_outgrow_the_kv_cache_wait_and_write_the_same(tmp_path, tenant):
+    load_spec, cases = spec_of(unpack("llama", tmp_path)), REFERENCES["llama"]
+    model = replace(load_spec.language_model, usual_context=80)
+    generator, traits, _ = open_generator(replace(load_spec, language_model=model), None, CPU)
+    assert traits.context == 3 * 80
+    # The longest ends with over 200 tokens, so that it has to be alone by then.
+    chosen = [cases[1], cases[2], cases[3]]
+    sequences = [sequence(load_spec, case["prompt_tokens"]) for case in chosen]
+    for key, tensors in enumerate(sequences):
+        generator.open(key, tensors, Sampling(tenant=tenant))
+    waited = False
+    while generator.sequences:
+        generator.advance(0)
+        held = [each.position for each in generator.sequences.values()]
+        assert sum(held) <= 240
+        waited |= 0 in held
+        generator.release_all_but(
+            [k for k, each in generator.sequences.items() if not each.finished]
+        )
+    assert waited and list(map(written, sequences)) == [case["tokens"] for case in chosen]
+
+
+def test_a_long_sequences_memory_is_given_back_when_another_needs_it(tmp_path):
+    load_spec = spec_of(unpack("llama", tmp_path), "max_rows: 2\nmax_length: 2048\n")
+    model = replace(load_spec.language_model, usual_context=1024)
+    decoder = open_generator(replace(load_spec, language_model=model), None, CPU)[0].decoder
+
+    def resident():
+        """Of one head in the second row: the keys that are still there."""
+        keys = decoder._buffers._tensors["cache.0.keys"]
+        memory = (ctypes.c_float * (2048 * 8)).from_address(keys.address + keys.row_bytes)
+        return int(np.ctypeslib.as_array(memory).reshape(2048, 8).any(axis=1).sum())
+
+    decoder.make_room([1, 1536])
+    for start in range(0, 1536, 128):
+        decoder.feed(1, [5] * 128, start)
+    decoder.make_room([500])
+    assert resident() == 1536
+    decoder.make_room([600])
+    assert resident() == 0

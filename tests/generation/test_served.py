@@ -29,7 +29,7 @@ async def predict(models, count: int, fail: bool = False, width: int = 0) -> Asy
     if fail:
         raise ValueError("no more numbers")
 """
-# Its context is 4,096 tokens, and with no end token it fills them.
+# With no end token, it writes them all.
 LONG = {"model": "endless", "prompt": "a", "max_tokens": 4000, "temperature": 1, "seed": 3}
 
 

@@ -62,6 +62,8 @@ class LanguageModel(Struct, frozen=True, kw_only=True):
     vocabulary: int
     # The most tokens in a sequence, and in an encoder's source.
     context: int
+    # Memory is planned for sequences of so many. On a CPU, a longer one takes others' room.
+    usual_context: int
     # The path of tokenizer.json, for grammars.
     tokenizer: str
     rules: TokenRules

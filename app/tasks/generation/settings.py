@@ -18,8 +18,10 @@ from ortserve.app.formats.tokenizer_files import TOKENIZER
 from ortserve.app.tasks.generation.rewriting import SavedUse
 from ortserve.workers.ipc.load_spec import LanguageModel
 
-# Unless model.yaml's `max_length` says otherwise: every sequence has cache for all of it.
-DEFAULT_CONTEXT = 4096
+# Unless model.yaml's `max_length` says otherwise, the KV cache is sized for sequences of so many.
+_USUAL_CONTEXT = 4096
+# Rotary angles are kept for every position.
+_MOST_CONTEXT = 1 << 17
 _UNSTATED_CONTEXT = 512
 # Older releases of transformers wrote these into every config.json, whatever its author meant.
 _BOILERPLATE = {"max_length": 20, "top_k": 50, "do_sample": False}
@@ -97,8 +99,10 @@ def _fields(settings: dict[str, Any], max_length: int | None) -> dict[str, Any]:
     if max_length and limits and max_length > min(limits):
         raise Unfit(f"max_length is {max_length}, and the model's own limit is {min(limits)}")
     encodes = settings.get("is_encoder_decoder")
+    own = min(_USUAL_CONTEXT if encodes else _MOST_CONTEXT, *limits or [_UNSTATED_CONTEXT])
     return {
         "vocabulary": settings.get("vocab_size"),
-        "context": max_length or min(DEFAULT_CONTEXT, *limits or [_UNSTATED_CONTEXT]),
+        "context": max_length or own,
+        "usual_context": max_length or min(own, _USUAL_CONTEXT),
         "source_width": settings.get("d_model", settings.get("hidden_size")) if encodes else None,
     }

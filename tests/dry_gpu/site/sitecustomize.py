@@ -63,7 +63,14 @@ def agree_in_shape(agreement):
         agreement._error = agreeing
 
 
+def favour_every_form(trial):
+    """No kernel takes any time here, so noise would decide which form a test gets to watch."""
+    if os.environ.get("DRY_FORMS_WIN") == "1":
+        trial._speedup = lambda *_: 2.0
+
+
 PATCHES = {
+    "ortserve.workers.forms.trial": favour_every_form,
     "ortserve.workers.forms.agreement": agree_in_shape,
     "cuda.bindings.runtime": redirect,
     "ortserve.workers.runners.gpu.readiness": skip_the_proof,

@@ -47,14 +47,15 @@ def token_bytes(layout: Layout) -> int:
 def prefix_bytes(layout: Layout) -> int:
     """What each row adds to the room for saved prefixes. With an encoder, none is ever shared."""
     has_source = any(cache.cross for cache in layout.caches)
-    return 0 if has_source else token_bytes(layout) * layout.context // 4
+    return 0 if has_source else token_bytes(layout) * layout.share // 4
 
 
 def row_bytes(layout: Layout) -> int:
     """The most memory that one more row can come to take."""
-    cached = sum(math.prod(cache.shape) for cache in layout.caches)
+    sources = sum(math.prod(cache.shape) for cache in layout.caches if cache.cross)
+    cached = sources * (2 if layout.half else 4) + layout.share * token_bytes(layout)
     # For each token: a logit, and the sampler's bias and two penalties.
-    return cached * (2 if layout.half else 4) + 16 * layout.vocabulary + prefix_bytes(layout)
+    return cached + 16 * layout.vocabulary + prefix_bytes(layout)
 
 
 class Buffers:
@@ -159,6 +160,14 @@ class Buffers:
             if width:
                 end = self._lines(cache, target, length)[0]
                 memory.copy_lines(end, pitch, start, pitch, width, heads, memory.compute)
+
+    def trim_row(self, row: int, length: int) -> None:
+        """On a CPU: gives back the memory of the positions from this one on."""
+        assert isinstance(self._memory, CpuMemory)
+        for cache in self._caches:
+            start, pitch, width, heads = self._lines(cache, row, length)
+            for line in range(start, start + heads * pitch, pitch):
+                self._memory.discard(self._tensors[cache.name].address, line + width, line + pitch)
 
     def save_row(self, row: int, length: int, address: int) -> None:
         memory = self._memory

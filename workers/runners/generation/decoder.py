@@ -65,6 +65,8 @@ class Decoder:
         # For each row: the positions that were written since it was opened, and its source's.
         self._lengths: list[int] = []
         self._source_lengths: list[int] = []
+        # And those that take memory, though they may be an earlier sequence's.
+        self._touched: list[int] = []
 
     def resize(self, rows: int) -> None:
         """Drops every sequence."""
@@ -73,6 +75,27 @@ class Decoder:
         self.sampler.forget_edits()
         self.prefix_bytes = rows * prefix_bytes(self.layout)
         self.rows, self._lengths, self._source_lengths = rows, [0] * rows, [0] * rows
+        self._touched = [0] * rows
+
+    @property
+    def capacity(self) -> int:
+        """The tokens that all rows may hold together."""
+        return self.rows * self.layout.share
+
+    def make_room(self, wanted: list[int]) -> None:
+        """The first rows are about to hold so many tokens, which must be within the capacity."""
+        if self.layout.share == self.layout.context:
+            return
+        wanted = wanted + [0] * (self.rows - len(wanted))
+        self._touched = list(map(max, self._touched, wanted))
+        if sum(self._touched) <= self.capacity:
+            return
+        for row, length in enumerate(wanted):
+            if not length:
+                self.open(row, None)
+            if length < self._touched[row]:
+                self._buffers.trim_row(row, length)
+        self._touched = wanted
 
     def close(self) -> None:
         if self.rows:

@@ -78,6 +78,7 @@ class DecoderForms:
         spec, encoder = self._spec, self._spec.encoder
         options = Options(
             context=spec.context,
+            share=spec.share or spec.context,
             source_capacity=encoder.capacity if encoder else 0,
             whole_source=bool(encoder and encoder.whole),
             half=form.precision == "fp16",

@@ -95,10 +95,8 @@ class Generator:
     def release_all_but(self, keys: Collection[int]) -> None:
         for row, sequence in enumerate(self._rows):
             if sequence and sequence.key not in keys:
-                self._rows[row] = None
-                del self.sequences[sequence.key]
-                if sequence.tenant is not None:
-                    self._prefixes.save(row, sequence.tenant, sequence.fed())
+                self._vacate(row, sequence)
+        self.sequences = {key: each for key, each in self.sequences.items() if key in keys}
 
     def discard_all(self) -> None:
         """Nothing is saved, since after a failure no row can be trusted."""
@@ -110,28 +108,27 @@ class Generator:
         sequence = OpenSequence(key, tensors, sampling.seed, script, sampling.tenant)
         if len(self.sequences) >= self.decoder.rows:
             raise OverflowError("the KV cache has no free row")
-        if None not in self._rows:
-            self._rows.append(None)
-        row = self._rows.index(None)
         sequence.follow(None)
-        self.decoder.open(row, self.encode(tensors.source) if self.encode else None)
-        if sequence.tenant is not None and len(sequence.unfed) > LEAST_TOKENS:
-            self._restore(row, sequence, sequence.tenant)
-        self._rows[row] = self.sequences[key] = sequence
+        if self._tokens_held() + len(sequence.history) <= self.decoder.capacity:
+            self._seat(sequence)
+        self.sequences[key] = sequence
 
     def advance(self, seconds: float) -> float:
         """Steps until the time is up, or a sequence has finished or has its first token.
 
         Returns the time that went to prefill.
         """
-        rows, end, prefilling = self._compacted(), monotonic() + seconds, 0.0
+        rows, end, prefilling = self._fitted(), monotonic() + seconds, 0.0
         silent = [each for each in rows if not each.tensors.state[COUNT]]
         while rows and not any(each.finished for each in rows):
             started = monotonic()
+            self.decoder.make_room([len(each.history) for each in rows])
             self._prefill(rows, end)
             prefilling += monotonic() - started
             self._decode_step(rows)
             if monotonic() > end or any(each.tensors.state[COUNT] for each in silent):
+                break
+            if self._tokens_held() > self.decoder.capacity:
                 break
         return prefilling
 
@@ -140,6 +137,41 @@ class Generator:
         self._prefixes.close()
         self.decoder.close()
         self.encode = None
+
+    def _tokens_held(self) -> int:
+        return sum(len(each.history) for each in self._rows if each)
+
+    def _fitted(self) -> list[OpenSequence]:
+        """The sequences to step. When they outgrow the KV cache, the latest wait for room."""
+        room, fitting = self.decoder.capacity, []
+        if sum(map(bool, self._rows)) == len(self.sequences) and self._tokens_held() <= room:
+            return self._compacted()
+        for sequence in self.sequences.values():
+            if len(sequence.history) <= room or not fitting:
+                fitting.append(sequence)
+                room -= len(sequence.history)
+        for row, held in enumerate(self._rows):
+            if held and held not in fitting:
+                self._vacate(row, held)
+                held.position, held.unfed = 0, held.history.copy()
+        for sequence in fitting:
+            if sequence not in self._rows:
+                self._seat(sequence)
+        return self._compacted()
+
+    def _seat(self, sequence: OpenSequence) -> None:
+        if None not in self._rows:
+            self._rows.append(None)
+        row = self._rows.index(None)
+        self.decoder.open(row, self.encode(sequence.tensors.source) if self.encode else None)
+        if sequence.tenant is not None and len(sequence.unfed) > LEAST_TOKENS:
+            self._restore(row, sequence, sequence.tenant)
+        self._rows[row] = sequence
+
+    def _vacate(self, row: int, sequence: OpenSequence) -> None:
+        self._rows[row] = None
+        if sequence.tenant is not None:
+            self._prefixes.save(row, sequence.tenant, sequence.fed())
 
     def _restore(self, row: int, sequence: OpenSequence, tenant: bytes) -> None:
         """The last token is always fed, since its logits are needed."""

@@ -69,7 +69,7 @@ class _DecoderLoader:
             return decoder, known, []
         layout = decoder.layout
         traits = GenerationTraits(
-            context=layout.context,
+            context=min(layout.context, decoder.capacity),
             vocabulary=layout.vocabulary,
             rows=decoder.rows,
             step_seconds=seconds,
@@ -168,7 +168,10 @@ class _DecoderLoader:
 
     def _report(self, decoder: Decoder, way: Way, seconds: float) -> list[Finding]:
         context, size = decoder.layout.context, row_bytes(decoder.layout) / (1 << 20)
-        answer = f"{decoder.rows} at a time, of up to {context} tokens, in {way.form.precision}"
+        longest = min(context, decoder.capacity)
+        answer = f"{decoder.rows} at a time, of up to {longest} tokens, in {way.form.precision}"
+        if decoder.layout.share < context:
+            answer += f"; {decoder.capacity} tokens in all"
         cost = f"each may take {size:.0f} MiB, and a step of all takes {seconds * 1e3:.1f} ms"
         if way.on_gpu:
             cost += f" with{'out' * (not way.graphs)} CUDA graphs; every bucket agrees with the CPU"

@@ -1,7 +1,9 @@
 """A CPU's own memory behind the calls that generation makes of a GPU's."""
 
+import contextlib
 import ctypes
 import mmap
+import sys
 from typing import Any
 
 import numpy as np
@@ -26,12 +28,22 @@ class CpuMemory:
 
     def allocate(self, size: int) -> int:
         mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+        if sys.platform == "linux":
+            # The first token of each head would take 2 MiB.
+            with contextlib.suppress(OSError):
+                mapping.madvise(mmap.MADV_NOHUGEPAGE)
         address: int = np.frombuffer(mapping, np.uint8).ctypes.data
         self._mappings[address] = mapping
         return address
 
     def free(self, address: int) -> None:
         self._mappings.pop(address).close()
+
+    def discard(self, allocation: int, start: int, end: int) -> None:
+        """The whole pages between these addresses cost nothing until they are written again."""
+        start, end = start + -start % mmap.PAGESIZE, end - end % mmap.PAGESIZE
+        if start < end:
+            self._mappings[allocation].madvise(mmap.MADV_DONTNEED, start - allocation, end - start)
 
     allocate_locked = allocate
     free_locked = free

@@ -23,8 +23,9 @@ SHORTEST = 11
 # Exports hide a key by adding this or less.
 HIDDEN = -1e4
 _ROUNDING, _BIAS_ROUNDING = 1e-5, 1e-3
-# A mask takes the square of its length. Past this, it is read only as far as it may change.
-_WHOLE_MASK = 2048
+# A mask takes the square of its length. Past the first, it is read only as far as it may change.
+# Where that lies past the second, the context ends before the change.
+_WHOLE_MASK, _LONGEST_MASK = 2048, 8192
 
 
 @dataclass
@@ -126,12 +127,16 @@ class Positions:
         if not names or any(map(self._export.is_content, names)):
             raise LoadError("its attention is not masked by the positions alone")
         probe = TensorProbe(self._model, names, self._source)
-        length = min(self.context, max(_WHOLE_MASK, self._largest_number(names) + 2))
+        numbers = self._numbers(names)
+        self.context = min([self.context, *(n for n in numbers if n >= _LONGEST_MASK)])
+        length = min(
+            self.context, max([_WHOLE_MASK, *(n + 2 for n in numbers if n < self.context)])
+        )
         masking, added = self._by_distance(steps, probe(Sizes(1, length)), length)
         seen = int(np.argmin(np.append(added.max(axis=0) > HIDDEN, False)))
         if np.abs(added[:, :seen]).max() > _BIAS_ROUNDING or (added[:, seen:] > HIDDEN).any():
             if length < self.context:
-                length = self.context
+                length = self.context = min(self.context, _LONGEST_MASK)
                 masking, added = self._by_distance(steps, probe(Sizes(1, length)), length)
             masking.bias = added
         elif seen < added.shape[1]:
@@ -159,16 +164,16 @@ class Positions:
             known = added
         return masking, known
 
-    def _largest_number(self, names: list[str]) -> int:
-        """Of the whole numbers and sizes within the context that these tensors come from."""
+    def _numbers(self, names: list[str]) -> set[int]:
+        """The whole numbers and the sizes that these tensors are made from."""
         _, needed = graphs.needed_for(self._model.graph, names)
-        numbers = [0]
+        numbers: set[int] = set()
         for name, tensor in graphs.constants(self._model.graph).items():
             if name in needed:
-                numbers += [min(size, self.context) for size in tensor.dims]
+                numbers.update(tensor.dims)
                 if tensor.data_type in (TensorProto.INT64, TensorProto.INT32):
-                    numbers += map(abs, np.unique(numpy_helper.to_array(tensor)).tolist())
-        return max(number for number in numbers if number <= self.context)
+                    numbers.update(map(abs, np.unique(numpy_helper.to_array(tensor)).tolist()))
+        return numbers
 
 
 _ON_SCORES = {

@@ -42,6 +42,8 @@ class DecoderSpec:
     # The tokens that end a sequence.
     ends: Collection[int]
     encoder: EncoderSpec | None = None
+    # The tokens that memory is planned for in each row, where that is less than the context.
+    share: int | None = None
 
     def random_source(self) -> Array | None:
         """In the place of one row of the encoder's output."""

@@ -41,7 +41,7 @@ from ortserve.workers.runners.generation.probe import Sizes, TensorProbe
 from ortserve.workers.runners.generation.products import join_products
 
 # Part of the cache's key: raise it with any change to what is written.
-REVISION = 7
+REVISION = 8
 STEP, SOURCE_GRAPH, LAYOUT = "step.onnx", "source/model.onnx", "layout.json"
 # What the output layer reads.
 LAST_STATES = "last_states"
@@ -51,6 +51,7 @@ _FIRST_OPSET = 11
 class Options(msgspec.Struct, frozen=True, kw_only=True):
     # The most tokens in a sequence.
     context: int
+    share: int
     # The most positions in the encoder's output; 0 with no encoder.
     source_capacity: int
     # No source is shorter, so none needs a mask.
@@ -74,6 +75,8 @@ class Layout(msgspec.Struct, frozen=True):
     half: bool
     # The most tokens in a sequence for which the steps are the export's.
     context: int
+    # The tokens that memory is planned for in each row.
+    share: int
 
 
 def _read_export(path: str) -> onnx.ModelProto:
@@ -116,7 +119,8 @@ def write_graphs(decoder: str, source: Array | None, options: Options, folder: P
     if options.half:
         halve_products(model.graph)
     graphs.save(host_values.move_host_values(model) if options.on_gpu else model, folder / STEP)
-    layout = Layout(caches, seen[LOGITS].shape[-1], options.half, options.context)
+    share = min(options.share, options.context)
+    layout = Layout(caches, seen[LOGITS].shape[-1], options.half, options.context, share)
     (folder / LAYOUT).write_bytes(msgspec.json.encode(layout))
     return seen
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from resource import RLIM_INFINITY, RLIMIT_AS, getrlimit
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from ortserve.workers.ipc.sequence import (
 )
 from ortserve.workers.ipc.traits import Finding, GenerationTraits
 from ortserve.workers.runner import BatchItem, Device, Runner, Running
+from ortserve.workers.runners import gpu
 from ortserve.workers.runners.generation.generator import Feed, Generator, Script
 from ortserve.workers.runners.generation.loading import open_decoder
 from ortserve.workers.runners.generation.processors import LogitsProcessors
@@ -60,7 +62,10 @@ def open_generator(
         encoder = EncoderSpec(load_spec.path, model.context, model.source_width)
     path = load_spec.companions.get("decoder", load_spec.path)
     table, examples = TokenTable(model.vocabulary, bans), partial(_examples, model)
-    spec = DecoderSpec(path, table, model.context, examples, model.rules.ends, encoder)
+    # A CPU's rows take addresses for the whole context, and memory only as they are written.
+    grows = not gpu.binds(device) and getrlimit(RLIMIT_AS)[0] == RLIM_INFINITY
+    context, share = model.context if grows else model.usual_context, model.usual_context
+    spec = DecoderSpec(path, table, context, examples, model.rules.ends, encoder, share)
     decoder, traits, report = open_decoder(spec, load_spec, known, device)
     grammars = Grammars(Path(model.tokenizer).read_text("utf-8-sig", "replace"), model)
     script = partial(_script, model, decoder.vocabulary.size, grammars)
