@@ -12,6 +12,7 @@ from ortserve.app.audio import voice
 from ortserve.app.audio.clock import Clock
 from ortserve.app.audio.transcript import Segment, Transcript
 from ortserve.app.audio.voice import Window
+from ortserve.app.errors import forget_frames
 from ortserve.app.inference.call import Call
 from ortserve.workers.ipc.spectrogram import RATE
 
@@ -111,9 +112,16 @@ async def transcribe(
 
 
 def abandon(task: asyncio.Task[object]) -> None:
-    """Its error, if it has one, is of no interest."""
+    """Its error, if it has one, is of no interest, and must not keep its recording alive."""
     task.cancel()
-    task.add_done_callback(lambda task: task.cancelled() or task.exception())
+    task.add_done_callback(_forget_error)
+
+
+def _forget_error(task: asyncio.Task[object]) -> None:
+    try:
+        task.result()
+    except BaseException as error:
+        forget_frames(error)
 
 
 def _next(windows: Iterator[Window], count: int) -> list[Window]:

@@ -1,6 +1,7 @@
 """Timed stretches of a transcript, and the formats that show them."""
 
 import html
+import zlib
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import Self
@@ -55,6 +56,12 @@ class Transcript(Struct):
     @property
     def words(self) -> list[Word]:
         return [word for segment in self.segments for word in segment.words]
+
+
+def compression_ratio(text: str) -> float:
+    """Text that compresses well repeats itself."""
+    data = text.strip().encode()
+    return len(data) / len(zlib.compress(data))
 
 
 def srt(segments: list[Segment]) -> str:

@@ -51,6 +51,10 @@ class Description:
         return task.bulk if task else Bulk()
 
     @property
+    def hears(self) -> bool:
+        return self.bulk.holds == "audio"
+
+    @property
     def takes_parameters(self) -> bool:
         return issubclass(all_tasks().get(self.task, object), TakesParameters)
 

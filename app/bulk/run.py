@@ -12,7 +12,7 @@ from ortserve.app.bulk import stored
 from ortserve.app.bulk.backend import Backend
 from ortserve.app.bulk.columns import Columns
 from ortserve.app.bulk.flow import Flow, check_names
-from ortserve.app.bulk.inputs import check_input, open_folder, open_source, reading
+from ortserve.app.bulk.inputs import check_input, file_kind, open_folder, open_source, reading
 from ortserve.app.bulk.inputs.window import Source, Window
 from ortserve.app.bulk.job import Job
 from ortserve.app.bulk.outputs import format_of
@@ -77,8 +77,11 @@ class Run:
         hashing = asyncio.create_task(asyncio.to_thread(self._input_digest))
         try:
             async with self._backend() as backend:
+                digest = await hashing
+                if backend.description.hears and file_kind(job, hears=True) != file_kind(job):
+                    digest = await asyncio.to_thread(self._input_digest, hears=True)
                 identity = Identity(
-                    input=await hashing,
+                    input=digest,
                     model=backend.description.digest,
                     files=backend.description.files,
                     revision=backend.description.revision,
@@ -121,7 +124,7 @@ class Run:
 
     def _plan(self, backend: Backend) -> tuple[Source, Flow]:
         job, model = self._job, backend.description
-        source = open_source(job, expected_names(model, job))
+        source = open_source(job, expected_names(model, job), model.hears)
         for note in source.notes:
             say(f"{job.input}: {note}")
         with reading(job):
@@ -187,10 +190,10 @@ class Run:
         # A state here means a kill before tidying up, which resuming completes.
         return not (self._folder / STATE).exists()
 
-    def _input_digest(self) -> str:
+    def _input_digest(self, hears: bool = False) -> str:
         with reading(self._job):
             path = self._job.input
-            return open_folder(path).digest() if path.is_dir() else stored.digest(path)
+            return open_folder(self._job, hears).digest() if path.is_dir() else stored.digest(path)
 
     def _input_stamp(self) -> tuple[int, ...]:
         # A folder's files are checked one by one, and the output may lie beside them.

@@ -1,5 +1,6 @@
 """`ortserve predict` and `ortserve merge`."""
 
+from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -29,7 +30,7 @@ def predict(
         Path,
         Option(
             help="A .npy, .npz, .jsonl, .csv, .tsv or .parquet file (text may be .gz), "
-            "or a folder of images or Parquet files."
+            "or a folder of images, recordings or Parquet files."
         ),
     ],
     output: Annotated[Path, Option(help="A .jsonl, .csv, .parquet or .npy file.")],
@@ -83,8 +84,8 @@ def predict(
     ] = "utf-8",
 ) -> None:
     """Run a model over every row of a file, in order. Run it again to resume after a kill."""
-    from ortserve.app.bulk.inputs import holds_images
-    from ortserve.app.bulk.inputs.images import PATH
+    from ortserve.app.bulk.inputs import file_kind
+    from ortserve.app.bulk.inputs.files import PATH
     from ortserve.app.bulk.run import run
 
     job = Job(
@@ -98,7 +99,7 @@ def predict(
         api_key=api_key,
         concurrency=concurrency,
         shard=None if shard is None else Shard.parse(shard),
-        keep=_names(keep) or ((PATH,) if holds_images(input) else ()),
+        keep=_names(keep),
         columns=_names(columns),
         outputs=_names(outputs),
         prompt_name=prompt_name,
@@ -111,7 +112,7 @@ def predict(
         header_line=header_line,
         encoding=encoding,
     )
-    run(job)
+    run(replace(job, keep=(PATH,)) if not job.keep and file_kind(job) else job)
 
 
 def merge(

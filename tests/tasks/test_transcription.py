@@ -1,5 +1,6 @@
 import base64
 import io
+import json
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -213,6 +214,24 @@ def test_recordings_are_rows_too(server):
     body = {"instances": [files[0], "AAAA"]}
     reply = server.http.post("/v1/models/whisper-tiny:predict", json=body)
     assert reply.status_code == 400 and "input 1: " in reply.json()["error"]
+
+
+def test_predict_transcribes_a_folder_in_order_and_reports_a_damaged_file(server, tmp_path):
+    files = {"b/2.ogg": recording("go-forward"), "a.OGG": recording("cards-1"), "c.wav": b"RIFF"}
+    for name, content in (files | {"cover.jpg": b""}).items():
+        (path := tmp_path / "in" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+    output = tmp_path / "out.jsonl"
+    command = ["predict", "whisper-tiny", "--url", server.url, "--on-error", "record"]
+    command += ["--input", tmp_path / "in", "--output", output]
+    subprocess.run([sys.executable, "-m", "ortserve", *command], check=True)
+    rows = [json.loads(line) for line in output.read_text().splitlines()]
+    assert [(row["path"], row.get("text")) for row in rows] == [
+        ("a.OGG", PLAIN["cards-1"]),
+        ("b/2.ogg", PLAIN["go-forward"]),
+        ("c.wav", None),
+    ]
+    assert "damaged" in rows[2]["error"]
 
 
 def test_a_long_recording_loses_no_word_at_a_cut(transcribe):

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from ortserve.app.bulk.inputs import images, parquet_folder
+from ortserve.app.bulk.inputs import parquet_folder
 from ortserve.app.bulk.inputs.arrays import NpyFile, NpzFile
 from ortserve.app.bulk.inputs.csv_file import CsvFile
+from ortserve.app.bulk.inputs.files import IMAGES, RECORDINGS, FileFolder, FileKind
 from ortserve.app.bulk.inputs.folders import walk
-from ortserve.app.bulk.inputs.images import ImageFolder
 from ortserve.app.bulk.inputs.json_lines import JsonLinesFile
 from ortserve.app.bulk.inputs.parquet import ParquetFile
 from ortserve.app.bulk.inputs.parquet_folder import ParquetFolder
@@ -29,7 +29,10 @@ def check_input(job: Job) -> None:
     if not path.exists():
         raise UserError(f"the input {path} does not exist")
     if path.is_dir():
-        _check_folder(path, job.output.resolve())
+        output = job.output.resolve()
+        among = output.is_relative_to(path.resolve()) and output.suffix.lower() == ".parquet"
+        if not file_kind(job) and among:
+            raise UserError(f"--output lies in {path}, and would become a part of the input")
         return
     if not path.is_file():
         raise UserError(f"the input {path} must be a regular file, so that a run can resume")
@@ -37,41 +40,45 @@ def check_input(job: Job) -> None:
         raise UserError(f"the name of the input {path} must end in one of {', '.join(_SUFFIXES)}")
 
 
-def _check_folder(folder: Path, output: Path) -> None:
-    files, root = sorted(walk(folder)), folder.resolve()
-    image = next((name for name in files if name.lower().endswith(images.SUFFIXES)), None)
-    if image is None:
-        if output.is_relative_to(root) and output.suffix.lower() == ".parquet":
-            raise UserError(f"--output lies in {folder}, and would become a part of the input")
-        return
+def file_kind(job: Job, hears: bool = False) -> FileKind | None:
+    """Of the files that are a folder's rows, or None where those are in tables.
+
+    Recordings often lie beside a cover, so they come first for a model that `hears`.
+    """
+    if not job.input.is_dir():
+        return None
+    files, output = sorted(walk(job.input)), job.output.resolve()
     own = {output, *shards_beside(output)} if output.parent.is_dir() else set()
-    for name in files:
-        if name.lower().endswith(parquet_folder.SUFFIXES) and (root / name).resolve() not in own:
-            raise UserError(
-                f"{folder} holds both images and Parquet files ({image!r}, {name!r}), so its rows "
-                "could be either. Move one kind out, or name a folder that holds only one"
-            )
+    named = (name for name in files if name.lower().endswith(parquet_folder.SUFFIXES))
+    table = next((name for name in named if (job.input / name).resolve() not in own), None)
+    kinds = (RECORDINGS, IMAGES) if hears else (IMAGES,) if table else (IMAGES, RECORDINGS)
+    kind = next((kind for kind in kinds if kind.first_in(files)), None)
+    if kind and table:
+        raise UserError(
+            f"{job.input} holds both {kind.plural} and Parquet files ({kind.first_in(files)!r}, "
+            f"{table!r}), so its rows could be either. Move one kind out, or name a folder that "
+            "holds only one"
+        )
+    return kind
 
 
-def holds_images(path: Path) -> bool:
-    return path.is_dir() and any(name.lower().endswith(images.SUFFIXES) for name in walk(path))
-
-
-def open_folder(folder: Path) -> ImageFolder | ParquetFolder:
-    files = sorted(walk(folder))
-    if holds_images(folder):
-        return ImageFolder(folder, files)
+def open_folder(job: Job, hears: bool = False) -> FileFolder | ParquetFolder:
+    folder, files = job.input, sorted(walk(job.input))
+    if kind := file_kind(job, hears):
+        return FileFolder(folder, files, kind)
     if any(name.lower().endswith(parquet_folder.SUFFIXES) for name in files):
         return ParquetFolder(folder, files)
-    endings = ", ".join(images.SUFFIXES + parquet_folder.SUFFIXES)
-    raise UserError(f"{folder} holds no image and no Parquet file: no name ends in {endings}")
+    raise UserError(
+        f"{folder} holds no image, recording or Parquet file: no name has an ending of one, "
+        "such as .jpg, .wav or .parquet"
+    )
 
 
-def open_source(job: Job, expected: Collection[str] = ()) -> Source:
+def open_source(job: Job, expected: Collection[str] = (), hears: bool = False) -> Source:
     """`expected` are column names that help to tell a CSV file's header from a title."""
     with reading(job):
         if job.input.is_dir():
-            return open_folder(job.input)
+            return open_folder(job, hears)
         match job.input_format:
             case ".npy":
                 return NpyFile(job.input)

@@ -2,7 +2,6 @@
 
 from ortserve.app.bulk.backend import Backend, Description
 from ortserve.app.bulk.columns import TEXT_NAMES, Columns
-from ortserve.app.bulk.inputs.images import IMAGE
 from ortserve.app.bulk.job import Job
 from ortserve.app.bulk.questions.rows import RowQuestion
 from ortserve.app.bulk.questions.tensors import TensorQuestion
@@ -27,7 +26,7 @@ def question_for(backend: Backend, columns: Columns, job: Job) -> Question:
     if form == "rows" and model.bulk.or_tensors and not _has_rows(model, columns):
         form = "tensors"
     if job.parameters is not None and not (form == "rows" and model.takes_parameters):
-        raise UserError("--parameters applies only to text or images, for a task that has some")
+        raise UserError("--parameters applies only to text or files, for a task that has some")
     if form == "texts":
         return TextQuestion(backend, columns, job)
     if job.prompt_name is not None:
@@ -38,10 +37,10 @@ def question_for(backend: Backend, columns: Columns, job: Job) -> Question:
 
 
 def _has_rows(model: Description, columns: Columns) -> bool:
-    """An image model also takes arrays of pixels, from any column."""
-    if model.bulk.holds != "image":
+    """A model that takes files also takes arrays of pixels or samples, from any column."""
+    if model.bulk.holds not in ("image", "audio"):
         return bool(model.parameters)
     if "text" in model.parameters.get("properties", ()) and columns.find("text"):
         return True
-    named = columns.chosen or list(filter(None, [columns.find(IMAGE)]))
+    named = columns.chosen or list(filter(None, [columns.find(model.bulk.holds)]))
     return bool(model.parameters) and len(named) == 1 and not columns.holds_numbers(named[0])

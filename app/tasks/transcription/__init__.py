@@ -12,7 +12,7 @@ from ortserve.app.formats.folder import Precision
 from ortserve.app.formats.manifest import Manifest
 from ortserve.app.inference.call import Call
 from ortserve.app.inference.model import Model
-from ortserve.app.task_api.task import FolderTask
+from ortserve.app.task_api.task import Bulk, FolderTask
 from ortserve.app.tasks.transcription.hearing import Hearing
 from ortserve.app.tasks.transcription.reading import read_whisper
 from ortserve.app.tasks.transcription.settings import Defaults
@@ -22,6 +22,8 @@ from ortserve.app.text.opening import open_tokenizer
 
 class Transcriber(TranscriptionTask, FolderTask):
     optional = False
+    # A table may well have a column `language` or `prompt`, as its tensors do.
+    bulk = Bulk("rows", or_tensors=False, holds="audio")
     ingress_files = ("tokenizer.json",)
 
     @classmethod

@@ -7,7 +7,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from ortserve.app.audio.listening import Listener, Order
-from ortserve.app.audio.transcript import Segment, Word
+from ortserve.app.audio.transcript import Segment, Word, compression_ratio
 from ortserve.app.audio.voice import Window
 from ortserve.app.inference.call import Call
 from ortserve.app.inference.model import Model
@@ -131,7 +131,7 @@ class Hearing(Listener):
             heard.times[: len(tokens)].tolist(),
             sampling.temperature,
             model.confidence(heard),
-            self._whisper.compression(tokens),
+            compression_ratio(self._whisper.text(tokens)),
             float(heard.state[NO_SPEECH]),
             model.is_noise(heard),
         )

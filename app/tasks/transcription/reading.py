@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from ortserve.app.errors import UserError
 from ortserve.app.formats.entry import ModelEntry
 from ortserve.app.formats.files import existing
-from ortserve.app.formats.folder import DECODER, ENCODER, Precision, graph_entry
+from ortserve.app.formats.folder import DECODER, ENCODER, Precision, decoder_beside, graph_entry
 from ortserve.app.formats.manifest import FILENAME, Manifest
 from ortserve.app.formats.outline import check_complete
 from ortserve.app.formats.saved import Unfit
@@ -35,8 +35,7 @@ def read_whisper(name: str, folder: Path, manifest: Manifest, precision: Precisi
     else:
         flat = folder / f"{ENCODER}.onnx"
         encoder = flat if flat.exists() else folder / "onnx" / flat.name
-    decoder = encoder.with_name(encoder.name.replace(ENCODER, DECODER))
-    if encoder == decoder or not (encoder.is_file() and decoder.is_file()):
+    if not (encoder.is_file() and (decoder := decoder_beside(encoder))):
         raise UserError(
             f"{folder}: transcription needs Whisper's {ENCODER}.onnx and {DECODER}.onnx, "
             "side by side in the folder or in its onnx/"

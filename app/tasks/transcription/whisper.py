@@ -1,6 +1,5 @@
 """One Whisper model's way from a client's order to tokens, and from tokens to timed text."""
 
-import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -60,11 +59,6 @@ class Whisper:
     def text(self, tokens: list[int]) -> str:
         return self.tokenizer.decode([token for token in tokens if token < self.model.end])
 
-    def compression(self, tokens: list[int]) -> float:
-        """Text that compresses well repeats itself."""
-        data = self.text(tokens).strip().encode()
-        return len(data) / len(zlib.compress(data))
-
     def words(self, tokens: list[int], spaced: bool) -> Iterator[tuple[str, int, int]]:
         """Each word with its punctuation, and the places of its first and its last token."""
         pieces, word, first, last, unread = Detokenizer(self.text), "", 0, 0, 0
@@ -72,7 +66,8 @@ class Whisper:
             if token >= self.model.end:
                 unread = place + 1
             elif piece := pieces.add(token):
-                begins = piece[0].isspace() or (not spaced and piece[0].isalnum())
+                # As in transformers, a hyphen begins a word.
+                begins = piece[0].isspace() or piece == "-" or (not spaced and piece[0].isalnum())
                 if begins and word.strip().strip(_OPENING_MARKS):
                     yield word, first, last
                     word = ""
