@@ -68,6 +68,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         Image.radial_gradient("L").save(Path(folder, "photo.jpg"))
         shutil.copy(DOCS.parent / "tests/recordings/cards-5.ogg", Path(folder, "meeting.ogg"))
+        shutil.copytree(DOCS.parent / "tests/recordings", Path(folder, "calls"))
         for page in sys.argv[1:] or pages:
             print(f"{page}: {follow(page, folder)} blocks", flush=True)
 

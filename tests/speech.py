@@ -12,6 +12,7 @@ from huggingface_hub import snapshot_download
 from ortserve.app.audio import decoding as audio
 
 WHISPER = "hf://Xenova/whisper-tiny"
+VOICE = "hf://rhasspy/piper-voices/en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 RECORDINGS = Path(__file__).with_name("recordings")
 REFERENCES = json.loads((RECORDINGS / "references.json").read_text())
 RATE = 16000
@@ -19,7 +20,7 @@ RATE = 16000
 WHISPER_SETTINGS = {
     "config.json": {"model_type": "whisper", "vocab_size": 2000, "d_model": 8, "num_mel_bins": 80}
     | {"max_source_positions": 1500, "max_target_positions": 448}
-    | {"decoder_layers": 1, "decoder_attention_heads": 2},
+    | {"encoder_attention_heads": 2, "decoder_layers": 1, "decoder_attention_heads": 2},
     "generation_config.json": {
         "eos_token_id": 100,
         "decoder_start_token_id": 101,

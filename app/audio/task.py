@@ -14,7 +14,7 @@ from ortserve.app.inference.model import Model
 from ortserve.app.protocol.capabilities import TakesRows
 from ortserve.app.protocol.schemas import NUMBER, STRING, Json, list_of, record
 from ortserve.app.task_api.files import FileRow, file_content, read_file_row
-from ortserve.app.task_api.hub_task import HUB_ENDPOINT, HubTask, NoParameters, blaming
+from ortserve.app.task_api.hub_task import HUB_ENDPOINT, HubRowTask, NoParameters, blaming
 from ortserve.app.task_api.task import Bulk, Endpoint, Example
 
 _FILE = {"type": "string", "format": "byte", "description": "A recording's file, in base64"}
@@ -31,7 +31,7 @@ class TranscriptParameters(NoParameters, kw_only=True):
     temperature: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None
 
 
-class TranscriptionTask(HubTask, TakesRows):
+class TranscriptionTask(HubRowTask, TakesRows):
     """A subclass adds `listener`."""
 
     endpoints: ClassVar[tuple[Endpoint, ...]] = (*routes.ENDPOINTS, HUB_ENDPOINT)
@@ -52,12 +52,10 @@ class TranscriptionTask(HubTask, TakesRows):
         note = "Set FILE to a recording."
         return Example(routes.TRANSCRIPTIONS[1:], form={"model": model.name}, note=note)
 
-    async def reply(self, call: Call, model: Model, inputs: Any) -> Any:
-        several = isinstance(inputs, list)
-        results = await self.predict_rows(call, model, inputs if several else [inputs])
-        return results if several else results[0]
+    def read(self, row: Any) -> FileRow:
+        return read_file_row(row, "audio", "a recording")
 
-    async def predict_rows(self, call: Call, model: Model, rows: list[Any]) -> list[Any]:
+    async def answer(self, call: Call, model: Model, inputs: dict[int | None, Any]) -> list[Any]:
         asked, allowance, room = self.parameters, Allowance(call), asyncio.Semaphore(_AT_ONCE)
         order = Order(
             language=asked.language or "",
@@ -68,16 +66,14 @@ class TranscriptionTask(HubTask, TakesRows):
             words=asked.return_timestamps == "word",
         )
 
-        async def result(number: int, listener: Listener) -> Json:
+        async def result(number: int | None, row: FileRow, listener: Listener) -> Json:
             async with room:
-                with blaming(number if len(rows) > 1 else None):
-                    row = read_file_row(rows[number], "audio", "a recording")
-                    with call.hold(0 if isinstance(row, bytes) else len(row)):
-                        file = await asyncio.to_thread(_content, row)
-                        return _result(await transcribe(allowance, file, listener), order)
+                with blaming(number), call.hold(0 if isinstance(row, bytes) else len(row)):
+                    file = await asyncio.to_thread(_content, row)
+                    return _result(await transcribe(allowance, file, listener), order)
 
-        listeners = [self.listener(call, model, order) for _ in rows]
-        tasks = [asyncio.create_task(result(*each)) for each in enumerate(listeners)]
+        work = [(*each, self.listener(call, model, order)) for each in inputs.items()]
+        tasks = [asyncio.create_task(result(*each)) for each in work]
         try:
             return [await task for task in tasks]
         finally:

@@ -16,7 +16,7 @@ import onnx
 from ortserve.app.bulk.backend import Backend, Description
 from ortserve.app.bulk.columns import TEXT_NAMES, Columns
 from ortserve.app.bulk.inputs import check_input, open_source, reading
-from ortserve.app.bulk.inputs.images import IMAGE
+from ortserve.app.bulk.inputs.files import IMAGES
 from ortserve.app.bulk.inputs.window import Limit, Source, Window, values_of
 from ortserve.app.bulk.job import Job
 from ortserve.app.bulk.questions.tensors import TensorQuestion
@@ -46,7 +46,7 @@ def read_samples(path: Path, entry: ModelEntry) -> Tensors:
         windows = list(_spread(source))
     takes_tensors = any(columns.find(name) for name in ports)
     if "image" in entry.task_options and not takes_tensors:
-        column, settings = columns.require(IMAGE, "the model"), ImageSettings.of(entry)
+        column, settings = columns.require(IMAGES.column, "the model"), ImageSettings.of(entry)
         rows = [_picture(window, column, settings, entry) for window in windows]
     elif entry.load_spec.tokenizer and not takes_tensors:
         pairs = ([name for each in pair if (name := columns.find(each))] for pair in _PAIRS)
@@ -98,8 +98,8 @@ def _text(window: Window, column: str) -> str:
 
 def _picture(window: Window, column: str, settings: ImageSettings, entry: ModelEntry) -> Tensors:
     try:
-        file = read_file_row(_value(window, column), IMAGE, "an image")
-        pixels = prepare_image(file_content(file, IMAGE), settings).pixels
+        file = read_file_row(_value(window, column), IMAGES.column, "an image")
+        pixels = prepare_image(file_content(file, IMAGES.column), settings).pixels
     except (Invalid, TooLarge) as error:
         raise UserError(f"{window.locate(0)}: {error}") from None
     if entry.load_spec and entry.load_spec.pixels:

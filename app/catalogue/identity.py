@@ -59,8 +59,7 @@ def _stamps(paths: Iterable[Path]) -> Stamps:
 def _graphs(entry: ModelEntry) -> dict[str, Path]:
     assert entry.load_spec
     paths = {"graph": entry.load_spec.path, **entry.load_spec.companions}
-    # Whisper's workers are also told its folder.
-    return {role: Path(path) for role, path in paths.items() if path and not Path(path).is_dir()}
+    return {role: Path(path) for role, path in paths.items() if path}
 
 
 def with_weights(graph: Path) -> list[Path]:

@@ -31,7 +31,7 @@ class _Decoder(Graph):
             inputs = {
                 "decoder_input_ids": inputs["input_ids"],
                 "encoder_outputs": (inputs["encoder_hidden_states"],),
-                "attention_mask": inputs["encoder_attention_mask"],
+                "attention_mask": inputs.get("encoder_attention_mask"),
             }
         else:
             # The model's own cache would keep only a window of some layers' keys.
@@ -49,6 +49,16 @@ class _Decoder(Graph):
                 outputs[f"present.{index}.{part}key"] = layer.keys
                 outputs[f"present.{index}.{part}value"] = layer.values
         return outputs
+
+
+def decoder_graph(network: Any, inputs: dict[str, Any], file: str) -> Graph:
+    decoder = _Decoder(network, inputs, {}, (), file)
+    with torch.no_grad():
+        decoder.outputs = tuple(decoder.call(inputs))
+    for name in (*inputs, *decoder.outputs):
+        free = _SOURCE if "encoder" in name else _TOKENS
+        decoder.axes[name] = {0: free[0], 2: free[1]} if name.startswith("present") else free
+    return decoder
 
 
 class LanguageOriginal:
@@ -77,15 +87,8 @@ class LanguageOriginal:
             }
         else:
             inputs = _with_positions(texts)
-        decoder = _Decoder(
-            network, inputs, {}, (), "decoder_model.onnx" if paired else "model.onnx"
-        )
-        with torch.no_grad():
-            decoder.outputs = tuple(decoder.call(inputs))
-        for name in (*inputs, *decoder.outputs):
-            free = _SOURCE if "encoder" in name else _TOKENS
-            decoder.axes[name] = {0: free[0], 2: free[1]} if name.startswith("present") else free
-        self.graphs.append(decoder)
+        file = "decoder_model.onnx" if paired else "model.onnx"
+        self.graphs.append(decoder_graph(network, inputs, file))
 
     def _encode(self, texts: list[str]) -> dict[str, Any]:
         encoded = self._tokenizer(texts, padding=True, padding_side="right", return_tensors="pt")

@@ -6,6 +6,7 @@ from ortserve.app.export.images import ImageOriginal, TimmOriginal
 from ortserve.app.export.language_models import LanguageOriginal
 from ortserve.app.export.originals import Original, summary
 from ortserve.app.export.source import Source
+from ortserve.app.export.speech import CtcOriginal, WhisperOriginal
 from ortserve.app.export.texts import EmbeddingOriginal, TextOriginal
 from ortserve.app.images.timm import SECTION
 
@@ -16,6 +17,8 @@ def load_original(source: Source, task: str) -> Original:
             return EmbeddingOriginal(source)
         if task == "generation":
             return LanguageOriginal(source)
+        if task.endswith("transcription"):
+            return (CtcOriginal if task == CtcOriginal.task else WhisperOriginal)(source)
         if task == "image-text-embeddings":
             return ImageTextOriginal(source, task)
         if task in ("image-classification", "image-embeddings", "object-detection"):

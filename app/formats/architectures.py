@@ -97,6 +97,8 @@ class Rule(NamedTuple):
 RULES = (
     Rule("pipeline", when=lambda clues: clues.has(PIPELINE)),
     Rule("transcription", when=lambda clues: clues.config.get("model_type") == "whisper"),
+    Rule("ctc-transcription", "ForCTC"),
+    Rule("speech", when=lambda clues: any(clues.folder.glob("*.onnx.json"))),
     Rule("rerank", "ForSequenceClassification", Clues.has_one_label),
     Rule("zero-shot-classification", "ForSequenceClassification", Clues.judges_entailment),
     Rule("text-classification", "ForSequenceClassification", Clues.takes_text),

@@ -15,6 +15,7 @@ TASKS = (
     *("zero-shot-classification", "fill-mask", "sparse-embeddings"),
     *("image-embeddings", "image-text-embeddings"),
     *("image-classification", "object-detection", "generation"),
+    *("transcription", "ctc-transcription"),
 )
 # timm's, which transformers' own class can load.
 PLAIN_RESNETS = ("resnet18", "resnet34", "resnet50", "resnet101")

@@ -8,7 +8,7 @@ from msgspec import convert
 
 from ortserve.app.errors import UserError
 from ortserve.app.formats.entry import LabelFile, ModelEntry
-from ortserve.app.formats.files import existing, read_json, visible
+from ortserve.app.formats.files import existing, visible
 from ortserve.app.formats.images import image_shape
 from ortserve.app.formats.labels import read_labels
 from ortserve.app.formats.manifest import FILENAME, ModelSection, read_manifest
@@ -65,13 +65,6 @@ def decoder_beside(encoder: Path) -> Path | None:
     names = (encoder.name.replace(ENCODER, stem) for stem in (DECODER, "decoder_model"))
     found = (path for path in map(encoder.with_name, names) if path != encoder and path.is_file())
     return next(found, None)
-
-
-def is_whisper(folder: Path) -> bool:
-    # A config.json that cannot be read may belong to some other program.
-    with contextlib.suppress(UserError):
-        return bool(read_json(folder / "config.json").get("model_type") == "whisper")
-    return False
 
 
 def watched_files(path: Path) -> list[Path]:

@@ -8,7 +8,7 @@ import logging
 import re
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -16,8 +16,10 @@ from urllib.parse import unquote
 
 from ortserve.app.errors import UserError
 from ortserve.app.formats import exports
+from ortserve.app.formats.architectures import Clues, recognise
 from ortserve.app.formats.files import inside, read_json
-from ortserve.app.formats.folder import DECODER, ENCODER, TASK_FILES, is_whisper
+from ortserve.app.formats.folder import DECODER, ENCODER, TASK_FILES
+from ortserve.app.formats.manifest import Manifest
 from ortserve.app.formats.outline import weight_files
 
 T = TypeVar("T")
@@ -58,7 +60,7 @@ class Address:
 class Download:
     # The snapshot; or else an export, which is a model folder like any other.
     folder: Path
-    # The graph in a snapshot. None for Whisper, which has two.
+    # The graph in a snapshot. None where the task reads the whole folder.
     model: Path | None = None
     exported: bool = False
 
@@ -74,25 +76,35 @@ class _NoGraph(Exception):
 def download(address: Address) -> Download:
     with explained(address):
         # Some repositories keep a tokenizer.json only beside the graph.
-        folder = snapshot(address, [CARD, *TASK_FILES, *(f"onnx/{name}" for name in TASK_FILES)])
+        small = [CARD, *TASK_FILES, *(f"onnx/{name}" for name in TASK_FILES)]
+        # A voice's settings are named after its graph.
+        folder = snapshot(address, small + [f"{address.file}.json"] * bool(address.file))
+        task = _task_of(folder)
+        if task == "ctc-transcription":
+            snapshot(replace(address, revision=folder.name), ["vocab.json"])
         export = exports.place(address.repository, folder.name)
         with contextlib.suppress(_NoGraph):
             if not address.file and export.is_dir():
                 raise _NoGraph
-            if not address.file and is_whisper(folder):
-                for stem in (ENCODER, DECODER):
-                    _fetch_model(address, folder, [f"onnx/{stem}.onnx", f"{stem}.onnx"])
-                return Download(folder)
-            if not address.file and _is_encoder_decoder(folder):
+            if not address.file and (task == "transcription" or _is_encoder_decoder(folder)):
                 encoder, _ = (
                     _fetch_model(address, folder, [f"onnx/{stem}.onnx", f"{stem}.onnx"])
                     for stem in (ENCODER, DECODER)
                 )
-                return Download(folder, encoder)
+                return Download(folder, None if task == "transcription" else encoder)
             choices = [address.file] if address.file else ["onnx/model.onnx", "model.onnx"]
-            return Download(folder, _fetch_model(address, folder, choices))
+            model = _fetch_model(address, folder, choices)
+            is_voice = model.with_name(f"{model.name}.json").exists()
+            return Download(model.parent if is_voice else folder, model)
     exports.make(export, address.repository, folder.name, str(address))
     return Download(export, exported=True)
+
+
+def _task_of(folder: Path) -> str | None:
+    # Broken files are for the reading to report.
+    with contextlib.suppress(UserError):
+        return recognise(Clues(folder, Manifest()))
+    return None
 
 
 def _is_encoder_decoder(folder: Path) -> bool:

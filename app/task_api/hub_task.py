@@ -54,6 +54,8 @@ async def answer_inputs(request: Request) -> Reply:
     if isinstance(inputs, list) and len(inputs) > MAX_TEXTS:
         raise Invalid(f"inputs has {len(inputs)} entries, and one request may have {MAX_TEXTS}")
     reply = await task.with_parameters(parameters).reply(call, model, inputs)
+    if isinstance(reply, Reply):
+        return reply
     return Reply([orjson.dumps(reply, option=orjson.OPT_SERIALIZE_NUMPY)])
 
 
@@ -106,7 +108,7 @@ class HubTask(Task, TakesParameters):
     @classmethod
     def openapi_paths(cls, names: Sequence[str]) -> Json:
         inputs, reply = cls.hub_schemas
-        request = record({"inputs": inputs}, parameters=_schema_of(type(cls.parameters)))
+        request = record({"inputs": inputs}, parameters=schema_of(type(cls.parameters)))
         summary = cls.name.replace("-", " ").capitalize()
         return {
             f"/models/{quote(name, safe='')}": path_item(
@@ -210,7 +212,7 @@ def _operation(name: str) -> str:
     return f"answer_{plain}_{digest[:6]}".rstrip("_")
 
 
-def _schema_of(parameters: type) -> Json:
+def schema_of(parameters: type) -> Json:
     """With no unions, which break generated clients: null is as good as absent."""
     properties = {}
     fields = msgspec.json.schema(parameters)["$defs"][parameters.__name__]["properties"]

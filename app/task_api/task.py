@@ -95,6 +95,8 @@ class Example(Struct, frozen=True):
     repeat: bool = False
     # What stands in the body for a file's content in base64.
     placeholder: str | None = None
+    # The file for a reply that is no text.
+    saved_as: str | None = None
     note: str = ""
 
 

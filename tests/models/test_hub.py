@@ -16,6 +16,7 @@ from tests.graphs import scale
 from tests.models.layouts import encoder, entry, save_with_external_weights, write
 from tests.models.stand_in_hub import Hub, running_hub
 from tests.models.test_text_tasks import BERT, TRANSFORMER, pooled, text_model
+from tests.speech import WHISPER_SETTINGS
 
 
 @pytest.fixture
@@ -77,7 +78,7 @@ def test_the_cache_serves_when_the_hub_refuses(hub, monkeypatch):
 
 def test_whisper_takes_its_two_graphs(hub):
     graphs = dict.fromkeys(["onnx/encoder_model.onnx", "onnx/decoder_model_merged.onnx"], scale(1))
-    needed = graphs | {"config.json": {"model_type": "whisper"}, "generation_config.json": {}}
+    needed = graphs | WHISPER_SETTINGS
     write(hub.folder, needed | {"onnx/decoder_model.onnx": scale(2)})
     found = entry("hf://team/net")
     assert (found.task, fetched(found)) == ("transcription", set(needed))

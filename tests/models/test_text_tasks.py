@@ -4,6 +4,7 @@ from ortserve.app.errors import UserError
 from ortserve.workers.ipc.load_spec import Reduction
 from tests.graphs import scale
 from tests.models.layouts import encoder, entry, write
+from tests.speech import WHISPER_SETTINGS
 
 BERT = {"architectures": ["BertModel"], "max_position_embeddings": 512}
 MODEL, TRANSFORMER = "config_sentence_transformers.json", "sentence_bert_config.json"
@@ -227,14 +228,11 @@ def test_a_task_can_be_switched_off(tmp_path):
 @pytest.mark.parametrize("graphs", ["", "onnx/"])
 def test_whisper_needs_both_graphs(tmp_path, graphs):
     first, second = f"{graphs}encoder_model.onnx", f"{graphs}decoder_model_merged.onnx"
-    write(tmp_path, {"config.json": {"model_type": "whisper"}, first: scale(1), second: scale(2)})
+    write(tmp_path, WHISPER_SETTINGS | {first: scale(1), second: scale(2)})
     found = entry(tmp_path)
-    assert (found.task, found.load_spec.runner) == ("transcription", "whisper")
+    assert (found.task, found.load_spec.runner) == ("transcription", "transcription")
     assert found.load_spec.path == str(tmp_path / first)
-    assert found.load_spec.companions == {
-        "decoder": str(tmp_path / second),
-        "folder": str(tmp_path),
-    }
+    assert found.load_spec.companions == {"decoder": str(tmp_path / second)}
     assert entry(tmp_path / first).task == "tensors"
     (tmp_path / second).unlink()
     with pytest.raises(UserError, match=r"needs Whisper's .*decoder_model_merged\.onnx"):

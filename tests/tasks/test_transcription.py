@@ -1,4 +1,5 @@
 import base64
+import difflib
 import io
 import json
 import subprocess
@@ -24,6 +25,7 @@ from tests.speech import (
     RATE,
     RECORDINGS,
     REFERENCES,
+    VOICE,
     WHISPER,
     decode,
     encode,
@@ -39,7 +41,7 @@ PLAIN = REFERENCES["plain"]
 
 @pytest.fixture(scope="module")
 def server():
-    with serving(WHISPER, "--deadline-ms", 170_000) as server:
+    with serving(WHISPER, f"voice={VOICE}", "--deadline-ms", 170_000) as server:
         yield server
 
 
@@ -232,6 +234,14 @@ def test_predict_transcribes_a_folder_in_order_and_reports_a_damaged_file(server
         ("c.wav", None),
     ]
     assert "damaged" in rows[2]["error"]
+
+
+def test_whisper_reads_back_what_a_piper_voice_says(server, transcribe):
+    text = "The morning train left the station. Was the farmer feeding his cows, or his horses?"
+    sound = server.http.post("/v1/audio/speech", json={"input": text}).raise_for_status().content
+    said, heard = words(text), words(transcribe(sound).text)
+    # The voice draws random numbers, so now and then a word is unclear.
+    assert difflib.SequenceMatcher(None, said, heard).ratio() > 0.8
 
 
 def test_a_long_recording_loses_no_word_at_a_cut(transcribe):

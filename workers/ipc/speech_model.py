@@ -15,6 +15,7 @@ class SpeechModel(Struct, frozen=True, kw_only=True):
     spectrogram: Spectrogram
     # The shape of what the encoder makes of one window.
     source: tuple[int, int]
+    encoder_heads: int
     vocabulary: int
     # How many tokens the decoder can see, the prompt included.
     positions: int

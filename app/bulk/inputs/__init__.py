@@ -4,7 +4,6 @@ import contextlib
 import zipfile
 import zlib
 from collections.abc import Collection, Iterator
-from pathlib import Path
 
 import pyarrow as pa
 

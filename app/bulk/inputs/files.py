@@ -48,7 +48,7 @@ RECORDINGS = FileKind(
         ),
         *(".m4a", ".m4b", ".aac", ".weba", ".mka", ".aif", ".aiff", ".aifc", ".caf", ".au", ".amr"),
         *(".wma", ".mp4", ".m4v", ".mov", ".3gp", ".webm", ".mkv", ".ogv", ".avi", ".wmv", ".asf"),
-        *(".mpg", ".mpeg", ".ts", ".mts", ".m2ts"),
+        *(".spx", ".mpg", ".mpeg", ".ts", ".mts", ".m2ts"),
         # These cannot be decoded, and are rows so that each is reported.
         *(".ape", ".wv", ".ac3", ".flv", ".gsm", ".sph", ".dss"),
     ),

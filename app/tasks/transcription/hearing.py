@@ -74,17 +74,11 @@ class Hearing(Listener):
         text, places = self._whisper.text(tokens := heard.tokens[own]), part.spoken(start, end)
         if not (text.strip() and places):
             return None
-        words = []
-        if heard.times:
-            bounds = np.clip([0.0, *heard.times][own.start :], *places).tolist()
-            words = [
-                Word(word, part.time(bounds[first]), part.time(bounds[last + 1]))
-                for word, first, last in self._whisper.words(tokens, self.language not in UNSPACED)
-            ]
+        words = self._words(part, heard, own) if heard.times else []
         return Segment(
             seek=round(part.time(0) * 100),
             start=part.time(places[0]),
-            end=part.time(places[1]),
+            end=max([part.time(places[1]), *(word.end for word in words)]),
             text=text,
             tokens=tokens,
             temperature=heard.temperature,
@@ -93,6 +87,15 @@ class Hearing(Listener):
             no_speech_prob=heard.no_speech,
             words=words,
         )
+
+    def _words(self, part: Window, heard: _Attempt, own: slice) -> list[Word]:
+        speech = part.spoken(0, part.seconds) or (0, part.seconds)
+        bounds = np.clip([0.0, *heard.times][own.start :], *speech).tolist()
+        words = self._whisper.words(heard.tokens[own], self.language not in UNSPACED)
+        return [
+            Word(word, part.time(bounds[first]), part.time(bounds[last + 1]))
+            for word, first, last in words
+        ]
 
     async def _best(self, part: Window) -> _Attempt:
         """The first attempt that is good. Failing that, the surest, or the least repetitive."""

@@ -46,6 +46,7 @@ class _Network(Struct):
     num_mel_bins: int
     max_source_positions: int
     max_target_positions: int
+    encoder_attention_heads: int
     decoder_layers: int
     decoder_attention_heads: int
     median_filter_width: Annotated[int, Meta(ge=1, le=99)] = 7
@@ -121,6 +122,7 @@ def _speech_model(
     return SpeechModel(
         spectrogram=_spectrogram(saved.path.parent, network),
         source=(network.max_source_positions, network.d_model),
+        encoder_heads=network.encoder_attention_heads,
         vocabulary=size,
         positions=positions,
         end=rules.ends[0],

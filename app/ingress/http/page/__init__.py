@@ -25,6 +25,7 @@ _POLICY = (
 _HEADERS = {
     # With Trusted Types and no policy, the browser refuses every way of turning text into markup.
     "Content-Security-Policy": f"{_POLICY}; style-src 'self'; img-src 'self'; "
+    "media-src blob:; "
     "require-trusted-types-for 'script'; trusted-types 'none'",
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",

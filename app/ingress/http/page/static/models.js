@@ -17,7 +17,7 @@ export const hasFailed = (model) => Boolean(model.reason) && model.state !== "un
 
 const quote = (text) => `'${text.replaceAll("'", "'\\''")}'`;
 
-function command({ path, body, form, repeat, placeholder, secured }) {
+function command({ path, body, form, repeat, placeholder, saved_as, secured }) {
   const curl = [`curl ${quote(address(path))}`];
   if (secured) curl.push('-H "Authorization: Bearer $ORTSERVE_API_KEY"');
   let source = "";
@@ -30,6 +30,7 @@ function command({ path, body, form, repeat, placeholder, secured }) {
     else if (parts.length > 1) source = `printf %s ${parts.join(' "$(base64 < "$FILE" | tr -d \'\\n\')" ')} |\n`;
     curl.push("-H 'Content-Type: application/json'", `-d ${source ? "@-" : quote(body)}`);
   }
+  if (saved_as) curl.push(`-o ${quote(saved_as)}`);
   return source + curl.join(" \\\n  ");
 }
 

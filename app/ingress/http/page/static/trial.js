@@ -99,6 +99,10 @@ function readable(text) {
   }
 }
 
+function player(sound) {
+  return Object.assign(make("audio"), { controls: true, src: URL.createObjectURL(sound) });
+}
+
 export function trial(example) {
   const [labels, makeBody] = fieldsOf(example);
   const [button, output] = [make("button", "", "Send"), make("output")];
@@ -107,14 +111,17 @@ export function trial(example) {
   form.onsubmit = async (event) => {
     event.preventDefault();
     button.disabled = true;
+    URL.revokeObjectURL(output.querySelector("audio")?.src);
     output.replaceChildren("Waiting for the answer");
     try {
       const body = await makeBody();
       const headers = { ...authorization(), ...(!example.form && { "Content-Type": "application/json" }) };
       const started = performance.now();
       const reply = await fetch(address(example.path), { method: "POST", headers, body });
-      const text = await reply.text();
-      show(reply.ok ? "good" : "bad", `${reply.status} in ${duration((performance.now() - started) / 1e3)}`, readable(text));
+      const answer = await reply.blob();
+      const outcome = `${reply.status} in ${duration((performance.now() - started) / 1e3)}`;
+      if (answer.type.startsWith("audio/")) output.replaceChildren(make("span", "good toned", outcome), player(answer));
+      else show(reply.ok ? "good" : "bad", outcome, readable(await answer.text()));
     } catch (error) {
       show("bad", "No answer", error.message);
     } finally {
