@@ -9,6 +9,7 @@ from tokenizers import Tokenizer
 from ortserve.app.formats.manifest import Manifest
 from ortserve.app.tasks.transcription.reading import read_whisper
 from ortserve.workers.faults import LoadError
+from ortserve.workers.forms.trial import Unfit
 from ortserve.workers.ipc.spectrogram import Spectrogram
 from ortserve.workers.ipc.speech_model import DETECT
 from ortserve.workers.runner import Device, run
@@ -97,13 +98,19 @@ def test_an_english_only_model_is_told_no_language():
 
 
 def test_the_lean_encoder_agrees_with_the_export(load_spec, tmp_path):
-    write_lean_encoder(load_spec.path, tmp_path / "lean.onnx")
+    write_lean_encoder(load_spec, CPU, tmp_path / "lean.onnx")
     operators = [node.op_type for node in onnx.load(tmp_path / "lean.onnx").graph.node]
     assert (operators.count("MultiHeadAttention"), operators.count("Softmax")) == (4, 0)
     inputs = {"input_features": feed(samples_of("cards-5"))["features"]}
     [lean] = open_session(str(tmp_path / "lean.onnx"), load_spec, CPU).run(None, inputs)
     [plain] = open_session(load_spec.path, load_spec, CPU).run(["last_hidden_state"], inputs)
     np.testing.assert_allclose(lean, plain, atol=1e-3 * np.abs(plain).max())
+
+
+def test_a_lean_encoder_that_differs_is_refused(load_spec, tmp_path):
+    wrong = replace(load_spec, speech_model=replace(load_spec.speech_model, encoder_heads=3))
+    with pytest.raises(Unfit, match="its answers differ"):
+        write_lean_encoder(wrong, CPU, tmp_path / "lean.onnx")
 
 
 def test_a_wrong_file_is_named(load_spec, tmp_path):

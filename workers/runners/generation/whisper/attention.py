@@ -1,63 +1,56 @@
 """Rewrites the encoder so that it never holds its attention weights.
 
-The usual export writes out [heads, 1500, 1500] weights for each layer and row, and keeps them all
-as outputs: 216 MB a row for the smallest model. One MultiHeadAttention node computes the same
-values in tiles.
+An export writes out [heads, 1500, 1500] weights for each layer, and some keep them all as outputs:
+216 MB a window for the smallest model. MultiHeadAttention computes the same values in tiles.
 """
 
 from pathlib import Path
 
 import onnx
-from onnx import helper
 
-from ortserve.workers.forms.rewrites import graphs
+from ortserve.workers.forms import speech, trial
+from ortserve.workers.forms.rewrites import attention, graphs
+from ortserve.workers.forms.rewrites.builder import Builder
+from ortserve.workers.forms.table import PLAIN
+from ortserve.workers.ipc.load_spec import LoadSpec
+from ortserve.workers.runner import Device
+from ortserve.workers.sessions import open_session
 
 # Part of the cache key: raise it with any change to what is written.
-REVISION = 1
-
-_SWAP_LAST_AXES = [0, 2, 1]
+REVISION = 2
 
 
-def write_lean_encoder(source: str, target: Path) -> None:
-    model = graphs.load_whole(source)
-    graph = model.graph
-    del graph.output[1:]
-    makers = {name: node for node in graph.node for name in node.output}
-    nodes = [new for node in graph.node for new in _fused(node, makers) or [node]]
-    graphs.replace_nodes(graph, nodes)
-    graphs.import_contrib(model)
+def write_lean_encoder(load_spec: LoadSpec, device: Device, target: Path) -> None:
+    """Raises trial.Unfit unless it gives the export's own output for real speech, on the CPU."""
+    assert load_spec.speech_model
+    model = graphs.load_whole(load_spec.path)
+    del model.graph.output[1:]
+    graphs.replace_nodes(model.graph, [*model.graph.node])
+    _fuse(model, load_spec.speech_model.encoder_heads)
     graphs.save(model, target)
-
-
-def _fused(node: onnx.NodeProto, makers: dict[str, onnx.NodeProto]) -> list[onnx.NodeProto]:
-    """What replaces Softmax(q @ Transpose(k)) @ v on [rows x heads, frames, width], if it is so."""
-    if node.op_type != "MatMul":
-        return []
-    weights = makers.get(node.input[0])
-    # The export reshapes the weights for its output, and back again.
-    while weights and weights.op_type == "Reshape":
-        weights = makers.get(weights.input[0])
-    if not weights or weights.op_type != "Softmax":
-        return []
-    if [attribute.i for attribute in weights.attribute] not in ([2], [-1]):
-        return []
-    scores = makers.get(weights.input[0])
-    if not scores or scores.op_type != "MatMul":
-        return []
-    keys = makers.get(scores.input[1])
-    if not keys or keys.op_type != "Transpose":
-        return []
-    if [list(attribute.ints) for attribute in keys.attribute] != [_SWAP_LAST_AXES]:
-        return []
-    inputs = [scores.input[0], keys.input[0], node.input[1]]
-    # The heads are already folded into the rows, and the queries already scaled.
-    attention = helper.make_node(
-        "MultiHeadAttention",
-        inputs,
-        node.output,
-        node.name,
-        domain=graphs.CONTRIB,
-        num_heads=1,
-        scale=1.0,
+    source, name = model.graph.input[0].name, model.graph.output[0].name
+    del model
+    feed = {source: load_spec.speech_model.spectrogram.features(speech.recordings()[0])[None]}
+    cpu = Device("cpu", device.threads)
+    actual, expected = (
+        [{name: open_session(path, load_spec, cpu).run([name], feed)[0]}]
+        for path in (str(target), load_spec.path)
     )
-    return [attention]
+    trial.judge(PLAIN, actual, expected, load_spec, cpu)
+
+
+def _fuse(model: onnx.ModelProto, heads: int) -> None:
+    blocks = attention.Finder(model.graph).blocks()
+    by_result, node = {each.result: each for each in blocks if not each.addends}, Builder("lean")
+    for old in model.graph.node:
+        if not (block := by_result.get(old.output[0])):
+            node.nodes.append(old)
+            continue
+        projected = []
+        for each in block.projections:
+            product = node("MatMul", each.source, each.weights)
+            projected.append(node("Add", product, each.bias) if each.bias else product)
+        settings = {"num_heads": heads, "domain": graphs.CONTRIB}
+        node("MultiHeadAttention", *projected, into=block.result, **settings)
+    graphs.replace_nodes(model.graph, node.take())
+    graphs.import_contrib(model)

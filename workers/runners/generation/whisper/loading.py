@@ -9,8 +9,9 @@ import onnx
 from google.protobuf.message import DecodeError
 from msgspec.structs import replace
 
+from ortserve.workers.dropped import drop
 from ortserve.workers.faults import DeviceError, LoadError, classify
-from ortserve.workers.forms import speech
+from ortserve.workers.forms import speech, trial
 from ortserve.workers.ipc.cache import cached
 from ortserve.workers.ipc.load_spec import LoadSpec
 from ortserve.workers.ipc.sequence import Sampling
@@ -43,7 +44,7 @@ def load(
 ) -> tuple[Runner, ModelTraits, list[Timing]]:
     model = load_spec.speech_model
     assert model
-    hearing = EncoderSpec(_encoder_path(load_spec), *model.source, whole=True, halves=True)
+    hearing = EncoderSpec(_encoder_path(load_spec, device), *model.source, whole=True, halves=True)
     path, examples = load_spec.companions["decoder"], partial(_examples, model)
     spec = DecoderSpec(path, choices(model), model.positions, examples, [model.end], hearing)
     decoder, generation, report = open_decoder(
@@ -87,21 +88,21 @@ def _timed(encoder: Encoder, features: Array) -> float:
     return time.perf_counter() - started
 
 
-def _encoder_path(load_spec: LoadSpec) -> str:
+def _encoder_path(load_spec: LoadSpec, device: Device) -> str:
+    assert load_spec.speech_model
     if load_spec.graph_level == "none":
         return load_spec.path
+    key = REVISION, load_spec.speech_model.encoder_heads
     try:
-        lean = cached(
-            load_spec.path,
-            "whisper",
-            REVISION,
-            build=lambda to: write_lean_encoder(load_spec.path, to),
-        )
+        build = partial(write_lean_encoder, load_spec, device)
+        return str(cached(load_spec.path, "whisper", key, build=build))
+    except trial.Unfit as reason:
+        drop(load_spec.name, "tiled attention", str(reason))
+        return load_spec.path
     except (OSError, DecodeError, onnx.checker.ValidationError, IndexError) as error:
         raise LoadError(
             f"cannot prepare the encoder {Path(load_spec.path).name}: {error}"
         ) from error
-    return str(lean)
 
 
 def _signature(model: SpeechModel) -> ModelTraits:
