@@ -54,6 +54,10 @@ class Files(Struct, frozen=True, kw_only=True):
     ingress: Stamps = {}
     every: Stamps = {}
 
+    @property
+    def worker_bytes(self) -> int:
+        return sum(stamp[1] for stamp in self.worker.values() if stamp)
+
 
 class ModelEntry(Struct, frozen=True, kw_only=True):
     """One loadable version of a model."""

@@ -33,6 +33,17 @@ class ModelDemand(NamedTuple):
     work: float = 0.0
 
 
+class IdleTokenizer(NamedTuple):
+    """Of a model that no worker holds and no request waits for."""
+
+    id: int
+    # Each worker's share of its bytes.
+    size: int
+    rate: float
+    # Not while the request that it was loaded for may still be on its way.
+    may_go: bool = True
+
+
 class Holdings(NamedTuple):
     id: int
     # The bytes of each model that it holds or is loading.
@@ -79,6 +90,21 @@ def next_action(
         ):
             return action
     return None
+
+
+def crowded_out(idle: Sequence[IdleTokenizer], largest_awaited: int, limit: int) -> list[int]:
+    """The models whose tokenizers must go, the least asked for first.
+
+    An evicted model's tokenizer stays, so that the model is soon back. Together they may take a
+    quarter of the limit, and none of the room that an awaited model needs.
+    """
+    excess = sum(each.size for each in idle) - min(limit // 4, limit - largest_awaited)
+    chosen = []
+    for each in sorted(idle, key=lambda each: (each.rate, each.id)):
+        if excess > 0 and each.may_go:
+            excess -= each.size
+            chosen.append(each.id)
+    return chosen
 
 
 def copies_wanted(model: ModelDemand) -> int:

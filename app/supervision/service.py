@@ -65,6 +65,7 @@ class Service:
             self._studies,
             ledger,
             settings.model_memory,
+            placement.ingresses,
             self._spawn,
             self._tell,
         )

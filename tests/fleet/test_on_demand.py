@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from benchmarks.fleet import write_fleet
+from tests.generation import unpack
 from tests.graphs import lookup_table, save, scale
 from tests.models.layouts import triton_model, write
 from tests.models.test_reloading import factor, put
@@ -165,3 +166,24 @@ def test_a_worker_that_fills_up_keeps_none_of_the_copies_that_loading_makes(tmp_
         for number in range(4):
             server.infer(f"m{number}", x=np.ones((1, 256), "f4"))
         wait_until(lambda: beyond_its_models() < before + 30 * MIB, 10)
+
+
+def test_a_kv_cache_and_a_tokenizer_count_and_the_tokenizer_goes_when_it_is_in_the_way(tmp_path):
+    for name, padding in (("llama", MIB // 2), ("gpt2", 2 * MIB)):
+        with (unpack(name, tmp_path) / "tokenizer.json").open("a") as file:
+            file.write(" " * padding)
+    save(lookup_table(7, 28), tmp_path / "table/model.onnx")
+    with serving(tmp_path, "--model-memory", "32MiB", "--deadline-ms", 120_000) as server:
+
+        def write_with(name):
+            body = {"model": name, "prompt": "a", "max_tokens": 4, "temperature": 0}
+            return server.http.post("/v1/completions", json=body)
+
+        refusal = write_with("gpt2").json()["error"]["message"]
+        assert "for its KV cache" in refusal and "for its tokenizers" in refusal
+        text = write_with("llama").json()["choices"][0]["text"]
+        assert metric(server, "ortserve_worker_model_bytes") > 10 * MIB
+        assert value(server, "table") == 7
+        assert write_with("llama").json()["choices"][0]["text"] == text
+        # After a mere eviction, no ingress would have read its tokenizer again.
+        assert server.log().count("llama version 1 is loaded") == 2

@@ -3,7 +3,15 @@ from math import inf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ortserve.app.scheduling.residency import AddCopy, Evict, Holdings, ModelDemand, next_action
+from ortserve.app.scheduling.residency import (
+    AddCopy,
+    Evict,
+    Holdings,
+    IdleTokenizer,
+    ModelDemand,
+    crowded_out,
+    next_action,
+)
 from tests.scheduling.test_properties import QUICK
 
 BOTH = frozenset({0, 1})
@@ -135,3 +143,16 @@ def test_with_no_limit_the_end_is_every_model_on_each_of_its_workers(models):
     assert [set(own) for own in held] == [
         {each.id for each in models if id in each.workers} for id in range(3)
     ]
+
+
+def test_idle_tokenizers_beyond_a_quarter_of_the_limit_go_the_least_asked_for_first():
+    idle = [IdleTokenizer(1, 10, rate=3), IdleTokenizer(2, 10, rate=1), IdleTokenizer(3, 10, 2)]
+    assert crowded_out(idle, 0, 120) == []
+    assert crowded_out(idle, 0, 100) == [2]
+    assert crowded_out(idle, 0, 40) == [2, 3]
+
+
+def test_idle_tokenizers_give_way_to_an_awaited_model_unless_they_are_new():
+    idle = [IdleTokenizer(1, 10, rate=0, may_go=False), IdleTokenizer(2, 10, rate=1)]
+    assert crowded_out(idle, 80, 100) == []
+    assert crowded_out(idle, 95, 100) == [2]

@@ -168,7 +168,8 @@ class Dispatcher:
             self.core.requeue(members, now)
             self.decide()
 
-    def ran(self, account: WorkerLedger, ran: Ran) -> None:
+    def ran(self, account: WorkerLedger, ran: Ran) -> int:
+        """Returns the batch's load id."""
         now = monotonic()
         batch = self.core.flights.batch(ran.batch_id)
         by_client: dict[Client, Answers] = {}
@@ -187,6 +188,7 @@ class Dispatcher:
         account.record_batch(ran.seconds, ran.device_seconds)
         if known := self._models.get(batch.model):
             known[1].record_batch(batch, ran.seconds, padded=known[0].traits.padding is not None)
+        return batch.model
 
     def raised(self, batch_id: int, raised: Raised) -> None:
         """Halve the batch until the culprit stands alone."""

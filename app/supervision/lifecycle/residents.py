@@ -12,15 +12,23 @@ from ortserve.app.errors import UserError
 from ortserve.app.formats.entry import ModelEntry, ServedModel
 from ortserve.app.formats.signature import served_model
 from ortserve.app.formats.stamps import check_unchanged
+from ortserve.app.formats.tokenizer_files import TOKENIZER
 from ortserve.app.metrics.ledger import Ledger
-from ortserve.app.scheduling.residency import Evict, Holdings, ModelDemand, next_action
+from ortserve.app.scheduling.residency import (
+    Evict,
+    Holdings,
+    IdleTokenizer,
+    ModelDemand,
+    crowded_out,
+    next_action,
+)
 from ortserve.app.settings import size_text
 from ortserve.app.supervision.dispatch.dispatcher import Dispatcher
 from ortserve.app.supervision.lifecycle.rules import Cause, Trigger
 from ortserve.app.supervision.processes.studies import Studies
 from ortserve.app.supervision.processes.worker import LoadFailed, Worker, WorkerLost, suits
 from ortserve.workers.ipc.logs import log
-from ortserve.workers.ipc.messages import Loaded
+from ortserve.workers.ipc.messages import Loaded, Studied
 from ortserve.workers.ipc.traits import ModelTraits, Timing
 
 # A model is given up once this many workers in a row have ended while loading it.
@@ -30,6 +38,10 @@ RESTART_SECONDS = 60.0
 # How far back the rate of a model's requests looks, and how far its work.
 _RATE_SECONDS, _WORK_SECONDS = 120.0, 2.0
 _POLL_SECONDS = 0.005
+# A tokenizer takes up to this many times the size of its file, in each ingress.
+_TOKENIZER_GROWTH = 20
+# By then, the request that a model was loaded for has come or never will.
+_NEW_SECONDS = 10.0
 
 
 @dataclass(eq=False)
@@ -42,17 +54,28 @@ class Resident:
     # From its study.
     traits: ModelTraits | None = None
     timings: list[Timing] = field(default_factory=list)
+    # The bytes of one copy, and of its tokenizers until they are told to go.
     size: int = 0
+    tokenizers: int = 0
     # Why no further worker may load it. Those that hold it go on serving.
     problem: UserError | None = None
     crashes: int = 0
     # Until it has been loaded once, it counts as awaited since this time.
     new_since: float = inf
-    # True once it has been handed over, and its problems are reported instead of raised.
-    is_up: bool = False
+    # When it was handed over. From then on its problems are reported instead of raised.
+    up_since: float = inf
     rate: float = 0.0
     work: float = 0.0
     counted: tuple[int, float] = (0, 0.0)
+
+    @property
+    def name(self) -> str:
+        """That under which it is listed."""
+        return self.entry.owner or self.entry.name
+
+    @property
+    def is_up(self) -> bool:
+        return self.up_since < inf
 
     def served(self) -> ServedModel:
         assert self.traits
@@ -67,10 +90,14 @@ class Residents:
         studies: Studies,
         ledger: Ledger,
         limit: int | None,
+        ingresses: int,
         spawn: Callable[[Coroutine[Any, Any, None]], object],
         tell: Callable[[str, Trigger], object],
     ) -> None:
         self.limit = limit
+        self._ingresses = ingresses
+        # On a GPU the limit is of the device's memory, of which tokenizers take none.
+        self._on_cpu = any(worker.seat.device == "cpu" for worker in workers)
         self._tell = tell
         self._workers = workers
         self._dispatcher = dispatcher
@@ -96,10 +123,8 @@ class Residents:
         resident = Resident(load_id, entry, hosts)
         if serving or self.limit:
             studied = await self._studies.study(entry)
-            if self.limit and studied.size > self.limit:
-                sizes = f"{size_text(studied.size)}, and --model-memory is {size_text(self.limit)}"
-                raise LoadFailed(entry, f"it takes {sizes}")
-            resident.size = studied.size
+            if self.limit:
+                self._weigh(resident, studied, self.limit)
             self._register(resident, studied.traits, studied.timings)
         self._all[load_id] = resident
         resident.new_since = monotonic()
@@ -108,8 +133,23 @@ class Residents:
         except BaseException:
             self.free(load_id)
             raise
-        resident.is_up = True
+        resident.up_since = monotonic()
         return resident.served()
+
+    def _weigh(self, resident: Resident, studied: Studied, limit: int) -> None:
+        """Raises LoadFailed if it alone passes the limit."""
+        files, generation = resident.entry.files.ingress, studied.traits.generation
+        on_disk = sum(s[1] for name, s in files.items() if s and name.endswith(TOKENIZER))
+        resident.tokenizers = on_disk * _TOKENIZER_GROWTH * self._ingresses
+        parts = {
+            "its KV cache": generation.cache_bytes if generation else 0,
+            "its tokenizers": resident.tokenizers * self._on_cpu,
+        }
+        resident.size = studied.size + sum(parts.values())
+        if resident.size > limit:
+            among = "".join(f", {size_text(n)} of it for {part}" for part, n in parts.items() if n)
+            sizes = f"{size_text(resident.size)}{among}, and --model-memory is {size_text(limit)}"
+            raise LoadFailed(resident.entry, f"it takes {sizes}")
 
     def keep(self, load_id: int, entry: ModelEntry) -> ServedModel | None:
         """The same load under a new entry, if nothing that a worker knows of it has changed."""
@@ -160,7 +200,9 @@ class Residents:
         for each in list(self._all.values()):
             if each.problem and each.is_up and not self.is_lost(each.id):
                 self._give_up_if_unheld(each)
-        while action := next_action(demands := self._demands(), self._holdings(), self.limit):
+        while action := next_action(
+            demands := self._demands(), self._holdings(), self._room(demands)
+        ):
             worker, resident = self._workers[action.worker], self._all[action.model]
             if isinstance(action, Evict):
                 worker.unload(resident.id)
@@ -174,6 +216,24 @@ class Residents:
         blocked = any(d.waiting_since < inf and not self.copies(d.id) for d in demands)
         if self.limit and blocked and not self._poll and not self._loading:
             self._poll = asyncio.get_running_loop().call_later(_POLL_SECONDS, self._polled)
+
+    def _room(self, demands: list[ModelDemand]) -> int | None:
+        """What idle models' tokenizers leave of the limit, once those in the way have gone."""
+        if not self.limit:
+            return None
+        # A model's versions, and a pipeline's models, stay or go together.
+        busy, idle = {self._all[each.id].name for each in demands}, []
+        for each in self._all.values():
+            if each.tokenizers and each.name not in busy:
+                may_go = each.rate > 0 or monotonic() > each.up_since + _NEW_SECONDS
+                share = each.tokenizers // len(self._workers)
+                idle.append(IdleTokenizer(each.id, share, each.rate, may_go))
+        awaited = (each.size for each in demands if each.waiting_since < inf and self._on_cpu)
+        gone = crowded_out(idle, max(awaited, default=0), self.limit)
+        for id in gone:
+            self._all[id].tokenizers = 0
+            self._report(self._all[id], "crowded")
+        return self.limit - self._on_cpu * sum(each.size for each in idle if each.id not in gone)
 
     def _polled(self) -> None:
         self._poll = None
@@ -263,7 +323,7 @@ class Residents:
     def _report(self, resident: Resident, cause: Cause) -> None:
         if resident.problem:
             log.warning("%s; loading it again", resident.problem)
-        self._tell(resident.entry.owner or resident.entry.name, Trigger(cause, load_id=resident.id))
+        self._tell(resident.name, Trigger(cause, load_id=resident.id))
 
     async def _until_up(self, resident: Resident) -> None:
         self.reconcile()

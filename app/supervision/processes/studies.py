@@ -144,8 +144,7 @@ class Studies:
 
     async def study(self, entry: ModelEntry) -> messages.Studied:
         """Raises LoadFailed."""
-        size = sum(stamp[1] for stamp in entry.files.worker.values() if stamp)
-        self._waiting.append(booking := _Booking(entry, size))
+        self._waiting.append(booking := _Booking(entry, entry.files.worker_bytes))
         try:
             self._assign()
             await booking.has_come.wait()

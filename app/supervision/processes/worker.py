@@ -74,6 +74,8 @@ class Worker:
         self.name = f"worker {index} ({seat.device})"
         # The loads that the present process holds, with the bytes of each.
         self.loads: dict[int, int] = {}
+        # The bytes that a language model's first batch of tensors adds, by opening its export.
+        self._unopened: dict[int, int] = {}
         # Starts that have failed in a row, and why the last one did.
         self.failures = 0
         self.problem = ""
@@ -150,6 +152,8 @@ class Worker:
             raise LoadFailed(entry, loaded.problem, passing=loaded.out_of_memory)
         assert isinstance(loaded, messages.Loaded)
         self.loads[load_id], accepted = size, False
+        if size and loaded.traits.generation:
+            self._unopened[load_id] = entry.files.worker_bytes
         try:
             accepted = accept(loaded) and self.is_alive()
         finally:
@@ -162,6 +166,7 @@ class Worker:
 
     def unload(self, load_id: int) -> None:
         """The batches that it already has are run first."""
+        self._unopened.pop(load_id, None)
         self.account.dropped.pop(load_id, None)
         if self.child and self.loads.pop(load_id, None) is not None:
             self._dispatcher.core.displace(load_id, self.index)
@@ -235,7 +240,9 @@ class Worker:
     def _receive(self, received: list[messages.FromWorker]) -> None:
         for message in received:
             if isinstance(message, messages.Ran):
-                self._dispatcher.ran(self.account, message)
+                load_id = self._dispatcher.ran(self.account, message)
+                if load_id in self._unopened and load_id in self.loads:
+                    self.loads[load_id] += self._unopened.pop(load_id)
             elif isinstance(message, messages.Stepped):
                 self._dispatcher.turns.stepped(self.account, message)
             elif isinstance(message, messages.BucketsAdded):
