@@ -52,7 +52,7 @@ class Mirror:
         with self._reporting():
             self._store, endpoint = _connect(scheme)
             home, claim = _claim_folder(f"{endpoint} {self.address}")
-            weakref.finalize(self, os.close, claim)
+            self.release = weakref.finalize(self, os.close, claim)
             checksums.name(home, self.address)
             self._incoming = home / "incoming"
             shutil.rmtree(self._incoming, ignore_errors=True)

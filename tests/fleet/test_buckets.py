@@ -134,7 +134,7 @@ def test_a_model_enters_the_copy_whole_or_not_at_all(bucket, monkeypatch):
     # A later start downloads nothing, while a second server gets a copy of its own.
     folder, mishaps = mirror.folder, [cut]
     assert Mirror("s3://models/whole").folder != folder
-    mirror._claim.close()
+    mirror.release()
     mirror = Mirror("s3://models/whole")
     mirror.fetch()
     assert (mirror.folder, mishaps) == (folder, [cut])
