@@ -203,7 +203,7 @@ def folder() -> Path:
 
 def content_bytes(model_path: str | Path) -> int:
     """The size of the model and of the external weights that it names."""
-    return sum(size for _, size, *_ in stamps(model_path))
+    return sum(stamp[1] for stamp in stamps(model_path) if stamp)
 
 
 def _is_writable(path: Path) -> bool:
