@@ -36,7 +36,8 @@ from tests import rpc, traps
 from tests.graphs import build, constant, lookup_table, node, save, scale, tensor
 from tests.serving import MINILM, serving, wait_until
 
-TABLE_MIB, MINILM_MIB = 16, 90
+# MiniLM counts with its tokenizer, in each of two ingresses.
+TABLE_MIB, MINILM_MIB = 16, 120
 RELOADED = ("split", "split", "masked", *streams.LANGUAGE_MODELS, streams.COUNTER.name)
 # The server's own deadline is 30 s, so a reply that takes longer than this is a hang.
 HANG_SECONDS = 40
@@ -285,7 +286,7 @@ def run(seconds, seed, minilm, all_resident=False):
             arguments.append(f"minilm={MINILM}")
         cases = make_cases(paths, seed)
         with serving(*arguments, "--workers", 2, "--http-workers", 2, grpc=True) as server:
-            # Their studies take turns, so the last would be late for its first request.
+            # They are studied one by one, so the last would be late for its first request.
             for name in (*paths, *(path.name for path in streamed)):
                 server.http.get(f"/v2/models/{name}").raise_for_status()
             manifest = Path(folder, "split/model.yaml")
