@@ -9,7 +9,7 @@ from tests.serving import serving
 from tests.speech import recording
 from tests.traps import metric
 
-CONNECTIONS = {"cpu": 1, "cuda": 96}
+CONNECTIONS = {"cpu": 1, "cuda": 64}
 
 
 def compare(models, device, effort):
@@ -17,7 +17,8 @@ def compare(models, device, effort):
     with tempfile.TemporaryDirectory() as root:
         folder = write_whisper(root)
         for precision in effort.precisions:
-            with serving(folder, "--device", device.kind, "--precision", precision) as server:
+            flags = "--device", device.kind, "--precision", precision, "--deadline", "60s"
+            with serving(folder, *flags) as server:
                 rate, tokens = _measure(server, CONNECTIONS[device.kind], 2 * effort.rounds)
             print(f"| {precision} | {rate:.1f} | {tokens:.0f} |")
 

@@ -5,10 +5,12 @@ import re
 import subprocess
 import sys
 
+import numpy as np
+
 from benchmarks.exports import write_export
 from tests.dry_gpu import DryGpu
 from tests.graphs import save, scale
-from tests.serving import ortserve
+from tests.serving import ortserve, serving
 
 LAUNCHES = """
 import ctypes
@@ -57,5 +59,12 @@ def test_a_graph_whose_kernel_has_lost_its_memory_is_refused(tmp_path):
 def test_a_device_that_computes_nothing_loses_every_tuned_path(tmp_path):
     environment = os.environ | DryGpu(tmp_path, agrees=0).environment | {"COLUMNS": "500"}
     shown = ortserve("inspect", write_export("vit", tmp_path).parent, env=environment).stdout
-    assert re.findall(r"Which path was dropped\? +(.*?)  ", shown)[-2:] == ["TF32", "IO binding"]
-    assert re.search(r"faster form agree\? +plain", shown) and "through run()" in shown
+    assert re.findall(r"Which path was dropped\? +(.*?)  ", shown)[-2:] == ["TF32", "the GPU"]
+    assert re.search(r"faster form agree\? +plain", shown) and "on the CPU instead" in shown
+
+
+def test_its_clients_still_get_right_answers(tmp_path):
+    folder, x = save(scale(2), tmp_path / "m/model.onnx").parent, np.ones((3, 4), np.float32)
+    with serving(folder, env=DryGpu(tmp_path, agrees=0).environment) as server:
+        assert server.infer("m", x=x)["y"].tolist() == (2 * x).tolist()
+        assert "m: dropped the GPU for a plainer path" in server.log()

@@ -23,9 +23,12 @@ _MOST_REQUESTS = 7
 class FailedCheck(Unbindable):
     """The blame is on one bucket, on all of a session's, or on the form, wrong even by `run()`."""
 
-    def __init__(self, text: str, blame: Literal["bucket", "buckets", "form"] = "bucket") -> None:
+    def __init__(
+        self, text: str, blame: Literal["bucket", "buckets", "form"] = "bucket", error: float = 0.0
+    ) -> None:
         super().__init__(text)
         self.blame = blame
+        self.error = error
 
 
 class Tolerances(NamedTuple):
@@ -62,7 +65,7 @@ class BucketCheck:
         ]
         if error := self._from_the_cpu(self._by_run):
             text = f"for {self._name}, even run() differs from the CPU by {error:.1e}"
-            raise FailedCheck(text, "form")
+            raise FailedCheck(text, "form", error)
 
     def full(self, shift: int) -> Tensors:
         """One request that fills the bucket."""

@@ -2,6 +2,7 @@
 
 In order: a CUDA graph for each bucket, IO binding alone, and `run()`. Where `run()` itself
 disagrees with the CPU, all three are tried again in the plain form, and then without TF32.
+The last resort is the CPU.
 """
 
 from collections.abc import Callable
@@ -35,7 +36,7 @@ from ortserve.workers.runners.gpu.reference import Reference
 from ortserve.workers.runners.gpu.shapes import Shapes, Unbindable
 from ortserve.workers.runners.gpu.unbound import UnboundRunner
 from ortserve.workers.runners.gpu.warm_up import warm_up
-from ortserve.workers.sessions import run_options
+from ortserve.workers.sessions import open_session, run_options
 from ortserve.workers.study.model_file import graphs_within, read_model
 
 QUESTION = "How do batches reach the device?"
@@ -48,6 +49,8 @@ _RANDOM = {
 _UNREPEATABLE = {"NonZero", "NonMaxSuppression", "Unique", "Compress"}
 # Some kernels add up in no fixed order, and those for lengths or a fused bias in another.
 _FINE, _COARSE = 1e-3, 1e-2
+# A model that sorts or selects can turn rounding into a large error, but hardly into this.
+_BEYOND_ROUNDING = 0.5
 _HALVES = onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16
 # Whether with CUDA graphs.
 _WAYS = True, False
@@ -86,8 +89,8 @@ class Opener:
         try:
             return self.in_its_form(prepare, ways)
         except FailedCheck as failure:
-            reason = str(failure)
-        return self._leave_form(prepare, reason)
+            reason, error = str(failure), failure.error
+        return self._leave_form(prepare, reason, error)
 
     def in_its_form(self, prepare: _Prepare, ways: tuple[bool, ...] = _WAYS) -> _Opened:
         """Raises FailedCheck where the form is to blame."""
@@ -190,20 +193,25 @@ class Opener:
         """After readiness, so with requests waiting."""
         prepare = partial(warm_up, load_spec=self._load_spec, hurried=True)
         if failure.blame == "form":
-            return self._leave_form(prepare, str(failure))[0]
+            return self._leave_form(prepare, str(failure), failure.error)[0]
         self._note(failure, path_name(had_graphs))
         return self.best(prepare, (False,) if had_graphs else ())[0]
 
-    def _leave_form(self, prepare: _Prepare, reason: str) -> _Opened:
+    def _leave_form(self, prepare: _Prepare, reason: str, error: float) -> _Opened:
         load_spec, traits = self._load_spec, replace(self._traits, form=PLAIN.name)
         if traits != self._traits:
             drop(load_spec.name, f"the form {self._traits.form}", reason)
         elif load_spec.tf32 and self._device.kind == "cuda":
             drop(load_spec.name, "TF32", reason)
             load_spec = replace(load_spec, tf32=False)
-        else:
+        elif error < _BEYOND_ROUNDING:
             drop(load_spec.name, path_name(graphs=False), reason)
             return self.unbound(), Finding(QUESTION, "through run()", reason)
+        else:
+            drop(load_spec.name, "the GPU", reason)
+            session = open_session(self._path, load_spec, Device("cpu", self._device.threads))
+            runner = UnboundRunner(session, traits, None, convolves=False)
+            return runner, Finding(QUESTION, "on the CPU instead", reason)
         return Opener(self._path, load_spec, traits, self._device, self._card).best(prepare)
 
     def _open(self, file: str, options: dict[str, str]) -> Any:
