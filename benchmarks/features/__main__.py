@@ -8,6 +8,7 @@ left out. A model that is not in the folder yet is exported first, which needs t
 
 import argparse
 import contextlib
+import itertools
 import json
 import math
 import re
@@ -22,7 +23,7 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 
 from benchmarks import workloads
-from benchmarks.features.table import FEATURES
+from benchmarks.features.table import FEATURES, FRESH
 from benchmarks.hardware import describe
 from benchmarks.host_cost import cpu_by_role
 from ortserve.app.bench.generator import http_request
@@ -74,8 +75,10 @@ def poster(server, line, path, **request):
     kept = {k: v for k, v in built.headers.items() if k.startswith(("content-type", "inference"))}
     data = http_request(server.url + path, built.read(), kept)
 
+    numbers = itertools.count(10**7) if FRESH.encode() in data else None
+
     def post():
-        line.sendall(data)
+        line.sendall(data.replace(FRESH.encode(), b"%d" % next(numbers)) if numbers else data)
         with contextlib.closing(HTTPResponse(line)) as response:
             response.begin()
             body = response.read()

@@ -15,6 +15,8 @@ from tests import speech
 from tests.images.files import saved
 
 WORDS = [word for word in topics["types"].split() if word.rstrip(".,").isalpha()]
+# Each request gets a number of its own in this place, or its prompt would be found in the KV cache.
+FRESH = "@NUMBER@"
 QUESTION = "What does the method return?"
 
 
@@ -122,7 +124,8 @@ FEATURES = [
         "chat", "HuggingFaceTB/SmolLM2-135M-Instruct", texts(1, 12), texts(1, 500),
         "/v1/chat/completions",
         as_json(lambda rows: {
-            "messages": [{"role": "user", "content": rows[0]}], "max_tokens": 24, "temperature": 0,
+            "messages": [{"role": "user", "content": f"{FRESH} {rows[0]}"}],
+            "max_tokens": 24, "temperature": 0,
         }),
         feed=None, line=None, bare=bare.chat,
     ),
