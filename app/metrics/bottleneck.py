@@ -38,6 +38,9 @@ class Signs:
     on_gpus: bool = False
     # The share of the time in which they computed; None where that cannot be told.
     gpu_busy: float | None = None
+    # The workers' busiest second, and whether requests were refused or late in the last one.
+    peak_busy: float = 0.0
+    shedding: bool = True
     # Requests in the queues now.
     waiting: int = 0
     # Whether any is queued or running now.
@@ -94,14 +97,20 @@ def diagnose(signs: Signs) -> Bottleneck:
             "Allow a longer deadline or send more at once, so that like lengths can be grouped.",
         )
     if strained:
-        overloaded = signs.load > SATURATED
-        evidence = f"the load is {signs.load:.2f}" if overloaded else "requests wait for it"
+        evidence = (
+            f"the load is {signs.load:.2f}" if signs.load > SATURATED else "requests wait for it"
+        )
         return Bottleneck(
             "device",
             f"The device is the limit: {evidence}, and {busy}.",
             "Add GPUs or replicas, or try --precision: int8 on a CPU, fp16 on a GPU.",
         )
-    if signs.shed_share > (0.01 if signs.load > 1 else 0.1):
+    # As an overload begins or ends, the workers' share of the last seconds still says little.
+    was_full = signs.peak_busy > SATURATED
+    if was_full and signs.shed_share > 0.01 and signs.load <= 1 and not signs.shedding:
+        return _burst_over(signs)
+    overloaded = signs.load > 1 and (was_full or signs.waiting > 0)
+    if signs.shed_share > (0.01 if signs.load > 1 else 0.1) and not overloaded:
         return Bottleneck(
             "deadline",
             f"{signs.shed_share:.0%} of requests are refused or late, though {busy}.",
@@ -140,12 +149,16 @@ def _after_a_burst(signs: Signs, busy: str) -> Bottleneck | None:
             "If such bursts must be answered sooner, add GPUs or replicas.",
         )
     if not signs.waiting and (was_full or (signs.shed_share > 0.01 and signs.worker_busy > 0.1)):
-        return Bottleneck(
-            "burst over",
-            f"A burst has just ended: the load is down to {signs.load:.2f}, and nothing waits.",
-            "The other figures cover the last five seconds, and still show it.",
-        )
+        return _burst_over(signs)
     return None
+
+
+def _burst_over(signs: Signs) -> Bottleneck:
+    return Bottleneck(
+        "burst over",
+        f"A burst has just ended: the load is down to {signs.load:.2f}.",
+        "The other figures cover the last five seconds, and still show it.",
+    )
 
 
 def _waiting_gpu(signs: Signs, busy: str) -> Bottleneck | None:

@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import lru_cache
+from itertools import pairwise
+from statistics import fmean
 from time import time
 from typing import Any
 
@@ -61,6 +63,8 @@ def describe(moment: Moment, without_paths: Callable[[str], str]) -> dict[str, A
         queueing=stages["queue"] > stages["run"] / 2,
         on_gpus=bool(devices),
         gpu_busy=_gpu_busy(cards, len(devices), before, totals, span) if devices else None,
+        peak_busy=_peak_busy(window),
+        shedding=any(window[-1].outcomes[each] for each in ("refused", "expired")),
         waiting=sum(queue.depth for queue in moment.queues.values()),
         pending=any(queue.pending for queue in moment.queues.values()),
         error_share=sum(each.count for each in errors) / max(1, outcomes.total()),
@@ -114,6 +118,11 @@ def describe(moment: Moment, without_paths: Callable[[str], str]) -> dict[str, A
         ],
         "models": [_model(moment, row, without_paths) for row in moment.rows],
     }
+
+
+def _peak_busy(window: list[Activity]) -> float:
+    marks = [(a.started, fmean(a.totals.worker_seconds)) for a in window if a.totals]
+    return max(((b - a) / (end - start) for (start, a), (end, b) in pairwise(marks)), default=0.0)
 
 
 def _errors(window: list[Activity]) -> list[RecentErrors]:
@@ -188,6 +197,7 @@ def _model(moment: Moment, row: ModelRow, clean: Callable[[str], str]) -> dict[s
         "version": row.version or None,
         "state": row.state,
         "reason": clean(row.reason) if row.reason else None,
+        "load_id": served and served.load_id,
         "workers": row.workers,
         "traffic": entry and entry.traffic,
         "pinned": row.pinned,

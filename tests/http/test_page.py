@@ -19,7 +19,7 @@ from tests.graphs import save, scale
 from tests.http.browsing import PHONE, is_as_wide_as_a_phone, unlock, visiting
 from tests.images.files import saved
 from tests.serving import MINILM, serving
-from tests.speech import RECORDINGS, WHISPER
+from tests.speech import RECORDINGS, WHISPER, encode
 from tests.tasks import hub_models
 from tests.traps import metric
 
@@ -45,6 +45,10 @@ def root(tmp_path_factory):
     hub_models.counter(root / "more/mood", "sad", "glad", good=[0, 1], bad=[1, 0])
     hub_models.counter(root / "more/ranker", "fit", good=[1], bad=[-1])
     hub_models.reader(root / "more/reader")
+    hub_models.names(root / "more/names")
+    for version, scores in ((1, [0, 1]), (2, [1, 0])):
+        hub_models.counter(root / f"repository/fickle/{version}", "sad", "glad", good=scores)
+    (root / "repository/fickle/model.yaml").write_text("traffic: {1: 100, 2: 0}")
     unpack("llama", root / "more")
     save(scale(4), root / "sizes" / "own.onnx")
     (root / "sizes" / "pipeline.py").write_text(PIPELINE)
@@ -110,7 +114,7 @@ def test_markup_in_a_name_stays_text_on_the_page_and_in_the_shell(page, tmp_path
 
 @pytest.mark.parametrize("version", [1, 2])
 def test_each_version_has_its_own_request(page, tmp_path, version):
-    command, reply = run_copied(page, f"version {version}", tmp_path)
+    command, reply = run_copied(page, f"twicetensorsversion {version}", tmp_path)
     np.testing.assert_allclose(reply["predictions"], sent_rows(command) * version * 10, rtol=1e-6)
 
 
@@ -140,7 +144,7 @@ def tried(page, name, **fields):
         field.fill(value) if isinstance(value, str) else field.set_input_files(value)
     form.locator("button").click()
     expect(form.locator("output")).to_contain_text(re.compile(r"^\d{3} in "))
-    return int(form.locator("output span").inner_text()[:3]), form.locator("pre").text_content()
+    return int(form.locator("output > span").inner_text()[:3]), form.locator("pre").text_content()
 
 
 def test_a_model_can_be_tried_with_a_text_an_image_or_a_recording(page):
@@ -158,10 +162,61 @@ def test_a_model_can_be_tried_with_a_text_an_image_or_a_recording(page):
 
 
 def test_a_model_can_be_tried_with_tensors(page):
-    _, reply = tried(page, "version 2", JSON='{"instances": [[1, 2, 3, 4]]}')
+    _, reply = tried(page, "twicetensorsversion 2", JSON='{"instances": [[1, 2, 3, 4]]}')
     assert json.loads(reply) == {"predictions": [[20, 40, 60, 80]]}
     _, reply = tried(page, "imagetensors")
     assert json.loads(reply)["outputs"][0]["data"] == [3] * 12 + ["and 3060 more"]
+
+
+@pytest.mark.parametrize(("version", "label"), [(1, "glad"), (2, "sad")])
+def test_a_versions_row_calls_that_version_whatever_the_traffic(page, tmp_path, version, label):
+    name = f"fickletext-classificationversion {version}"
+    assert json.loads(tried(page, name, inputs="good")[1])[0][0]["label"] == label
+    output = opened(page, name).locator("output")
+    expect(output).to_contain_text(f"from version {version}")
+    expect(output.locator(".bars")).to_have_text(f"{label} 0.731")
+    assert f"X-Model-Version: {version}" in run_copied(page, name, tmp_path)[0]
+
+
+def test_every_entity_is_shown_in_its_text(page):
+    _, reply = tried(page, "namestoken", inputs="😀 " + "met ada " * 25)
+    assert len(json.loads(reply)) == 25 and len(reply.splitlines()) == 27
+    expect(opened(page, "namestoken").locator("mark")).to_have_text(["adaB-PER"] * 25)
+
+
+def test_boxes_are_drawn_on_their_picture(page):
+    box = {"xmin": 16, "ymin": 8, "xmax": 48, "ymax": 24}
+    white = saved(Image.new("RGB", (64, 32), "white"))
+    found = [{"score": 0.9, "label": "cat", "box": box}]
+    page.route("**/models/colours", lambda route: route.fulfill(json=found), times=1)
+    tried(page, "colours", image={"name": "w.png", "mimeType": "image/png", "buffer": white})
+    read = "(c, [x, y]) => [...c.getContext('2d').getImageData(x, y, 1, 1).data]"
+    canvas = opened(page, "colours").locator("canvas")
+    assert canvas.evaluate(read, [480, 200]) == [0x24, 0x57, 0xD6, 255]
+
+
+def test_a_cut_answer_and_a_silent_recording_are_said_to_be_so(page):
+    tried(page, "llama", content="Hello", max_tokens="1")
+    expect(opened(page, "llama").locator("output")).to_contain_text("reached max_tokens")
+    silence = {"name": "s.wav", "mimeType": "audio/wav", "buffer": encode(np.zeros(16000))}
+    tried(page, "speech", recording=silence)
+    expect(opened(page, "speech").locator("output")).to_contain_text("held no speech")
+
+
+def test_a_mistyped_number_or_key_is_named(page):
+    form = opened(page, "llama").locator("form")
+    form.get_by_label("max_tokens").fill("1,000")
+    form.locator("button").click()
+    expect(form.locator("output")).to_contain_text('Not sentmax_tokens: "1,000" is not')
+    status, words = tried(page, "phototensors", JSON='{"input": []}')
+    assert status == 400 and "`inputs`" in words
+
+
+def test_the_links_to_the_figures_carry_the_key(browser, server):
+    for link, words in (("Metrics", "ortserve_load"), ("JSON", '"uptime_seconds"')):
+        with visiting(browser, server, key=KEY) as page:
+            page.get_by_role("link", name=link).click()
+            expect(page.locator("body")).to_contain_text(words)
 
 
 def test_generated_text_and_its_figures_are_shown(page, server):
@@ -216,6 +271,14 @@ def test_rows_of_the_api_page_open_and_send_what_they_show(browser, server):
             with page.expect_response(lambda reply: reply.request.method == "POST") as answered:
                 row.locator(".execute").click()
             assert answered.value.status == 200, (path, answered.value.text())
+            if "photo" in path:
+                answer = row.locator(".live-responses-table")
+                expect(answer).to_contain_text("more characters")
+                assert "can't parse" not in answer.inner_text()
+                with page.expect_download() as saving:
+                    answer.locator(".download-contents").click()
+                whole = json.loads(Path(saving.value.path()).read_text())
+                assert np.shape(whole["predictions"]) == (1, 3, 224, 224)
             row.locator(".opblock-summary-control").click()
 
 

@@ -122,6 +122,25 @@ def test_no_request_is_quoted_to_other_clients(server):
     assert secret not in server.http.post("/v2/repository/index").text
 
 
+def test_a_form_keeps_its_text_until_a_reload_changes_the_request(page, server, root):
+    row = page.locator("details", has=page.locator("summary", has_text="aging"))
+    row.locator("summary").click()
+    row.get_by_label("JSON").fill("typed")
+    row.locator("summary").click()
+    with page.expect_response("**/page/example*"):
+        row.locator("summary").click()
+    page.wait_for_timeout(100)
+    expect(row.get_by_label("JSON")).to_have_value("typed")
+    for width in (2, 4):
+        (root / "aging/3/model.onnx").unlink()
+        save(scale(2, ("batch", width)), root / "aging/3/model.onnx")
+        assert server.http.post("/v2/repository/models/aging/load").status_code == 200
+        expect(row.get_by_label("JSON")).to_have_value(
+            re.compile(rf"^([^,]*,){{{width - 1}}}[^,]*$")
+        )
+    row.locator("summary").click()
+
+
 def test_a_failed_load_or_reload_has_a_row_with_its_state_version_and_cause(page, server, root):
     server.infer("aging", x=np.ones((1, 4), "f4"))
     (root / "aging/3/model.onnx").unlink()

@@ -33,6 +33,10 @@ FULL_ON_A_GPU = {"worker_busy": 0.88, "queueing": True, "ingress_cpu": 0.85, "on
         # No headline speaks of room beside a load above 1.
         ({"shed_share": 0.05, "load": 3}, "deadline"),
         ({"load": 3}, "backlog"),
+        # An overload begins, ebbs and has ended.
+        ({"shed_share": 0.5, "load": 3, "waiting": 9}, "backlog"),
+        ({"shed_share": 0.5, "load": 1.5, "peak_busy": 1}, "backlog"),
+        ({"shed_share": 0.5, "load": 0.6, "peak_busy": 1, "shedding": False}, "burst over"),
         (FULL_ON_A_GPU | {"gpu_busy": 0.85}, "device"),
         (FULL_ON_A_GPU | {"gpu_busy": 0.34}, "worker CPU"),
         (FULL_ON_A_GPU | {"gpu_busy": 0.34, "padding_share": 0.5}, "worker CPU"),

@@ -8,7 +8,7 @@ from fastapi import APIRouter, HTTPException, Request, Response
 
 from ortserve.app.ingress.http.requests import Head
 
-_SCRIPTS = ("page", "charts", "docs", "extras", "key", "models", "text", "trial")
+_SCRIPTS = ("page", "charts", "docs", "extras", "key", "models", "results", "text", "trial")
 _MEDIA_TYPES = {f"{name}.js": "text/javascript" for name in _SCRIPTS} | {
     "page.css": "text/css",
     "icon.svg": "image/svg+xml",

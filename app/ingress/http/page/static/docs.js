@@ -36,11 +36,14 @@ function writeOut(value) {
   return `${JSON.stringify(about).slice(0, -1)},"data":${repeat(one, count)}}`;
 }
 
-function shortened(reply) {
-  if (!(reply.text?.length > MOST_SHOWN)) return reply;
-  const text = `${reply.text.slice(0, MOST_SHOWN)}\n\n... and ${reply.text.length - MOST_SHOWN} more characters`;
-  return { ...reply, text, data: text, body: undefined, obj: undefined };
-}
+// Only what is drawn is cut short. Download and Copy get the whole.
+const shortenedText = () => ({
+  wrapComponents: {
+    SyntaxHighlighter: (Usual, { React }) => ({ children: text, ...rest }) => React.createElement(Usual, rest, (
+      text?.length > MOST_SHOWN ? `${text.slice(0, MOST_SHOWN)}\n\n... and ${text.length - MOST_SHOWN} more characters` : text
+    )),
+  },
+});
 
 const repeatedExamples = () => ({
   afterLoad() {
@@ -61,10 +64,9 @@ try {
     spec,
     dom_id: "#swagger",
     deepLinking: true,
-    plugins: [repeatedExamples],
+    plugins: [repeatedExamples, shortenedText],
     syntaxHighlight: false,
     defaultModelsExpandDepth: -1,
-    responseInterceptor: shortened,
     // It would otherwise send the document's address to an online validator.
     validatorUrl: null,
     // Only what is sent has the key, and not the command that is shown.

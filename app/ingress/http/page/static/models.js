@@ -17,9 +17,10 @@ export const hasFailed = (model) => Boolean(model.reason) && model.state !== "un
 
 const quote = (text) => `'${text.replaceAll("'", "'\\''")}'`;
 
-function command({ path, body, form, repeat, placeholder, saved_as, secured }) {
+function command({ path, body, form, repeat, placeholder, saved_as, secured, version }) {
   const curl = [`curl ${quote(address(path))}`];
   if (secured) curl.push('-H "Authorization: Bearer $ORTSERVE_API_KEY"');
+  if (version) curl.push(`-H ${quote(`X-Model-Version: ${version}`)}`);
   let source = "";
   if (form) {
     curl.push('-F file=@"$FILE"');
@@ -47,16 +48,21 @@ async function copy(code, button) {
   setTimeout(() => write(button, "Copy"), 1500);
 }
 
-async function request(model, versioned) {
-  if (!model.task) return [];
-  if (model.pipeline) return [make("p", "quiet", `Only the pipeline ${model.pipeline} calls this model.`)];
-  const query = new URLSearchParams({ model: model.name, ...(versioned && { version: model.version }) });
-  let example;
-  try {
-    example = await ask(`page/example?${query}`, LOAD_SECONDS);
-  } catch {
-    return [make("p", "quiet", "The server gave no example. Close this row and open it to ask again.")];
-  }
+// A form stays, with what was typed into it, for as long as the model takes the same request.
+async function showExample(row, model) {
+  const tell = (words) => {
+    row.shown = null;
+    row.example.replaceChildren(make("p", "quiet", words));
+  };
+  if (!model.task) return;
+  if (model.pipeline) return tell(`Only the pipeline ${model.pipeline} calls this model.`);
+  const version = row.versioned ? { version: model.version } : {};
+  const example = await ask(`page/example?${new URLSearchParams({ model: model.name, ...version })}`, LOAD_SECONDS).catch(() => null);
+  if (!example) return row.shown || tell("The server gave no example. Close this row and open it to ask again.");
+  if (row.shown !== (row.shown = JSON.stringify(example))) row.example.replaceChildren(...request({ ...example, ...version }));
+}
+
+function request(example) {
   const code = make("pre", "", command(example));
   const button = make("button", "", "Copy");
   button.onclick = () => copy(code, button);
@@ -93,11 +99,11 @@ function makeRow(model, versioned) {
   const cells = Array.from({ length: 5 }, () => make("span"));
   const [heading, cause, found, example] = [make("span"), make("small", "cause bad toned"), make("div"), make("div")];
   const element = make("details", "", make("summary", "row", heading, ...cells, cause), make("div", "about", example, found));
-  const row = { element, heading, cause, found, cells, versioned, name: model.name };
-  element.ontoggle = async () => {
+  const row = { element, heading, cause, found, example, cells, versioned, name: model.name };
+  element.ontoggle = () => {
     if (!element.open) return;
     found.replaceChildren(findings(row.last));
-    example.replaceChildren(...(await request(row.last, versioned)));
+    showExample(row, row.last);
   };
   return row;
 }
@@ -122,6 +128,7 @@ function update(row, model) {
   );
   row.cells[1].title = Object.entries(others).map(([outcome, count]) => `${count} ${outcome}`).join(", ");
   describe(row, model);
+  if (row.element.open && row.last && model.load_id !== null && model.load_id !== row.last.load_id) showExample(row, model);
   row.last = model;
 }
 

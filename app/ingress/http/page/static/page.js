@@ -2,9 +2,9 @@
 
 import { drawBars, drawBatches, drawLines } from "./charts.js";
 import { showExtras, showProblems } from "./extras.js";
-import { hasKey, keepKey } from "./key.js";
+import { authorization, hasKey, keepKey } from "./key.js";
 import { hasFailed, showModels } from "./models.js";
-import { ask, byId, duration, number, percent, say, sum, whole } from "./text.js";
+import { address, ask, byId, duration, number, percent, say, sum, whole } from "./text.js";
 
 const POLL_MS = 1000;
 const HISTORY_SECONDS = 120;
@@ -149,4 +149,13 @@ byId("lock").onsubmit = (event) => {
   say({ "wrong-key": "" });
   poll();
 };
+// A link cannot carry the key, so the page fetches what it names.
+for (const path of ["metrics", "status"]) {
+  document.querySelector(`nav [href=${path}]`).onclick = async (event) => {
+    if (!hasKey()) return;
+    event.preventDefault();
+    const reply = await fetch(address(path), { headers: authorization() });
+    location.assign(URL.createObjectURL(new Blob([await reply.text()], { type: "text/plain; charset=utf-8" })));
+  };
+}
 keepPolling();

@@ -1,14 +1,22 @@
 // A form that calls a model. Its fields are the texts and files of the model's example.
 
 import { authorization } from "./key.js";
+import { shown } from "./results.js";
 import { address, duration, make } from "./text.js";
 
 const MOST_FIELDS = 8;
-const MOST_SHOWN = 12;
-const MOST_CHARACTERS = 20000;
 const FIXED = ["model", "role"];
-// Parsing would round a long integer.
-const exactly = JSON.rawJSON ?? JSON.parse;
+
+class Mistyped extends Error {}
+
+// A number, true, false or null. Parsing would round a long integer.
+function exactly(label, text) {
+  try {
+    return (JSON.rawJSON ?? JSON.parse)(text.trim());
+  } catch {
+    throw new Mistyped(`${label}: "${text}" is not a value of JSON. A number is written as 1000 or 0.5.`);
+  }
+}
 
 function field(label, tag, properties) {
   const input = Object.assign(make(tag), properties);
@@ -51,10 +59,10 @@ function values(body, found, placeholder) {
     return field(label, "input", { value: JSON.stringify(value), required: true });
   });
   return [fields.map(([label]) => label), async () => {
-    for (const [index, { holder, key, value }] of found.entries()) {
+    for (const [index, { holder, key, label, value }] of found.entries()) {
       const input = fields[index][1];
       if (input.files) holder[key] = await base64(input.files[0]);
-      else holder[key] = typeof value === "string" ? input.value : exactly(input.value.trim());
+      else holder[key] = typeof value === "string" ? input.value : exactly(label, input.value);
     }
     return JSON.stringify(body);
   }];
@@ -66,13 +74,20 @@ function json({ body, repeat, placeholder }) {
   const needsFile = placeholder && body.includes(placeholder);
   return [needsFile ? [label, fileLabel] : [label], async () => {
     if (needsFile) return input.value.replaceAll(placeholder, await base64(file.files[0]));
-    if (!repeat) return input.value;
-    const request = JSON.parse(input.value);
+    return repeat ? filledOut(input.value) : input.value;
+  }];
+}
+
+function filledOut(text) {
+  try {
+    const request = JSON.parse(text);
     for (const tensor of request.inputs.filter(({ data }) => data.length === 1)) {
       tensor.data = Array(tensor.shape.reduce((count, size) => count * size, 1)).fill(tensor.data[0]);
     }
     return JSON.stringify(request);
-  }];
+  } catch {
+    return text; // The server's answer names what is wrong with it.
+  }
 }
 
 function fieldsOf(example) {
@@ -83,22 +98,6 @@ function fieldsOf(example) {
   return plain ? values(body, found, example.placeholder ?? undefined) : json(example);
 }
 
-function readable(text) {
-  const shorten = (_, value) => (
-    Array.isArray(value) && value.length > MOST_SHOWN ? [...value.slice(0, MOST_SHOWN), `and ${value.length - MOST_SHOWN} more`] : value
-  );
-  // A browser would round a long integer, and cannot read NaN or a stream of events.
-  if (/[:,[]-?\d{16}/.test(text)) return text;
-  try {
-    const reply = JSON.parse(text);
-    const [choice] = reply.choices ?? [];
-    const said = reply.error?.message ?? reply.error ?? reply.text ?? choice?.text ?? choice?.message?.content;
-    return typeof said === "string" ? said : JSON.stringify(reply, shorten, 2);
-  } catch {
-    return text;
-  }
-}
-
 function player(sound) {
   return Object.assign(make("audio"), { controls: true, src: URL.createObjectURL(sound) });
 }
@@ -107,7 +106,7 @@ export function trial(example) {
   const [labels, makeBody] = fieldsOf(example);
   const [button, output] = [make("button", "", "Send"), make("output")];
   const form = make("form", "trial", make("h3", "", "Try it"), ...labels, button, output);
-  const show = (tone, outcome, text) => output.replaceChildren(make("span", `${tone} toned`, outcome), make("pre", "", text.slice(0, MOST_CHARACTERS)));
+  const show = (tone, outcome, parts) => output.replaceChildren(make("span", `${tone} toned`, outcome), ...parts);
   form.onsubmit = async (event) => {
     event.preventDefault();
     button.disabled = true;
@@ -115,15 +114,20 @@ export function trial(example) {
     output.replaceChildren("Waiting for the answer");
     try {
       const body = await makeBody();
-      const headers = { ...authorization(), ...(!example.form && { "Content-Type": "application/json" }) };
+      const sent = { text: form.querySelector("textarea")?.value, file: form.querySelector("[type=file]")?.files[0] };
+      const headers = {
+        ...authorization(),
+        ...(!example.form && { "Content-Type": "application/json" }),
+        ...(example.version && { "X-Model-Version": example.version }),
+      };
       const started = performance.now();
       const reply = await fetch(address(example.path), { method: "POST", headers, body });
-      const answer = await reply.blob();
-      const outcome = `${reply.status} in ${duration((performance.now() - started) / 1e3)}`;
-      if (answer.type.startsWith("audio/")) output.replaceChildren(make("span", "good toned", outcome), player(answer));
-      else show(reply.ok ? "good" : "bad", outcome, readable(await answer.text()));
+      const [answer, version] = [await reply.blob(), example.version && reply.headers.get("X-Model-Version")];
+      const outcome = `${reply.status} in ${duration((performance.now() - started) / 1e3)}${version ? `, from version ${version}` : ""}`;
+      const parts = answer.type.startsWith("audio/") ? [player(answer)] : await shown(await answer.text(), sent);
+      show(reply.ok ? "good" : "bad", outcome, parts);
     } catch (error) {
-      show("bad", "No answer", error.message);
+      show("bad", error instanceof Mistyped ? "Not sent" : "No answer", [make("pre", "", error.message)]);
     } finally {
       button.disabled = false;
     }
