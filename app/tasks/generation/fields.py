@@ -19,6 +19,8 @@ MOST_BODY_BYTES = 4 << 20
 # Of all a request's schemas, and of its template's variables.
 MOST_FREE_BYTES = 256 << 10
 ABSENT = Raw(b"null")
+# By a factory, since a JSON Schema cannot be made with a Raw for a default.
+LEFT_OUT: Any = msgspec.field(default_factory=lambda: ABSENT)
 
 Positive = Annotated[int, Meta(ge=1)]
 Alternatives = Annotated[int, Meta(ge=0, le=MOST_LIKELIEST)]
@@ -38,7 +40,7 @@ class StreamOptions(Closed, kw_only=True):
 
 
 class NamedSchema(Closed, kw_only=True):
-    schema: Raw = ABSENT
+    schema: Raw = LEFT_OUT
     name: str | None = None
     description: str | None = None
     # A schema is always enforced.
@@ -94,7 +96,7 @@ class CompletionFields(Fields, kw_only=True):
 class Function(Closed, kw_only=True):
     name: ToolName
     description: str | None = None
-    parameters: Raw = ABSENT
+    parameters: Raw = LEFT_OUT
     strict: bool | None = None
 
 
@@ -129,8 +131,8 @@ class ChatMessage(Closed, kw_only=True):
     tool_call_id: str | None = None
     reasoning_content: str | None = None
     # A client that sends an earlier reply back sends these too.
-    parsed: Raw = ABSENT
-    provider_specific_fields: Raw = ABSENT
+    parsed: Raw = LEFT_OUT
+    provider_specific_fields: Raw = LEFT_OUT
     refusal: None = None
     audio: None = None
     function_call: None = None
@@ -150,7 +152,7 @@ class ChatFields(Fields, kw_only=True):
     tools: Annotated[list[Tool], Meta(max_length=128)] | None = None
     tool_choice: Literal["none", "auto", "required"] | Tool | None = None
     parallel_tool_calls: bool | None = None
-    chat_template_kwargs: Raw = ABSENT
+    chat_template_kwargs: Raw = LEFT_OUT
 
 
 # Clients send these unasked. Each passes with the one value, beside null, that asks for nothing.

@@ -15,7 +15,7 @@ from ortserve.app.protocol.exchange import Reply, Request
 from ortserve.app.protocol.schemas import Json
 from ortserve.app.tasks.generation.answers import Passage, TokenUsage
 from ortserve.app.tasks.generation.fields import (
-    ABSENT,
+    LEFT_OUT,
     Alternatives,
     CalledFunction,
     ChatFields,
@@ -77,7 +77,7 @@ class ResponseFields(CommonFields, kw_only=True):
     top_logprobs: Alternatives | None = None
     # Of all that it can name, a reply here has only log-probabilities.
     include: list[str] | None = None
-    chat_template_kwargs: Raw = ABSENT
+    chat_template_kwargs: Raw = LEFT_OUT
     # The reply says that it was not stored.
     store: bool | None = None
     previous_response_id: str | None = None
