@@ -17,7 +17,7 @@ def compare(models, device, effort):
     with tempfile.TemporaryDirectory() as root:
         folder = write_whisper(root)
         for precision in effort.precisions:
-            flags = "--device", device.kind, "--precision", precision, "--deadline", "60s"
+            flags = "--device", device.kind, "--precision", precision, "--deadline-ms", "60000"
             with serving(folder, *flags) as server:
                 rate, tokens = _measure(server, CONNECTIONS[device.kind], 2 * effort.rounds)
             print(f"| {precision} | {rate:.1f} | {tokens:.0f} |")
