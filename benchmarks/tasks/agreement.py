@@ -22,6 +22,7 @@ from sklearn.datasets import load_sample_images
 
 from ortserve.app.export.originals import load_network
 from ortserve.app.export.source import Source
+from ortserve.app.formats import hub
 from tests.images.files import on_its_side, saved
 from tests.serving import serving
 
@@ -101,6 +102,8 @@ def check(name: str) -> bool:
     task, inputs, asked = MODELS[name]
     answer = original(name, task)
     expected = [answer(given, **asked) for given in inputs]
+    # A large export takes longer than the wait for a server.
+    hub.download(hub.Address.parse(f"hf://{name}"))
     with serving(f"it=hf://{name}", "--deadline-ms", 900_000) as server:
 
         def ask(number: int) -> tuple[float, int]:

@@ -286,6 +286,15 @@ def test_text_embeddings_inferences_health_info_and_tokens(server):
     jsonschema.validate([tokens], schema)
 
 
+@pytest.mark.parametrize(
+    ("name", "key"), [("masks", "token"), ("judge", "cooking"), ("sparse", "[[")]
+)
+def test_the_pages_example_is_answered(server, name, key):
+    example = server.http.get(f"/page/example?model={name}").json()
+    reply = server.http.post(f"/{example['path']}", content=example["body"])
+    assert (reply.status_code, key in reply.text) == (200, True), reply.text
+
+
 def test_a_pipeline_takes_a_form(server):
     path = "/v1/models/uploads:predict"
     files = [("file_in", b"\0\xff"), ("more", b"["), ("more", b"b")]
