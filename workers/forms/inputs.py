@@ -99,19 +99,15 @@ def _by_row(arrays: Tensors, names: set[str]) -> list[Tensors]:
 
 
 def _tokenized(texts: list[list[str]], traits: ModelTraits, load_spec: LoadSpec) -> list[Tensors]:
-    from tokenizers import Tokenizer
-
-    specs, tokenizer = (
-        {spec.name: spec for spec in traits.inputs},
-        Tokenizer.from_file(load_spec.tokenizer),
+    assert load_spec.tokenizer
+    specs = {spec.name: spec for spec in traits.inputs}
+    fixed = (specs[_TOKENS].shape or [None])[-1]
+    longest = min(traits.max_length or _LONGEST_TEXT, _LONGEST_TEXT)
+    tokenizer = prose.open_tokenizer(
+        load_spec.tokenizer, fixed if isinstance(fixed, int) else longest
     )
-    tokenizer.no_padding()
-    length = (specs[_TOKENS].shape or [None])[-1]
-    if isinstance(length, int):
-        tokenizer.enable_padding(length=length)
-    else:
-        length = min(traits.max_length or _LONGEST_TEXT, _LONGEST_TEXT)
-    tokenizer.enable_truncation(length)
+    if isinstance(fixed, int):
+        tokenizer.enable_padding(length=fixed)
     rows = []
     for encoding in (tokenizer.encode(*text) for text in texts):
         values = encoding.ids, encoding.attention_mask, encoding.type_ids, range(len(encoding))

@@ -1,5 +1,6 @@
 """Reads a model's file, and writes the rewritten copy that is served in its place."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -81,7 +82,7 @@ def embed_weights(tensor: onnx.TensorProto, folder: Path) -> None:
     tensor.ClearField("data_location")
 
 
-def embed_all_weights(model: onnx.ModelProto, folder: Path, most_bytes: int) -> bool:
+def embed_all_weights(model: onnx.ModelProto, folder: Path, most_bytes: float = math.inf) -> bool:
     """Makes the model stand alone, unless its external weights are larger than that."""
     external = list(filter(uses_external_data, _tensors(model)))
     files = {folder / ExternalDataInfo(tensor).location for tensor in external}
@@ -105,6 +106,8 @@ def graphs_within(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
 
 
 def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    nodes = (node for function in model.functions for node in function.node)
+    yield from (a.t for node in nodes for a in node.attribute if a.HasField("t"))
     for graph in graphs_within(model.graph):
         yield from graph.initializer
         yield from (a.t for node in graph.node for a in node.attribute if a.HasField("t"))

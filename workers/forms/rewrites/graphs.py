@@ -6,13 +6,17 @@ from pathlib import Path
 from typing import Any
 
 import onnx
-from onnx.external_data_helper import _get_all_tensors, uses_external_data
 
 from ortserve.workers.ipc.load_spec import LoadSpec
 from ortserve.workers.ipc.tensors import Tensors
 from ortserve.workers.runner import Device
 from ortserve.workers.sessions import open_session
-from ortserve.workers.study.model_file import embed_weights, graphs_within, read_model, subgraphs
+from ortserve.workers.study.model_file import (
+    embed_all_weights,
+    graphs_within,
+    read_model,
+    subgraphs,
+)
 
 SHAPE_READERS = ("Shape", "Size")
 CONTRIB = "com.microsoft"
@@ -23,8 +27,7 @@ UNPACKED = {"session.disable_prepacking": "1"}
 def load_whole(path: str) -> onnx.ModelProto:
     """With its external weights, which `onnx.load` refuses where they are links."""
     model = read_model(path)
-    for tensor in filter(uses_external_data, _get_all_tensors(model)):
-        embed_weights(tensor, Path(path).parent)
+    embed_all_weights(model, Path(path).parent)
     return model
 
 
