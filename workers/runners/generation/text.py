@@ -73,11 +73,7 @@ def open_generator(
 
 
 def _examples(model: LanguageModel) -> list[Example]:
-    from tokenizers import Tokenizer
-
-    tokenizer = Tokenizer.from_str(Path(model.tokenizer).read_text("utf-8-sig", "replace"))
-    tokenizer.no_padding()
-    tokenizer.enable_truncation(min(model.context, _LONGEST_EXAMPLE))
+    tokenizer = prose.open_tokenizer(model.tokenizer, min(model.context, _LONGEST_EXAMPLE))
     pairs = zip(prose.TEXTS[::2], prose.TEXTS[1::2], strict=False)
     texts = [tokenizer.encode(" ".join(pair)).ids for pair in pairs]
     if model.source_width:
