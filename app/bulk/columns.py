@@ -6,8 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from ortserve.app.bulk.inputs.window import BARE, Cells, Column, Limit, Source, fold, values_of
-from ortserve.app.bulk.job import Job
+from ortserve.app.bulk.inputs.window import (
+    BARE,
+    Cells,
+    Column,
+    RowSource,
+    WindowLimit,
+    fold,
+    values_of,
+)
+from ortserve.app.bulk.job import BulkJob
 from ortserve.app.bulk.numerals import is_meant_as_number
 from ortserve.app.errors import UserError
 from ortserve.app.protocol.wording import listed
@@ -15,11 +23,11 @@ from ortserve.app.protocol.wording import listed
 TEXT_NAMES = ("text", "input", "sentence")
 # Numbers, but never a model's features.
 _BOOKKEEPING = re.compile(r"id|index|row|row_id|unnamed:?_\d+|_index_level_\d+_|")
-_SAMPLE = Limit(rows=100, bytes=1 << 20)
+_SAMPLE = WindowLimit(rows=100, bytes=1 << 20)
 
 
 class Columns:
-    def __init__(self, source: Source, job: Job) -> None:
+    def __init__(self, source: RowSource, job: BulkJob) -> None:
         self._source, self._job = source, job
         self._is_csv = job.input_format in (".csv", ".tsv")
         # By the name that the user gave, which is the one written.

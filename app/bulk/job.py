@@ -58,7 +58,7 @@ _DECISIVE = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
+class BulkJob:
     # A MODEL argument or, with `url`, the name of a model on that server.
     model: str
     input: Path
@@ -102,5 +102,5 @@ class Job:
         return {
             "--" + name.replace("_", "-"): ",".join(v) if isinstance(v, tuple) else str(v)
             for name, v in values.items()
-            if v != getattr(Job, name)
+            if v != getattr(BulkJob, name)
         }

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any
 
 from ortserve.app.bulk.backend import Description
-from ortserve.app.bulk.job import Job
+from ortserve.app.bulk.job import BulkJob
 from ortserve.app.catalogue.migration import loaded_digests, revision
 from ortserve.app.errors import RequestError, UserError
 from ortserve.app.formats.signature import graph_port
@@ -22,7 +22,7 @@ from ortserve.workers.ipc.tensors import Array, Tensors
 
 
 @contextlib.asynccontextmanager
-async def local_backend(job: Job) -> AsyncIterator["Local"]:
+async def local_backend(job: BulkJob) -> AsyncIterator["Local"]:
     settings = Settings(device=job.device, workers=job.workers, precision=job.precision)
     async with local_inference([job.model], settings) as inference:
         names = sorted({model.name for model in inference.models()})

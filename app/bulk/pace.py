@@ -2,7 +2,7 @@
 
 import math
 
-from ortserve.app.bulk.inputs.window import Limit
+from ortserve.app.bulk.inputs.window import WindowLimit
 
 # The work that is in flight at any time, and so what a kill can lose.
 SECONDS_IN_FLIGHT = 1.3
@@ -18,7 +18,7 @@ class Pace:
         self._windows = windows
         self._least = math.ceil(least_rows / windows)
         size = BYTES_PER_WORKER * max(least_rows // 2, 3) // windows * 2
-        self.limit = Limit(rows=self._least, bytes=min(size, MAX_BYTES))
+        self.limit = WindowLimit(rows=self._least, bytes=min(size, MAX_BYTES))
 
     def observe(self, rows: int, rows_in_flight: int, seconds: float, answer_bytes: int) -> None:
         """A window was written `seconds` after it joined the `rows_in_flight`, its own included."""

@@ -80,7 +80,7 @@ def publish(whole: Path, output: Path) -> None:
     stored.sync(output.parent)
 
 
-class Progress:
+class PartialOutput:
     """Used by one thread at a time, while the folder is claimed."""
 
     def __init__(

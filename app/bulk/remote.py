@@ -14,7 +14,7 @@ import msgspec
 import numpy as np
 
 from ortserve.app.bulk.backend import Description
-from ortserve.app.bulk.job import Job
+from ortserve.app.bulk.job import BulkJob
 from ortserve.app.bulk.outputs.json_lines import to_json
 from ortserve.app.bulk.report import say
 from ortserve.app.bulk.retries import PATIENCE, Retrying
@@ -45,7 +45,7 @@ class _Metadata(msgspec.Struct):
 
 
 @contextlib.asynccontextmanager
-async def remote_backend(job: Job) -> AsyncIterator["Remote"]:
+async def remote_backend(job: BulkJob) -> AsyncIterator["Remote"]:
     url = str(job.url)
     # A long deadline lets the server's interactive callers go first.
     headers = {"X-Deadline-Ms": str(int(PATIENCE * 1000)), "Accept-Encoding": "identity"}

@@ -13,12 +13,12 @@ from ortserve.app.bulk.backend import Backend
 from ortserve.app.bulk.columns import Columns
 from ortserve.app.bulk.flow import Flow, check_names
 from ortserve.app.bulk.inputs import check_input, file_kind, open_folder, open_source, reading
-from ortserve.app.bulk.inputs.window import Source, Window
-from ortserve.app.bulk.job import Job
+from ortserve.app.bulk.inputs.window import RowSource, Window
+from ortserve.app.bulk.job import BulkJob
 from ortserve.app.bulk.outputs import format_of
 from ortserve.app.bulk.outputs.format import ERROR, Chunk
 from ortserve.app.bulk.pace import Pace
-from ortserve.app.bulk.progress import STATE, Progress, claim, writing
+from ortserve.app.bulk.progress import STATE, PartialOutput, claim, writing
 from ortserve.app.bulk.questions import expected_names, question_for
 from ortserve.app.bulk.questions.rows import RowQuestion
 from ortserve.app.bulk.report import Report, say
@@ -27,16 +27,16 @@ from ortserve.app.errors import RequestError, UserError
 from ortserve.app.protocol.wording import listed
 
 
-def run(job: Job) -> None:
+def run(job: BulkJob) -> None:
     _check(job)
     with claim(job.destination) as folder:
         # A shard may prove to be this very run's, and so may an output beside its progress.
         if not job.shard and not (folder / STATE).exists():
             _refuse_to_overwrite(job)
-        uvloop.run(Run(job, folder).to_the_end())
+        uvloop.run(BulkRun(job, folder).to_the_end())
 
 
-def _check(job: Job) -> None:
+def _check(job: BulkJob) -> None:
     check_input(job)
     format_of(job.output)
     if job.output.exists() and job.output.samefile(job.input):
@@ -49,17 +49,17 @@ def _check(job: Job) -> None:
         raise UserError("with --url, the server decides --device, --workers and --precision")
 
 
-def _refuse_to_overwrite(job: Job) -> None:
+def _refuse_to_overwrite(job: BulkJob) -> None:
     if job.destination.exists() and not job.overwrite:
         raise UserError(f"{job.destination} exists. Pass --overwrite to replace it")
 
 
-class Run:
-    def __init__(self, job: Job, folder: Path) -> None:
+class BulkRun:
+    def __init__(self, job: BulkJob, folder: Path) -> None:
         self._job, self._folder = job, folder
         self._form = format_of(job.output, record_errors=job.record_errors)
         self._stamp = self._input_stamp()
-        self._progress: Progress | None = None
+        self._progress: PartialOutput | None = None
 
     async def to_the_end(self) -> None:
         task = asyncio.create_task(self._start())
@@ -122,7 +122,7 @@ class Run:
         self._progress = None
         say(report.summary(job.destination, progress.state.errors))
 
-    def _plan(self, backend: Backend) -> tuple[Source, Flow]:
+    def _plan(self, backend: Backend) -> tuple[RowSource, Flow]:
         job, model = self._job, backend.description
         source = open_source(job, expected_names(model, job), model.hears)
         for note in source.notes:
@@ -148,9 +148,9 @@ class Run:
         )
         return source, flow
 
-    def _resume(self, identity: Identity) -> Progress:
+    def _resume(self, identity: Identity) -> PartialOutput:
         job = self._job
-        progress = Progress(
+        progress = PartialOutput(
             self._folder, job.destination, self._form, identity, overwrite=job.overwrite
         )
         if not progress.is_published:
@@ -160,7 +160,7 @@ class Run:
         self._progress = progress
         return progress
 
-    def _windows(self, source: Source, span: range, flow: Flow) -> Iterator[Window]:
+    def _windows(self, source: RowSource, span: range, flow: Flow) -> Iterator[Window]:
         if not span:
             return
         fed = (column for columns in flow.question.mapping.values() for column in columns)

@@ -17,8 +17,8 @@ from ortserve.app.bulk.backend import Backend, Description
 from ortserve.app.bulk.columns import TEXT_NAMES, Columns
 from ortserve.app.bulk.inputs import check_input, open_source, reading
 from ortserve.app.bulk.inputs.files import IMAGES
-from ortserve.app.bulk.inputs.window import Limit, Source, Window, values_of
-from ortserve.app.bulk.job import Job
+from ortserve.app.bulk.inputs.window import RowSource, Window, WindowLimit, values_of
+from ortserve.app.bulk.job import BulkJob
 from ortserve.app.bulk.questions.tensors import TensorQuestion
 from ortserve.app.errors import Invalid, TooLarge, UserError
 from ortserve.app.formats.entry import ModelEntry, Port
@@ -35,7 +35,7 @@ _PAIRS = (("text", "text_pair"), ("question", "context"), ("query", "document"))
 def read_samples(path: Path, entry: ModelEntry) -> Tensors:
     """Texts under TEXTS, or else each row's inputs under ROW/INPUT. Raises UserError."""
     assert entry.load_spec
-    job = Job(model=entry.name, input=path, output=Path("/dev/null"))
+    job = BulkJob(model=entry.name, input=path, output=Path("/dev/null"))
     check_input(job)
     ports = _ports(entry.load_spec.path)
     source = open_source(job, [*ports, *TEXT_NAMES])
@@ -60,11 +60,11 @@ def read_samples(path: Path, entry: ModelEntry) -> Tensors:
     return {f"{n}/{name}": array for n, row in enumerate(rows) for name, array in row.items()}
 
 
-def _spread(source: Source) -> Iterator[Window]:
+def _spread(source: RowSource) -> Iterator[Window]:
     """A file is often sorted by its labels, so its first rows are not typical."""
     wanted = sorted({min(source.rows, _FARTHEST_ROW) * n // _ROWS for n in range(_ROWS)})
     for row in wanted:
-        yield next(source.read(range(row, row + 1), source.names, Limit(1, 1 << 30)))
+        yield next(source.read(range(row, row + 1), source.names, WindowLimit(1, 1 << 30)))
 
 
 def _ports(graph: str) -> dict[str, Port]:

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from ortserve.app.bulk.job import Job, Shard
+from ortserve.app.bulk.job import BulkJob, Shard
 from ortserve.app.cli.options import Device, PrecisionOption
 
 
@@ -88,7 +88,7 @@ def predict(
     from ortserve.app.bulk.inputs.files import PATH
     from ortserve.app.bulk.run import run
 
-    job = Job(
+    job = BulkJob(
         model=model,
         input=input,
         output=output,

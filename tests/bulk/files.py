@@ -13,7 +13,7 @@ import pytest
 
 from ortserve.app.bulk import run as running
 from ortserve.app.bulk.backend import Description
-from ortserve.app.bulk.job import Job
+from ortserve.app.bulk.job import BulkJob
 from ortserve.app.bulk.stored import digest
 from ortserve.app.errors import Invalid
 from ortserve.app.formats.entry import Port
@@ -112,6 +112,6 @@ def predict(model, source, output, **options):
     """A whole run, with the model in this process. Returns what the run said."""
     backend = model if isinstance(model, InProcess) else InProcess(model)
     with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stderr(io.StringIO()) as said:
-        patch.setattr(running.Run, "_backend", lambda _: contextlib.nullcontext(backend))
-        running.run(Job(model="m", input=source, output=output, **options))
+        patch.setattr(running.BulkRun, "_backend", lambda _: contextlib.nullcontext(backend))
+        running.run(BulkJob(model="m", input=source, output=output, **options))
     return said.getvalue()

@@ -2,7 +2,7 @@ import pytest
 
 from ortserve.app.bulk.inputs import check_input
 from ortserve.app.bulk.inputs.folders import walk
-from ortserve.app.bulk.job import Job, Shard
+from ortserve.app.bulk.job import BulkJob, Shard
 from ortserve.app.errors import UserError
 
 
@@ -18,7 +18,7 @@ def test_a_linked_folder_is_read_and_a_circle_of_links_is_named(tmp_path):
 
 
 def test_images_beside_a_table_are_ambiguous_unless_it_is_the_output(tmp_path):
-    job = Job(model="m", input=tmp_path, output=tmp_path / "labels.parquet")
+    job = BulkJob(model="m", input=tmp_path, output=tmp_path / "labels.parquet")
     for path in (tmp_path / "chart.png", job.output, Shard.parse("1/2").path(job.output)):
         path.touch()
     check_input(job)
@@ -31,7 +31,7 @@ def test_the_output_may_lie_behind_a_link_among_the_images(tmp_path):
     (images := tmp_path / "images").mkdir()
     (tmp_path / "roomy").mkdir()
     (images / "out").symlink_to(tmp_path / "roomy")
-    job = Job(model="m", input=images, output=images / "out/labels.parquet")
+    job = BulkJob(model="m", input=images, output=images / "out/labels.parquet")
     (images / "cat.png").touch()
     job.output.touch()
     check_input(job)

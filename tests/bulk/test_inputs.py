@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from ortserve.app.bulk.columns import Columns
 from ortserve.app.bulk.inputs import open_source
-from ortserve.app.bulk.inputs.window import Limit, values_of
-from ortserve.app.bulk.job import Job
+from ortserve.app.bulk.inputs.window import WindowLimit, values_of
+from ortserve.app.bulk.job import BulkJob
 from ortserve.app.errors import UserError
 from tests.bulk.files import WEIGHTS, features, predict, read_array, read_rows, write_features
 
@@ -146,8 +146,8 @@ def test_the_mapping_and_what_was_skipped_are_printed(model, tmp_path):
 def test_marks_inside_text_do_not_split_it(tmp_path, content):
     path = tmp_path / "in.csv"
     path.write_text(content)
-    source = open_source(Job(model="m", input=path, output=path), ["text"])
-    [window] = source.read(range(source.rows), ["text"], Limit(9, 1 << 20))
+    source = open_source(BulkJob(model="m", input=path, output=path), ["text"])
+    [window] = source.read(range(source.rows), ["text"], WindowLimit(9, 1 << 20))
     assert values_of(window.columns["text"]) == ["Hello, world", "a, b; c"]
 
 
@@ -234,17 +234,17 @@ def test_any_text_survives_csv_in_windows_of_any_size(tmp_path_factory, texts, d
     quoted = ['"' + text.replace('"', '""') + '"' for text in texts]
     lines = [f"text{delimiter}id", *(f"{cell}{delimiter}{n}" for n, cell in enumerate(quoted))]
     path.write_text("\n".join(lines))
-    source = open_source(Job(model="m", input=path, output=path), ["text"])
-    windows = source.read(range(source.rows), ["text"], Limit(size, 1 << 20))
+    source = open_source(BulkJob(model="m", input=path, output=path), ["text"])
+    windows = source.read(range(source.rows), ["text"], WindowLimit(size, 1 << 20))
     assert [text for window in windows for text in values_of(window.columns["text"])] == texts
 
 
 def test_the_first_text_of_a_file_with_no_header_is_not_taken_for_one(tmp_path):
     path = tmp_path / "in.csv"
     path.write_text("apple\npear\n")
-    job = Job(model="m", input=path, output=path)
+    job = BulkJob(model="m", input=path, output=path)
     with pytest.raises(UserError, match=r"has 'apple'.*--header-line"):
         Columns(open_source(job), job).for_text(["text"])
-    job = Job(model="m", input=path, output=path, header_line=0)
+    job = BulkJob(model="m", input=path, output=path, header_line=0)
     assert Columns(source := open_source(job), job).for_text(["text"]) == "1"
     assert source.rows == 2

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from ortserve.app.bulk.job import Job
+from ortserve.app.bulk.job import BulkJob
 from ortserve.app.bulk.run import run
 from ortserve.app.errors import UserError
 from tests.bulk.files import WEIGHTS, features, linear, read_array, read_rows, write_features
@@ -63,7 +63,11 @@ def server(folder):
 
 
 def predict(server, model, source, output, api_key=KEY, **options):
-    run(Job(model=model, input=source, output=output, url=server.url, api_key=api_key, **options))
+    run(
+        BulkJob(
+            model=model, input=source, output=output, url=server.url, api_key=api_key, **options
+        )
+    )
     return output
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from ortserve.app.bulk.job import Job, Shard
+from ortserve.app.bulk.job import BulkJob, Shard
 from ortserve.app.bulk.local import local_backend
 from ortserve.app.bulk.merge import merge_shards
 from ortserve.app.bulk.stored import receipt_path
@@ -157,7 +157,9 @@ def _after(function, path):
 
 async def test_a_bulk_run_keeps_its_answers_when_its_weights_are_written_into(tmp_path):
     weights = scaled(tmp_path / "net", 3) / "weights.bin"
-    job = Job(model=str(weights.parent), input=tmp_path, output=tmp_path, device="cpu", workers=1)
+    job = BulkJob(
+        model=str(weights.parent), input=tmp_path, output=tmp_path, device="cpu", workers=1
+    )
     async with local_backend(job) as backend:
         weights.chmod(0o600)
         (answer,) = await backend.tensors([{"x": ONES[:1]}], ("y",))

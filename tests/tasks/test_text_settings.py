@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from ortserve.app.bulk.job import Job
+from ortserve.app.bulk.job import BulkJob
 from ortserve.app.bulk.run import run
 from ortserve.app.errors import UserError
 from ortserve.app.formats.entry import ServedModel, Signature
@@ -251,7 +251,11 @@ def test_predict_follows_the_saved_settings_and_a_prompt_name(server, root, tmp_
     source, output = tmp_path / "in.jsonl", tmp_path / "out.npy"
     source.write_text('{"text": "one"}\n')
     if remote:
-        run(Job(model="narrow", url=server.url, input=source, output=output, prompt_name="passage"))
+        run(
+            BulkJob(
+                model="narrow", url=server.url, input=source, output=output, prompt_name="passage"
+            )
+        )
     else:
         flags = ["--input", source, "--output", output, "--workers", 1, "--prompt-name", "passage"]
         done = ortserve("predict", root / "narrow", *flags)
@@ -271,4 +275,4 @@ def test_predict_refuses_what_it_would_not_apply(server, tmp_path, row, name, wo
     source, output = tmp_path / "in.jsonl", tmp_path / "out.npy"
     source.write_text(json.dumps(row))
     with pytest.raises(UserError, match=words):
-        run(Job(model="raw", url=server.url, input=source, output=output, prompt_name=name))
+        run(BulkJob(model="raw", url=server.url, input=source, output=output, prompt_name=name))

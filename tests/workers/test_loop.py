@@ -7,7 +7,7 @@ import pytest
 
 from ortserve.workers.faults import plain_words
 from ortserve.workers.ipc.load_spec import LoadSpec
-from ortserve.workers.ipc.messages import FromWorker, Load, LoadFailed
+from ortserve.workers.ipc.messages import FromWorker, Load, LoadProblem
 from tests.workers.test_faults import CUDA_CALL
 
 # A real loop, in which every load raises the given error. It exits with 0 once its pipe closes.
@@ -53,5 +53,5 @@ def test_a_failed_load_is_answered_and_only_a_device_fault_ends_the_worker(
         theirs.close()
         ours.send_bytes(msgspec.msgpack.encode([Load(1, LoadSpec(name="a", path="a.onnx"), None)]))
         [reply] = msgspec.msgpack.decode(ours.recv_bytes(), type=list[FromWorker])
-    assert isinstance(reply, LoadFailed) and words in reply.problem
+    assert isinstance(reply, LoadProblem) and words in reply.problem
     assert worker.returncode == status

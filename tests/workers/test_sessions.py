@@ -7,7 +7,7 @@ from ortserve.workers.faults import DeviceError, LoadError
 from ortserve.workers.ipc.load_spec import LoadSpec
 from ortserve.workers.runner import Device
 from ortserve.workers.sessions import CPU, CUDA, open_session, placement
-from ortserve.workers.study.outline import Outline
+from ortserve.workers.study.outline import GraphIndex
 from tests.graphs import scale
 from tests.workers.models import parse, x_to_y
 
@@ -50,7 +50,7 @@ def test_the_recipe_reaches_the_session():
 )
 def test_nodes_that_a_gpu_worker_leaves_on_the_cpu_are_named(tmp_path, operator, name, warns):
     body = "s = Shape(x) f = Cast<to=1>(s) [on_shape] w = Floor(f) [on_values] y = Mul(x, w)"
-    reads_values = Outline(parse(x_to_y(body)), tmp_path).reads_values()
+    reads_values = GraphIndex(parse(x_to_y(body)), tmp_path).reads_values()
 
     def part(provider, op_type):
         nodes = [SimpleNamespace(op_type=op_type, name=name)]

@@ -15,7 +15,7 @@ from ortserve.workers.ipc.load_spec import LoadSpec
 from ortserve.workers.ipc.traits import ModelTraits
 from ortserve.workers.runner import Device
 from ortserve.workers.study.model_file import read_model
-from ortserve.workers.study.outline import Outline
+from ortserve.workers.study.outline import GraphIndex
 from ortserve.workers.study.proof.claims import prove_padding, prove_rows
 
 # Launching a smaller model takes longer than any form could save.
@@ -67,10 +67,10 @@ def session_spec(load_spec: LoadSpec, form: Form) -> LoadSpec:
 def prove(file: str, source: str, traits: ModelTraits) -> None:
     """Raises Unfit if it would be merged or padded on a proof that holds only of its source."""
 
-    def outline(path: str) -> Outline:
-        return Outline(read_model(path), Path(path).parent)
+    def outline(path: str) -> GraphIndex:
+        return GraphIndex(read_model(path), Path(path).parent)
 
-    def objection(graph: Outline, rounded_from: Outline | None = None) -> str | None:
+    def objection(graph: GraphIndex, rounded_from: GraphIndex | None = None) -> str | None:
         found = prove_rows(graph, traits).objection
         if found or not traits.padding:
             return found

@@ -331,7 +331,7 @@ class Studied(Message):
     size: int
 
 
-class LoadFailed(Message):
+class LoadProblem(Message):
     problem: str
     # The same load might succeed later.
     out_of_memory: bool = False
@@ -393,7 +393,7 @@ FromWorker: TypeAlias = (
     | TraitsFound
     | Loaded
     | Studied
-    | LoadFailed
+    | LoadProblem
     | Ran
     | Stepped
     | BucketsAdded

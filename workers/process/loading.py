@@ -39,7 +39,7 @@ from ortserve.workers.runners.gpu.warm_up import warm_up
 from ortserve.workers.sessions import open_session, placement, run_options
 from ortserve.workers.study.inquiry import study
 from ortserve.workers.study.model_file import map_classes, read_model, served_path
-from ortserve.workers.study.outline import Outline
+from ortserve.workers.study.outline import GraphIndex
 from ortserve.workers.study.signature import read_signature
 from ortserve.workers.study.timing import time_batches
 
@@ -265,7 +265,7 @@ def _study_anew(
     # TF32 rounds coarsely enough to hide one row's effect on another.
     session = open_session(path, replace(load_spec, tf32=False), device)
     signature = read_signature(session, model.graph, classes)
-    outline = Outline(model, Path(path).parent)
+    outline = GraphIndex(model, Path(path).parent)
     del model
     traits = study(path, session, outline, signature, load_spec, device)
     return path, traits, session if device.kind == "cpu" else None, outline.reads_values()

@@ -23,7 +23,7 @@ from ortserve.workers.ipc.messages import (
     FromWorker,
     Load,
     Loaded,
-    LoadFailed,
+    LoadProblem,
     PathsDropped,
     Raised,
     Ran,
@@ -58,7 +58,7 @@ def send_failure(pipe: Connection, message: Load, error: Exception) -> None:
     fault, text = classify(error)
     dropped.untold.pop(message.load_spec.name, None)
     log.debug("loading %s raised", message.load_spec.name, exc_info=error)
-    send(pipe, LoadFailed(str(error) if isinstance(error, LoadError) else text, fault == "memory"))
+    send(pipe, LoadProblem(str(error) if isinstance(error, LoadError) else text, fault == "memory"))
     _exit_if_broken(fault)
 
 

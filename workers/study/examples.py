@@ -10,7 +10,7 @@ from ortserve.workers.ipc.load_spec import LoadSpec
 from ortserve.workers.ipc.samples import SHORT, guess_shape, is_width
 from ortserve.workers.ipc.tensors import Shape, Tensors
 from ortserve.workers.ipc.traits import Dimension, ModelTraits, TensorSpec
-from ortserve.workers.study.outline import Outline
+from ortserve.workers.study.outline import GraphIndex
 from ortserve.workers.study.probe import Overdue, Probe, Rejected, example_of
 from ortserve.workers.study.proof.claims import Proof, follow_sizes, shapes_at
 from ortserve.workers.study.proof.values import Mismatch
@@ -25,7 +25,7 @@ Shapes = dict[str, Shape]
 
 
 def find_example(
-    probe: Probe, outline: Outline, traits: ModelTraits, load_spec: LoadSpec, proof: Proof
+    probe: Probe, outline: GraphIndex, traits: ModelTraits, load_spec: LoadSpec, proof: Proof
 ) -> Tensors:
     """Random inputs that the model runs. Raises Rejected with its first objection."""
     objections: list[Exception] = []
@@ -55,7 +55,7 @@ def find_example(
 
 
 def _candidates(
-    outline: Outline, traits: ModelTraits, load_spec: LoadSpec, proof: Proof
+    outline: GraphIndex, traits: ModelTraits, load_spec: LoadSpec, proof: Proof
 ) -> Iterator[Shapes]:
     required = [spec for spec in traits.inputs if not spec.optional]
     # A proof that stopped may not have come to the node that needs a size.

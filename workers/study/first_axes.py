@@ -10,7 +10,7 @@ import onnx
 
 from ortserve.workers.ipc.tensors import Shape
 from ortserve.workers.ipc.traits import ModelTraits, TensorSpec
-from ortserve.workers.study.outline import Node, Outline
+from ortserve.workers.study.outline import GraphIndex, Node
 
 # The shapes that went in and came out.
 Run = tuple[Mapping[str, Shape], Mapping[str, Shape]]
@@ -27,7 +27,7 @@ _SIZING_INPUTS = {
 _SCATTERS = ("Scatter", "ScatterElements", "ScatterND")
 
 
-def whole_outputs(outline: Outline, traits: ModelTraits, runs: Sequence[Run]) -> tuple[str, ...]:
+def whole_outputs(outline: GraphIndex, traits: ModelTraits, runs: Sequence[Run]) -> tuple[str, ...]:
     """Outputs whose first axis is free, and neither always 1 nor always an input's first axis."""
     free = [s for s in traits.outputs if s.shape is None or _starts_free(s)]
     if traits.independent_rows or not free:
@@ -54,7 +54,7 @@ def _had_rows(output: TensorSpec, traits: ModelTraits, runs: Sequence[Run]) -> b
     return set(sizes) == {(1,)} or sizes in sources
 
 
-def _sized_by_values(outline: Outline) -> set[str]:
+def _sized_by_values(outline: GraphIndex) -> set[str]:
     """The tensors whose shapes may follow the inputs' values."""
     found: set[str] = set()
     for node in outline.nodes:

@@ -16,7 +16,7 @@ from ortserve.workers.runner import Device
 from ortserve.workers.study import experiments, layouts, limits, verdicts, watching
 from ortserve.workers.study.examples import find_example
 from ortserve.workers.study.first_axes import whole_outputs
-from ortserve.workers.study.outline import Outline
+from ortserve.workers.study.outline import GraphIndex
 from ortserve.workers.study.probe import Probe, Rejected, read_sample, shapes_of
 from ortserve.workers.study.proof.claims import Proof, follow_sizes
 from ortserve.workers.study.proof.step import Limit
@@ -53,7 +53,7 @@ _HOW_TO_PAD = (
 def study(
     path: str,
     session: ort.InferenceSession,
-    outline: Outline,
+    outline: GraphIndex,
     signature: ModelTraits,
     load_spec: LoadSpec,
     device: Device,
@@ -67,7 +67,7 @@ class _Inquiry:
         self,
         path: str,
         probe: Probe,
-        outline: Outline,
+        outline: GraphIndex,
         signature: ModelTraits,
         load_spec: LoadSpec,
         device: Device,

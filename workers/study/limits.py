@@ -14,7 +14,7 @@ from ortserve.workers.ipc.traits import Dimension, ModelTraits, Padding, TensorS
 from ortserve.workers.runner import Device
 from ortserve.workers.study.first_axes import Run
 from ortserve.workers.study.layouts import batched
-from ortserve.workers.study.outline import Node, Outline
+from ortserve.workers.study.outline import GraphIndex, Node
 from ortserve.workers.study.proof.claims import Proof, shapes_at, tables_along
 from ortserve.workers.study.proof.step import Limit
 from ortserve.workers.study.proof.values import Mismatch, Value
@@ -46,7 +46,7 @@ _LIVE_TENSORS = 4
 _USUAL_LENGTH = 512
 
 
-def is_value_dependent(outline: Outline) -> bool:
+def is_value_dependent(outline: GraphIndex) -> bool:
     """Whether an input's values decide how much time or memory a run takes."""
     for node in outline.nodes:
         names = [node.input(index) for index in _STEERING_INPUTS.get(node.operator, ())]
@@ -57,7 +57,7 @@ def is_value_dependent(outline: Outline) -> bool:
     return False
 
 
-def index_ranges(outline: Outline, traits: ModelTraits) -> dict[str, tuple[int, int]]:
+def index_ranges(outline: GraphIndex, traits: ModelTraits) -> dict[str, tuple[int, int]]:
     """The values allowed in each input of which every element indexes a constant table."""
     tables = _tables(outline, traits)
     origins = {spec.name: {spec.name} for spec in traits.inputs if "INT" in spec.datatype}
@@ -77,7 +77,7 @@ def index_ranges(outline: Outline, traits: ModelTraits) -> dict[str, tuple[int, 
 
 
 def position_limit(
-    outline: Outline, traits: ModelTraits, padding: Padding, tables: Iterable[Limit]
+    outline: GraphIndex, traits: ModelTraits, padding: Padding, tables: Iterable[Limit]
 ) -> Limit | None:
     """The shortest table of positions, if a longer row fails, which no run on CUDA would show."""
     limit = min(tables, key=lambda table: (table.length, not table.fails), default=None)
@@ -92,7 +92,7 @@ def position_limit(
     return None
 
 
-def own_limits(outline: Outline, traits: ModelTraits) -> dict[Dimension, Limit]:
+def own_limits(outline: GraphIndex, traits: ModelTraits) -> dict[Dimension, Limit]:
     """The limit that each input's length has by itself, as a query's and a document's differ."""
     found = {}
     for spec in batched(traits):
@@ -107,7 +107,7 @@ def own_limits(outline: Outline, traits: ModelTraits) -> dict[Dimension, Limit]:
     return found
 
 
-def max_units(outline: Outline, traits: ModelTraits, device: Device) -> int:
+def max_units(outline: GraphIndex, traits: ModelTraits, device: Device) -> int:
     """The rows x length whose tensors fit the budget."""
     # Attention grows with the square of the length, so a long row is followed where one runs.
     _, own = traits.measure(traits.example_shapes)
@@ -127,7 +127,7 @@ def max_units(outline: Outline, traits: ModelTraits, device: Device) -> int:
     return max(1, int(fitting) if has_area else min(int(fitting), traits.max_units))
 
 
-def sized_by_values(outline: Outline) -> bool:
+def sized_by_values(outline: GraphIndex) -> bool:
     """Whether some tensor's shape may follow from the inputs' values."""
     return any(
         node.operator in _SIZED_BY_VALUES
@@ -140,7 +140,7 @@ def sized_by_values(outline: Outline) -> bool:
 
 
 def output_shapes(
-    outline: Outline, traits: ModelTraits, proof: Proof, runs: Sequence[Run]
+    outline: GraphIndex, traits: ModelTraits, proof: Proof, runs: Sequence[Run]
 ) -> dict[str, tuple[int | Dimension, ...]]:
     """Each output whose dimensions are fixed or an input's, by the graph and in every run."""
     sources = {size: dimension for dimension, size in reversed(list(proof.dimensions.items()))}
@@ -174,7 +174,7 @@ def output_shapes(
     return {name: dims for name, dims in rules.items() if dims is not None and held(name, dims)}
 
 
-def _tables(outline: Outline, traits: ModelTraits) -> dict[str, Shape]:
+def _tables(outline: GraphIndex, traits: ModelTraits) -> dict[str, Shape]:
     """The constants that no request can replace."""
     inputs = {spec.name for spec in traits.inputs}
     tables = {name: shape for name, shape in outline.constants.items() if name not in inputs}

@@ -96,7 +96,7 @@ class Body:
             yield node
 
 
-class Outline:
+class GraphIndex:
     def __init__(self, model: onnx.ModelProto, folder: Path) -> None:
         """Takes the model apart: the caller must not use it again."""
         self.opset = standard_opset(model)

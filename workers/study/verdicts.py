@@ -7,7 +7,7 @@ from msgspec import structs
 from ortserve.workers.ipc.samples import free_axes
 from ortserve.workers.ipc.traits import Dimension, ModelTraits, Padding
 from ortserve.workers.study import layouts, limits
-from ortserve.workers.study.outline import Outline
+from ortserve.workers.study.outline import GraphIndex
 from ortserve.workers.study.proof.claims import Proof, prove_padding, prove_rows
 from ortserve.workers.study.proof.sizes import ROWS
 from ortserve.workers.study.proof.step import Limit
@@ -29,7 +29,7 @@ class PaddingVerdict:
     limited: tuple[Dimension, ...] = ()
 
 
-def on_rows(outline: Outline, traits: ModelTraits) -> tuple[ModelTraits, Proof]:
+def on_rows(outline: GraphIndex, traits: ModelTraits) -> tuple[ModelTraits, Proof]:
     """The traits with the shared inputs and size rules that were proved, or the likeliest."""
     refusals: list[tuple[ModelTraits, Proof]] = []
     for shared in layouts.shared_inputs(traits) or [traits.shared_inputs]:
@@ -51,7 +51,7 @@ def on_rows(outline: Outline, traits: ModelTraits) -> tuple[ModelTraits, Proof]:
 
 
 def without_row_counts(
-    outline: Outline, traits: ModelTraits, proof: Proof
+    outline: GraphIndex, traits: ModelTraits, proof: Proof
 ) -> tuple[ModelTraits, Proof]:
     """Sets aside the outputs that only say how large the batch is, and hold no request's data."""
 
@@ -68,7 +68,7 @@ def without_row_counts(
     return traits, prove_rows(outline, traits)
 
 
-def on_padding(outline: Outline, traits: ModelTraits, *, maskless: bool) -> PaddingVerdict:
+def on_padding(outline: GraphIndex, traits: ModelTraits, *, maskless: bool) -> PaddingVerdict:
     """With `maskless`, a model that has no mask may be padded too."""
     refusals = []
     for padding in layouts.paddings(traits, maskless=True):
@@ -81,7 +81,7 @@ def on_padding(outline: Outline, traits: ModelTraits, *, maskless: bool) -> Padd
     return next(iter(refusals), PaddingVerdict(None, _NO_MASK))
 
 
-def _judged(outline: Outline, traits: ModelTraits, padding: Padding) -> PaddingVerdict:
+def _judged(outline: GraphIndex, traits: ModelTraits, padding: Padding) -> PaddingVerdict:
     proof = prove_padding(outline, traits, padding)
     trimmed = {spec.name: proof.trimmed_axes(spec.name) for spec in traits.outputs}
     padding = structs.replace(padding, output_axes={n: axes for n, axes in trimmed.items() if axes})
@@ -97,7 +97,7 @@ def _judged(outline: Outline, traits: ModelTraits, padding: Padding) -> PaddingV
 
 
 def _narrowed(
-    outline: Outline, traits: ModelTraits, padding: Padding, verdict: PaddingVerdict
+    outline: GraphIndex, traits: ModelTraits, padding: Padding, verdict: PaddingVerdict
 ) -> PaddingVerdict:
     """Leaves out an input that need not be as long as the mask, as a decoder's ids need not."""
     for name in reversed(list(padding.input_axes)):

@@ -13,7 +13,7 @@ from ortserve.workers.ipc.traits import ModelTraits, TensorSpec
 from ortserve.workers.runner import Device
 from ortserve.workers.sessions import open_session
 from ortserve.workers.study.model_file import embed_all_weights, read_model
-from ortserve.workers.study.outline import Node, Outline
+from ortserve.workers.study.outline import GraphIndex, Node
 from ortserve.workers.study.probe import Probe
 from ortserve.workers.study.proof.claims import Proof
 from ortserve.workers.study.proof.intervals import FLOATS
@@ -28,7 +28,7 @@ _MOST_WATCHED = 8
 _MOST_BYTES = 3 << 29
 
 
-def scores(outline: Outline, traits: ModelTraits, proof: Proof) -> list[TensorSpec]:
+def scores(outline: GraphIndex, traits: ModelTraits, proof: Proof) -> list[TensorSpec]:
     """The last tensors of floats that are rounded, of those that can be cut into requests."""
     served = {spec.name for spec in (*traits.inputs, *traits.outputs)}
     # Exports turn the mask into floats and back, which is not worth a second copy of the model.

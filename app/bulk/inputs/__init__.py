@@ -15,15 +15,15 @@ from ortserve.app.bulk.inputs.folders import walk
 from ortserve.app.bulk.inputs.json_lines import JsonLinesFile
 from ortserve.app.bulk.inputs.parquet import ParquetFile
 from ortserve.app.bulk.inputs.parquet_folder import ParquetFolder
-from ortserve.app.bulk.inputs.window import Source
-from ortserve.app.bulk.job import Job, shards_beside
+from ortserve.app.bulk.inputs.window import RowSource
+from ortserve.app.bulk.job import BulkJob, shards_beside
 from ortserve.app.errors import UserError
 
 _TEXT_SUFFIXES = (".jsonl", ".ndjson", ".csv", ".tsv")
 _SUFFIXES = (".npy", ".npz", ".parquet", *_TEXT_SUFFIXES, *(f"{s}.gz" for s in _TEXT_SUFFIXES))
 
 
-def check_input(job: Job) -> None:
+def check_input(job: BulkJob) -> None:
     path = job.input
     if not path.exists():
         raise UserError(f"the input {path} does not exist")
@@ -39,7 +39,7 @@ def check_input(job: Job) -> None:
         raise UserError(f"the name of the input {path} must end in one of {', '.join(_SUFFIXES)}")
 
 
-def file_kind(job: Job, hears: bool = False) -> FileKind | None:
+def file_kind(job: BulkJob, hears: bool = False) -> FileKind | None:
     """Of the files that are a folder's rows, or None where those are in tables.
 
     Recordings often lie beside a cover, so they come first for a model that `hears`.
@@ -61,7 +61,7 @@ def file_kind(job: Job, hears: bool = False) -> FileKind | None:
     return kind
 
 
-def open_folder(job: Job, hears: bool = False) -> FileFolder | ParquetFolder:
+def open_folder(job: BulkJob, hears: bool = False) -> FileFolder | ParquetFolder:
     folder, files = job.input, sorted(walk(job.input))
     if kind := file_kind(job, hears):
         return FileFolder(folder, files, kind)
@@ -73,7 +73,7 @@ def open_folder(job: Job, hears: bool = False) -> FileFolder | ParquetFolder:
     )
 
 
-def open_source(job: Job, expected: Collection[str] = (), hears: bool = False) -> Source:
+def open_source(job: BulkJob, expected: Collection[str] = (), hears: bool = False) -> RowSource:
     """`expected` are column names that help to tell a CSV file's header from a title."""
     with reading(job):
         if job.input.is_dir():
@@ -92,7 +92,7 @@ def open_source(job: Job, expected: Collection[str] = (), hears: bool = False) -
 
 
 @contextlib.contextmanager
-def reading(job: Job) -> Iterator[None]:
+def reading(job: BulkJob) -> Iterator[None]:
     """Turns what the libraries raise for an unreadable file into a message."""
     try:
         yield

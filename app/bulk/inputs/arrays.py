@@ -10,7 +10,7 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy
 
-from ortserve.app.bulk.inputs.window import BARE, Column, Limit, Window
+from ortserve.app.bulk.inputs.window import BARE, Column, Window, WindowLimit
 from ortserve.workers.ipc.tensors import Array
 
 
@@ -58,7 +58,7 @@ class NpyFile:
         self.notes: list[str] = []
         self._path = path
 
-    def read(self, span: range, names: Sequence[str], limit: Limit) -> Iterator[Window]:
+    def read(self, span: range, names: Sequence[str], limit: WindowLimit) -> Iterator[Window]:
         with self._path.open("rb") as file:
             stored = Stored(file)
             for first, count in _steps(span, limit, stored.row_bytes):
@@ -86,7 +86,7 @@ class NpzFile:
         self.rows = max(lengths.values())
         self.notes: list[str] = []
 
-    def read(self, span: range, names: Sequence[str], limit: Limit) -> Iterator[Window]:
+    def read(self, span: range, names: Sequence[str], limit: WindowLimit) -> Iterator[Window]:
         with self._open() as arrays:
             for first, count in _steps(span, limit, sum(arrays[n].row_bytes for n in names)):
                 columns: dict[str, Column] = {
@@ -108,7 +108,7 @@ def _decoded(array: Array) -> Array:
     return np.strings.decode(array, "utf-8") if array.dtype.kind == "S" else array
 
 
-def _steps(span: range, limit: Limit, row_bytes: int) -> Iterator[tuple[int, int]]:
+def _steps(span: range, limit: WindowLimit, row_bytes: int) -> Iterator[tuple[int, int]]:
     first = span.start
     while first < span.stop:
         count = min(limit.rows_of(row_bytes), span.stop - first)

@@ -11,15 +11,15 @@ import pyarrow.csv
 
 from ortserve.app.bulk.inputs.csv_layout import UNNAMED, find_layout
 from ortserve.app.bulk.inputs.text import TextRecord, open_text, runs_of
-from ortserve.app.bulk.inputs.window import Cells, Column, Limit, Window
-from ortserve.app.bulk.job import Job
+from ortserve.app.bulk.inputs.window import Cells, Column, Window, WindowLimit
+from ortserve.app.bulk.job import BulkJob
 from ortserve.app.bulk.numerals import is_numeral
 
 _TOTAL = re.compile(r"\W*((grand |sub)?totals?|sum|summe|gesamt):?\"?[,;|\t]", re.IGNORECASE)
 
 
 class CsvFile:
-    def __init__(self, job: Job, expected: Collection[str]) -> None:
+    def __init__(self, job: BulkJob, expected: Collection[str]) -> None:
         self._job = job
         self._layout = find_layout(job, expected)
         self.names = self._layout.names
@@ -41,7 +41,7 @@ class CsvFile:
                 f"quotes join lines {lines[0]} to {lines[-1]} into one row, and may join others"
             )
 
-    def read(self, span: range, names: Sequence[str], limit: Limit) -> Iterator[Window]:
+    def read(self, span: range, names: Sequence[str], limit: WindowLimit) -> Iterator[Window]:
         delimiter = self._layout.delimiter
         blank = delimiter.join(['""'] * len(self.names))
         for first, run in runs_of(self._records(), span, limit):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ortserve.app.bulk.inputs.text import open_text
 from ortserve.app.bulk.inputs.window import fold
-from ortserve.app.bulk.job import Job
+from ortserve.app.bulk.job import BulkJob
 from ortserve.app.bulk.numerals import decimal_mark_of, is_meant_as_number, is_numeral
 from ortserve.app.errors import UserError
 
@@ -39,7 +39,7 @@ class CsvLayout:
     notes: list[str]
 
 
-def find_layout(job: Job, expected: Collection[str]) -> CsvLayout:
+def find_layout(job: BulkJob, expected: Collection[str]) -> CsvLayout:
     if job.decimal not in (None, ".", ","):
         raise UserError(f"--decimal takes '.' or ','; got {job.decimal!r}")
     start = max(1, job.header_line or 0)
@@ -86,7 +86,7 @@ def _width(lines: Sequence[_Line]) -> int:
     return max(counts, key=lambda width: (counts[width], width), default=0)
 
 
-def _delimiter(job: Job, sample: Sequence[str], wanted: set[str]) -> str:
+def _delimiter(job: BulkJob, sample: Sequence[str], wanted: set[str]) -> str:
     if job.delimiter is not None:
         delimiter = "\t" if job.delimiter in ("tab", "\\t") else job.delimiter
         if len(delimiter) != 1 or not delimiter.isascii() or delimiter in '"\r\n':
@@ -112,7 +112,7 @@ def _delimiter(job: Job, sample: Sequence[str], wanted: set[str]) -> str:
     return best if fit(best)[2] and not lone_name else usual
 
 
-def _header(job: Job, lines: Sequence[_Line], wanted: set[str]) -> _Line:
+def _header(job: BulkJob, lines: Sequence[_Line], wanted: set[str]) -> _Line:
     def known(line: _Line) -> bool:
         return any(fold(cell) in wanted for cell in line.cells)
 
@@ -148,14 +148,14 @@ def _header(job: Job, lines: Sequence[_Line], wanted: set[str]) -> _Line:
     return header
 
 
-def _unclear(job: Job, one: _Line, other: _Line) -> UserError:
+def _unclear(job: BulkJob, one: _Line, other: _Line) -> UserError:
     return UserError(
         f"the header of {job.input} could be line {one.first} or line {other.first}."
         " Say which with --header-line"
     )
 
 
-def _names(job: Job, header: _Line) -> list[str]:
+def _names(job: BulkJob, header: _Line) -> list[str]:
     names = [cell or f"{UNNAMED}{number}" for number, cell in enumerate(header.cells, 1)]
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise UserError(

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ortserve.app.bulk.inputs.folders import stamp
-from ortserve.app.bulk.inputs.window import Column, Limit, Window
+from ortserve.app.bulk.inputs.window import Column, Window, WindowLimit
 from ortserve.app.errors import UserError
 from ortserve.app.protocol.wording import listed
 
@@ -73,7 +73,7 @@ class FileFolder:
             whole.update(os.fsencode(name) + b"\0" + hashlib.sha256(content).digest())
         return whole.hexdigest()
 
-    def read(self, span: range, names: Sequence[str], limit: Limit) -> Iterator[Window]:
+    def read(self, span: range, names: Sequence[str], limit: WindowLimit) -> Iterator[Window]:
         first = span.start
         while first < span.stop:
             contents: list[bytes] = []

@@ -10,8 +10,8 @@ from typing import Any
 import orjson
 
 from ortserve.app.bulk.inputs.text import TextRecord, open_text, runs_of
-from ortserve.app.bulk.inputs.window import BARE, Column, Limit, Window, fold
-from ortserve.app.bulk.job import Job
+from ortserve.app.bulk.inputs.window import BARE, Column, Window, WindowLimit, fold
+from ortserve.app.bulk.job import BulkJob
 
 _SAMPLE_ROWS = 100
 # orjson rounds an integer past 64 bits to a float, which would spoil a kept id.
@@ -19,7 +19,7 @@ _LONG_INTEGER = re.compile(r":\s*[-\d]\d{19}")
 
 
 class JsonLinesFile:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: BulkJob) -> None:
         self._job = job
         self.rows = sum(1 for _ in self._records())
         self.notes: list[str] = []
@@ -36,7 +36,7 @@ class JsonLinesFile:
         if 2 * len(faults) > min(self.rows, _SAMPLE_ROWS):
             raise ValueError(f"{faults[0]}. JSON Lines has one whole row on each line")
 
-    def read(self, span: range, names: Sequence[str], limit: Limit) -> Iterator[Window]:
+    def read(self, span: range, names: Sequence[str], limit: WindowLimit) -> Iterator[Window]:
         for first, run in runs_of(self._records(), span, limit):
             rows, faults = [], {}
             for place, record in enumerate(run):

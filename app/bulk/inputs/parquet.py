@@ -6,7 +6,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ortserve.app.bulk.inputs.window import Limit, Window
+from ortserve.app.bulk.inputs.window import Window, WindowLimit
 
 _BATCH_BYTES = 4 << 20
 
@@ -39,7 +39,7 @@ class ParquetFile:
         self.notes: list[str] = []
         self._path = path
 
-    def read(self, span: range, names: Sequence[str], limit: Limit) -> Iterator[Window]:
+    def read(self, span: range, names: Sequence[str], limit: WindowLimit) -> Iterator[Window]:
         batches = batches_of(self._path, names, span.start)
         first, held = span.start, None
         while first < span.stop:

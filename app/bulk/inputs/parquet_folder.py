@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from ortserve.app.bulk.inputs.folders import stamp
 from ortserve.app.bulk.inputs.parquet import ParquetFile
-from ortserve.app.bulk.inputs.window import Column, Limit, Window
+from ortserve.app.bulk.inputs.window import Column, Window, WindowLimit
 from ortserve.app.bulk.stored import digest
 from ortserve.app.errors import UserError
 from ortserve.app.protocol.wording import listed
@@ -65,7 +65,7 @@ class ParquetFolder:
             whole.update(os.fsencode(name) + b"\0" + digest(self._folder / name).encode())
         return whole.hexdigest()
 
-    def read(self, span: range, names: Sequence[str], limit: Limit) -> Iterator[Window]:
+    def read(self, span: range, names: Sequence[str], limit: WindowLimit) -> Iterator[Window]:
         start = 0
         for name, part in self._parts.items():
             own = range(max(0, span.start - start), min(part.rows, span.stop - start))

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple, TextIO
 
-from ortserve.app.bulk.inputs.window import Limit
-from ortserve.app.bulk.job import Job
+from ortserve.app.bulk.inputs.window import WindowLimit
+from ortserve.app.bulk.job import BulkJob
 from ortserve.app.errors import UserError
 
 
@@ -17,7 +17,7 @@ class TextRecord(NamedTuple):
     fault: str | None = None
 
 
-def open_text(job: Job) -> TextIO:
+def open_text(job: BulkJob) -> TextIO:
     try:
         encoding = "utf-8-sig" if codecs.lookup(job.encoding).name == "utf-8" else job.encoding
         if job.input.suffix.lower() == ".gz":
@@ -28,7 +28,7 @@ def open_text(job: Job) -> TextIO:
 
 
 def runs_of(
-    records: Iterable[TextRecord], span: range, limit: Limit
+    records: Iterable[TextRecord], span: range, limit: WindowLimit
 ) -> Iterator[tuple[int, list[TextRecord]]]:
     """The records of each window in `span`, after the number of its first row."""
     first, size = span.start, 0

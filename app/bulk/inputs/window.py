@@ -47,7 +47,7 @@ class Window:
 
 
 @dataclass
-class Limit:
+class WindowLimit:
     """The size of the next window, which holds one row even if that is over `bytes`."""
 
     rows: int
@@ -57,13 +57,13 @@ class Limit:
         return max(1, min(self.rows, self.bytes // max(1, row_bytes)))
 
 
-class Source(Protocol):
+class RowSource(Protocol):
     names: list[str]
     rows: int
     # How the file was understood, where the user should be told.
     notes: list[str]
 
-    def read(self, span: range, names: Sequence[str], limit: Limit) -> Iterator[Window]:
+    def read(self, span: range, names: Sequence[str], limit: WindowLimit) -> Iterator[Window]:
         """The rows of `span`. `limit` may change between windows."""
 
 

@@ -2,7 +2,7 @@
 
 from ortserve.app.bulk.backend import Backend, Description
 from ortserve.app.bulk.columns import TEXT_NAMES, Columns
-from ortserve.app.bulk.job import Job
+from ortserve.app.bulk.job import BulkJob
 from ortserve.app.bulk.questions.rows import RowQuestion
 from ortserve.app.bulk.questions.tensors import TensorQuestion
 from ortserve.app.bulk.questions.text import TextQuestion
@@ -10,14 +10,14 @@ from ortserve.app.bulk.scoring import Question
 from ortserve.app.errors import UserError
 
 
-def expected_names(model: Description, job: Job) -> list[str]:
+def expected_names(model: Description, job: BulkJob) -> list[str]:
     """Names that the file's columns may well have."""
     texts = TEXT_NAMES if model.bulk.columns == "texts" or model.bulk.holds == "text" else ()
     parameters = model.parameters.get("properties", ())
     return [*job.keep, *job.columns, *model.inputs, *parameters, *texts]
 
 
-def question_for(backend: Backend, columns: Columns, job: Job) -> Question:
+def question_for(backend: Backend, columns: Columns, job: BulkJob) -> Question:
     model = backend.description
     if model.bulk.columns is None:
         raise UserError(f"{model.name!r} takes {model.bulk.takes}, which predict does not read")

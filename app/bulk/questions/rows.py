@@ -9,7 +9,7 @@ import numpy as np
 from ortserve.app.bulk.backend import Backend
 from ortserve.app.bulk.columns import TEXT_NAMES, Columns
 from ortserve.app.bulk.inputs.window import BARE, Cells, Window, values_of
-from ortserve.app.bulk.job import Job
+from ortserve.app.bulk.job import BulkJob
 from ortserve.app.bulk.numerals import parse_numeral
 from ortserve.app.bulk.scoring import Part
 from ortserve.app.errors import Failed, Invalid, UserError
@@ -25,7 +25,7 @@ _OUTPUT = "prediction"
 
 
 class RowQuestion:
-    def __init__(self, backend: Backend, columns: Columns, job: Job) -> None:
+    def __init__(self, backend: Backend, columns: Columns, job: BulkJob) -> None:
         self._backend, self._wanted = backend, job.outputs
         self._parameters = _read_parameters(job.parameters, backend.description.task)
         schema = backend.description.parameters

@@ -9,7 +9,7 @@ import numpy as np
 from ortserve.app.bulk.backend import Backend
 from ortserve.app.bulk.columns import Columns
 from ortserve.app.bulk.inputs.window import Window
-from ortserve.app.bulk.job import Job
+from ortserve.app.bulk.job import BulkJob
 from ortserve.app.bulk.scoring import Part
 from ortserve.app.bulk.values import Converter, Values
 from ortserve.app.errors import UserError
@@ -27,7 +27,7 @@ class Prepared(NamedTuple):
 
 
 class TensorQuestion:
-    def __init__(self, backend: Backend, columns: Columns, job: Job) -> None:
+    def __init__(self, backend: Backend, columns: Columns, job: BulkJob) -> None:
         self._backend, self._model = backend, backend.description
         self._empty_as_nan = job.empty_as_nan
         self._wanted = job.outputs or tuple(self._model.outputs)

@@ -7,7 +7,7 @@ import numpy as np
 from ortserve.app.bulk.backend import Backend, Description
 from ortserve.app.bulk.columns import TEXT_NAMES, Columns
 from ortserve.app.bulk.inputs.window import Window, values_of
-from ortserve.app.bulk.job import Job
+from ortserve.app.bulk.job import BulkJob
 from ortserve.app.bulk.scoring import Part
 from ortserve.app.errors import UserError
 from ortserve.app.protocol.wording import listed
@@ -19,7 +19,7 @@ _REQUEST_FIELDS = ("prompt_name", "input_type", "normalize")
 
 
 class TextQuestion:
-    def __init__(self, backend: Backend, columns: Columns, job: Job) -> None:
+    def __init__(self, backend: Backend, columns: Columns, job: BulkJob) -> None:
         if job.outputs not in ((), (_OUTPUT,)):
             raise UserError(f"for text, the only output is {_OUTPUT!r}")
         _check_prompt(backend.description, job.prompt_name)

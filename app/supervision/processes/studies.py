@@ -66,7 +66,7 @@ class _Helper:
         reply = await self._reply(child, entry)
         if isinstance(reply, messages.Studied):
             return reply
-        assert isinstance(reply, messages.LoadFailed)
+        assert isinstance(reply, messages.LoadProblem)
         # It may be about to exit, since the model may have broken its device.
         child.kill()
         child.pipe.closed.set()

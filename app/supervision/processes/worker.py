@@ -21,7 +21,7 @@ from ortserve.workers.ipc.logs import log
 from ortserve.workers.ipc.side_channel import SideChannel
 from ortserve.workers.ipc.traits import ModelTraits, Timing
 
-Reply = messages.Started | messages.Loaded | messages.Studied | messages.LoadFailed
+Reply = messages.Started | messages.Loaded | messages.Studied | messages.LoadProblem
 
 
 class LoadFailed(UserError):
@@ -148,7 +148,7 @@ class Worker:
             lost = WorkerLost(entry, self.last_loss)
             lost.is_the_loads = was_alive and not in_batch
             raise lost
-        if isinstance(loaded, messages.LoadFailed):
+        if isinstance(loaded, messages.LoadProblem):
             raise LoadFailed(entry, loaded.problem, passing=loaded.out_of_memory)
         assert isinstance(loaded, messages.Loaded)
         self.loads[load_id], accepted = size, False

@@ -15,7 +15,7 @@ from ortserve.workers.plain import PlainRunner
 from ortserve.workers.runner import Device, run
 from ortserve.workers.study import watching
 from ortserve.workers.study.inquiry import study
-from ortserve.workers.study.outline import Outline
+from ortserve.workers.study.outline import GraphIndex
 from ortserve.workers.study.signature import read_signature
 from tests.graphs import save
 from tests.workers.models import studied
@@ -116,7 +116,9 @@ def test_a_gpu_plans_few_shapes_of_a_convolutional_model(tmp_path, monkeypatch, 
 
     monkeypatch.setattr(PlainRunner, "_run", recording)
     signature, load_spec = read_signature(session, model.graph, {}), LoadSpec(name="m", path=path)
-    traits = study(path, session, Outline(model, tmp_path), signature, load_spec, Device("cuda", 1))
+    traits = study(
+        path, session, GraphIndex(model, tmp_path), signature, load_spec, Device("cuda", 1)
+    )
     assert traits.independent_rows
     assert len(shapes) == 2
 

@@ -12,7 +12,7 @@ from ortserve.workers.forms.rewrites.attention import SCALINGS, AttentionBlock, 
 from ortserve.workers.ipc.samples import is_mask, make_inputs
 from ortserve.workers.ipc.tensors import Array, Tensors
 from ortserve.workers.ipc.traits import ModelTraits
-from ortserve.workers.study.outline import Outline
+from ortserve.workers.study.outline import GraphIndex
 from ortserve.workers.study.proof import sizes
 from ortserve.workers.study.proof.claims import follow_sizes
 from ortserve.workers.study.proof.step import Entry
@@ -34,7 +34,7 @@ def confirmed(model: onnx.ModelProto, finder: Finder, traits: ModelTraits) -> li
     blocks, mask = list(finder.blocks()), mask_of(traits)
     if not blocks or not traits.independent_rows:
         return []
-    tensors = follow_sizes(Outline(copy.deepcopy(model), Path()), traits).tensors
+    tensors = follow_sizes(GraphIndex(copy.deepcopy(model), Path()), traits).tensors
     if not (blocks := [b for b in blocks if _is_alike_at_every_size(b, finder, tensors)]):
         return []
     rng = np.random.default_rng(0)

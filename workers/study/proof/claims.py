@@ -8,7 +8,7 @@ from onnx import helper
 
 from ortserve.workers.ipc.tensors import DTYPES, Shape
 from ortserve.workers.ipc.traits import Dimension, ModelTraits, Padding, TensorSpec
-from ortserve.workers.study.outline import Outline
+from ortserve.workers.study.outline import GraphIndex
 from ortserve.workers.study.proof import intervals, sizes
 from ortserve.workers.study.proof.estimate import Estimate
 from ortserve.workers.study.proof.forward import follow
@@ -37,13 +37,13 @@ class Proof:
             return None
 
 
-def prove_rows(outline: Outline, traits: ModelTraits) -> Proof:
+def prove_rows(outline: GraphIndex, traits: ModelTraits) -> Proof:
     """Whether requests may be merged and split, given the shared inputs and the size rules."""
     return _prove(Pass(outline), traits, _dimensions(traits, ROWS), None)
 
 
 def prove_padding(
-    outline: Outline, traits: ModelTraits, padding: Padding, source: Outline | None = None
+    outline: GraphIndex, traits: ModelTraits, padding: Padding, source: GraphIndex | None = None
 ) -> Proof:
     """Whether requests that `padding.suits` may also be lengthened.
 
@@ -61,13 +61,13 @@ def prove_padding(
     return _prove(Pass(outline, outweighed=estimate.outweighed), traits, dimensions, padding)
 
 
-def tables_along(outline: Outline, traits: ModelTraits, padding: Padding) -> list[Limit]:
+def tables_along(outline: GraphIndex, traits: ModelTraits, padding: Padding) -> list[Limit]:
     """The tables of positions that are read along these axes, whatever size the others have."""
     dimensions = _dimensions(traits, ROWS, padding, LENGTH)
     return _prove(Pass(outline), traits, dimensions, padding).limits
 
 
-def follow_sizes(outline: Outline, traits: ModelTraits) -> Proof:
+def follow_sizes(outline: GraphIndex, traits: ModelTraits) -> Proof:
     """The shape of every tensor of one request. It proves nothing of batches."""
     rows = sizes.named("size", "rows") if traits.independent_rows else None
     dimensions = _dimensions(traits, rows, traits.padding, sizes.named("size", "length"))
@@ -75,7 +75,7 @@ def follow_sizes(outline: Outline, traits: ModelTraits) -> Proof:
 
 
 def shapes_at(
-    outline: Outline, traits: ModelTraits, given: Mapping[str, Shape]
+    outline: GraphIndex, traits: ModelTraits, given: Mapping[str, Shape]
 ) -> dict[str, Shape]:
     """The shapes that follow from these of the inputs. Raises Mismatch where a node must fail."""
     inputs: dict[str, Entry] = {spec.name: _input(spec, {}, ANY) for spec in traits.inputs}

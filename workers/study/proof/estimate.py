@@ -7,7 +7,7 @@ request can scale keeps its true bounds, until a normalisation takes the scale o
 
 from dataclasses import replace
 
-from ortserve.workers.study.outline import Node, Outline
+from ortserve.workers.study.outline import GraphIndex, Node
 from ortserve.workers.study.proof import intervals
 from ortserve.workers.study.proof.intervals import Interval
 
@@ -19,7 +19,7 @@ _TRANSPARENT = ("Cast", "Identity")
 
 
 class Estimate:
-    def __init__(self, outline: Outline) -> None:
+    def __init__(self, outline: GraphIndex) -> None:
         self._makers = {name: node for node in outline.graph.nodes for name in node.outputs}
         self._constants = outline.graph.constants
         # Where a normalisation is spelt out, the quotient by the root of the mean square.

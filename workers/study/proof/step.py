@@ -9,7 +9,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from ortserve.workers.ipc.tensors import Array
-from ortserve.workers.study.outline import Body, Node, Outline
+from ortserve.workers.study.outline import Body, GraphIndex, Node
 from ortserve.workers.study.proof import intervals, sizes
 from ortserve.workers.study.proof.estimate import PRODUCT, WEIGHT, Estimate, capped
 from ortserve.workers.study.proof.intervals import FLOATS
@@ -41,7 +41,7 @@ class Limit:
 
 @dataclass
 class Pass:
-    outline: Outline
+    outline: GraphIndex
     # Where this is given, the pass only estimates the bounds.
     estimate: Estimate | None = None
     # The nodes at which, by such an estimate, a finite constant such as -10000 masks the padding.
