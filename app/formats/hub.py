@@ -17,6 +17,7 @@ from urllib.parse import unquote
 from ortserve.app.errors import UserError
 from ortserve.app.formats import exports
 from ortserve.app.formats.architectures import Clues, recognise
+from ortserve.app.formats.checkpoints import refuse_unexportable
 from ortserve.app.formats.files import inside, read_json
 from ortserve.app.formats.folder import DECODER, ENCODER, TASK_FILES
 from ortserve.app.formats.manifest import Manifest
@@ -96,6 +97,8 @@ def download(address: Address) -> Download:
             model = _fetch_model(address, folder, choices)
             is_voice = model.with_name(f"{model.name}.json").exists()
             return Download(model.parent if is_voice else folder, model)
+    if not export.is_dir():
+        refuse_unexportable(str(address), folder)
     exports.make(export, address.repository, folder.name, str(address))
     return Download(export, exported=True)
 

@@ -145,6 +145,14 @@ def test_a_tokenizer_that_lies_only_beside_the_graph_is_found(hub):
     assert entry("hf://team/net").task == "text-classification"
 
 
+def test_nobody_is_told_to_install_the_extra_for_an_export_that_it_would_refuse(hub, monkeypatch):
+    monkeypatch.setattr(exports, "is_installed", lambda: False)
+    config = {"model_type": "dpt", "architectures": ["DPTForDepthEstimation"]}
+    write(hub.folder, {"model.safetensors": "weights", "config.json": config})
+    with pytest.raises(UserError, match="none of the tasks that can be exported"):
+        entry("hf://team/net")
+
+
 def test_without_the_extra_the_error_gives_the_commands(hub, monkeypatch):
     monkeypatch.setattr(exports, "is_installed", lambda: False)
     monkeypatch.setattr(sys, "prefix", "/usr")
