@@ -40,6 +40,8 @@ def write_whisper(root):
     for graph in ("encoder_model", "decoder_model_merged"):
         _fill(f"whisper-{graph}", folder / f"onnx/{graph}.onnx")
     files = json.loads(lzma.decompress((HERE / "whisper-files.json.xz").read_bytes()))
+    # Or nonsense would be decoded again at five higher temperatures.
+    files["generation_config.json"]["temperature"] = [0]
     for name, content in files.items():
         (folder / name).write_text(json.dumps(content))
     return folder

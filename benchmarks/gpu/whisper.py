@@ -24,10 +24,10 @@ def compare(models, device, effort):
 
 
 def _measure(server, connections, rounds):
-    # One window. With no temperature stated, nonsense would be decoded again.
+    # One window.
     form = {
         "files": {"file": recording("cards-1")},
-        "data": {"language": "en", "temperature": 0},
+        "data": {"language": "en"},
     }
 
     def hear(_):

@@ -44,7 +44,7 @@ def test_whisper_passes_its_own_checks_and_hears_several_recordings(tmp_path, pr
         def hear(_):
             form = {
                 "files": {"file": recording("cards-1")},
-                "data": {"language": "en", "temperature": 0},
+                "data": {"language": "en"},
             }
             return server.http.post("/v1/audio/transcriptions", **form).status_code
 
