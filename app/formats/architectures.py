@@ -1,5 +1,6 @@
 """Which task a folder is for, by the architecture that its config.json names."""
 
+import contextlib
 import re
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import NamedTuple
 from ortserve.app.errors import UserError
 from ortserve.app.formats.folder import PIPELINE, onnx_files
 from ortserve.app.formats.manifest import Manifest
+from ortserve.app.formats.outline import outline
 from ortserve.app.formats.saved import SavedSettings
 from ortserve.app.formats.sentence_files import MODEL_CONFIG, MODULES
 from ortserve.app.formats.tokenizer_files import TOKENIZER
@@ -54,6 +56,16 @@ class Clues:
     def is_sparse(self) -> bool:
         named = SavedSettings(self.folder / MODEL_CONFIG).get("model_type") == "SparseEncoder"
         return named or self.has("1_SpladePooling")
+
+    def lacks_head(self) -> bool:
+        """Copies of MPNet, for one, keep the name of a class whose head their graph leaves out."""
+        with contextlib.suppress(UserError, OSError):
+            for graph in onnx_files(self.folder)[:1]:
+                return (
+                    "last_hidden_state" in (names := outline(graph).outputs)
+                    and "logits" not in names
+                )
+        return False
 
     def takes_text(self) -> bool:
         return self.config.values.keys().isdisjoint(_NOT_TEXT)
@@ -104,6 +116,7 @@ RULES = (
     Rule("text-classification", "ForSequenceClassification", Clues.takes_text),
     Rule("sparse-embeddings", when=Clues.is_sparse),
     Rule("embeddings", when=Clues.is_pooled),
+    Rule("embeddings", "ForMaskedLM", Clues.lacks_head),
     Rule("fill-mask", "ForMaskedLM", Clues.takes_text),
     Rule("generation", GENERATORS, Clues.writes_text),
     Rule("token-classification", "ForTokenClassification"),

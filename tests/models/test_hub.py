@@ -187,6 +187,7 @@ def original(hub):
         {"README.md": "\ufeff---\r\nbase_model:\r\n- team/net\r\n---\r\n"},
         {"README.md": "# No header", "config.json": BERT | {"_name_or_path": "team/net"}},
         NAMED | {"config.json": BERT | {"_name_or_path": "other/base"}},
+        NAMED | {"config.json": BERT | {"architectures": ["MPNetForMaskedLM"]}},
         NAMED | {"modules.json": ORIGINAL["modules.json"]},
     ],
 )
