@@ -1,11 +1,14 @@
 """Which files tie a run's progress to its model."""
 
+import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 
-from ortserve.app.catalogue.migration import digests
+from ortserve.app.catalogue.migration import digests, revision
 from ortserve.app.catalogue.reading import read_folder
+from ortserve.app.formats.entry import ModelEntry
 from tests.bulk.files import WEIGHTS, linear
 from tests.graphs import save
 
@@ -60,3 +63,11 @@ def test_what_a_pipeline_may_read_counts_and_what_a_run_writes_does_not(pipeline
     (pipeline / name).parent.mkdir(exist_ok=True)
     (pipeline / name).write_text("1")
     assert (digest(pipeline) != before) == counts
+
+
+@pytest.mark.parametrize("cropped", [False, True])
+def test_a_run_whose_segformer_pictures_were_cropped_does_not_resume(tmp_path, cropped):
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps({"do_center_crop": cropped}))
+    options = {"image": {"processor": "Segformer"}}
+    entry = ModelEntry(name="m", folder=str(tmp_path), load_spec=None, task_options=options)
+    assert revision(SimpleNamespace(entry=entry)) == cropped
