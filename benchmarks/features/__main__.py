@@ -20,14 +20,13 @@ from functools import partial
 from http.client import HTTPResponse
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
-
 from benchmarks import workloads
 from benchmarks.features.table import FEATURES, FRESH
 from benchmarks.hardware import describe
 from benchmarks.host_cost import cpu_by_role
 from ortserve.app.bench.generator import http_request
 from ortserve.app.bench.inputs import encode
+from ortserve.app.formats import hub
 from ortserve.workers.ipc.tensors import DTYPES
 from tests import rpc
 from tests.serving import ortserve, serving
@@ -47,8 +46,7 @@ def folder_of(feature, models):
     if feature.source == "tiny":
         return workloads.tiny().path.parent
     if feature.source.startswith("hf://"):
-        wanted = ["*.json", "onnx/encoder_model.onnx", "onnx/decoder_model_merged.onnx"]
-        return Path(snapshot_download(feature.source.removeprefix("hf://"), allow_patterns=wanted))
+        return hub.download(hub.Address.parse(feature.source)).folder
     if not (folder := models / feature.source.partition("/")[2]).exists():
         run_command("export", feature.source, folder)
     return folder
@@ -111,7 +109,7 @@ def predict_seconds(feature, model, rows, repeats, flags):
         if isinstance(lines[0], bytes):
             (source := Path(scratch, "in")).mkdir()
             for number, file in enumerate(lines):
-                (source / f"{number}.jpg").write_bytes(file)
+                (source / f"{number}.{'wav' if file[:4] == b'RIFF' else 'jpg'}").write_bytes(file)
         else:
             (source := Path(scratch, "in.jsonl")).write_text("\n".join(map(json.dumps, lines)))
         files = "--input", source, "--output", Path(scratch, "out.jsonl")
@@ -137,7 +135,8 @@ def measure(feature, options):
     ):
         for size, rows in requests.items():
             ways = served_ways(feature, folder, rows, server, line, channel)
-            work = feature.bare(feature, folder, rows, json.loads(ways["route"]()))
+            reply = ways["route"]()
+            work = feature.bare(feature, folder, rows, reply[:1] == b"{" and json.loads(reply))
             bare = bares[size] = timed(work, options.seconds)[0]
             for way in (way for way in options.ways if way in ways):
                 show(

@@ -8,6 +8,8 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from benchmarks.workloads import open_session
+from ortserve.app.tasks.speech.phonemes import spell
+from ortserve.app.tasks.speech.voice import read_voice
 
 _DTYPES = {"tensor(float)": "f4", "tensor(int64)": "i8", "tensor(int32)": "i4", "tensor(bool)": "?"}
 
@@ -66,6 +68,16 @@ def transcription(feature, folder, rows, reply):
             _decode(decoder, 3, tokens // windows + 1, encoder_hidden_states=states)
 
     return run
+
+
+def phonemes(folder, rows, inputs):
+    settings = read_voice(next(folder.glob("*.onnx.json")))
+    return settings.feeds(spell([(rows[0], ".")], settings.espeak_voice), None, 1.0)[0]
+
+
+def voice(feature, folder, rows, reply):
+    session, feed = session_of(next(folder.glob("*.onnx"))), phonemes(folder, rows, None)
+    return lambda: session.run(None, feed)
 
 
 def _decode(session, prompt, count, **fixed):

@@ -137,6 +137,17 @@ FEATURES = [
             "files": {"file": rows[0]},
             "data": {"language": "en", "response_format": "verbose_json"},
         },
-        feed=None, line=None, bare=bare.transcription,
+        feed=None, line=bytes, bare=bare.transcription,
+    ),
+    Feature(
+        "ctc", "facebook/wav2vec2-base-960h", recording("go-forward"),
+        recording("austen-870", "austen-880", "austen-930"), HUB, as_files,
+        feed=lambda _, rows, inputs: {"input_values": speech.decode(rows[0], speech.RATE)[None]},
+        line=bytes,
+    ),
+    Feature(
+        "speech", speech.VOICE, texts(1, 8), texts(1, 40),
+        "/v1/audio/speech", as_json(lambda rows: {"input": rows[0]}),
+        feed=bare.phonemes, bare=bare.voice,
     ),
 ]  # fmt: skip

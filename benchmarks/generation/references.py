@@ -1,4 +1,4 @@
-"""transformers' `generate`, and faster-whisper, behind FastAPI.
+"""transformers' `generate` behind FastAPI.
 
 MODEL is the folder of the export, and ORIGINAL its Hub name. Each loads when first asked.
 """
@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 import transformers
-from fastapi import FastAPI, UploadFile
+from fastapi import FastAPI
 from pydantic import BaseModel
 
 app = FastAPI()
@@ -28,16 +28,6 @@ def original() -> Any:
     return kind.from_pretrained(ORIGINAL)
 
 
-@cache
-def whisper() -> Any:
-    from ctranslate2.converters import TransformersConverter
-    from faster_whisper import WhisperModel
-
-    files = ["tokenizer.json", "preprocessor_config.json"]
-    folder = TransformersConverter(ORIGINAL, copy_files=files).convert(MODEL, force=True)
-    return WhisperModel(folder, "cpu", compute_type="float32", cpu_threads=1)
-
-
 def complete(model: Any, body: Body) -> dict[str, Any]:
     inputs = tokenizer(body.prompt, return_tensors="pt")
     written = model.generate(**inputs, max_new_tokens=body.max_tokens, do_sample=False)
@@ -49,13 +39,6 @@ def complete(model: Any, body: Body) -> dict[str, Any]:
 @app.post("/transformers")
 def by_transformers(body: Body) -> dict[str, Any]:
     return complete(original(), body)
-
-
-@app.post("/v1/audio/transcriptions")
-def transcribe(file: UploadFile) -> dict[str, str]:
-    greedy = {"beam_size": 1, "temperature": 0, "without_timestamps": True}
-    segments, _ = whisper().transcribe(file.file, **greedy)
-    return {"text": "".join(segment.text for segment in segments).strip()}
 
 
 @app.post("/ready")

@@ -1,4 +1,4 @@
-"""One JPEG or text a request from 32 clients, against transformers' pipeline behind FastAPI.
+"""One JPEG, text or recording a request from 32 clients, against a pipeline behind FastAPI.
 
 .cache/export/bin/python -m benchmarks.tasks.pipelines MODEL [--precision int8]
 
@@ -26,6 +26,7 @@ from benchmarks.embeddings import make_texts
 from benchmarks.hardware import describe
 from benchmarks.tasks.measuring import ROOT, Target, peer, send_all
 from ortserve.app.export import export_model
+from tests import speech
 from tests.images.files import saved
 from tests.serving import free_port
 
@@ -36,6 +37,8 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "siglip": ("google/siglip-base-patch16-224", LABELS),
     "masks": ("distilbert/distilbert-base-uncased", {}),
     "zero-shot": ("facebook/bart-large-mnli", {"candidate_labels": ["travel", "food", "music"]}),
+    "whisper": ("openai/whisper-base", {}),
+    "wav2vec2": ("facebook/wav2vec2-base-960h", {}),
     "splade": (str(ROOT / ".cache/benchmarks/splade"), {}),
 }
 OF_TEXTS = ("masks", "zero-shot", "splade")
@@ -45,6 +48,9 @@ TARGET, CLIENTS = 2.0, 32
 def make_inputs(model: str, count: int) -> list[str]:
     if model in OF_TEXTS:
         return [text + " [MASK]." * (model == "masks") for text in make_texts(count, 0)]
+    if model in ("whisper", "wav2vec2"):
+        files = [speech.encode(speech.samples_of(name)) for name in speech.REFERENCES["plain"]]
+        return [base64.b64encode(files[n % len(files)]).decode() for n in range(count)]
     photos = list(map(Image.fromarray, load_sample_images().images))
     crops = (photos[n % 2].crop((n % 200, 0, n % 200 + 427, 427)) for n in range(count))
     return [base64.b64encode(saved(crop, "JPEG")).decode() for crop in crops]
@@ -66,6 +72,9 @@ def as_dense(vector: dict[str, Any]) -> Any:
 
 def agreement(ours: list[bytes], theirs: list[bytes]) -> str:
     pairs = [(json.loads(a), json.loads(b)) for a, b in zip(ours, theirs, strict=True)]
+    if "text" in pairs[0][0]:
+        same = sum(a["text"] == b["text"].strip() for a, b in pairs)
+        return f"the same text for {same} of {len(pairs)}"
     if "indices" in pairs[0][0]:
         print(f"{np.mean([len(b['indices']) for _, b in pairs]):.0f} weights a text")
         pairs = [(as_dense(a), as_dense(b)) for a, b in pairs]

@@ -16,6 +16,7 @@ from sentence_transformers import SparseEncoder
 from ortserve.app.export import backbones
 from ortserve.app.export.originals import load_network
 from ortserve.app.export.source import Source
+from tests import speech
 
 
 def load(name: str) -> Any:
@@ -25,6 +26,10 @@ def load(name: str) -> Any:
         return transformers.pipeline("fill-mask", name)
     if "mnli" in name:
         return partial(ranked, transformers.pipeline("zero-shot-classification", name))
+    if "whisper" in name or "wav2vec2" in name:
+        hear = transformers.pipeline("automatic-speech-recognition", name)
+        greedy = {"generate_kwargs": {"num_beams": 1}} if "whisper" in name else {}
+        return lambda file: hear(speech.decode(base64.b64decode(file), speech.RATE), **greedy)
     see = load_for_pictures(name)
     return lambda file, **asked: see(Image.open(io.BytesIO(base64.b64decode(file))), **asked)
 
