@@ -63,6 +63,10 @@ class AudioWriter:
         self._container.close()
         return self._written()
 
+    def discard(self) -> None:
+        """A container is part of a reference cycle, which must not keep a long file alive."""
+        self._written()
+
     def _written(self) -> bytes:
         data = self._file.getvalue()
         self._file.seek(0)

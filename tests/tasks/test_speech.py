@@ -123,7 +123,7 @@ def test_each_format_holds_the_whole_sound(speak, text, format, codec, content_t
 def test_each_sentence_is_sent_by_itself(speak):
     text = speak("Go. So. Do.", response_format="pcm", stream_format="sse").text
     *deltas, done = (json.loads(line[6:]) for line in text.split("\n\n")[:-2])
-    said = [symbols(base64.b64decode(delta["audio"])) for delta in deltas if delta["audio"]]
+    said = [symbols(base64.b64decode(delta["audio"])) for delta in deltas]
     assert said == ["^_g_o_._$|", "^_s_o_._$|", "^_d_o_._$|"]
     assert done == {"type": "speech.audio.done"}
 

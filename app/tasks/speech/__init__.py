@@ -173,8 +173,10 @@ class Speaker(hub_task.HubRowTask, TakesRows):
                     unsent.resize(sound.nbytes + (0 if streams else unsent.size))
                     if piece := await asyncio.to_thread(writer.add, sound):
                         yield piece
-                yield await asyncio.to_thread(writer.finish)
+                if piece := await asyncio.to_thread(writer.finish):
+                    yield piece
         finally:
+            writer.discard()
             while pending:
                 abandon(pending.pop())
 
