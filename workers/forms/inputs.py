@@ -6,7 +6,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from ortserve.workers.expected import expected_shapes
-from ortserve.workers.forms import prose
+from ortserve.workers.forms import prose, speech
 from ortserve.workers.ipc.load_spec import PIXELS, TEXTS, LoadSpec
 from ortserve.workers.ipc.samples import is_mask, make_inputs, make_shapes, make_values
 from ortserve.workers.ipc.tensors import DTYPES, Array, Tensors
@@ -24,7 +24,8 @@ _LONGEST_TEXT = 512
 _TOKENS = "input_ids"
 _TEXT_NAMES = _TOKENS, "attention_mask", "token_type_ids", "position_ids"
 _TEXT_INPUTS = set(_TEXT_NAMES)
-_RANDOM = "random inputs"
+_SOUND = "input_values"
+_RANDOM, _SPEECH = "random inputs", "real speech"
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class TrialInputs:
 
 def trial_inputs(traits: ModelTraits, load_spec: LoadSpec, device: Device) -> TrialInputs:
     real = real_inputs(traits, load_spec)
-    if load_spec.declared.sample or traits.value_dependent:
+    if load_spec.declared.sample or traits.value_dependent or real.about == _SPEECH:
         return real
     random = _random(traits, load_spec, device)
     if load_spec.precision == "int8":
@@ -75,6 +76,8 @@ def real_inputs(traits: ModelTraits, load_spec: LoadSpec) -> TrialInputs:
     elif load_spec.tokenizer and _TOKENS in names and names <= _TEXT_INPUTS:
         rows = _tokenized([[text] for text in (*prose.TEXTS, prose.WHOLE)], traits, load_spec)
         about, sampled = f"{len(rows)} texts", False
+    elif sounds := _heard(traits):
+        rows, about, sampled = sounds, _SPEECH, False
     else:
         rows, about = _made_up(traits, load_spec)
         sampled = False
@@ -116,6 +119,23 @@ def _tokenized(texts: list[list[str]], traits: ModelTraits, load_spec: LoadSpec)
             {n: np.array([given[n]], DTYPES[s.datatype]) for n, s in specs.items() if n in given}
         )
     return rows
+
+
+def _heard(traits: ModelTraits) -> list[Tensors]:
+    """For a model such as wav2vec2, which takes any number of samples, with a variance of 1."""
+    specs = {spec.name: spec for spec in traits.inputs}
+    free = _SOUND in specs and isinstance((specs[_SOUND].shape or [0])[-1], str)
+    if not free or specs.keys() - {_SOUND, "attention_mask"}:
+        return []
+    short, long = speech.recordings()
+    rows = [{_SOUND: each[None] / each.std()} for each in (short, long[: len(short)])]
+    return [
+        {
+            n: row.get(n, np.ones_like(row[_SOUND])).astype(DTYPES[s.datatype])
+            for n, s in specs.items()
+        }
+        for row in rows
+    ]
 
 
 def _made_up(traits: ModelTraits, load_spec: LoadSpec) -> tuple[list[Tensors], str]:
