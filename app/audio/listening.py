@@ -11,7 +11,7 @@ from msgspec import Struct
 from ortserve.app.audio import voice
 from ortserve.app.audio.clock import Clock
 from ortserve.app.audio.transcript import Segment, Transcript
-from ortserve.app.audio.voice import Window
+from ortserve.app.audio.voice import SpeechWindow
 from ortserve.app.errors import forget_frames
 from ortserve.app.inference.call import Call
 from ortserve.workers.ipc.spectrogram import RATE
@@ -45,13 +45,13 @@ class Listener:
     # An ISO 639-1 code, once it is known.
     language = ""
 
-    def parts(self, window: Window) -> list[Window]:
+    def parts(self, window: SpeechWindow) -> list[SpeechWindow]:
         return [window]
 
-    async def prepare(self, first: Window) -> None:
+    async def prepare(self, first: SpeechWindow) -> None:
         """Before any part is heard, where the recording has several."""
 
-    async def hear(self, part: Window) -> list[Segment]:
+    async def hear(self, part: SpeechWindow) -> list[Segment]:
         raise NotImplementedError
 
 
@@ -124,10 +124,10 @@ def _forget_error(task: asyncio.Task[object]) -> None:
         forget_frames(error)
 
 
-def _next(windows: Iterator[Window], count: int) -> list[Window]:
+def _next(windows: Iterator[SpeechWindow], count: int) -> list[SpeechWindow]:
     return list(islice(windows, count))
 
 
-async def _hear(call: Call, listener: Listener, part: Window) -> list[Segment]:
+async def _hear(call: Call, listener: Listener, part: SpeechWindow) -> list[Segment]:
     with call.hold(part.samples.nbytes):
         return await listener.hear(part)

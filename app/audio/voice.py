@@ -45,7 +45,7 @@ class _Frame(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Window:
+class SpeechWindow:
     """Samples for a model to hear in one go. Places in it are seconds from its first sample."""
 
     samples: Array
@@ -66,10 +66,10 @@ class Window:
     def has_speech(self) -> bool:
         return int(self.voiced.sum()) >= _LEAST_VOICED_FRAMES
 
-    def after(self, place: float) -> "Window":
+    def after(self, place: float) -> "SpeechWindow":
         return self._part(round(place / _FRAME_SECONDS), len(self.times))
 
-    def utterances(self) -> list["Window"]:
+    def utterances(self) -> list["SpeechWindow"]:
         """Its parts between long pauses, which no subtitle should reach across."""
         breaks = np.flatnonzero(np.diff(self.times) > _BREAK_SECONDS) + 1
         parts = (self._part(*ends) for ends in pairwise([0, *breaks, len(self.times)]))
@@ -96,12 +96,12 @@ class Window:
         begins, ends = (runs[0][0] - _PAUSE_FRAMES), (runs[-1][-1] + _PAUSE_FRAMES)
         return max(start, float(begins * _FRAME_SECONDS)), min(end, float(ends * _FRAME_SECONDS))
 
-    def _part(self, first: int, end: int) -> "Window":
+    def _part(self, first: int, end: int) -> "SpeechWindow":
         samples = self.samples[first * FRAME : end * FRAME]
-        return Window(samples, self.times[first:end], self.voiced[first:end])
+        return SpeechWindow(samples, self.times[first:end], self.voiced[first:end])
 
 
-def windows(pieces: Iterable[Array], clock: Clock, seconds: float) -> Iterator[Window]:
+def windows(pieces: Iterable[Array], clock: Clock, seconds: float) -> Iterator[SpeechWindow]:
     """All the speech, with long pauses shortened, in windows that end where it is quietest."""
     size = int(seconds / _FRAME_SECONDS)
     # A last window of a second or two would give the model too little to go by.
@@ -113,7 +113,7 @@ def windows(pieces: Iterable[Array], clock: Clock, seconds: float) -> Iterator[W
             if cut > size:
                 earliest = size * 2 // 3
                 cut = earliest + _quietest(held[earliest : min(size, len(held) - least_last)])
-            window, held = Window.of(held[:cut]), held[cut:]
+            window, held = SpeechWindow.of(held[:cut]), held[cut:]
             if window.has_speech:
                 yield window
 

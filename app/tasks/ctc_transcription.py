@@ -11,7 +11,7 @@ import numpy as np
 from ortserve.app.audio.listening import Listener, Order
 from ortserve.app.audio.task import TranscriptionTask
 from ortserve.app.audio.transcript import Segment, Word, compression_ratio
-from ortserve.app.audio.voice import Window
+from ortserve.app.audio.voice import SpeechWindow
 from ortserve.app.errors import Invalid
 from ortserve.app.formats.entry import ServedModel
 from ortserve.app.formats.folder import matching
@@ -90,7 +90,7 @@ class _Spelling(Listener):
         # It has one language, which its files do not name.
         self.at_once, self.language = 2 * task.workers, order.language
 
-    async def hear(self, part: Window) -> list[Segment]:
+    async def hear(self, part: SpeechWindow) -> list[Segment]:
         task, samples = self._task, part.samples[None]
         with self._call.hold(2 * samples.nbytes):
             if task.normalises:
@@ -106,7 +106,7 @@ class _Spelling(Listener):
             segments[-1].append(spelled)
         return [_segment(part, each) for each in segments]
 
-    def _words(self, part: Window, logits: Array) -> Iterator[_Spelled]:
+    def _words(self, part: SpeechWindow, logits: Array) -> Iterator[_Spelled]:
         """A token that lasts several frames counts once, unless a blank comes between."""
         spellings, stride, best = self._task.spellings, self._task.stride, logits.argmax(axis=1)
         sureness = -np.log(np.exp(logits - logits.max(axis=1, keepdims=True)).sum(axis=1))
@@ -129,7 +129,7 @@ def _is_over(segment: list[_Spelled], following: Word) -> bool:
     return paused or following.end - segment[0].word.start > _SEGMENT_SECONDS
 
 
-def _segment(part: Window, spelled: list[_Spelled]) -> Segment:
+def _segment(part: SpeechWindow, spelled: list[_Spelled]) -> Segment:
     words = [each.word for each in spelled]
     text = "".join(each.word for each in words)
     return Segment(

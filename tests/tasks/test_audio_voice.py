@@ -42,7 +42,7 @@ def test_speech_is_found_however_quiet_and_long_pauses_are_left_out(gain):
 
 def test_a_stretch_does_not_start_in_the_last_sound_of_the_one_before():
     voiced = np.repeat([True, False, True, False], [100, 40, 50, 30])
-    window = voice.Window(np.zeros(220 * voice.FRAME), np.arange(220) * 0.032, voiced)
+    window = voice.SpeechWindow(np.zeros(220 * voice.FRAME), np.arange(220) * 0.032, voiced)
     assert window.spoken(3.1, 7) == pytest.approx((4.3, 6.25), abs=0.05)
     assert window.spoken(6.5, 7) is None
 

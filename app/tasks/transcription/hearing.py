@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from ortserve.app.audio.listening import Listener, Order
 from ortserve.app.audio.transcript import Segment, Word, compression_ratio
-from ortserve.app.audio.voice import Window
+from ortserve.app.audio.voice import SpeechWindow
 from ortserve.app.inference.call import Call
 from ortserve.app.inference.model import Model
 from ortserve.app.tasks.transcription.languages import UNSPACED
@@ -47,15 +47,15 @@ class Hearing(Listener):
             self._temperatures = hotter_from(order.temperature)
         self._open_by = call.deadline
 
-    def parts(self, window: Window) -> list[Window]:
+    def parts(self, window: SpeechWindow) -> list[SpeechWindow]:
         return window.utterances() if self._order.timed else [window]
 
-    async def prepare(self, first: Window) -> None:
+    async def prepare(self, first: SpeechWindow) -> None:
         if not self.language:
             with self._call.hold(WORKING_BYTES):
                 await self._attempt(await self._features(first), self._sampling, limit=1)
 
-    async def hear(self, part: Window) -> list[Segment]:
+    async def hear(self, part: SpeechWindow) -> list[Segment]:
         model, segments = self._whisper.model, list[Segment]()
         while not (heard := await self._best(part)).is_noise:
             stretches, covered = [(0.0, part.seconds, slice(0, None))], part.seconds
@@ -69,7 +69,7 @@ class Hearing(Listener):
         return segments
 
     def _segment(
-        self, part: Window, heard: _Attempt, start: float, end: float, own: slice
+        self, part: SpeechWindow, heard: _Attempt, start: float, end: float, own: slice
     ) -> Segment | None:
         text, places = self._whisper.text(tokens := heard.tokens[own]), part.spoken(start, end)
         if not (text.strip() and places):
@@ -88,7 +88,7 @@ class Hearing(Listener):
             words=words,
         )
 
-    def _words(self, part: Window, heard: _Attempt, own: slice) -> list[Word]:
+    def _words(self, part: SpeechWindow, heard: _Attempt, own: slice) -> list[Word]:
         speech = part.spoken(0, part.seconds) or (0, part.seconds)
         bounds = np.clip([0.0, *heard.times][own.start :], *speech).tolist()
         words = self._whisper.words(heard.tokens[own], self.language not in UNSPACED)
@@ -97,7 +97,7 @@ class Hearing(Listener):
             for word, first, last in words
         ]
 
-    async def _best(self, part: Window) -> _Attempt:
+    async def _best(self, part: SpeechWindow) -> _Attempt:
         """The first attempt that is good. Failing that, the surest, or the least repetitive."""
         model, defaults, attempts = self._whisper.model, self._whisper.defaults, []
         aligned = max(1, int(part.seconds / POSITION_SECONDS)) * self._order.words
@@ -117,7 +117,7 @@ class Hearing(Listener):
                 )
         return max(attempts, key=lambda attempt: attempt[0])[1]
 
-    async def _features(self, part: Window) -> Array:
+    async def _features(self, part: SpeechWindow) -> Array:
         return await asyncio.to_thread(self._whisper.model.spectrogram.features, part.samples)
 
     async def _attempt(self, features: Array, sampling: Sampling, limit: int) -> _Attempt:
