@@ -77,7 +77,12 @@ class _NoGraph(Exception):
 def download(address: Address) -> Download:
     with explained(address):
         # Some repositories keep a tokenizer.json only beside the graph.
-        small = [CARD, *TASK_FILES, *(f"onnx/{name}" for name in TASK_FILES)]
+        small = [
+            CARD,
+            "processor_config.json",
+            *TASK_FILES,
+            *(f"onnx/{name}" for name in TASK_FILES),
+        ]
         # A voice's settings are named after its graph.
         folder = snapshot(address, small + [f"{address.file}.json"] * bool(address.file))
         task = _task_of(folder)
