@@ -117,7 +117,7 @@ class HubTask(Task, TakesParameters):
             for name in names
         }
 
-    def example(self, model: Model) -> Example | None:
+    def example(self, model: Model) -> Example:
         body = json.dumps({"inputs": self.hub_schemas[0]["examples"][0]})
         return Example(f"models/{quote(model.name, safe='')}", body)
 

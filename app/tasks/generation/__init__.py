@@ -136,7 +136,7 @@ class TextGeneration(HubTask):
         self.templates: Templates | str = read_templates(Path(entry.folder))
         self._uses = msgspec.convert(entry.task_options["uses"], dict[str, SavedUse])
 
-    def example(self, model: Model) -> Example | None:
+    def example(self, model: Model) -> Example | None:  # type: ignore[override]
         if not model.traits.generation:
             return None
         path, fields = CHAT, {"messages": [{"role": "user", "content": "Who eats hay?"}]}
