@@ -57,13 +57,20 @@ def observe(model: onnx.ModelProto, feeds: Sequence[Tensors]) -> Tensors:
     return {name: np.concatenate(rows) for name, rows in seen.items()}
 
 
-def quantize(model: onnx.ModelProto, seen: Mapping[str, Array], layer_error: float) -> None:
-    """`seen` is what `observe` gave. A layer that would pass `layer_error` on it stays finer."""
+def quantize(
+    model: onnx.ModelProto, seen: Mapping[str, Array], layer_error: float, finer: str = ""
+) -> None:
+    """`seen` is what `observe` gave. A layer that would pass `layer_error` on it stays finer.
+
+    So does the one that reads the tensor `finer`, whatever its error.
+    """
     graph, writer = model.graph, _Writer(model)
     replaced: dict[str, list[onnx.NodeProto]] = {}
     for source, products in _products(graph).items():
         matrices = [product.weights() for product in products]
         way = rounding.cheapest(seen[source], matrices, layer_error)
+        if source == finer and way.unit == "row":
+            way = rounding.Rounding("block", way.smoothing)
         if way.unit != "float":
             replaced |= writer.products(source, products, matrices, way)
     constants = graphs.constants(graph)

@@ -9,7 +9,6 @@ from time import perf_counter
 from typing import NamedTuple
 
 import numpy as np
-import onnx
 
 from ortserve.workers.faults import LoadError
 from ortserve.workers.forms import rewrites
@@ -184,8 +183,9 @@ class DecoderForms:
 
 
 def _write_quantized(path: str, seen: Tensors, form: Form, target: Path) -> None:
-    model: onnx.ModelProto = graphs.load_whole(path)
-    int8.quantize(model, seen, form.layer_error)
+    model = graphs.load_whole(path)
+    # With one scale for a row, the output layer alone would cause a fifth of the divergence.
+    int8.quantize(model, seen, form.layer_error, finer=step_graph.LAST_STATES)
     graphs.save(model, target)
 
 
