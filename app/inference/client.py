@@ -122,10 +122,6 @@ class Inference:
     def begin(self, call: OpenCall) -> None:
         self._calls.add(call)
         if not self._ticking:
-            self.tally_soon()
-
-    def tally_soon(self) -> None:
-        if not self._ticking:
             self._ticking = True
             self.loop.call_later(TALLY_SECONDS, self._tick)
 

@@ -17,6 +17,7 @@ from ortserve.app.errors import Failed, Invalid, RequestError, Unauthorized, Una
 from ortserve.app.inference.call import Call
 from ortserve.app.inference.client import Inference
 from ortserve.app.inference.tracing import start_tracing
+from ortserve.app.ingress.control import Control
 from ortserve.app.protocol.wording import quoted
 from ortserve.app.settings import MIB, Settings
 from ortserve.workers.ipc.logs import log
@@ -37,6 +38,7 @@ class Gate:
     def __init__(self, settings: Settings, inference: Inference) -> None:
         self.settings = settings
         self.inference = inference
+        self.control = Control(inference, settings.allow_model_control)
         self._keys = [key.encode() for key in settings.api_keys]
         # While the server drains: first clients are asked to go elsewhere, then new requests
         # are turned away.
@@ -99,6 +101,10 @@ def read_headers(call: Call, headers: Headers) -> None:
 
 def log_request(level: int, what: str, detail: object, id: bytes) -> None:
     log.log(level, "%s: %s", what, detail, extra={"request_id": id.decode()})
+
+
+def log_answer(call: Call, what: str, id: bytes) -> None:
+    log_request(logging.DEBUG, what, f"{(monotonic() - call.started) * 1e3:.1f} ms", id)
 
 
 def report(error: BaseException, what: str, id: bytes) -> RequestError:

@@ -18,7 +18,6 @@ import uvloop
 from ortserve.app.certificates import Certificates
 from ortserve.app.inference.client import Inference
 from ortserve.app.ingress.boot import IngressBoot
-from ortserve.app.ingress.control import Control
 from ortserve.app.ingress.gate import Gate
 from ortserve.app.ingress.http.backlog import turn_newcomers_away
 from ortserve.app.ingress.http.connection import PARTING_SECONDS, Connection
@@ -49,8 +48,7 @@ async def _serve(boot: IngressBoot) -> None:
     inference = Inference(
         boot.index, Arena(boot.arena), socket.socket(fileno=boot.fd_socket), prepare
     )
-    gate, control = Gate(settings, inference), Control(inference, settings.allow_model_control)
-    application = create_app(inference, control, secured=bool(settings.api_keys))
+    application = create_app(gate := Gate(settings, inference))
     front = Front(gate, application)
     connections: set[Connection] = set()
     config = uvicorn.Config(
@@ -65,7 +63,7 @@ async def _serve(boot: IngressBoot) -> None:
     certificates = Certificates(settings.tls) if settings.tls else None
     if certificates:
         config.ssl = certificates.listening_context
-    grpc = _grpc_server(gate, control) if settings.grpc_port else None
+    grpc = _grpc_server(gate) if settings.grpc_port else None
     # Before any model comes: what is frozen is never collected.
     gc.freeze()
     # Each request makes a few dozen short-lived objects and no cycles.
@@ -102,11 +100,11 @@ async def _serve(boot: IngressBoot) -> None:
     _leave()
 
 
-def _grpc_server(gate: Gate, control: Control) -> "GrpcServer":
+def _grpc_server(gate: Gate) -> "GrpcServer":
     """Imported only when asked for, as gRPC starts threads."""
     from ortserve.app.ingress.grpc.server import GrpcServer
 
-    return GrpcServer(gate, control)
+    return GrpcServer(gate)
 
 
 async def _drain(

@@ -7,7 +7,6 @@ from google.protobuf import json_format
 from tritonclient.grpc import service_pb2 as pb
 
 from ortserve.app.errors import Failed, Invalid, NotFound, RequestError, Unimplemented
-from ortserve.app.ingress.control import Control
 from ortserve.app.ingress.gate import CONTROL_BYTES, Gate
 from ortserve.app.ingress.grpc import codec
 
@@ -21,12 +20,12 @@ _MISSING = {
 }
 
 
-async def answer_control(gate: Gate, control: Control, method: str, data: bytes) -> bytes:
+async def answer_control(gate: Gate, method: str, data: bytes) -> bytes:
     request = codec.parse(getattr(pb, f"{method}Request"), data, CONTROL_BYTES)
     if getattr(request, "repository_name", ""):
         raise Unimplemented("repository_name is not supported: leave it empty")
     try:
-        document = await _document(gate, control, method, request)
+        document = await _document(gate, method, request)
     except NotFound as error:
         raise _MISSING.get(method, NotFound)(str(error)) from None
     response = getattr(pb, f"{method}Response")()
@@ -34,7 +33,8 @@ async def answer_control(gate: Gate, control: Control, method: str, data: bytes)
     return bytes(response.SerializeToString())
 
 
-async def _document(gate: Gate, control: Control, method: str, request: Any) -> object:
+async def _document(gate: Gate, method: str, request: Any) -> object:
+    control = gate.control
     model = getattr(request, "name", ""), getattr(request, "version", "") or None
     match method:
         case "ServerLive":

@@ -2,10 +2,8 @@
 
 import asyncio
 import contextlib
-import logging
 from collections import deque
 from functools import partial
-from time import monotonic
 from typing import Any, TypeAlias
 
 from grpc import StatusCode
@@ -14,7 +12,7 @@ from msgspec import Struct
 from ortserve.app.errors import Expired, Unavailable
 from ortserve.app.inference.call import Call
 from ortserve.app.inference.slots import Lease
-from ortserve.app.ingress.gate import Gate, log_request, read_headers
+from ortserve.app.ingress.gate import Gate, log_answer, read_headers
 from ortserve.app.ingress.grpc import codec
 from ortserve.app.ingress.grpc.core import Rpc
 from ortserve.app.ingress.grpc.front import GrpcFront, status_code
@@ -128,8 +126,7 @@ def _recorded(
 ) -> BaseException | None:
     """Logs and traces a request that has ended. Returns the error that its client is to get."""
     if gate.log_all and not error:
-        spent = f"{(monotonic() - call.started) * 1e3:.1f} ms"
-        log_request(logging.DEBUG, f"{rpc.method} OK", spent, gate.request_id(rpc.headers))
+        log_answer(call, f"{rpc.method} OK", gate.request_id(rpc.headers))
     if gate.tracing:
         facts = {
             "rpc.system": "grpc",

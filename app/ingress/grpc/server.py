@@ -12,7 +12,6 @@ from tritonclient.grpc import service_pb2 as pb
 
 from ortserve.app.certificates import Certificates
 from ortserve.app.errors import NotFound, Unavailable
-from ortserve.app.ingress.control import Control
 from ortserve.app.ingress.gate import CONTROL_BYTES, NOTICE_SECONDS, Gate
 from ortserve.app.ingress.grpc import codec
 from ortserve.app.ingress.grpc.control import OPEN_METHODS, answer_control
@@ -40,7 +39,7 @@ _OPTIONS = {
 
 
 class GrpcServer:
-    def __init__(self, gate: Gate, control: Control) -> None:
+    def __init__(self, gate: Gate) -> None:
         self._gate = gate
         self._front = front = GrpcFront(gate)
         gate.inference.grpc_counts = lambda: (front.calls, front.open_requests)
@@ -50,7 +49,7 @@ class GrpcServer:
 
         methods = {
             f"/{SERVICE}/{name}": in_task(
-                lambda rpc, data: answer_control(gate, control, rpc.method, data),
+                lambda rpc, data: answer_control(gate, rpc.method, data),
                 needs_key=name not in OPEN_METHODS,
             )
             for name in pb.DESCRIPTOR.services_by_name[SERVICE.partition(".")[2]].methods_by_name

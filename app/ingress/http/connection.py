@@ -13,8 +13,9 @@ from typing import cast
 import httptools
 
 from ortserve.app.errors import HeadTooLarge, Invalid, RequestError, TimedOut
+from ortserve.app.inference.call import Call
 from ortserve.app.inference.slots import Lease
-from ortserve.app.ingress.http.front import Cancellable, Front
+from ortserve.app.ingress.http.front import Front
 from ortserve.app.ingress.http.pace import STALL_SECONDS, ReadingPace, least_progress, undelivered
 from ortserve.app.ingress.http.replies import body_part, opening, streaming_end, streaming_head
 from ortserve.app.ingress.http.requests import Head, HttpRequest, read_head
@@ -63,7 +64,7 @@ class Connection(asyncio.BufferedProtocol):
         self._waiting: deque[HttpRequest] = deque()
         self._paused = False
         # The request being answered.
-        self._work: Cancellable | None = None
+        self._work: Call | None = None
         self._unsent = Lease(front.inference.slots)
         self._drained: asyncio.Future[None] | None = None
         self._pace: ReadingPace | None = None

@@ -13,8 +13,7 @@ from fastapi_offline import FastAPIOffline
 from starlette.exceptions import HTTPException
 
 from ortserve.app.errors import RequestError
-from ortserve.app.inference.client import Inference
-from ortserve.app.ingress.control import Control
+from ortserve.app.ingress.gate import Gate
 from ortserve.app.ingress.http import page
 from ortserve.app.protocol.documents import read_document
 from ortserve.app.protocol.wording import clip, quoted
@@ -36,7 +35,7 @@ _INDEX = msgspec.json.Decoder(IndexRequest)
 _LOAD = msgspec.json.Decoder(LoadRequest)
 
 
-def create_app(inference: Inference, control: Control, *, secured: bool) -> FastAPI:
+def create_app(gate: Gate) -> FastAPI:
     app = FastAPIOffline(
         title="ortserve",
         docs_url=None,
@@ -44,14 +43,12 @@ def create_app(inference: Inference, control: Control, *, secured: bool) -> Fast
         redirect_slashes=False,
         static_url=page.SWAGGER_PATH,
     )
-    app.state.inference = inference
-    app.state.control = control
-    app.state.secured = secured
+    app.state.gate = gate
 
     def describe() -> dict[str, Any]:
         from ortserve.app.ingress.http.openapi import document
 
-        return document(inference.models(), secured)
+        return document(gate.inference.models(), bool(gate.settings.api_keys))
 
     app.openapi = describe  # type: ignore[method-assign]
     for kind in (RequestError, HTTPException, RequestValidationError, Exception):
@@ -86,14 +83,8 @@ async def _post_only(request: Request) -> Response:
     raise HTTPException(405, headers={"Allow": "POST"})
 
 
-async def _inference(request: Request) -> Inference:
-    inference: Inference = request.app.state.inference
-    return inference
-
-
-async def _control(request: Request) -> Control:
-    control: Control = request.app.state.control
-    return control
+async def _gate(request: Request) -> Any:
+    return request.app.state.gate
 
 
 async def _name_and_version(request: Request) -> tuple[str, str | None]:
@@ -105,8 +96,7 @@ async def _parameters(request: Request) -> dict[str, Any]:
     return asked.parameters or {}
 
 
-Served = Annotated[Inference, Depends(_inference)]
-Controlled = Annotated[Control, Depends(_control)]
+Gated = Annotated[Gate, Depends(_gate)]
 Named = Annotated[tuple[str, str | None], Depends(_name_and_version)]
 
 
@@ -117,75 +107,75 @@ async def live() -> Response:
 
 @router.get("/health")
 @router.get("/v2/health/ready")
-async def ready(inference: Served) -> Response:
-    if inference.problem is None:
+async def ready(gate: Gated) -> Response:
+    if gate.inference.problem is None:
         return _json({"ready": True})
-    return _json({"ready": False, "error": inference.problem}, 503)
+    return _json({"ready": False, "error": gate.inference.problem}, 503)
 
 
 @router.get("/info")
-async def text_model_info(inference: Served, model: str | None = None) -> Response:
-    return _json(await tei.info(inference, model))
+async def text_model_info(gate: Gated, model: str | None = None) -> Response:
+    return _json(await tei.info(gate.inference, model))
 
 
 @router.get("/v2")
 @router.get("/v2/")
-async def server_metadata(control: Controlled) -> Response:
-    return _json(control.server_metadata())
+async def server_metadata(gate: Gated) -> Response:
+    return _json(gate.control.server_metadata())
 
 
 @router.get("/v2/models/stats")
 @router.get("/v2/models/{name}/stats")
 @router.get("/v2/models/{name}/versions/{version}/stats")
-async def statistics(model: Named, control: Controlled) -> Response:
-    return _json(await control.statistics(*model))
+async def statistics(model: Named, gate: Gated) -> Response:
+    return _json(await gate.control.statistics(*model))
 
 
 @router.get("/v2/models/{name}")
 @router.get("/v2/models/{name}/versions/{version}")
-async def model_metadata(model: Named, control: Controlled) -> Response:
-    return _json(await control.metadata(*model))
+async def model_metadata(model: Named, gate: Gated) -> Response:
+    return _json(await gate.control.metadata(*model))
 
 
 @router.get("/v2/models/{name}/ready")
 @router.get("/v2/models/{name}/versions/{version}/ready")
-async def model_ready(model: Named, control: Controlled) -> Response:
-    await control.check_ready(*model)
+async def model_ready(model: Named, gate: Gated) -> Response:
+    await gate.control.check_ready(*model)
     return _json({"name": model[0], "ready": True})
 
 
 @router.get("/v2/models/{name}/config")
 @router.get("/v2/models/{name}/versions/{version}/config")
-async def model_config(model: Named, control: Controlled) -> Response:
-    return _json(await control.config(*model))
+async def model_config(model: Named, gate: Gated) -> Response:
+    return _json(await gate.control.config(*model))
 
 
 @router.post("/v2/repository/index")
-async def repository_index(request: Request, control: Controlled) -> Response:
+async def repository_index(request: Request, gate: Gated) -> Response:
     asked, _ = await read_document(await request.body() or b"{}", _INDEX, lift=False)
-    return _json(await control.index(bool(asked.ready)))
+    return _json(await gate.control.index(bool(asked.ready)))
 
 
 @router.post("/v2/repository/models/{name}/load")
-async def load_model(name: str, request: Request, control: Controlled) -> Response:
-    return _json(await control.load(name, await _parameters(request)))
+async def load_model(name: str, request: Request, gate: Gated) -> Response:
+    return _json(await gate.control.load(name, await _parameters(request)))
 
 
 @router.post("/v2/repository/models/{name}/unload")
-async def unload_model(name: str, request: Request, control: Controlled) -> Response:
-    return _json(await control.unload(name, await _parameters(request)))
+async def unload_model(name: str, request: Request, gate: Gated) -> Response:
+    return _json(await gate.control.unload(name, await _parameters(request)))
 
 
 @router.get("/v1/models")
-async def list_models(inference: Served) -> Response:
+async def list_models(gate: Gated) -> Response:
     """KServe reads `models`, and OpenAI's clients `data`."""
-    names = list(inference.directory.tasks())
+    names = list(gate.inference.directory.tasks())
     return _json({"models": names, "object": "list", "data": [_card(name) for name in names]})
 
 
 @router.get("/v1/models/{name}")
-async def model_status(name: str, control: Controlled) -> Response:
-    await control.check_ready(name, None)
+async def model_status(name: str, gate: Gated) -> Response:
+    await gate.control.check_ready(name, None)
     return _json({"name": name, "ready": True, **_card(name)})
 
 
@@ -194,12 +184,12 @@ def _card(name: str) -> dict[str, Any]:
 
 
 @router.get("/metrics")
-async def metrics(inference: Served) -> Response:
+async def metrics(gate: Gated) -> Response:
     return Response(
-        await inference.request_control("metrics"), media_type="text/plain; version=0.0.4"
+        await gate.inference.request_control("metrics"), media_type="text/plain; version=0.0.4"
     )
 
 
 @router.get("/status")
-async def status(inference: Served) -> Response:
-    return _json(await inference.request_control("status"))
+async def status(gate: Gated) -> Response:
+    return _json(await gate.inference.request_control("status"))

@@ -5,18 +5,25 @@ import base64
 import binascii
 import contextlib
 import logging
+import math
 from collections.abc import Callable
 from functools import partial
 from http import HTTPStatus
-from time import monotonic
-from typing import Protocol, TypeAlias
+from typing import TypeAlias
 
 from starlette.types import ASGIApp
 
-from ortserve.app.errors import RequestError, TooLarge, forget_frames
+from ortserve.app.errors import RequestError, TooLarge
 from ortserve.app.inference.call import Call
 from ortserve.app.inference.tracing import Tracing
-from ortserve.app.ingress.gate import CONTROL_BYTES, Gate, log_request, read_headers, report
+from ortserve.app.ingress.gate import (
+    CONTROL_BYTES,
+    Gate,
+    log_answer,
+    log_request,
+    read_headers,
+    report,
+)
 from ortserve.app.ingress.http import coding, origins
 from ortserve.app.ingress.http.asgi import call_asgi
 from ortserve.app.ingress.http.page import is_public
@@ -36,10 +43,6 @@ _COUNT_THEIR_OWN = (infer, predict)
 
 # Takes a request and its reply, or None where it was cancelled.
 Send: TypeAlias = Callable[[HttpRequest, Reply | None], None]
-
-
-class Cancellable(Protocol):
-    def cancel(self) -> object: ...
 
 
 class Front:
@@ -77,25 +80,21 @@ class Front:
         shift = -int(declared) % ALIGNMENT if declared.isdigit() and len(declared) < 20 else 0
         return self.inference.slots.allocate(shift + length).data[shift : shift + length]
 
-    def start(self, http: HttpRequest, send: Send) -> Cancellable | None:
+    def start(self, http: HttpRequest, send: Send) -> Call | None:
         """Calls `send` exactly once. Returns None if it has done so already."""
         head, inference = http.head, self.inference
         handler, route, size = head.handler, head.route, len(http.body)
-        if handler is None:
-            task = asyncio.create_task(self._call_control(http))
-            task.add_done_callback(partial(self._control_ended, http, send, monotonic()))
-            return task
-        call = self.gate.open_call(head.timeout, size, _DEADLINE_ADVICE)
+        call = self.gate.open_call(head.timeout if handler else math.inf, size, _DEADLINE_ADVICE)
         request = Request(route.model, route.version, head.headers, http.body, call, http)
-        if head.unusual or http.error or inference.refusing or size > COUNTED_BYTES:
+        if handler is None:
+            work = self._call_control(http)
+        elif head.unusual or http.error or inference.refusing or size > COUNTED_BYTES:
             work = self._with_codings(handler, http, request)
         elif inference.loads_on_demand:
             work = call.when_loaded(partial(handler, request))
         else:
             work = handler(request)
-        return (
-            call if call.run(work, partial(self._ended, http, send, call.started, call)) else None
-        )
+        return call if call.run(work, partial(self._ended, http, send, call)) else None
 
     async def _with_codings(self, handler: Handler, http: HttpRequest, request: Request) -> Reply:
         try:
@@ -117,45 +116,38 @@ class Front:
         return reply
 
     async def _call_control(self, http: HttpRequest) -> Reply:
-        await self._unpack(http)
-        if origins.is_preflight(http.head):
-            return origins.preflight_reply(http.head)
-        return await call_asgi(self._control, http)
-
-    def _control_ended(
-        self, http: HttpRequest, send: Send, started: float, task: asyncio.Task[Reply]
-    ) -> None:
-        error = asyncio.CancelledError() if task.cancelled() else task.exception()
-        self._ended(http, send, started, None, None if error else task.result(), error)
-        forget_frames(error)
+        await asyncio.sleep(0)  # FastAPI needs a task.
+        try:
+            await self._unpack(http)
+        except RequestError as error:
+            reply = _failure(http, error.with_traceback(None))
+        else:
+            asks = origins.is_preflight(http.head)
+            reply = (
+                origins.preflight_reply(http.head) if asks else await call_asgi(self._control, http)
+            )
+        if (status := reply.status) >= 400 and http.head.method == b"POST":
+            # It may have been meant for a model, as with a mistyped path.
+            log_request(logging.INFO, _what(http, status), HTTPStatus(status).phrase, http.id)
+            self.inference.accounts.record_status(
+                "", status, "failed" if status >= 500 else "invalid"
+            )
+        return reply
 
     def _ended(
-        self,
-        http: HttpRequest,
-        send: Send,
-        started: float,
-        call: Call | None,
-        reply: Reply | None,
-        error: BaseException | None,
+        self, http: HttpRequest, send: Send, call: Call, reply: Reply, error: BaseException | None
     ) -> None:
-        if self.gate.tracing and call:
+        if self.gate.tracing and http.head.handler:
             _trace(self.gate.tracing, call, http, error)
+        if isinstance(error, asyncio.CancelledError):
+            return send(http, None)
         if error:
             reply = _failure(http, error)
-        elif self.gate.log_all and reply:
-            spent = f"{(monotonic() - started) * 1e3:.1f} ms"
-            log_request(logging.DEBUG, _what(http, reply.status), spent, http.id)
-        if reply and not call and reply.status >= 400 and http.head.method == b"POST":
-            self._count_stray(http, reply.status)
-        if reply and call and call.label:
+        elif self.gate.log_all:
+            log_answer(call, _what(http, reply.status), http.id)
+        if call.label:
             reply.headers += call.label.version_header
-        send(http, reply)
-
-    def _count_stray(self, http: HttpRequest, status: int) -> None:
-        """It may have been meant for a model, as with a mistyped path."""
-        log_request(logging.INFO, _what(http, status), HTTPStatus(status).phrase, http.id)
-        self.inference.accounts.record_status("", status, "failed" if status >= 500 else "invalid")
-        self.inference.tally_soon()
+        return send(http, reply)
 
     async def _unpack(self, http: HttpRequest) -> None:
         """Raise what the connection found wrong, or else decompress the body."""
@@ -194,9 +186,7 @@ def _authorization(head: Head) -> bytes:
     return given
 
 
-def _failure(http: HttpRequest, error: BaseException) -> Reply | None:
-    if isinstance(error, asyncio.CancelledError):
-        return None
+def _failure(http: HttpRequest, error: BaseException) -> Reply:
     what = _what(http, error.status if isinstance(error, RequestError) else 500)
     return error_reply(report(error, what, http.id), http.head.route)
 

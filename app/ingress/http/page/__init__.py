@@ -69,9 +69,11 @@ async def docs() -> Response:
 async def example(request: Request, model: str, version: str | None = None) -> Response:
     from ortserve.app.ingress.http.page.example import example_for
 
-    state = request.app.state
-    described = example_for(await state.inference.find_loaded(model, version), version)
-    body = msgspec.json.encode({"secured": state.secured, **msgspec.structs.asdict(described)})
+    gate = request.app.state.gate
+    described = example_for(await gate.inference.find_loaded(model, version), version)
+    body = msgspec.json.encode(
+        {"secured": bool(gate.settings.api_keys), **msgspec.structs.asdict(described)}
+    )
     return Response(body, headers=_HEADERS, media_type="application/json")
 
 
