@@ -130,7 +130,8 @@ class Slots:
         return offset if usable and 0 <= offset < self.arena.size else None
 
     def _take(self, size: int) -> int | None:
-        if not self.has_room(size):
+        self._reclaim()
+        if self._held + self.outside + size > (self.arena.size if size < MIB else self.largest):
             return None
         edges = self._edges
         for index in range(0, len(edges), 2):

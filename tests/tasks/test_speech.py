@@ -48,9 +48,8 @@ def holding_voice():
     return graphs.build(nodes, inputs, [tensor("output", "FP32", ["batch", 1, 1, "n"])], constants)
 
 
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    path = graphs.save(holding_voice(), tmp_path_factory.mktemp("voices") / "held.onnx")
+def write_voice(folder):
+    path = graphs.save(holding_voice(), folder / "held.onnx")
     settings = {
         "audio": {"sample_rate": RATE},
         "phoneme_type": "text",
@@ -59,7 +58,12 @@ def server(tmp_path_factory):
         "speaker_id_map": {"up": 0, "down": 1},
     }
     path.with_name("held.onnx.json").write_text(json.dumps(settings))
-    with serving(path, "--deadline-ms", 60_000) as server:
+    return path
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with serving(write_voice(tmp_path_factory.mktemp("voices")), "--deadline-ms", 60_000) as server:
         yield server
 
 

@@ -30,7 +30,7 @@ _NEVER = 1e12
 _NO_EVENT = cygrpc.CompletionType.queue_timeout
 _NUMBERS = {code: code.value[0] for code in StatusCode}
 # Most calls end sooner, and are spared the event that tells of a hang-up.
-UNWATCHED_SECONDS = 0.02
+UNWATCHED_SECONDS = 0.04
 
 # Takes a call that has just come, and sees to it that it is finished.
 Method: TypeAlias = Callable[["Rpc"], None]
@@ -111,7 +111,7 @@ class Rpc:
             return
         self._finished = True
         self._on_close = self.on_sent = None
-        self._core.unwatched.discard(self)
+        self._core.unwatched.pop(self, None)
         # Their client may never read them.
         while code is not StatusCode.OK and len(self._unsent) > 1 and self.is_backed_up():
             self.unsent_bytes -= self._unsent.pop()[0]
@@ -120,7 +120,10 @@ class Rpc:
             last.append(cygrpc.SendMessageOperation(data, 0))
         if not self._watched:
             last.append(cygrpc.ReceiveCloseOnServerOperation(0))
-        self._send(len(data or b""), last)
+        if self._begun or (data and len(data) > BUFFER_BYTES):
+            self._send(len(data or b""), last)
+        else:
+            self._start([cygrpc.SendInitialMetadataOperation(None, 0), *last], _ignore)
 
     def _received(self, data: bytes | None) -> None:
         self._unread.append(data)
@@ -164,6 +167,10 @@ class Rpc:
             self._on_close()
 
 
+def _ignore(_: object) -> None:
+    pass
+
+
 def _unknown(rpc: Rpc) -> None:
     rpc.finish(StatusCode.UNIMPLEMENTED, "this server has no such method")
 
@@ -174,7 +181,8 @@ class Core:
     ) -> None:
         """`methods` are by path: /SERVICE/METHOD."""
         self.slots = slots
-        self.unwatched: set[Rpc] = set()
+        # Oldest first, each with the time at which it is to be watched.
+        self.unwatched: dict[Rpc, float] = {}
         self._watching: asyncio.TimerHandle | None = None
         self._methods = {
             path.encode(): (path.rpartition("/")[2], method) for path, method in methods.items()
@@ -215,13 +223,17 @@ class Core:
             method(Rpc(self, event, name))
 
     def watch_soon(self, rpc: Rpc) -> None:
-        self.unwatched.add(rpc)
+        self.unwatched[rpc] = time.monotonic() + UNWATCHED_SECONDS
         self._watching = self._watching or self._loop.call_later(UNWATCHED_SECONDS, self._watch)
 
     def _watch(self) -> None:
-        self._watching = None
-        while self.unwatched:
-            self.unwatched.pop().begin_watching()
+        self._watching, now = None, time.monotonic()
+        for rpc, due in list(self.unwatched.items()):
+            if due > now:
+                self._watching = self._loop.call_later(UNWATCHED_SECONDS / 2, self._watch)
+                break
+            del self.unwatched[rpc]
+            rpc.begin_watching()
 
     def _wait(self) -> NoReturn:
         while True:

@@ -59,8 +59,10 @@ class GrpcFront:
         self.postponed: list[Callable[[], None]] | None = None
 
     def unary(self, answer: Answer, needs_key: bool = True) -> Method:
+        is_open = not (needs_key and self.gate.settings.api_keys)
+
         def accept(rpc: Rpc) -> None:
-            if not needs_key or self._has_key(rpc):
+            if is_open or self._has_key(rpc):
                 self.receiving[rpc] = monotonic()
                 rpc.receive(partial(self._received, rpc, answer))
 

@@ -69,12 +69,15 @@ def _ended(
 
 async def _answer(gate: Gate, rpc: Rpc, call: Call, data: bytes, part: _Streamed | None) -> Pieces:
     """One request's response. A decoupled model's have been sent instead."""
-    slots = gate.inference.slots
-    with Lease(slots, len(data)) if len(data) > COUNTED_BYTES else contextlib.nullcontext():
+    lease = Lease(gate.inference.slots, len(data)) if len(data) > COUNTED_BYTES else None
+    try:
         request, blobs = codec.parse_infer(call, data)
         call.id = request.id
         read_headers(call, rpc.headers)
         return await call.when_loaded(partial(_infer, gate, call, request, blobs, part))
+    finally:
+        if lease:
+            lease.release()
 
 
 async def _infer(
