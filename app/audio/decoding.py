@@ -4,10 +4,9 @@ FFmpeg sees the upload's bytes and nothing else: it may open no file and no URL.
 """
 
 import contextlib
-import gc
 import io
 from collections.abc import Iterator
-from itertools import cycle, groupby
+from itertools import groupby
 from threading import Event
 
 import av
@@ -15,6 +14,7 @@ import numpy as np
 from av.container import InputContainer
 
 from ortserve.app.audio.clock import Clock
+from ortserve.app.audio.cycles import collect_if_due
 from ortserve.app.errors import Expired, Invalid, TooLarge
 from ortserve.workers.ipc.tensors import Array
 
@@ -30,9 +30,6 @@ _CONFINED = {
 _MAX_BAD_PACKETS = 4
 # Beyond these lies no speech, and resampling a tiny file could take gigabytes.
 _LOWEST_RATE, _HIGHEST_RATE = 1000, 1_536_000
-# PyAV leaves each resampler's buffers, up to a megabyte, in a cycle of only a few objects. Those
-# would take a thousand recordings to set a collection off, so every sixteenth does.
-_collects = cycle([False] * 15 + [True])
 
 
 def measure(upload: bytes) -> float:
@@ -130,8 +127,7 @@ def _resampled(frames: Iterator[av.AudioFrame], rate: int) -> Iterator[av.AudioF
                 f"'file' has a sample rate of {source_rate} Hz; "
                 f"it must be from {_LOWEST_RATE} to {_HIGHEST_RATE}"
             )
-        if next(_collects):
-            gc.collect()
+        collect_if_due()
         resampler = av.AudioResampler(format="flt", rate=rate, frame_size=rate)
         for frame in alike:
             frame.pts = None

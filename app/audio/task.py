@@ -17,7 +17,14 @@ from ortserve.app.task_api.files import FileRow, file_content, read_file_row
 from ortserve.app.task_api.hub_task import HUB_ENDPOINT, HubRowTask, NoParameters, blaming
 from ortserve.app.task_api.task import Bulk, Endpoint, Example
 
-_FILE = {"type": "string", "format": "byte", "description": "A recording's file, in base64"}
+# A WAV file of a moment's silence.
+_SILENCE = "UklGRjQAAABXQVZFZm10IBAAAAABAAEAgD4AAAB9AAACABAAZGF0YRAAAAAAAAAAAAAAAAAAAAAAAAAA"
+_FILE = {
+    "type": "string",
+    "format": "byte",
+    "description": "A recording's file, in base64",
+    "examples": [_SILENCE],
+}
 _CHUNK = record({"text": STRING, "timestamp": list_of(NUMBER)})
 _RESULT = record({"text": STRING}, chunks=list_of(_CHUNK))
 _AT_ONCE = 8

@@ -93,6 +93,8 @@ def _from_the_schema(content: Json, names: list[str]) -> None:
         for name, field in fields.items():
             if field["type"] == "string" and not field.keys() & {"format", "default"}:
                 fields[name] = field | {"example": names[0] if name == "model" else ""}
+            elif field.get("type") == "array":
+                fields[name] = field | {"example": []}
 
 
 def _copy_from_a_model(path: str, item: Json, paths: Json, models: list[Model]) -> None:
