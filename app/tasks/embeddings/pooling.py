@@ -96,8 +96,10 @@ class VectorPlanner(TextPlanner):
         line = "`pooling: mean` (or first_token, last_token or max, as it was trained)"
         if POOLED in self._graph.outputs:
             line = "`max_length: N`, with the number of tokens that its original reads,"
+        # A failed download's cause may name a path or a host, which no reply does.
+        why = "its original cannot be downloaded" if self._lack and self._lack.passing else lack
         refusal = (
-            f"sentence-transformers' files are missing, and {lack}. Write the line {line} in a "
+            f"sentence-transformers' files are missing, and {why}. Write the line {line} in a "
             f"{FILENAME} in the model's folder. To get a folder: hf download NAME --local-dir DIR"
         )
         self._options["refusal"] = refusal
