@@ -104,7 +104,9 @@ def serve(
     ] = "auto",
     workers: Annotated[
         int | None,
-        _flag("workers", "In total; by default one for each GPU, or by the cores.", **_COUNT),
+        _flag(
+            "workers", "In total; by default one for each GPU, or by cores and models.", **_COUNT
+        ),
     ] = None,
     http_workers: Annotated[
         int | None, _flag("http-workers", "Ingress processes; by default by the cores.", **_COUNT)

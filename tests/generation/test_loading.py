@@ -1,6 +1,7 @@
 """Which way a decoder is opened, and what it may take."""
 
 import ctypes
+import json
 
 import numpy as np
 import onnx
@@ -195,3 +196,13 @@ def test_a_long_sequences_memory_is_given_back_when_another_needs_it(tmp_path):
     assert resident() == 1536
     decoder.make_room([600])
     assert resident() == 0
+
+
+def test_a_cpu_serves_the_models_own_context_as_far_as_the_kv_cache_reaches(tmp_path):
+    folder = unpack("llama", tmp_path)
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 40_000}))
+    for rows, context in ((16, 40_000), (2, 2 * 4096)):
+        generator, traits, _ = open_generator(spec_of(folder, f"max_rows: {rows}\n"), None, CPU)
+        generator.close()
+        assert traits.context == context

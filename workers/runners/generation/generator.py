@@ -143,7 +143,7 @@ class Generator:
 
     def _fitted(self) -> list[OpenSequence]:
         """The sequences to step. When they outgrow the KV cache, the latest wait for room."""
-        room, fitting = self.decoder.capacity, []
+        room, fitting = self.decoder.capacity, list[OpenSequence]()
         if sum(map(bool, self._rows)) == len(self.sequences) and self._tokens_held() <= room:
             return self._compacted()
         for sequence in self.sequences.values():

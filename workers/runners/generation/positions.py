@@ -6,6 +6,7 @@ that agree with the export on a few tokens therefore agree on any number. Where 
 something that these cannot hold, the context ends.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -176,7 +177,7 @@ class Positions:
         return numbers
 
 
-_ON_SCORES = {
+_ON_SCORES: dict[str, Callable[..., Array]] = {
     "Add": np.add,
     "Mul": np.multiply,
     "Div": np.divide,
