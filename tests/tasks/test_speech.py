@@ -7,6 +7,7 @@ import wave
 from itertools import groupby
 
 import av
+import httpx
 import numpy as np
 import openai
 import pytest
@@ -130,6 +131,19 @@ def test_each_sentence_is_sent_by_itself(speak):
     said = [symbols(base64.b64decode(delta["audio"])) for delta in deltas]
     assert said == ["^_g_o_._$|", "^_s_o_._$|", "^_d_o_._$|"]
     assert done == {"type": "speech.audio.done"}
+
+
+def test_a_file_that_an_error_cuts_short_does_not_pass_for_whole(server):
+    body = {"input": "Go. " * 1000, "response_format": "pcm"}
+    (worker,), hurried = server.children("workers"), {"X-Deadline-Ms": "1000"}
+    with server.http.stream("POST", "/v1/audio/speech", json=body, headers=hurried) as reply:
+        worker.suspend()
+        try:
+            assert reply.status_code == 200
+            with pytest.raises(httpx.TransportError):
+                reply.read()
+        finally:
+            worker.resume()
 
 
 def test_texts_are_rows_too(server):

@@ -20,6 +20,7 @@ from ortserve.app.ingress.http.pace import STALL_SECONDS, ReadingPace, least_pro
 from ortserve.app.ingress.http.replies import body_part, opening, streaming_end, streaming_head
 from ortserve.app.ingress.http.requests import Head, HttpRequest, read_head
 from ortserve.app.ingress.http.routes import route
+from ortserve.app.protocol.events import EVENT_STREAM
 from ortserve.app.protocol.exchange import Reply
 from ortserve.app.settings import size_text
 
@@ -282,7 +283,7 @@ class Connection(asyncio.BufferedProtocol):
         if not self._transport.is_closing():
             head = b"" if request.streaming else streaming_head(request, content_type, headers)
             self._transport.write(head + body_part(request, data))
-        request.streaming = True
+        request.streaming = content_type
         if self._unsent.size:
             self._drained = self._loop.create_future()
             await self._drained
@@ -293,6 +294,9 @@ class Connection(asyncio.BufferedProtocol):
         keep_alive = head.keep_alive and not request.error
         # Either may refer to the other, and the body may hold a slot.
         request.body, request.error = b"", None
+        # A file has no place for an error, so its client must see that it is cut short.
+        if reply and reply.status != 200 and request.streaming not in (b"", EVENT_STREAM):
+            reply = None
         if reply is None:
             transport.abort()
         if reply is None or transport.is_closing():

@@ -53,8 +53,8 @@ class HttpRequest(Struct, gc=False):
     body: bytes | memoryview = b""
     # What was wrong before the body had even arrived. The connection then closes.
     error: RequestError | None = None
-    # Its reply's head has been sent, and the body is going out in parts.
-    streaming: bool = False
+    # The content type of its reply, once the head has been sent and the body goes out in parts.
+    streaming: bytes = b""
 
     async def write(self, content_type: bytes, headers: bytes, data: bytes) -> None:
         await self.connection.write_part(self, content_type, headers, data)
