@@ -3,6 +3,7 @@
 import io
 from typing import Literal, NamedTuple, TypeAlias
 
+from ortserve.app.audio.cycles import collect_if_due
 from ortserve.workers.ipc.tensors import Array
 
 AudioFormat: TypeAlias = Literal["mp3", "opus", "aac", "flac", "wav", "pcm"]
@@ -40,6 +41,7 @@ class AudioWriter:
         """`rate` is that of the samples. Unless it `streams`, all comes from `finish`."""
         import av
 
+        collect_if_due()
         codec, self._rate, self._streams = CODECS[format], rate, streams
         self._file = _Pipe() if streams else io.BytesIO()
         options = {"flush_packets": "1", "page_duration": "100000", "fflags": "bitexact"}

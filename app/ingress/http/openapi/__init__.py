@@ -6,6 +6,7 @@ JSON request bodies only.
 
 from collections.abc import Sequence
 from importlib.metadata import version
+from urllib.parse import quote
 
 from ortserve.app.inference.model import Model
 from ortserve.app.ingress.http.openapi.operations import error_responses, generic_paths
@@ -43,4 +44,9 @@ def _task_paths(models: Sequence[Model]) -> Json:
         if names := sorted({model.entry.name for model in models if model.task.name == name}):
             # Where tasks share a route, the first describes it.
             paths = task.openapi_paths(names) | paths
+    for model in models:
+        # Of language models, only one with an encoder answers on the Hub's route.
+        spec = model.entry.load_spec
+        if model.task.name == "generation" and spec and not spec.companions:
+            paths.pop(f"/models/{quote(model.name, safe='')}", None)
     return paths
