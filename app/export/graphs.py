@@ -81,7 +81,7 @@ def _write(graph: Graph, folder: Path, *, dynamo: bool) -> None:
         # Stack traces, with this machine's paths.
         node.ClearField("metadata_props")
         node.ClearField("doc_string")
-    # External weights are mapped, so workers share them; and no file outgrows protobuf's 2 GB.
+    # With external weights, rewritten graphs can share them, and no file outgrows protobuf's 2 GB.
     weights = folder / f"{graph.file}_data"
     weights.unlink(missing_ok=True)
     onnx.save(model, folder / graph.file, save_as_external_data=True, location=weights.name)

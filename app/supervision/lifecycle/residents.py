@@ -3,16 +3,13 @@
 import asyncio
 import contextlib
 from collections.abc import Callable, Coroutine, Sequence
-from dataclasses import dataclass, field
 from math import exp, inf
 from time import monotonic
 from typing import Any
 
 from ortserve.app.errors import UserError
 from ortserve.app.formats.entry import ModelEntry, ServedModel
-from ortserve.app.formats.signature import served_model
 from ortserve.app.formats.stamps import check_unchanged
-from ortserve.app.formats.tokenizer_files import TOKENIZER
 from ortserve.app.metrics.ledger import Ledger
 from ortserve.app.scheduling.residency import (
     Evict,
@@ -22,13 +19,13 @@ from ortserve.app.scheduling.residency import (
     crowded_out,
     next_action,
 )
-from ortserve.app.settings import size_text
 from ortserve.app.supervision.dispatch.dispatcher import Dispatcher
+from ortserve.app.supervision.lifecycle.resident import Resident
 from ortserve.app.supervision.lifecycle.rules import Cause, Trigger
 from ortserve.app.supervision.processes.studies import Studies
 from ortserve.app.supervision.processes.worker import LoadFailed, Worker, WorkerLost, suits
 from ortserve.workers.ipc.logs import log
-from ortserve.workers.ipc.messages import Loaded, Studied
+from ortserve.workers.ipc.messages import Loaded
 from ortserve.workers.ipc.traits import ModelTraits, Timing
 
 # A model is given up once this many workers in a row have ended while loading it.
@@ -38,48 +35,8 @@ RESTART_SECONDS = 60.0
 # How far back the rate of a model's requests looks, and how far its work.
 _RATE_SECONDS, _WORK_SECONDS = 120.0, 2.0
 _POLL_SECONDS = 0.005
-# A tokenizer takes up to this many times the size of its file, in each ingress.
-_TOKENIZER_GROWTH = 20
 # By then, the request that a model was loaded for has come or never will.
 _NEW_SECONDS = 10.0
-
-
-@dataclass(eq=False)
-class Resident:
-    """One load of one version, on however many workers."""
-
-    id: int
-    entry: ModelEntry
-    hosts: frozenset[int]
-    # From its study.
-    traits: ModelTraits | None = None
-    timings: list[Timing] = field(default_factory=list)
-    # The bytes of one copy, and of its tokenizers until they are told to go.
-    size: int = 0
-    tokenizers: int = 0
-    # Why no further worker may load it. Those that hold it go on serving.
-    problem: UserError | None = None
-    crashes: int = 0
-    # Until it has been loaded once, it counts as awaited since this time.
-    new_since: float = inf
-    # When it was handed over. From then on its problems are reported instead of raised.
-    up_since: float = inf
-    rate: float = 0.0
-    work: float = 0.0
-    counted: tuple[int, float] = (0, 0.0)
-
-    @property
-    def name(self) -> str:
-        """That under which it is listed."""
-        return self.entry.owner or self.entry.name
-
-    @property
-    def is_up(self) -> bool:
-        return self.up_since < inf
-
-    def served(self) -> ServedModel:
-        assert self.traits
-        return served_model(self.id, self.entry, self.traits, self.timings, len(self.hosts))
 
 
 class Residents:
@@ -124,7 +81,7 @@ class Residents:
         if serving or self.limit:
             studied = await self._studies.study(entry)
             if self.limit:
-                self._weigh(resident, studied, self.limit)
+                resident.weigh(studied, self.limit, self._ingresses, self._on_cpu)
             self._register(resident, studied.traits, studied.timings)
         self._all[load_id] = resident
         resident.new_since = monotonic()
@@ -134,30 +91,14 @@ class Residents:
             self.free(load_id)
             raise
         resident.up_since = monotonic()
-        return resident.served()
-
-    def _weigh(self, resident: Resident, studied: Studied, limit: int) -> None:
-        """Raises LoadFailed if it alone passes the limit."""
-        files, generation = resident.entry.files.ingress, studied.traits.generation
-        on_disk = sum(s[1] for name, s in files.items() if s and name.endswith(TOKENIZER))
-        resident.tokenizers = on_disk * _TOKENIZER_GROWTH * self._ingresses
-        parts = {
-            "its KV cache": generation.cache_bytes if generation else 0,
-            "its tokenizers": resident.tokenizers * self._on_cpu,
-        }
-        resident.size = studied.size + sum(parts.values())
-        if resident.size > limit:
-            among = "".join(f", {size_text(n)} of it for {part}" for part, n in parts.items() if n)
-            sizes = f"{size_text(resident.size)}{among}, and --model-memory is {size_text(limit)}"
-            raise LoadFailed(resident.entry, f"it takes {sizes}")
+        return resident.served(entry)
 
     def keep(self, load_id: int, entry: ModelEntry) -> ServedModel | None:
         """The same load under a new entry, if nothing that a worker knows of it has changed."""
         resident = self._all.get(load_id)
         if not resident or resident.problem or _for_workers(resident.entry) != _for_workers(entry):
             return None
-        assert resident.traits
-        return served_model(load_id, entry, resident.traits, resident.timings, len(resident.hosts))
+        return resident.served(entry)
 
     def free(self, load_id: int) -> None:
         self._all.pop(load_id, None)
@@ -299,9 +240,8 @@ class Residents:
         self.reconcile()
 
     def _register(self, resident: Resident, traits: ModelTraits, timings: list[Timing]) -> None:
-        served = served_model(resident.id, resident.entry, traits, timings, len(resident.hosts))
         resident.traits, resident.timings = traits, timings
-        self._dispatcher.add_model(served)
+        self._dispatcher.add_model(resident.served(resident.entry))
 
     def _note_problem(self, resident: Resident, error: UserError) -> None:
         # Files that changed under a worker explain whatever it then said of them.
