@@ -4,8 +4,10 @@ import json
 
 import pytest
 
-from ortserve.app.tasks.generation.constraints import grammar_for
+from ortserve.app.errors import Invalid
+from ortserve.app.tasks.generation.constraints import Calls, grammar_for
 from ortserve.app.tasks.generation.settings import read_language_model
+from ortserve.app.tasks.generation.tool_calls import PLAIN
 from ortserve.workers.ipc.grammars import Grammars
 from tests.generation import unpack
 
@@ -36,3 +38,10 @@ def test_only_dates_and_times_that_exist_can_be_written(grammars, form, real, un
         return matcher.consume_tokens(tokens) and matcher.is_accepting()
 
     assert list(filter(allows, [*real, *unreal])) == real
+
+
+def test_a_schema_that_could_give_no_answer_or_no_call_is_refused(grammars):
+    with pytest.raises(Invalid, match="no text fits it"):
+        grammar_for(grammars, {"$ref": "#"})
+    with pytest.raises(Invalid, match='must be "object"'):
+        grammar_for(grammars, None, Calls({"f": {"type": "string"}}, PLAIN, True, False))

@@ -62,6 +62,7 @@ def grammar_for(grammars: Grammars, answer: Json | None, calls: Calls | None = N
     except (ValueError, RecursionError) as error:
         # The rest quotes the grammar.
         reason = re.split(r"\n *\d+ \|", str(error))[0].rpartition("JSON schema: ")[2]
+        reason = "no text fits it" if reason.startswith("NoExtension") else reason
         named = [f"{keyword}: " for word, keyword in _KEYWORDS.items() if reason.startswith(word)]
         reason = clip("".join(named) + " ".join(reason.split()), 400)
         raise Invalid(f"the schema cannot be enforced: {reason}") from None
@@ -102,6 +103,8 @@ def _lexeme(grammars: Grammars, text: str) -> str:
 
 def _closed(parameters: Json) -> Json:
     """A function takes no arguments but those that it names."""
+    if parameters.get("type", "object") != "object":
+        raise ValueError('the type of a function\'s parameters must be "object"')
     named, required = parameters.get("properties", {}), parameters.get("required", [])
     closed = (
         parameters.keys() <= _CLOSABLE

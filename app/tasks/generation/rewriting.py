@@ -82,6 +82,8 @@ def _asked(parameters: RewriteParameters) -> Decoding:
         asked = Decoding().under(parameters).under(msgspec.convert(more, Decoding))
     except msgspec.ValidationError as error:
         raise Invalid(clip(str(error).replace("`$", "`generate_parameters"), 300)) from None
+    if asked.max_new_tokens == 0:
+        raise Invalid("max_new_tokens must be 1 or more")
     if (asked.num_beams or 1) > 1:
         raise Invalid("num_beams is not supported, except as 1")
     return asked
