@@ -128,9 +128,10 @@ def _kind(entry: ModelEntry) -> Json:
     return {_KINDS.get(entry.task, entry.task): names}
 
 
-def openapi_paths() -> Json:
+def openapi_paths(name: str) -> Json:
+    """Its examples ask for the model of this name."""
     request = record(
-        {"inputs": list_of(STRING) | {"examples": [["A first text", "and a second"]]}},
+        {"inputs": list_of(STRING)},
         model=STRING,
         add_special_tokens=BOOLEAN | {"default": True},
         prompt_name=STRING,
@@ -139,9 +140,9 @@ def openapi_paths() -> Json:
     token = record({"id": INTEGER, "text": STRING, "special": BOOLEAN}, start=place, stop=place)
     facts = record({"model_id": STRING, "model_type": OBJECT, "max_input_length": INTEGER})
     described = operation("tei_info", "A text encoder's kind and limits", facts)
-    described["parameters"] = [{"name": "model", "in": "query", "schema": STRING}]
+    described["parameters"] = [{"name": "model", "in": "query", "schema": STRING, "example": name}]
     summary = "Each text's tokens"
-    return {
-        "/tokenize": path_item("tei_tokenize", summary, request, list_of(list_of(token)), STRING),
-        "/info": {"get": described | {"tags": ["text"]}},
-    }
+    item = path_item("tei_tokenize", summary, request, list_of(list_of(token)), STRING)
+    example = {"model": name, "inputs": ["A first text", "and a second"]}
+    item["post"]["requestBody"]["content"]["application/json"]["example"] = example
+    return {"/tokenize": item, "/info": {"get": described | {"tags": ["text"]}}}

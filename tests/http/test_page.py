@@ -243,6 +243,7 @@ UNTRIED = re.compile("/v2/repository/models/")
 
 
 def test_every_example_in_the_document_answers_200(server):
+    failures = {}
     for path, item in server.http.get("/openapi.json").json()["paths"].items():
         ((method, operation),) = item.items()
         content = operation.get("requestBody", {}).get("content", {})
@@ -250,8 +251,11 @@ def test_every_example_in_the_document_answers_200(server):
         if not UNTRIED.match(path) and (body is not None or not content):
             named = {each["name"]: each["example"] for each in operation.get("parameters", ())}
             filled = path.format(**{key: quote(value, safe="") for key, value in named.items()})
-            response = server.http.request(method, filled, json=body)
-            assert response.status_code == 200, (path, response.text)
+            query = {key: value for key, value in named.items() if f"{{{key}}}" not in path}
+            response = server.http.request(method, filled, json=body, params=query)
+            if response.status_code != 200:
+                failures[path] = response.text
+    assert not failures, failures
 
 
 def test_rows_of_the_api_page_open_and_send_what_they_show(browser, server):

@@ -38,8 +38,8 @@ def document(models: Sequence[Model], secured: bool) -> Json:
 
 
 def _task_paths(models: Sequence[Model]) -> Json:
-    encodes = any(model.task.name in tei.ENCODERS for model in models)
-    paths = tei.openapi_paths() if encodes else {}
+    encoders = [model.name for model in models if model.task.name in tei.ENCODERS]
+    paths = tei.openapi_paths(encoders[0]) if encoders else {}
     for name, task in all_tasks().items():
         if names := sorted({model.entry.name for model in models if model.task.name == name}):
             # Where tasks share a route, the first describes it.
