@@ -41,6 +41,8 @@ class TaskPlan:
     reductions: tuple[Reduction, ...] = ()
     pixels: PixelInput | None = None
     language_model: LanguageModel | None = None
+    # One row's shapes, by input, where the study could not guess any and model.yaml states none.
+    shapes: dict[str, tuple[tuple[int, ...], ...]] = field(default_factory=dict)
     # Further graphs that its workers open, by role.
     companions: dict[str, str] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
@@ -50,8 +52,10 @@ class TaskPlan:
     def applied(self, entry: ModelEntry, folder: Path, manifest: Manifest) -> ModelEntry:
         """`folder` holds the model.yaml."""
         assert entry.load_spec
+        declared = entry.load_spec.declared
         load_spec = replace(
             entry.load_spec,
+            declared=replace(declared, shapes=declared.shapes or self.shapes),
             reductions=entry.load_spec.reductions + self.reductions,
             pixels=self.pixels,
             language_model=self.language_model,

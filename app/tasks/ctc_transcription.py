@@ -61,7 +61,8 @@ class CtcTranscriber(TranscriptionTask):
             "normalises": extractor.flag("do_normalize") is not False,
             "stride": math.prod(strides) / RATE,
         }
-        return TaskPlan(options)
+        # Its convolutions take nothing shorter than a frame.
+        return TaskPlan(options, shapes=dict.fromkeys(inputs, ((RATE,),)))
 
     @classmethod
     def settings_files(cls, folder: Path) -> list[Path]:

@@ -61,6 +61,7 @@ def exported(tmp_path_factory):
             form = {"files": {"file": recording(CLIP)}, "data": fields}
             return server.http.post(f"/models/{name}", **form).raise_for_status().json()
 
+        assert "random inputs cannot run it" not in server.log()
         yield heard, expected
 
 
