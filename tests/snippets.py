@@ -9,26 +9,38 @@ import os
 import re
 import shlex
 import shutil
+import socket
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 from PIL import Image
 
 from tests.serving import free_port, serving, wait_until
 
 DOCS = Path(__file__).parents[1] / "docs"
+LEFT_OUT = {
+    "design.md": "tests/tasks/test_new_task.py runs its task",
+    "design/gpu.md": "it needs a GPU",
+    "how-to/deployment.md": "it needs Docker and a cluster; see scripts/check-deploy",
+    "performance.md": "its commands are benchmarks",
+}
+# These use the model and the repository that start.md has the reader make.
+AFTER_START = {"how-to/fleet.md", "how-to/triton.md", "reference/api.md", "reference/monitoring.md"}
+SERVE = re.compile(r"((?:\w+=\S+ +)*)ortserve serve (.*)")
 
 
 def follow(page, folder, *headings):
     """Given headings, only the blocks that stand directly under them. Returns how many ran."""
     sections = re.split(r"^#+ (?=[A-Z])", (DOCS / page).read_text(), flags=re.M)
     text = "".join(s for s in sections if not headings or s.partition("\n")[0] in headings)
-    ports = {"8000": free_port(), "8001": free_port()}
-    text = re.sub(r"\b800[01]\b", lambda port: str(ports[port[0]]), text)
-    blocks, printed = re.findall(r"^```(sh|python|text)\n(.*?)^```", text, re.S | re.M), ""
-    with contextlib.chdir(folder), contextlib.ExitStack() as server:
+    with contextlib.chdir(folder), socket.socket() as collector, contextlib.ExitStack() as server:
+        collector.bind(("127.0.0.1", 0))  # So that spans reach no real collector.
+        ports = {"8000": free_port(), "8001": free_port(), "4318": collector.getsockname()[1]}
+        text = re.sub(r"\b(800[01]|4318)\b", lambda port: str(ports[port[0]]), text)
+        blocks, printed = re.findall(r"^```(sh|python|text)\n(.*?)^```", text, re.S | re.M), ""
         for language, code in blocks:
             if path := re.match(r"# (\S+\.\w+)\n", code):
                 Path(path[1]).parent.mkdir(exist_ok=True)
@@ -45,12 +57,13 @@ def follow(page, folder, *headings):
 
 
 def _command(line, server, port):
-    if not line.startswith("ortserve serve"):
+    if not (serve := SERVE.match(line)):
         return _run("bash", "-c", line.replace("curl ", "curl --fail-with-body --noproxy '*' "))
     server.close()
-    arguments = shlex.split(line, comments=True)[2:]
+    env = dict(variable.split("=", 1) for variable in serve[1].split())
+    started = serving(*shlex.split(serve[2], comments=True), env=env, port=port, wait=False)
     # It may have models to export first.
-    wait_until(server.enter_context(serving(*arguments, port=port, wait=False)).is_ready, 900)
+    wait_until(server.enter_context(started).is_ready, 900)
     return ""
 
 
@@ -63,14 +76,24 @@ def _run(*command):
 
 
 def main():
-    """Every page that needs neither Docker nor a cluster, in one folder."""
-    pages = ["start.md", "reference/api.md", *sorted(DOCS.glob("how-to/*.md"))]
+    """The pages that are named, or else every page that has snippets, in one folder."""
+    every = ["start.md", *sorted(str(path.relative_to(DOCS)) for path in DOCS.glob("**/*.md"))]
     with tempfile.TemporaryDirectory() as folder:
         Image.radial_gradient("L").save(Path(folder, "photo.jpg"))
         shutil.copy(DOCS.parent / "tests/recordings/cards-5.ogg", Path(folder, "meeting.ogg"))
         shutil.copytree(DOCS.parent / "tests/recordings", Path(folder, "calls"))
-        for page in sys.argv[1:] or pages:
-            print(f"{page}: {follow(page, folder)} blocks", flush=True)
+        for page in sys.argv[1:] or dict.fromkeys(every):
+            if page in LEFT_OUT:
+                print(f"{page}: left out, since {LEFT_OUT[page]}", flush=True)
+                continue
+            if page in AFTER_START and not Path(folder, "models").exists():
+                follow("start.md", folder, "From scikit-learn", "A Triton repository")
+            # A page that cleans the cache must not clean that of whoever runs this.
+            cleans = "\nortserve cache clean" in (DOCS / page).read_text()
+            with mock.patch.dict(
+                os.environ, {"ORTSERVE_CACHE": f"{folder}/cache"} if cleans else {}
+            ):
+                print(f"{page}: {follow(page, folder)} blocks", flush=True)
 
 
 if __name__ == "__main__":
