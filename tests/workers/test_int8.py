@@ -264,3 +264,30 @@ async def test_real_texts_keep_their_vectors_alone_and_among_others(tmp_path):
     assert batches["execution_count"] < batches["inference_count"]
     assert all(0.99 < a @ b < 0.99999 for a, b in zip(alone, plain, strict=True))
     assert all(a @ b > 0.999 for a, b in zip(alone * 8, among, strict=True))
+
+
+@pytest.mark.parametrize("limit", [1, 0.009])
+def test_a_row_with_a_missing_value_is_answered_with_nan_as_in_fp32(limit):
+    weights, rows = RNG(0).normal(size=(512, 64)), RNG(1).normal(size=(64, 512))
+    node = Builder("m")
+    node("MatMul", node("MatMul", node("Neg", "x"), "w"), "v", into="y")
+    model = model_of(node, ["rows", 512], w=weights, v=RNG(2).normal(size=(64, 64)))
+    model, holed = quantized(model, rows, limit), rows[:4].copy()
+    holed[[1, 2, 3], [0, 300, 511]] = np.nan
+    got = answer(model, holed)
+    assert np.isnan(got[1:]).all() and np.array_equal(got[:1], answer(model, rows[:1]))
+    assert [each.op_type for each in model.graph.node].count("ReduceMean") == 1
+
+
+@pytest.mark.parametrize("start", ["Relu", "Softmax"])
+def test_a_column_of_scores_is_not_taken_for_a_first_token(tmp_path, start):
+    node = Builder("m")
+    node("Gather", node("MatMul", node(start, "x"), "w"), 0, axis=1, into="y")
+    model = model_of(node, ["rows", 64], w=RNG(0).normal(1, 1, size=(64, 64)))
+    onnx.save(model, tmp_path / "model.onnx")
+    np.save(tmp_path / "rows.npy", x := np.float32(RNG(1).normal(size=(9, 64))))
+    (tmp_path / "model.yaml").write_text("samples: rows.npy\nforms: all\nindependent_rows: false")
+    runner, traits, _ = load(tmp_path)
+    assert traits.form == "int8" or start == "Softmax"
+    got = run(runner, [{"x": x}], ["y"])[0]
+    assert relative_error(got, {"y": answer(model, x)}) < 0.02

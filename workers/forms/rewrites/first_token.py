@@ -19,7 +19,9 @@ _ELEMENTWISE = {
 
 
 def suits(graph: onnx.GraphProto) -> bool:
-    return any(node.op_type == "MatMul" for node in _tail(graph).values())
+    """With no attention, what is taken along axis 1 is a column of scores, and no token."""
+    attends = any(node.op_type == "Softmax" for node in graph.node)
+    return attends and any(node.op_type == "MatMul" for node in _tail(graph).values())
 
 
 def narrow(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -28,7 +30,8 @@ def narrow(model: onnx.ModelProto) -> onnx.ModelProto:
     for old in graph.node:
         for index, name in enumerate(old.input if old.output[0] in tail else ()):
             if sources.get(name) and name not in tail:
-                old.input[index] = node("Gather", name, [0], axis=-2)
+                # Not -2, which may be the rows' axis: a trial on single rows would miss that.
+                old.input[index] = node("Gather", name, [0], axis=1)
         node.nodes.append(old)
     graphs.replace_nodes(graph, node.take())
     # The lengths that they state no longer hold.

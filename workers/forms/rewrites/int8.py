@@ -23,6 +23,8 @@ from ortserve.workers.reductions import standard_opset
 # Below this many values, scaling costs more than integers save.
 _LEAST_WEIGHTS, _LEAST_TABLE = 1 << 12, 1 << 20
 _KEPT_ROWS = 256
+# These make a whole row NaN of one NaN, or read no values.
+_SPREADING = ("MatMul", "MatMulNBits", "Gemm", "Conv", "GroupQueryAttention", *graphs.SHAPE_READERS)
 
 
 @dataclass
@@ -66,13 +68,14 @@ def quantize(
     """
     graph, writer = model.graph, _Writer(model)
     replaced: dict[str, list[onnx.NodeProto]] = {}
+    unmixed = _unmixed(graph)
     for source, products in _products(graph).items():
         matrices = [product.weights() for product in products]
         way = rounding.cheapest(seen[source], matrices, layer_error)
         if source == finer and way.unit == "row":
             way = rounding.Rounding("block", way.smoothing)
         if way.unit != "float":
-            replaced |= writer.products(source, products, matrices, way)
+            replaced |= writer.products(source, products, matrices, way, source in unmixed)
     constants = graphs.constants(graph)
     for node in graph.node:
         if node.op_type == "Gather" and _is_table(node, constants.get(node.input[0])):
@@ -105,6 +108,16 @@ def _products(graph: onnx.GraphProto) -> dict[str, list[_Product]]:
     return found
 
 
+def _unmixed(graph: onnx.GraphProto) -> set[str]:
+    """The tensors in which a client's NaN may stand among numbers, and so be rounded to one."""
+    floats = TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE
+    found = {value.name for value in graph.input if value.type.tensor_type.elem_type in floats}
+    for node in graph.node:
+        if node.op_type not in _SPREADING and not found.isdisjoint(graphs.reads(node)):
+            found.update(filter(None, node.output))
+    return found
+
+
 def _is_matrix(tensor: onnx.TensorProto, least: int) -> bool:
     floats = tensor.data_type == TensorProto.FLOAT
     return floats and len(tensor.dims) == 2 and math.prod(tensor.dims) >= least
@@ -134,6 +147,7 @@ class _Writer:
         products: Sequence[_Product],
         matrices: Iterable[Array],
         way: rounding.Rounding,
+        keeps_nan: bool,
     ) -> dict[str, list[onnx.NodeProto]]:
         """The nodes that take each product's place. The first one's prepare the rows for all."""
         node, replaced = self._node, {}
@@ -141,9 +155,10 @@ class _Writer:
             source = self._smoothed(source, way.smoothing, len(products))
             matrices = (each / way.smoothing[:, None] for each in matrices)
         rows = self._rounded_rows(source, way.zero) if way.unit == "row" else None
+        nans = [node("Mul", self._reduced("ReduceMean", source), 0.0)] if keeps_nan else []
         for product, weights in zip(products, matrices, strict=True):
             result = self._by_row(rows, weights) if rows else self._by_block(source, weights)
-            for bias in filter(None, product.node.input[2:]):
+            for bias in filter(None, (*nans, *product.node.input[2:])):
                 result = node("Add", result, bias)
             node.nodes[-1].output[0] = product.node.output[0]
             replaced[product.node.output[0]] = node.take()
@@ -177,13 +192,15 @@ class _Writer:
     def _rounded_rows(self, source: str, zero: int) -> _Rows:
         """Two reductions take less time than Abs and one."""
         node, step, point = self._node, 1 / (255 - zero), np.uint8(zero)
-        highest, lowest = (
-            node(extreme, source, [-1]) if self._opset >= 18 else node(extreme, source, axes=[-1])
-            for extreme in ("ReduceMax", "ReduceMin")
-        )
+        highest, lowest = (self._reduced(each, source) for each in ("ReduceMax", "ReduceMin"))
         scales = node("Max", highest, node("Mul", lowest, (zero - 255) / zero), rounding.TINY)
         values = node("QuantizeLinear", node("Div", source, scales), step, point, domain=CONTRIB)
         return _Rows(values, scales, step, point)
+
+    def _reduced(self, how: str, source: str) -> str:
+        if self._opset >= 18:
+            return self._node(how, source, [-1])
+        return self._node(how, source, axes=[-1])
 
     def _by_row(self, rows: _Rows, weights: Array) -> str:
         values, columns = map(self._stored, rounding.by_column(weights))
