@@ -3,8 +3,10 @@
 It runs as a process of its own, which keeps Arrow and Pillow out of the scheduler.
 """
 
+import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, cast
@@ -13,22 +15,29 @@ import msgspec
 import numpy as np
 import onnx
 
+from ortserve.app.audio.decoding import samples
 from ortserve.app.bulk.backend import Backend, Description
 from ortserve.app.bulk.columns import TEXT_NAMES, Columns
 from ortserve.app.bulk.inputs import check_input, open_source, reading
-from ortserve.app.bulk.inputs.files import IMAGES
-from ortserve.app.bulk.inputs.window import RowSource, Window, WindowLimit, values_of
+from ortserve.app.bulk.inputs.files import IMAGES, RECORDINGS
+from ortserve.app.bulk.inputs.window import BARE, RowSource, Window, WindowLimit, values_of
 from ortserve.app.bulk.job import BulkJob
 from ortserve.app.bulk.questions.tensors import TensorQuestion
-from ortserve.app.errors import Invalid, TooLarge, UserError
+from ortserve.app.errors import Invalid, RequestError, UserError
 from ortserve.app.formats.entry import ModelEntry, Port
 from ortserve.app.images.decoding import prepare_image
 from ortserve.app.images.settings import PIXEL_VALUES, ImageSettings
+from ortserve.app.images.task import PIXEL_MASK, image_feed
 from ortserve.app.task_api.files import file_content, read_file_row
-from ortserve.workers.ipc.load_spec import PIXELS, TEXTS
-from ortserve.workers.ipc.tensors import DATATYPES, Array, Tensors
+from ortserve.app.tasks import all_tasks
+from ortserve.app.tasks.ctc_transcription import CtcTranscriber, sound_feed
+from ortserve.workers.ipc.load_spec import TEXTS
+from ortserve.workers.ipc.spectrogram import RATE
+from ortserve.workers.ipc.tensors import DATATYPES, DTYPES, Array, Tensors
 
 _ROWS, _FARTHEST_ROW = 64, 10_000
+# Of a text in characters, and of a recording in seconds, only the start is tried.
+_LONGEST_TEXT, _SECONDS, _LEAST_SECONDS = 1 << 14, 5, 0.1
 _PAIRS = (("text", "text_pair"), ("question", "context"), ("query", "document"))
 
 
@@ -38,17 +47,20 @@ def read_samples(path: Path, entry: ModelEntry) -> Tensors:
     job = BulkJob(model=entry.name, input=path, output=Path("/dev/null"))
     check_input(job)
     ports = _ports(entry.load_spec.path)
-    source = open_source(job, [*ports, *TEXT_NAMES])
+    hears = issubclass(all_tasks()[entry.task], CtcTranscriber)
+    source = open_source(job, [*ports, *TEXT_NAMES, *itertools.chain(*_PAIRS)], hears)
     if not source.rows:
         raise UserError(f"{path} holds no row")
     columns = Columns(source, job)
     with reading(job):
         windows = list(_spread(source))
-    takes_tensors = any(columns.find(name) for name in ports)
-    if "image" in entry.task_options and not takes_tensors:
-        column, settings = columns.require(IMAGES.column, "the model"), ImageSettings.of(entry)
-        rows = [_picture(window, column, settings, entry) for window in windows]
-    elif entry.load_spec.tokenizer and not takes_tensors:
+    takes_tensors = source.names == [BARE] or any(columns.find(name) for name in ports)
+    takes_texts = entry.load_spec.tokenizer and "input_ids" in ports
+    if (hears or "image" in entry.task_options) and not takes_tensors:
+        kind, feed = (RECORDINGS.column, _sound) if hears else (IMAGES.column, _picture)
+        column = columns.require(kind, "the model")
+        rows = [_of_file(w, column, kind, partial(feed, entry=entry, ports=ports)) for w in windows]
+    elif entry.load_spec.language_model or (takes_texts and not takes_tensors):
         pairs = ([name for each in pair if (name := columns.find(each))] for pair in _PAIRS)
         names = next((pair for pair in pairs if len(pair) == 2), None)
         names = names or [columns.for_text(TEXT_NAMES)]
@@ -93,19 +105,30 @@ def _value(window: Window, column: str) -> Any:
 def _text(window: Window, column: str) -> str:
     if not isinstance(text := _value(window, column), str):
         raise UserError(f"{window.locate(0)}: column {column!r} holds no text")
-    return text
+    return text[:_LONGEST_TEXT]
 
 
-def _picture(window: Window, column: str, settings: ImageSettings, entry: ModelEntry) -> Tensors:
+def _picture(file: bytes, entry: ModelEntry, ports: dict[str, Port]) -> Tensors:
+    assert entry.load_spec
+    settings, floats = ImageSettings.of(entry), ports[PIXEL_VALUES]
+    pixels, as_bytes = prepare_image(file, settings).pixels, entry.load_spec.pixels
+    return image_feed(pixels, settings, None if as_bytes else floats, ports.get(PIXEL_MASK))
+
+
+def _sound(file: bytes, entry: ModelEntry, ports: dict[str, Port]) -> Tensors:
+    start = np.concatenate([np.empty(0, "f4"), *itertools.islice(samples(file, RATE), _SECONDS)])
+    if len(start) < _LEAST_SECONDS * RATE:
+        raise Invalid(f"the recording is shorter than {_LEAST_SECONDS} s")
+    dtypes = {name: DTYPES[port.datatype] for name, port in ports.items()}
+    return sound_feed(start, entry.task_options["normalises"], dtypes)
+
+
+def _of_file(window: Window, column: str, kind: str, feed: Callable[[bytes], Tensors]) -> Tensors:
     try:
-        file = read_file_row(_value(window, column), IMAGES.column, "an image")
-        pixels = prepare_image(file_content(file, IMAGES.column), settings).pixels
-    except (Invalid, TooLarge) as error:
+        row = read_file_row(_value(window, column), kind, f"the {kind}")
+        return feed(bytes(file_content(row, kind)))
+    except RequestError as error:
         raise UserError(f"{window.locate(0)}: {error}") from None
-    if entry.load_spec and entry.load_spec.pixels:
-        return {PIXELS: pixels[None]}
-    floats = pixels * np.array(settings.scale, "f4") + np.array(settings.shift, "f4")
-    return {PIXEL_VALUES: floats.transpose(2, 0, 1)[None].copy()}
 
 
 def _tensors(window: Window, question: TensorQuestion) -> Tensors:

@@ -39,7 +39,8 @@ def _prepared(path: Path, entry: ModelEntry, setting: str) -> Path:
     stamps = [(file, stamp(file)) for file in files if file.is_file()]
     given = (
         stamps,
-        entry.task_options.get("image"),
+        entry.task,
+        [entry.task_options.get(name) for name in ("image", "normalises")],
         entry.load_spec.pixels,
         entry.load_spec.tokenizer,
     )

@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 
 from ortserve.app.errors import UserError
-from ortserve.app.formats.entry import ServedModel
+from ortserve.app.formats.entry import Port, ServedModel
 from ortserve.app.formats.manifest import Manifest
 from ortserve.app.formats.outline import outline
 from ortserve.app.formats.saved import SavedSettings, Unfit
@@ -36,14 +36,14 @@ from ortserve.app.task_api.hub_task import HubRowTask, blaming
 from ortserve.app.task_api.task import Bulk, Example, TaskPlan
 from ortserve.workers.ipc.load_spec import PIXELS, PixelInput
 from ortserve.workers.ipc.tensors import DTYPES, Array, Tensors
-from ortserve.workers.ipc.traits import Finding
+from ortserve.workers.ipc.traits import Finding, TensorSpec
 
 if TYPE_CHECKING:
     from ortserve.app.images.decoding import Picture
 
 FILE_SCHEMA = {"type": "string", "format": "byte", "description": "An image file, in base64"}
 ROW_SCHEMA = record({"image": FILE_SCHEMA})
-_MASK = "pixel_mask"
+PIXEL_MASK = "pixel_mask"
 _PLACEHOLDER = "@FILE@"
 # Each may hold the largest image that is allowed.
 _MOST_THREADS = 4
@@ -65,9 +65,9 @@ class ImageTask(HubRowTask, TakesRows):
         else:
             settings, source = read_settings(folder, config.get("model_type")), FILENAME
         inputs = outline(graph).inputs
-        if {*inputs} - {_MASK} != {PIXEL_VALUES}:
+        if {*inputs} - {PIXEL_MASK} != {PIXEL_VALUES}:
             raise Unfit(
-                f"an image gives {PIXEL_VALUES} and {_MASK}, and it takes {', '.join(inputs)}"
+                f"an image gives {PIXEL_VALUES} and {PIXEL_MASK}, and it takes {', '.join(inputs)}"
             )
         scores.need_outputs(graph, manifest, *cls.outputs)
         plan = TaskPlan({"image": msgspec.to_builtins(settings)})
@@ -98,11 +98,7 @@ class ImageTask(HubRowTask, TakesRows):
 
         self._prepare, self.settings = prepare_image, ImageSettings.of(served.entry)
         specs = {spec.name: spec for spec in served.traits.inputs}
-        self._floats, self._mask = specs.get(PIXEL_VALUES), specs.get(_MASK)
-        self._scale, self._shift = (
-            np.array(values, np.float32).reshape(3, 1, 1)
-            for values in (self.settings.scale, self.settings.shift)
-        )
+        self._floats, self._mask = specs.get(PIXEL_VALUES), specs.get(PIXEL_MASK)
         if self._floats and (shape := self._floats.shape) is not None:
             row = (3, *(self.settings.fixed_size or (None, None)))
             fixed = zip(shape[1:], row, strict=False)
@@ -151,18 +147,28 @@ class ImageTask(HubRowTask, TakesRows):
             picture = self._prepare(file_content(file, "image"), self.settings, call.hold)
         # Its bytes, and their floats.
         lease = call.hold(picture.pixels.size * (5 if self._floats else 1))
-        feed = {PIXELS: picture.pixels[None]}
-        if self._floats:
-            values = picture.pixels.transpose(2, 0, 1).astype(np.float32, order="C")
-            values *= self._scale
-            values += self._shift
-            feed = {PIXEL_VALUES: values[None].astype(DTYPES[self._floats.datatype], copy=False)}
-        if self._mask:
-            # No image is padded, so every position counts, at whatever size the export fixed.
-            sides = zip((self._mask.shape or (None,) * 3)[1:], picture.pixels.shape, strict=False)
-            shape = [fixed if isinstance(fixed, int) else side for fixed, side in sides]
-            feed[_MASK] = np.ones((1, *shape), DTYPES[self._mask.datatype])
-        return picture, feed, lease
+        return picture, image_feed(picture.pixels, self.settings, self._floats, self._mask), lease
+
+
+def image_feed(
+    pixels: Array,
+    settings: ImageSettings,
+    floats: TensorSpec | Port | None,
+    mask: TensorSpec | Port | None,
+) -> Tensors:
+    """The inputs for one image. A graph with no input of floats takes its bytes."""
+    feed = {PIXELS: pixels[None]}
+    if floats:
+        values = pixels.transpose(2, 0, 1).astype(np.float32, order="C")
+        values *= np.array(settings.scale, np.float32).reshape(3, 1, 1)
+        values += np.array(settings.shift, np.float32).reshape(3, 1, 1)
+        feed = {PIXEL_VALUES: values[None].astype(DTYPES[floats.datatype], copy=False)}
+    if mask:
+        # No image is padded, so every position counts, at whatever size the export fixed.
+        sides = zip((mask.shape or (None,) * 3)[1:], pixels.shape, strict=False)
+        shape = [fixed if isinstance(fixed, int) and fixed > 0 else side for fixed, side in sides]
+        feed[PIXEL_MASK] = np.ones((1, *shape), DTYPES[mask.datatype])
+    return feed
 
 
 @cache

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,7 +23,7 @@ from ortserve.app.inference.model import Model
 from ortserve.app.task_api import scores
 from ortserve.app.task_api.task import TaskPlan
 from ortserve.workers.ipc.spectrogram import RATE
-from ortserve.workers.ipc.tensors import DTYPES, Array
+from ortserve.workers.ipc.tensors import DTYPES, Array, Tensors
 
 SAMPLES, MASK, VOCABULARY = "input_values", "attention_mask", "vocab.json"
 # Attention costs the square of a window's length, and such models are trained on short ones.
@@ -83,6 +83,13 @@ class CtcTranscriber(TranscriptionTask):
         return _Spelling(call, model, self, order)
 
 
+def sound_feed(samples: Array, normalises: bool, dtypes: dict[str, Any]) -> Tensors:
+    if normalises:
+        samples = (samples - samples.mean()) / np.sqrt(samples.var() + 1e-7)
+    feed = {SAMPLES: samples, MASK: np.ones_like(samples)}
+    return {name: feed[name][None].astype(dtype) for name, dtype in dtypes.items()}
+
+
 class _Spelling(Listener):
     seconds = _WINDOW_SECONDS
 
@@ -92,12 +99,9 @@ class _Spelling(Listener):
         self.at_once, self.language = 2 * task.workers, order.language
 
     async def hear(self, part: SpeechWindow) -> list[Segment]:
-        task, samples = self._task, part.samples[None]
-        with self._call.hold(2 * samples.nbytes):
-            if task.normalises:
-                samples = (samples - samples.mean()) / np.sqrt(samples.var() + 1e-7)
-            feed = {SAMPLES: samples, MASK: np.ones_like(samples)}
-            feed = {name: feed[name].astype(dtype) for name, dtype in task.dtypes.items()}
+        task = self._task
+        with self._call.hold(2 * part.samples.nbytes):
+            feed = sound_feed(part.samples, task.normalises, task.dtypes)
             logits = (await self._call.infer(self._model, feed, ("logits",)))["logits"][0]
         scores.check_finite(logits, self._model)
         segments: list[list[_Spelled]] = []
