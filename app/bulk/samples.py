@@ -54,7 +54,8 @@ def read_samples(path: Path, entry: ModelEntry) -> Tensors:
     columns = Columns(source, job)
     with reading(job):
         windows = list(_spread(source))
-    takes_tensors = source.names == [BARE] or any(columns.find(name) for name in ports)
+    is_array = source.names == [BARE] and columns.holds_numbers(BARE)
+    takes_tensors = is_array or any(columns.find(name) for name in ports)
     takes_texts = entry.load_spec.tokenizer and "input_ids" in ports
     if (hears or "image" in entry.task_options) and not takes_tensors:
         kind, feed = (RECORDINGS.column, _sound) if hears else (IMAGES.column, _picture)
@@ -143,4 +144,5 @@ if __name__ == "__main__":
         model_entry = msgspec.json.decode(sys.stdin.buffer.read(), type=ModelEntry)
         np.savez(sys.argv[2], allow_pickle=False, **read_samples(Path(sys.argv[1]), model_entry))
     except UserError as problem:
-        sys.exit(str(problem))
+        advice = ". Those flags are predict's: a file of samples must do without them"
+        sys.exit(f"{problem}{advice * (' --' in str(problem))}")

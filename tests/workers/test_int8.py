@@ -168,6 +168,8 @@ def test_samples_of_text_are_read_and_bad_ones_are_named(encoder):
     (encoder / "rows.jsonl").write_text('{"text": "café"}\n{"text": 3}\n')
     with pytest.raises(UserError, match=r"samples: row 1 \(line 2\).*no text"):
         read_folder("m", encoder, "int8")
+    (encoder / "rows.jsonl").write_text('"a bare text"\n')
+    assert np.load(read_folder("m", encoder, "int8")[0].load_spec.samples)[TEXTS] == "a bare text"
     (encoder / "rows.jsonl").write_text('{"Question": "a?", "context": "café"}\n')
     prepared = read_folder("m", encoder, "int8")[0].load_spec.samples
     assert np.load(prepared)[TEXTS].tolist() == [["a?", "café"]]
