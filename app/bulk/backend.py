@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from ortserve.app.bulk.stored import AsTensors
 from ortserve.app.errors import Failed, Invalid, TooLarge
 from ortserve.app.formats.entry import Port
 from ortserve.app.protocol.capabilities import (
@@ -25,6 +26,7 @@ class Description:
     digest: str
     files: str | None = None
     revision: int = 0
+    as_tensors: AsTensors = None
     # In the shapes that `Backend.tensors` takes and gives.
     inputs: dict[str, Port]
     outputs: dict[str, Port]

@@ -7,7 +7,7 @@ from typing import Any
 
 from ortserve.app.bulk.backend import Description
 from ortserve.app.bulk.job import BulkJob
-from ortserve.app.catalogue.migration import loaded_digests, revision
+from ortserve.app.catalogue.migration import as_tensors, loaded_digests, revision
 from ortserve.app.errors import RequestError, UserError
 from ortserve.app.formats.signature import graph_port
 from ortserve.app.inference.call import Call, open_call
@@ -82,6 +82,7 @@ def _describe(model: Model) -> Description:
         digest=digests.first,
         files=digests.whole,
         revision=revision(model.served),
+        as_tensors=as_tensors(model.served),
         inputs={spec.name: graph_port(spec) for spec in traits.inputs},
         outputs={spec.name: graph_port(spec) for spec in outputs},
         stacks=traits.independent_rows,

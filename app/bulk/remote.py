@@ -18,6 +18,7 @@ from ortserve.app.bulk.job import BulkJob
 from ortserve.app.bulk.outputs.json_lines import to_json
 from ortserve.app.bulk.report import say
 from ortserve.app.bulk.retries import PATIENCE, Retrying
+from ortserve.app.bulk.stored import AsTensors
 from ortserve.app.errors import UserError
 from ortserve.app.formats.entry import Port
 from ortserve.workers.ipc.tensors import (
@@ -91,6 +92,7 @@ class Remote:
                 digest=_digest(metadata),
                 files=known.get("files"),
                 revision=int(known.get("revision", 0)),
+                as_tensors=msgspec.json.decode(known.get("as_tensors", "null"), type=AsTensors),
                 inputs={port.name: port for port in metadata.inputs},
                 outputs={port.name: port for port in metadata.outputs},
                 stacks=limit > 0 and "dynamic_batching" in config if stacks is None else stacks,

@@ -2,27 +2,30 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import signal
 from collections.abc import Iterator
 from pathlib import Path
 
 import uvloop
+from msgspec.structs import replace
 
 from ortserve.app.bulk import stored
-from ortserve.app.bulk.backend import Backend
+from ortserve.app.bulk.backend import Backend, Description
 from ortserve.app.bulk.columns import Columns
 from ortserve.app.bulk.flow import Flow, check_names
 from ortserve.app.bulk.inputs import check_input, file_kind, open_folder, open_source, reading
 from ortserve.app.bulk.inputs.window import RowSource, Window
-from ortserve.app.bulk.job import BulkJob
+from ortserve.app.bulk.job import BulkJob, shards_beside
 from ortserve.app.bulk.outputs import format_of
 from ortserve.app.bulk.outputs.format import ERROR, Chunk
 from ortserve.app.bulk.pace import Pace
 from ortserve.app.bulk.progress import STATE, PartialOutput, claim, writing
 from ortserve.app.bulk.questions import expected_names, question_for
 from ortserve.app.bulk.questions.rows import RowQuestion
+from ortserve.app.bulk.questions.tensors import TensorQuestion
 from ortserve.app.bulk.report import Report, say
-from ortserve.app.bulk.stored import Identity, Receipt
+from ortserve.app.bulk.stored import Identity, Receipt, State
 from ortserve.app.errors import RequestError, UserError
 from ortserve.app.protocol.wording import listed
 
@@ -87,10 +90,7 @@ class BulkRun:
                     revision=backend.description.revision,
                     options=job.decisive_options(),
                 )
-                if await asyncio.to_thread(self._is_finished_shard, identity):
-                    say(f"{job.destination} is already finished")
-                else:
-                    await self._predict(backend, identity)
+                await self._predict(backend, identity)
         finally:
             hashing.cancel()
 
@@ -105,7 +105,14 @@ class BulkRun:
 
     async def _predict(self, backend: Backend, identity: Identity) -> None:
         job = self._job
+        if await asyncio.to_thread(self._began_as_tensors, backend.description, identity):
+            backend.description = dataclasses.replace(backend.description, task="tensors")
         source, flow = await asyncio.to_thread(self._plan, backend)
+        if isinstance(flow.question, TensorQuestion):
+            identity = replace(identity, as_tensors=backend.description.as_tensors)
+        if await asyncio.to_thread(self._is_finished_shard, identity):
+            say(f"{job.destination} is already finished")
+            return
         span = job.shard.span(source.rows) if job.shard else range(source.rows)
         progress = await asyncio.to_thread(self._resume, identity)
         report = Report(progress.state.rows, len(span))
@@ -121,6 +128,21 @@ class BulkRun:
             await asyncio.to_thread(progress.finish, job.shard)
         self._progress = None
         say(report.summary(job.destination, progress.state.errors))
+
+    def _began_as_tensors(self, model: Description, identity: Identity) -> bool:
+        """Such a run goes on with tensors, whatever the task would make of its columns."""
+        job = self._job
+        if job.overwrite or not model.as_tensors or model.as_tensors[1] == model.files:
+            return False
+        shards = shards_beside(job.output) if job.shard else []
+        records: list[State | Receipt | None] = []
+        # A damaged record is reported by the run that it belongs to.
+        with contextlib.suppress(UserError, OSError):
+            records.append(stored.load(self._folder / STATE, State))
+            records += (stored.load(stored.receipt_path(path), Receipt) for path in shards)
+        ours = replace(identity, as_tensors=model.as_tensors)
+        began = [each.identity for each in records if each and not each.identity.difference(ours)]
+        return any(each.as_tensors or each.files == model.as_tensors[1] for each in began)
 
     def _plan(self, backend: Backend) -> tuple[RowSource, Flow]:
         job, model = self._job, backend.description

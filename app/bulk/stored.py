@@ -5,16 +5,20 @@ a new version, and the old one must still be read.
 """
 
 import hashlib
+import itertools
 import os
 from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ortserve.app.errors import UserError
 
 VERSION = 1
+# The `model`, `files` and `revision` of a model's graph, without its task.
+AsTensors = tuple[str, str, int] | None
 
 
 class Identity(Struct, frozen=True, kw_only=True):
@@ -28,8 +32,23 @@ class Identity(Struct, frozen=True, kw_only=True):
     files: str | None = None
     # Raised for a model whose answers a release has corrected.
     revision: int = 0
+    # Only of a run that feeds tensors, whose answers no task changes.
+    as_tensors: AsTensors = None
 
     def difference(self, other: "Identity") -> str | None:
+        pairs = itertools.product(self._aliases(), other._aliases())
+        found = [mine._difference(theirs) for mine, theirs in pairs]
+        return found[0] if all(found) else None
+
+    def _aliases(self) -> list["Identity"]:
+        """Also as it was before the model's task was corrected, and before it had one."""
+        if self.as_tensors is None:
+            return [self]
+        model, files, revision = self.as_tensors
+        uncorrected = replace(self, revision=revision)
+        return [self, uncorrected, replace(uncorrected, model=model, files=files)]
+
+    def _difference(self, other: "Identity") -> str | None:
         if self.input != other.input:
             return "another input"
         if self.model == other.model and self.revision != other.revision:

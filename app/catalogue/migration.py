@@ -9,6 +9,8 @@ import hashlib
 from pathlib import Path
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from ortserve.app.catalogue.identity import (
     by_role,
     is_current,
@@ -52,13 +54,23 @@ def digests(entry: ModelEntry) -> Digests:
     return Digests(_joined(first), _joined(whole))
 
 
-def loaded_digests(served: ServedModel) -> Digests:
+def loaded_digests(served: ServedModel, taken_as: ModelEntry | None = None) -> Digests:
     """A load outlives its files. Changed ones say nothing of it, so then it equals only itself."""
     with contextlib.suppress(OSError, UserError):
-        found = digests(served.entry)
+        found = digests(taken_as or served.entry)
         if is_current(served.entry):
             return found
     return Digests(*[f"loaded at {served.loaded_at}"] * 2)
+
+
+def as_tensors(served: ServedModel) -> tuple[str, str, int] | None:
+    """Its digests and revision under a release that had no task for its folder."""
+    entry = served.entry
+    if entry.load_spec is None or entry.task == "tensors":
+        return None
+    load_spec = replace(entry.load_spec, companions={})
+    plain = replace(entry, task="tensors", task_options={}, load_spec=load_spec)
+    return *loaded_digests(served, plain), revision(replace(served, entry=plain))
 
 
 def revision(served: ServedModel) -> int:
@@ -67,11 +79,8 @@ def revision(served: ServedModel) -> int:
     if "borrowed" in entry.task_options or entry.task in _CORRECTED_TASKS:
         return 2
     if entry.task_options.get("image", {}).get("processor") == "Segformer":
-        return int(
-            bool(
-                SavedSettings(Path(entry.folder, "preprocessor_config.json")).get("do_center_crop")
-            )
-        )
+        saved = SavedSettings(Path(entry.folder, "preprocessor_config.json"))
+        return int(bool(saved.get("do_center_crop")))
     # That release served a later task's models as tensors, and those are as they were.
     options = entry.task_options if entry.task in _FIRST_TASKS else {}
     pooled_anew = options.get("output") == POOLED and not any(

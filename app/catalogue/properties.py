@@ -6,7 +6,7 @@ A server gives these as the `properties` of a model's metadata, where every valu
 import json
 from weakref import WeakKeyDictionary
 
-from ortserve.app.catalogue.migration import loaded_digests, revision
+from ortserve.app.catalogue.migration import as_tensors, loaded_digests, revision
 from ortserve.app.inference.model import Model
 from ortserve.app.protocol.capabilities import (
     TakesRows,
@@ -28,6 +28,8 @@ def properties(model: Model) -> dict[str, str]:
             "files": whole,
             "revision": str(revision(model.served)),
         }
+        if plain := as_tensors(model.served):
+            found["as_tensors"] = json.dumps([plain[0] + _variant(model), *plain[1:]])
         if model.entry.traffic is not None:
             found["version"] = model.version
         if prompts := model.entry.task_options.get("prompts"):
