@@ -207,6 +207,18 @@ def test_with_nothing_served_a_broken_canary_leaves_the_others_all_the_traffic()
     assert life.recovering and life.failures == 1
 
 
+def test_a_config_outlasts_a_broken_canary():
+    model = Model()
+    model.on("load", CONFIG)
+    model.fail(versions(0.9, 0.1), version="2")
+    model.succeed()
+    assert model.on("stale").config == CONFIG
+
+
+def test_a_pipeline_whose_data_was_rewritten_is_loaded_again_with_its_config():
+    assert serving(config=CONFIG).on("rewritten") == BringUp("rewritten", CONFIG)
+
+
 @pytest.mark.parametrize("shares", [(0.9, 0.1), (None, None)])
 def test_no_version_stands_in_for_a_broken_main_one(shares):
     model = standing_by()

@@ -165,10 +165,10 @@ def _on_trigger(life: Life, trigger: Trigger, facts: Facts) -> Next:
 def _on_loaded(life: Life, loaded: BroughtUp) -> Next:
     step = loaded.step
     life = replace(life, entries=loaded.entries, config=step.config, unloaded=False)
-    if step.partial:
-        return _publish(replace(life, recovering=True), loaded.listing)
     if step.cause == "load":
         life = replace(life, config_files=life.files)
+    if step.partial:
+        return _publish(replace(life, recovering=True), loaded.listing)
     return _publish(replace(life, problem="", problem_version="", recovering=False), loaded.listing)
 
 
