@@ -65,7 +65,7 @@ class Call(Lifetime):
     has_models_timeout: bool = False
 
     def model(self, name: str, version: str | None = None) -> Model:
-        """The version given, or the one whose turn it is. It stays loaded until the call ends."""
+        """The version given, or the next in its traffic. It stays loaded until the call ends."""
         inference, label = self.inference, self.label
         if label is None:
             if version and self.version not in (None, version):
@@ -90,14 +90,6 @@ class Call(Lifetime):
             self.others += [model] * (model not in self.others)
         return model
 
-    async def loaded_model(self, name: str, version: str | None = None) -> Model:
-        """As `model`, but it has the model loaded if need be."""
-        while True:
-            try:
-                return self.model(name, version)
-            except NotLoaded:
-                await self.inference.loaded(name)
-
     def let_go(self, model: Model | None) -> None:
         """Its reload must not wait for this call, which is about to wait for the reload."""
         if self.others and model in self.others:
@@ -105,6 +97,8 @@ class Call(Lifetime):
 
     async def when_loaded(self, handle: Callable[[], Awaitable[T]]) -> T:
         """Handle the request, and again if its model had first to be loaded."""
+        # What the transport holds is not the handler's, and stays. `hold` makes a new list.
+        earlier = self._leases
         while True:
             try:
                 return await handle()
@@ -113,7 +107,7 @@ class Call(Lifetime):
                 # A pipeline's code may have had effects, and must not run twice.
                 if label and label.name != name:
                     raise
-            self.label = self._leases = None
+            self.label, self._leases = None, earlier
             await self.inference.loaded(name)
 
     def count_under(self, name: str, version: str | None) -> None:

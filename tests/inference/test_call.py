@@ -7,7 +7,7 @@ import pytest
 import pytest_asyncio
 from msgspec.structs import replace
 
-from ortserve.app.errors import Invalid, Refused, TooLarge
+from ortserve.app.errors import Invalid, NotLoaded, Refused, TooLarge
 from ortserve.app.inference.call import open_call
 from ortserve.app.inference.plans import make_plan
 from ortserve.app.settings import MIB, Settings
@@ -135,6 +135,21 @@ async def test_held_memory_counts_until_its_block_or_its_call_ends(inference):
     assert slots.outside == 20 * MIB
     still_in_use.release()
     assert slots.outside == 0
+
+
+async def test_a_request_that_waits_for_its_model_keeps_only_its_transports_lease(inference):
+    seen = []
+
+    async def handle():
+        seen.append(inference.slots.outside)
+        call.hold(20 * MIB)
+        if len(seen) == 1:
+            raise NotLoaded("triple")
+
+    with open_call(inference, 60) as call:
+        call.hold(10 * MIB)
+        await call.when_loaded(handle)
+    assert seen == [10 * MIB] * 2 and inference.slots.outside == 0
 
 
 async def test_bulk_calls_that_wait_for_memory_hold_none_meanwhile(inference):
