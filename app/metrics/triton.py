@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterator, Sequence
 
 import psutil
-from prometheus_client.core import GaugeMetricFamily, Metric, UnknownMetricFamily
+from prometheus_client.core import GaugeMetricFamily, Metric
 
 from ortserve.app.machine.gpus import GpuUsage
+from ortserve.app.metrics.families import gauge, untyped
 from ortserve.app.metrics.ledger import ModelLedger, Moment
 
 _LABELS = ["model", "version"]
@@ -34,26 +35,21 @@ _COUNTERS: dict[str, tuple[str, Callable[[ModelLedger], float]]] = {
 
 
 def families(moment: Moment, usage: Sequence[GpuUsage]) -> Iterator[Metric]:
-    # Untyped, because the client library would end a counter's name in `_total`.
-    models = moment.ledger.models
+    models = moment.ledger.models.items()
     for name, (meaning, read) in _COUNTERS.items():
-        family = UnknownMetricFamily(f"nv_inference_{name}", meaning, labels=_LABELS)
-        for key, model in models.items():
-            family.add_metric(key, read(model))
-        yield family
-    failures = UnknownMetricFamily(
-        "nv_inference_request_failure", "Requests not answered.", labels=[*_LABELS, "reason"]
-    )
-    for key, model in models.items():
-        for reason, outcomes in _REASONS.items():
-            failures.add_metric([*key, reason], sum(model.outcomes[each] for each in outcomes))
-    pending = GaugeMetricFamily(
-        "nv_inference_pending_request_count", "Requests waiting.", labels=_LABELS
-    )
-    for served in moment.models:
-        key = served.entry.name, served.entry.version
-        pending.add_metric(key, moment.queues[served.load_id].depth)
-    yield from (failures, pending, *_machine(usage))
+        yield untyped(f"nv_inference_{name}", meaning, _LABELS, {k: read(m) for k, m in models})
+    failures = {
+        (*key, reason): sum(model.outcomes[each] for each in outcomes)
+        for key, model in models
+        for reason, outcomes in _REASONS.items()
+    }
+    meaning = "Requests not answered."
+    yield untyped("nv_inference_request_failure", meaning, [*_LABELS, "reason"], failures)
+    pending = {
+        (m.entry.name, m.entry.version): moment.queues[m.load_id].depth for m in moment.models
+    }
+    yield gauge("nv_inference_pending_request_count", "Requests waiting.", _LABELS, pending)
+    yield from _machine(usage)
 
 
 def _machine(usage: Sequence[GpuUsage]) -> Iterator[Metric]:
@@ -69,8 +65,5 @@ def _machine(usage: Sequence[GpuUsage]) -> Iterator[Metric]:
         ("memory_used_bytes", "Device memory in use.", "memory_used"),
         ("memory_total_bytes", "Device memory.", "memory_total"),
     ):
-        family = GaugeMetricFamily(f"nv_gpu_{name}", meaning, labels=["gpu_uuid"])
-        for gpu in usage:
-            if (value := getattr(gpu, field)) is not None:
-                family.add_metric([gpu.uuid], value)
-        yield family
+        values = {gpu.uuid: getattr(gpu, field) for gpu in usage}
+        yield gauge(f"nv_gpu_{name}", meaning, ["gpu_uuid"], values)

@@ -114,7 +114,7 @@ class ControlHandler:
 
     def _render(self, action: str, moment: Moment, name: str, version: str) -> bytes:
         if action == "metrics":
-            return exposition.scrape(moment).text()
+            return exposition.scrape(moment)
         if action == "status":
             moment = replace(
                 moment, rows=with_the_unloaded(moment.rows, self._loaded_models.catalogue)
