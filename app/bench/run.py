@@ -15,7 +15,6 @@ import psutil
 import uvloop
 
 from ortserve.app.bench import inputs
-from ortserve.app.bench.ceiling import bare_rate
 from ortserve.app.bench.generator import NO_REPLY, LoadPattern, Measurement, http_request
 from ortserve.app.bench.target import Target
 from ortserve.app.catalogue import Catalogue
@@ -24,6 +23,8 @@ from ortserve.app.machine.placement import plan
 from ortserve.app.metrics.ledger import RECENT_SECONDS, STAGES
 from ortserve.app.settings import Settings
 from ortserve.launch import StartError, serve
+from ortserve.workers.ipc import errands
+from ortserve.workers.ipc.load_spec import LoadSpec
 from ortserve.workers.ipc.tensors import Tensors
 
 # Latency is measured at this share of the capacity, unless a rate is given.
@@ -217,8 +218,7 @@ def _ceiling(
         entry = Catalogue([test.target], server.precision).read(model)[-1]
         # A Triton config may reshape what clients send, so only the server can price those.
         if entry.load_spec and not entry.triton:
-            seats = plan(server.device, server.workers, None).workers
-            bare = bare_rate(entry.load_spec, seats, tensors, min(3.0, test.seconds))
+            bare = _bare_rate(entry.load_spec, server, tensors, min(3.0, test.seconds))
             share = f"{full.rate / bare:.1%}" if full.rate > bare / 1000 else "Under 0.1%"
             _line("Ceiling", f"{share} of the {bare:,.1f}/s of bare ONNX Runtime")
             return
@@ -227,6 +227,21 @@ def _ceiling(
             "Ceiling",
             f"{status['load']:.1%} of what the workers could do, by the server's own timings",
         )
+
+
+def _bare_rate(load_spec: LoadSpec, server: Settings, request: Tensors, seconds: float) -> float:
+    """With no server, on the devices and cores that its workers get, all running at once."""
+    with contextlib.ExitStack() as stack:
+        pipes = []
+        for seat in plan(server.device, server.workers, None).workers:
+            task = load_spec, seat.device != "cpu", seat.cores, seat.threads, request, seconds
+            errand = errands.begin("bare_rate", *task, environment=seat.environment)
+            pipes.append(stack.enter_context(errand))
+        for pipe in pipes:
+            errands.answer(pipe)
+        for pipe in pipes:
+            pipe.send("go")
+        return float(sum(map(errands.answer, pipes)))
 
 
 def _others(measured: Measurement) -> str:

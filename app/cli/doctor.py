@@ -1,9 +1,9 @@
 """`ortserve doctor`: what this machine offers the server, and what it lacks."""
 
+import contextlib
 import os
 import platform
 import resource
-import subprocess
 import sys
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
@@ -11,17 +11,8 @@ from typing import Literal, NamedTuple
 import typer
 
 from ortserve.app.errors import UserError
+from ortserve.workers.ipc import cache, errands, wheels
 
-_PROBE = """
-import sys
-from ortserve.workers.runners import gpu
-from ortserve.workers.faults import DeviceError
-try:
-    gpu.prepare()
-except DeviceError as error:
-    print(error)
-    sys.exit(1)
-"""
 _PROBE_SECONDS = 120
 _FEW_FILES = 4096
 _COLOURS = {"ok": "green", "note": "yellow", "problem": "red"}
@@ -46,18 +37,14 @@ def doctor() -> None:
 def _software() -> Iterator[Check]:
     from ortserve.app.formats import exports
     from ortserve.app.machine.packages import conflicts
-    from ortserve.workers.ipc import cache
-    from ortserve.workers.runners.gpu import readiness
 
     system = f"{platform.system()} {platform.machine()}"
     yield Check("ok", "Python", f"{platform.python_version()} on {system}, {sys.executable}")
-    wheels = ", ".join(
-        f"{name} {version}" for name, version in readiness.installed_wheels().items()
-    )
-    if problem := readiness.wheel_problem():
+    found = ", ".join(f"{name} {version}" for name, version in wheels.installed_wheels().items())
+    if problem := wheels.wheel_problem():
         yield Check("problem", "ONNX Runtime", problem)
     else:
-        yield Check("ok" if wheels else "problem", "ONNX Runtime", wheels or "is not installed")
+        yield Check("ok" if found else "problem", "ONNX Runtime", found or "is not installed")
     if not (unmet := conflicts()):
         yield Check("ok", "Packages", "no conflict of versions")
     yield from (Check("problem", "Packages", text) for text in unmet)
@@ -123,31 +110,21 @@ def _gpus() -> Iterator[Check]:
 
 
 def _tensorrt() -> Check:
-    from ortserve.workers.runners.gpu import readiness, tensorrt
-
-    readiness.missing_libraries()  # It loads CUDA's, which TensorRT's need.
-    if version := tensorrt.version():
-        return Check("ok", "TensorRT", f"{version // 10000}.{version // 100 % 100}")
-    advice = f"release 10 may make image models faster. Add it with: {readiness.tensorrt_command()}"
+    with contextlib.suppress(errands.ErrandFailed), errands.begin("tensorrt_version") as pipe:
+        if version := errands.answer(pipe, _PROBE_SECONDS):
+            return Check("ok", "TensorRT", f"{version // 10000}.{version // 100 % 100}")
+    advice = f"release 10 may make image models faster. Add it with: {wheels.tensorrt_command()}"
     return Check("note", "TensorRT", f"not found; {advice}")
 
 
 def _probe(environment: dict[str, str]) -> str | None:
     """What a worker on this GPU would fail with. CUDA may crash or hang, so not in this process."""
     try:
-        probe = subprocess.run(
-            [sys.executable, "-P", "-c", _PROBE],
-            env=os.environ | environment,
-            capture_output=True,
-            text=True,
-            timeout=_PROBE_SECONDS,
-        )
-    except subprocess.TimeoutExpired:
-        return f"CUDA did not start within {_PROBE_SECONDS} s"
-    if probe.returncode == 0:
-        return None
-    lines = probe.stdout.strip().splitlines() or probe.stderr.strip().splitlines()
-    return lines[-1] if lines else f"starting CUDA ended with status {probe.returncode}"
+        with errands.begin("prove_cuda", environment=environment) as pipe:
+            errands.answer(pipe, _PROBE_SECONDS)
+    except errands.ErrandFailed as error:
+        return str(error)
+    return None
 
 
 def _spans(cores: tuple[int, ...]) -> str:

@@ -17,10 +17,8 @@ from ortserve.app.export.originals import BY_TOKEN, Differs, Graph, Original, an
 from ortserve.app.formats.entry import ModelEntry
 from ortserve.app.formats.manifest import FILENAME
 from ortserve.app.machine.cores import read_cores
+from ortserve.workers.ipc import errands
 from ortserve.workers.ipc.tensors import Tensors
-from ortserve.workers.runner import Device
-from ortserve.workers.sessions import open_session
-from ortserve.workers.study.model_file import served_path
 
 _OPSET = 18
 # Of an output's largest value, or of 1 where that is smaller.
@@ -92,11 +90,12 @@ def _write(graph: Graph, folder: Path, *, dynamo: bool) -> None:
 def _check(entry: ModelEntry, cases: list[tuple[Tensors, Tensors]]) -> float:
     """The largest difference. Raises Differs."""
     assert entry.load_spec
-    device = Device("cpu", threads=read_cores().count)
-    session = open_session(served_path(entry.load_spec, has_maps=False), entry.load_spec, device)
+    runs = [(list(expected), feed) for feed, expected in cases]
+    with errands.begin("outputs", entry.load_spec, read_cores().count, runs) as pipe:
+        results = errands.answer(pipe)
     worst = 0.0
-    for feed, expected in cases:
-        for (name, want), got in zip(expected.items(), session.run([*expected], feed), strict=True):
+    for (feed, expected), result in zip(cases, results, strict=True):
+        for (name, want), got in zip(expected.items(), result, strict=True):
             if got.shape != want.shape:
                 raise Differs(f"{name} has the shape {got.shape}, and the original's {want.shape}")
             mask = feed.get("attention_mask")

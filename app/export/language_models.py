@@ -16,10 +16,8 @@ from ortserve.app.export.source import Source
 from ortserve.app.export.texts import with_padding
 from ortserve.app.formats.entry import ModelEntry
 from ortserve.app.text.opening import open_tokenizer
-from ortserve.workers.faults import LoadError
+from ortserve.workers.ipc import errands
 from ortserve.workers.ipc.tensors import Tensors
-from ortserve.workers.runner import Device
-from ortserve.workers.runners.generation.text import open_generator
 
 _TEXTS = ["Zoë flew to São Paulo.", "It's 3.14 in  北京,\nand the quick brown fox runs on and on."]
 _TOKENS, _SOURCE = {0: "batch", 1: "sequence"}, {0: "batch", 1: "source"}
@@ -121,24 +119,21 @@ class LanguageOriginal:
     def _check_steps(self, entry: ModelEntry) -> int:
         """Returns the context that will be served."""
         assert entry.load_spec and entry.load_spec.language_model
+        tokens = self._encode(_TEXTS[1:])["input_ids"]
         try:
-            generator, traits, _ = open_generator(entry.load_spec, None, Device("cpu", 1))
-        except LoadError as error:
+            with errands.begin("last_logits", entry.load_spec, tokens[0].numpy()) as pipe:
+                context, logits = errands.answer(pipe)
+        except errands.ErrandFailed as error:
             raise Differs(str(error)) from None
-        decoder = generator.decoder
-        tokens = self._encode(_TEXTS[1:])["input_ids"][:, : traits.context]
-        inputs, source = {"input_ids": tokens}, None
-        if generator.encode:
-            inputs["decoder_input_ids"], source = tokens, generator.encode(tokens[0].numpy())
+        inputs = {"input_ids": tokens[:, :context]}
+        if entry.load_spec.language_model.source_width:
+            inputs["decoder_input_ids"] = inputs["input_ids"]
         with torch.no_grad():
             expected = self._network(**inputs).logits[0, -1].numpy()
-        decoder.open(0, source)
-        decoder.feed(0, tokens[0].tolist(), 0)
-        difference = np.abs(decoder.logits(1)[0] - expected).max() / max(1, np.abs(expected).max())
-        generator.close()
+        difference = np.abs(logits - expected).max() / max(1, np.abs(expected).max())
         if not difference <= 1e-3:
             raise Differs(f"its steps differ from the original's logits by {difference:.1e}")
-        return traits.context
+        return int(context)
 
 
 def _with_positions(inputs: dict[str, Any]) -> dict[str, Any]:

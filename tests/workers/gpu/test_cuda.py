@@ -3,6 +3,7 @@
 import inspect
 import shlex
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -56,7 +57,7 @@ def test_both_wheels_together_are_named_with_the_way_out(tmp_path, monkeypatch):
 def test_missing_libraries_come_with_the_command_that_adds_them(monkeypatch, tmp_path):
     monkeypatch.setattr(readiness, "_check_driver", lambda: None)
     monkeypatch.setattr(readiness, "LIBRARIES", ("libc.so.6", "libabsent.so.13"))
-    checkout = readiness.Path(__file__).parents[3]
+    checkout = Path(__file__).parents[3]
     monkeypatch.setattr(sys, "prefix", str(checkout / ".venv"))
     monkeypatch.chdir(checkout)
     with pytest.raises(DeviceError, match=r"\(libabsent.so.13\). .*: scripts/setup cuda$"):

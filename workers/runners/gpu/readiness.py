@@ -5,17 +5,13 @@ import ctypes
 import io
 import os
 import re
-import shlex
-import sys
-from importlib import metadata, util
-from pathlib import Path
 
 from ortserve.workers.faults import DeviceError
+from ortserve.workers.ipc.wheels import install_command, installed_wheels, wheel_problem
 
 # What the locked ONNX Runtime is built on, and the first driver that runs it.
 CUDA_MAJOR = 13
 OLDEST_DRIVER = 580
-TENSORRT = "tensorrt-cu13-libs>=10.14,<11"
 LIBRARIES = (
     "libcudart.so.13",
     "libcublasLt.so.13",
@@ -42,30 +38,8 @@ def prove_cuda() -> None:
     _run_once()
 
 
-def installed_wheels() -> dict[str, str]:
-    """The version of each ONNX Runtime distribution that is installed."""
-    versions = {}
-    for name in ("onnxruntime", "onnxruntime-gpu"):
-        with contextlib.suppress(metadata.PackageNotFoundError):
-            versions[name] = metadata.version(name)
-    return versions
-
-
-def wheel_problem() -> str | None:
-    wheels = installed_wheels()
-    if len(wheels) < 2:
-        return None
-    again = shlex.quote(f"onnxruntime-gpu=={wheels['onnxruntime-gpu']}")
-    return (
-        "Both onnxruntime and onnxruntime-gpu are installed, and they overwrite each other's "
-        f"files. Keep one: {_pip('uninstall')} onnxruntime onnxruntime-gpu && "
-        f"{_pip('install')} {again}"
-    )
-
-
 def missing_libraries() -> list[str]:
     """Loads NVIDIA's libraries, from their wheels or from the system, and names those not found."""
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import onnxruntime
 
     with contextlib.redirect_stdout(io.StringIO()):
@@ -77,28 +51,6 @@ def missing_libraries() -> list[str]:
         except OSError:
             missing.append(name)
     return missing
-
-
-def install_command() -> str:
-    """The command that adds the `cuda` extra to the environment that is running."""
-    checkout = Path(__file__).resolve().parents[3]
-    setup = checkout / "scripts" / "setup"
-    if setup.exists() and Path(sys.prefix).resolve() == (checkout / ".venv").resolve():
-        return f"{shlex.quote('scripts/setup' if Path.cwd() == checkout else str(setup))} cuda"
-    version = installed_wheels()["onnxruntime-gpu"]
-    return f"{_pip('install')} {shlex.quote(f'onnxruntime-gpu[cuda,cudnn]=={version}')}"
-
-
-def tensorrt_command() -> str:
-    """A plain install takes a later release than the one that ONNX Runtime links."""
-    return f"{_pip('install')} {shlex.quote(TENSORRT)}"
-
-
-def _pip(verb: str) -> str:
-    python = shlex.quote(sys.executable)
-    if util.find_spec("pip"):
-        return f"{python} -m pip {verb}"
-    return f"uv pip {verb} --python {python}"
 
 
 def _check_driver() -> None:
@@ -135,10 +87,12 @@ def _run_once() -> None:
             y = MatMul(sum, sum)
         }"""
     )
-    provider = "CUDAExecutionProvider"
+    provider, options = "CUDAExecutionProvider", onnxruntime.SessionOptions()
+    # The default pool would pin a thread to every core of the host.
+    options.intra_op_num_threads = 1
     try:
         session = onnxruntime.InferenceSession(
-            model.SerializeToString(), _one_thread(), [provider], enable_fallback=0
+            model.SerializeToString(), options, [provider], enable_fallback=0
         )
         if session.get_providers()[0] != provider:
             raise RuntimeError("its CUDA provider did not load")
@@ -148,12 +102,3 @@ def _run_once() -> None:
         raise DeviceError(f"ONNX Runtime cannot compute on the GPU: {text}") from None
     if result.item() != 16:
         raise DeviceError(f"The GPU computes wrongly: 4 x 4 gave {result.item()}.")
-
-
-def _one_thread() -> object:
-    import onnxruntime
-
-    # The default pool would pin a thread to every core of the host.
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    return options
