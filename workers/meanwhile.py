@@ -39,7 +39,7 @@ def is_loading() -> bool:
 
 def aside(work: Callable[[], T]) -> T:
     """Run it on another thread. It must release the interpreter, as ONNX Runtime does."""
-    if not _is_the_loads_turn():
+    if not _is_the_load():
         return work()
     ended, ending = os.pipe()
     try:
@@ -57,11 +57,11 @@ def later(work: Callable[[], None]) -> None:
 
 
 def pause() -> None:
-    if _is_the_loads_turn():
+    if _is_the_load():
         _give_way(None)
 
 
-def _is_the_loads_turn() -> bool:
+def _is_the_load() -> bool:
     return is_loading() and not _in_serve and threading.current_thread() is threading.main_thread()
 
 

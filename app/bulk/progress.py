@@ -22,6 +22,7 @@ from ortserve.app.bulk.job import Shard
 from ortserve.app.bulk.outputs.format import Chunk, Format
 from ortserve.app.bulk.stored import Identity, Receipt, State
 from ortserve.app.errors import UserError
+from ortserve.workers.ipc.checksums import flush
 
 STATE = "state.json"
 _FILES = (STATE, "rows", "whole", "scratch", "lock")
@@ -75,9 +76,9 @@ def writing(output: Path) -> Iterator[None]:
 
 
 def publish(whole: Path, output: Path) -> None:
-    stored.sync(whole)
+    flush(whole)
     whole.replace(output)
-    stored.sync(output.parent)
+    flush(output.parent)
 
 
 class PartialOutput:

@@ -21,7 +21,7 @@ _TRANSIENT = (408, 429, 502, 503, 504)
 class Retrying:
     def __init__(self, client: httpx.AsyncClient, concurrency: int) -> None:
         self._client = client
-        self._turns = asyncio.Semaphore(concurrency)
+        self._in_flight = asyncio.Semaphore(concurrency)
         self._address = client.base_url.copy_with(userinfo=b"")
         self._has_answered = False
         # A Retry-After speaks of the server, so it holds back every request.
@@ -30,7 +30,7 @@ class Retrying:
 
     async def send(self, method: str, path: str, **options: Any) -> httpx.Response:
         """A 200. Raises a RequestError if the rows are to blame, and otherwise UserError."""
-        async with self._turns:
+        async with self._in_flight:
             give_up, pause, failures = time.monotonic() + PATIENCE, 0.1, 0
             while True:
                 while (wait := self._not_before - time.monotonic()) > 0:

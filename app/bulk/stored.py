@@ -6,7 +6,6 @@ a new version, and the old one must still be read.
 
 import hashlib
 import itertools
-import os
 from pathlib import Path
 from typing import TypeVar
 
@@ -15,6 +14,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ortserve.app.errors import UserError
+from ortserve.workers.ipc.checksums import flush
 
 VERSION = 1
 # The `model`, `files` and `revision` of a model's graph, without its task.
@@ -108,16 +108,8 @@ def load(path: Path, kind: type[Stored]) -> Stored | None:
 def save(record: State | Receipt, path: Path, scratch: Path) -> None:
     """Whole or not at all."""
     scratch.write_bytes(msgspec.json.encode(record) + b"\n")
-    sync(scratch)
+    flush(scratch)
     scratch.replace(path)
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def digest(path: Path) -> str:

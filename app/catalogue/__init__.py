@@ -21,7 +21,6 @@ from ortserve.app.formats import exports, folder, hub, triton_config
 from ortserve.app.formats.checkpoints import refuse_unexportable
 from ortserve.app.formats.entry import Files, ModelEntry
 from ortserve.app.formats.files import visible
-from ortserve.app.formats.folder import Precision
 from ortserve.app.formats.manifest import FILENAME, Manifest, read_manifest
 from ortserve.app.formats.stamps import FilesChanged
 from ortserve.app.formats.tokenizer_files import TOKENIZER
@@ -29,6 +28,7 @@ from ortserve.app.formats.triton_config import Config
 from ortserve.app.task_api.task import FolderTask
 from ortserve.app.tasks import all_tasks
 from ortserve.app.tasks.triton import ConfiguredTask
+from ortserve.workers.ipc.load_spec import Precision
 from ortserve.workers.ipc.weights import stamp
 
 _DIRECTORIES = re.compile(r"(?<![\w:/.])/(?:[^\s/'\"]+/)+")

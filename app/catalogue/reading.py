@@ -13,7 +13,6 @@ from ortserve.app.formats.entry import ModelEntry
 from ortserve.app.formats.files import existing
 from ortserve.app.formats.folder import (
     DECODER,
-    Precision,
     decoder_beside,
     graph_entry,
     onnx_files,
@@ -24,6 +23,7 @@ from ortserve.app.formats.saved import Unfit
 from ortserve.app.task_api.task import FolderTask, Task, TaskPlan
 from ortserve.app.tasks import all_tasks
 from ortserve.app.tasks.tensors import PlainTensors
+from ortserve.workers.ipc.load_spec import Precision
 
 
 def folder_task(folder: Path, manifest: Manifest) -> type[FolderTask] | None:

@@ -13,11 +13,11 @@ from ortserve.app.errors import UserError
 from ortserve.app.formats import triton_config
 from ortserve.app.formats.entry import ModelEntry
 from ortserve.app.formats.files import inside, visible
-from ortserve.app.formats.folder import Precision
 from ortserve.app.formats.labels import read_labels
 from ortserve.app.formats.manifest import FILENAME, Manifest, read_manifest
 from ortserve.app.formats.triton_config import Config
 from ortserve.app.formats.triton_entry import PYTHON_FILE, configured_entry
+from ortserve.workers.ipc.load_spec import Precision
 
 _VERSION = re.compile(r"0|[1-9][0-9]{0,17}")
 _DEFAULT_FILE = "model.onnx"

@@ -1,20 +1,14 @@
 """`ortserve predict` and `ortserve merge`."""
 
 from dataclasses import replace
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 from typer import Argument, Option
 
 from ortserve.app.bulk.job import BulkJob, Shard
 from ortserve.app.cli.options import Device, PrecisionOption
-
-
-class OnError(StrEnum):
-    stop = "stop"
-    record = "record"
 
 
 def _names(options: list[str] | None) -> tuple[str, ...]:
@@ -54,8 +48,9 @@ def predict(
         bool, Option("--empty-as-nan", help="Give the model NaN for a missing number.")
     ] = False,
     on_error: Annotated[
-        OnError, Option(help="Stop at a bad row, or record its error in its place.")
-    ] = OnError.stop,
+        Literal["stop", "record"],
+        Option(help="Stop at a bad row, or record its error in its place."),
+    ] = "stop",
     overwrite: Annotated[
         bool, Option("--overwrite", help="Replace a finished output, or another run's progress.")
     ] = False,
@@ -105,7 +100,7 @@ def predict(
         prompt_name=prompt_name,
         parameters=parameters,
         empty_as_nan=empty_as_nan,
-        record_errors=on_error is OnError.record,
+        record_errors=on_error == "record",
         overwrite=overwrite,
         delimiter=delimiter,
         decimal=decimal,

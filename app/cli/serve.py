@@ -2,8 +2,7 @@
 
 import os
 import re
-from enum import StrEnum
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from typer import BadParameter, Option
 
@@ -14,18 +13,8 @@ from ortserve.workers.ipc.load_spec import Precision
 from ortserve.workers.ipc.logs import LogStyle
 
 _DEFAULT = Settings()
-
-
-class LogLevel(StrEnum):
-    debug = "debug"
-    info = "info"
-    warning = "warning"
-    error = "error"
-
-
-class LogFormat(StrEnum):
-    text = "text"
-    json = "json"
+LogLevel = Literal["debug", "info", "warning", "error"]
+LogFormat = Literal["text", "json"]
 
 
 def _flag(name: str, help: str, **more: Any) -> Any:
@@ -178,8 +167,8 @@ def serve(
         int | None, _flag("metrics-port", "Also serve /metrics here, with no key.", **_PORT)
     ] = None,
     triton_metrics: Annotated[bool, _flag("triton-metrics", "Add Triton's nv_* series.")] = False,
-    log_level: Annotated[LogLevel, _flag("log-level", "debug logs every request.")] = LogLevel.info,
-    log_format: Annotated[LogFormat, _flag("log-format", "One line an event.")] = LogFormat.text,
+    log_level: Annotated[LogLevel, _flag("log-level", "debug logs every request.")] = "info",
+    log_format: Annotated[LogFormat, _flag("log-format", "One line an event.")] = "text",
 ) -> None:
     """Serve models over HTTP, and over gRPC if asked."""
     from ortserve.app.supervision import server
@@ -210,6 +199,6 @@ def serve(
         watch=watch,
         metrics_port=metrics_port,
         triton_metrics=triton_metrics,
-        logs=LogStyle(log_level.value, log_format is LogFormat.json),
+        logs=LogStyle(log_level, log_format == "json"),
     )
     server.serve(models, settings)

@@ -13,8 +13,7 @@ from ortserve.app.formats.images import image_shape
 from ortserve.app.formats.labels import read_labels
 from ortserve.app.formats.manifest import FILENAME, ModelSection, read_manifest
 from ortserve.app.formats.outline import check_complete, weight_files
-from ortserve.workers.ipc.load_spec import Declared, LoadSpec, Reduction
-from ortserve.workers.ipc.load_spec import Precision as Precision
+from ortserve.workers.ipc.load_spec import Declared, LoadSpec, Precision, Reduction
 
 PIPELINE = "pipeline.py"
 ENCODER, DECODER = "encoder_model", "decoder_model_merged"

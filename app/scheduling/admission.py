@@ -1,7 +1,7 @@
 """The latency model: when a request that arrives now would finish, and whether to let it in.
 
 Only the model's own backlog counts, and of that only what is as urgent. Counting the others' would
-starve the model with the tightest deadline, whose lanes take their turns whatever else is queued.
+starve the model with the tightest deadline, whose lanes are served whatever else is queued.
 """
 
 from ortserve.app.scheduling.fleet import ModelState, Placement

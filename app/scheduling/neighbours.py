@@ -1,7 +1,7 @@
 """Keeps one kind of work from making another late on the worker that they share.
 
 A batch is cut to fit between its neighbours' deadlines. One that cannot be cut waits for the short
-work that was admitted before its turn came, and whatever arrives later is admitted behind it.
+work that was admitted before its time came, and whatever arrives later is admitted behind it.
 """
 
 from collections.abc import Collection
@@ -107,7 +107,7 @@ class Neighbours:
                     break
             if job.priority > head.priority or job.arrival > worker.long_batch.since:
                 continue
-            # Among a model's own requests of like deadlines, long rows take their turn.
+            # Among a model's own requests of like deadlines, long rows keep their place.
             if alone * _LONG_RATIO > seconds or (own and head.deadline - seconds < job.deadline):
                 continue
             if start + alone <= job.deadline < free_at + max(alone, backlog):

@@ -9,14 +9,14 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ortserve.app.formats.entry import ModelEntry, ServedModel
-from ortserve.app.formats.folder import TASK_FILES, Precision, matching
+from ortserve.app.formats.folder import TASK_FILES, matching
 from ortserve.app.formats.manifest import Manifest
 from ortserve.app.formats.samples import with_real_inputs
 from ortserve.app.inference.call import Call
 from ortserve.app.inference.model import Model
 from ortserve.app.protocol.exchange import Handler
 from ortserve.app.protocol.schemas import Json
-from ortserve.workers.ipc.load_spec import LanguageModel, PixelInput, Reduction
+from ortserve.workers.ipc.load_spec import LanguageModel, PixelInput, Precision, Reduction
 from ortserve.workers.ipc.tensors import Tensors
 from ortserve.workers.ipc.traits import Finding
 

@@ -15,7 +15,7 @@ from ortserve.app.errors import Invalid, UserError
 from ortserve.app.formats.architectures import IMAGE_ENCODER, TEXT_ENCODER
 from ortserve.app.formats.entry import ModelEntry, ServedModel
 from ortserve.app.formats.files import existing
-from ortserve.app.formats.folder import Precision, graph_entry, matching
+from ortserve.app.formats.folder import graph_entry, matching
 from ortserve.app.formats.manifest import FILENAME, Manifest
 from ortserve.app.formats.saved import SavedSettings, Unfit
 from ortserve.app.images.task import FILE_SCHEMA
@@ -27,6 +27,7 @@ from ortserve.app.task_api.hub_task import read_texts
 from ortserve.app.task_api.task import FolderTask, Task
 from ortserve.app.tasks.embeddings import VECTOR, Embedder, unit
 from ortserve.app.tasks.image_embeddings import ImageEmbedder, VectorParameters
+from ortserve.workers.ipc.load_spec import Precision
 from ortserve.workers.ipc.tensors import Array
 
 # An address, or a file in base64. No text looks like either.

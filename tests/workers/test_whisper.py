@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 from ortserve.app.formats.manifest import Manifest
 from ortserve.app.tasks.transcription.reading import read_whisper
 from ortserve.workers.faults import LoadError
-from ortserve.workers.forms.trial import Unfit
+from ortserve.workers.forms.trial import FailedTrial
 from ortserve.workers.ipc.spectrogram import Spectrogram
 from ortserve.workers.ipc.speech_model import DETECT
 from ortserve.workers.runner import Device, run
@@ -109,7 +109,7 @@ def test_the_lean_encoder_agrees_with_the_export(load_spec, tmp_path):
 
 def test_a_lean_encoder_that_differs_is_refused(load_spec, tmp_path):
     wrong = replace(load_spec, speech_model=replace(load_spec.speech_model, encoder_heads=3))
-    with pytest.raises(Unfit, match="its answers differ"):
+    with pytest.raises(FailedTrial, match="its answers differ"):
         write_lean_encoder(wrong, CPU, tmp_path / "lean.onnx")
 
 

@@ -9,7 +9,7 @@ from ortserve.workers.forms import rewrites
 from ortserve.workers.forms.inputs import real_inputs
 from ortserve.workers.forms.rewrites import convolutions, first_token, int8
 from ortserve.workers.forms.table import Form
-from ortserve.workers.forms.trial import Unfit
+from ortserve.workers.forms.trial import FailedTrial
 from ortserve.workers.ipc.cache import content_bytes
 from ortserve.workers.ipc.load_spec import LoadSpec
 from ortserve.workers.ipc.traits import ModelTraits
@@ -65,7 +65,7 @@ def session_spec(load_spec: LoadSpec, form: Form) -> LoadSpec:
 
 
 def prove(file: str, source: str, traits: ModelTraits) -> None:
-    """Raises Unfit if it would be merged or padded on a proof that holds only of its source."""
+    """Raises FailedTrial if it would be merged or padded on a proof of its source alone."""
 
     def outline(path: str) -> GraphIndex:
         return GraphIndex(read_model(path), Path(path).parent)
@@ -82,14 +82,16 @@ def prove(file: str, source: str, traits: ModelTraits) -> None:
     found = objection(outline(file), original if rounds else None)
     # Where the source has no proof either, the operator has vouched for the model.
     if found and not objection(original):
-        raise Unfit(f"its rows are not proved to stay apart: {found}")
+        raise FailedTrial(f"its rows are not proved to stay apart: {found}")
 
 
 def _quantized(model: onnx.ModelProto, load_spec: LoadSpec, traits: ModelTraits) -> onnx.ModelProto:
     form, given = Form.named(traits.form), real_inputs(traits, load_spec)
     convolves = convolutions.suits(model.graph)
     if not given.sampled and not {node.op_type for node in model.graph.node} >= _ATTENTION:
-        raise Unfit("it is no transformer, so it needs real inputs: name `samples` in model.yaml")
+        raise FailedTrial(
+            "it is no transformer, so it needs real inputs: name `samples` in model.yaml"
+        )
     if "first-token" in form.rewrites:
         first_token.narrow(model)
     # The other half is left for the trial to find out whether these were typical.

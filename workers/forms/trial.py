@@ -1,6 +1,6 @@
 """The one trial of forms. A form serves only if it stays near the source graph and outruns it.
 
-Encoders, decoders and Whisper each bring a `Subject`. The verdict is kept on disk for the model
+Each kind of runner brings a `Subject`. The verdict is kept on disk for the model
 and the device, so only the first start pays for it.
 """
 
@@ -36,7 +36,7 @@ _TIMING_SECONDS = 2.0
 Opened = TypeVar("Opened")
 
 
-class Unfit(Exception):
+class FailedTrial(Exception):
     """This form cannot serve this model. The message is the reason, as the log gives it."""
 
 
@@ -118,7 +118,7 @@ def judge(
     *,
     predicts_tokens: bool = False,
 ) -> str:
-    """How far the answers moved, in words. Raises Unfit if that is too far."""
+    """How far the answers moved, in words. Raises FailedTrial if that is too far."""
     limit = table.tolerance(form, load_spec, device)
     if form.precision != "int8":
         measure = agreement.logit_error if predicts_tokens else agreement.relative_error
@@ -143,7 +143,7 @@ def judge(
 
 def _require(error: float, limit: float, moved: str) -> None:
     if not error <= limit:
-        raise Unfit(f"{_DIFFERS}, with {moved} where {limit:g} is allowed")
+        raise FailedTrial(f"{_DIFFERS}, with {moved} where {limit:g} is allowed")
 
 
 def _try_all(
@@ -157,7 +157,7 @@ def _try_all(
                 actual = subject.answers(opened)
                 moved = judge(form, actual, expected, load_spec, device, predicts_tokens=tokens)
                 return Verdict(form, moved, _speedup(subject, opened, plain))
-        except Unfit as reason:
+        except FailedTrial as reason:
             return Verdict(form, str(reason))
         except Exception as error:  # The rewriters raise whatever they run into.
             if isinstance(error, OSError) or classify(error)[0] == "memory":

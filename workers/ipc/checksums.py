@@ -26,7 +26,7 @@ def seal(folder: Path, model: str) -> None:
     """Records the folder's files as that model's, and returns once all is on the disk."""
     record = _Record(model, {})
     for path in folder.rglob("*"):
-        _flush(path)
+        flush(path)
         if path.is_file() and path.name != _FILE:
             record.files[str(path.relative_to(folder))] = _checksum(path), stamp(path)
     _write(folder, record)
@@ -63,7 +63,7 @@ def model_of(folder: Path) -> str:
         return ""
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
     """Returns once a file's content, or a folder's names, would outlast a power cut."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
@@ -87,6 +87,6 @@ def _read(folder: Path) -> _Record:
 def _write(folder: Path, record: _Record) -> None:
     draft = folder / f"{_FILE}.draft"
     draft.write_bytes(msgspec.json.encode(record))
-    _flush(draft)
+    flush(draft)
     draft.replace(folder / _FILE)
-    _flush(folder)
+    flush(folder)

@@ -161,18 +161,18 @@ class Writer:
         call.extend(sum(len(each.prompt) + each.limit for each in orders) / _TOKENS_PER_DEADLINE)
         if len(orders) == 1:
             return await self._write(call, model, orders[0], 0, open_by, emit)
-        turn, begun = asyncio.Lock(), {id(each.prompt): asyncio.Event() for each in orders}
+        emitting, begun = asyncio.Lock(), {id(each.prompt): asyncio.Event() for each in orders}
 
-        async def emit_in_turn(piece: Piece) -> None:
+        async def emit_alone(piece: Piece) -> None:
             begun[id(orders[piece.index].prompt)].set()
-            async with turn:
+            async with emitting:
                 await emit(piece)
 
         async def write(index: int, order: WritingOrder) -> None:
             if index and order.prompt is orders[index - 1].prompt:
                 # It then finds its prompt in the prefix cache.
                 await begun[id(order.prompt)].wait()
-            await self._write(call, model, order, index, open_by, emit_in_turn)
+            await self._write(call, model, order, index, open_by, emit_alone)
 
         await asyncio.sleep(0)
         try:

@@ -9,7 +9,6 @@ from typing import Any
 
 from ortserve.app.errors import Invalid, NotFound, UserError
 from ortserve.app.formats.entry import ModelEntry, ServedModel
-from ortserve.app.formats.folder import Precision
 from ortserve.app.formats.manifest import Manifest, read_manifest
 from ortserve.app.inference.call import Call
 from ortserve.app.inference.model import Model
@@ -23,6 +22,7 @@ from ortserve.app.tasks.pipeline.models import Misuse, Models
 from ortserve.app.tasks.pipeline.reading import read_pipeline
 from ortserve.app.tasks.pipeline.types import Types
 from ortserve.app.tasks.pipeline.values import to_json, to_tensor
+from ortserve.workers.ipc.load_spec import Precision
 from ortserve.workers.ipc.tensors import Tensors
 
 # Of one request. Enough to fill batches, while what they have decoded still fits in memory.

@@ -123,5 +123,5 @@ def _tensor(name: str, spec: TensorSpec, value: Any) -> Array:
     if spec.shape is not None and array.ndim != len(spec.shape):
         wanted = ", ".join(str(-1 if size is None else size) for size in spec.shape)
         raise Misuse(f"{place} takes shape [{wanted}], and was given {list(array.shape)}")
-    # A small input is read at the end of the loop's turn, and another task may reuse it by then.
+    # A small input is read as the loop's iteration ends, and another task may reuse it by then.
     return array.copy() if array.nbytes < SMALL_BYTES else array

@@ -7,9 +7,10 @@ from msgspec.structs import replace
 from ortserve.app.errors import UserError
 from ortserve.app.formats.entry import ModelEntry, Port
 from ortserve.app.formats.files import existing
-from ortserve.app.formats.folder import PIPELINE, Precision, graph_entry, label_files, onnx_files
+from ortserve.app.formats.folder import PIPELINE, graph_entry, label_files, onnx_files
 from ortserve.app.formats.manifest import FILENAME, Manifest, ModelSection, TensorSection
 from ortserve.app.formats.samples import with_real_inputs
+from ortserve.workers.ipc.load_spec import Precision
 
 
 def read_pipeline(

@@ -8,7 +8,6 @@ from msgspec.structs import replace
 from ortserve.app.audio.listening import Listener, Order
 from ortserve.app.audio.task import TranscriptionTask
 from ortserve.app.formats.entry import ModelEntry, ServedModel
-from ortserve.app.formats.folder import Precision
 from ortserve.app.formats.manifest import Manifest
 from ortserve.app.inference.call import Call
 from ortserve.app.inference.model import Model
@@ -18,6 +17,7 @@ from ortserve.app.tasks.transcription.reading import read_whisper
 from ortserve.app.tasks.transcription.settings import Defaults
 from ortserve.app.tasks.transcription.whisper import Whisper
 from ortserve.app.text.opening import open_tokenizer
+from ortserve.workers.ipc.load_spec import Precision
 
 
 class Transcriber(TranscriptionTask, FolderTask):

@@ -8,11 +8,12 @@ from msgspec.structs import replace
 from ortserve.app.errors import UserError
 from ortserve.app.formats.entry import ModelEntry
 from ortserve.app.formats.files import existing
-from ortserve.app.formats.folder import DECODER, ENCODER, Precision, decoder_beside, graph_entry
+from ortserve.app.formats.folder import DECODER, ENCODER, decoder_beside, graph_entry
 from ortserve.app.formats.manifest import FILENAME, Manifest
 from ortserve.app.formats.outline import check_complete
 from ortserve.app.formats.saved import Unfit
 from ortserve.app.tasks.transcription.settings import Defaults, read_settings
+from ortserve.workers.ipc.load_spec import Precision
 from ortserve.workers.ipc.speech_model import SpeechModel
 from ortserve.workers.ipc.traits import Finding
 

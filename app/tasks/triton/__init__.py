@@ -11,7 +11,6 @@ import numpy as np
 
 from ortserve.app.errors import Invalid, NotLoaded, Unavailable, Unimplemented, UserError
 from ortserve.app.formats.entry import ModelEntry, ServedModel
-from ortserve.app.formats.folder import Precision
 from ortserve.app.formats.manifest import FILENAME, Manifest
 from ortserve.app.inference.call import Call, Parameters
 from ortserve.app.inference.model import Model
@@ -25,6 +24,7 @@ from ortserve.app.protocol.infer import check_form, prepare_inputs, wanted_outpu
 from ortserve.app.protocol.ports import check_complete, from_graph
 from ortserve.app.protocol.wording import quoted
 from ortserve.app.task_api.task import Bulk, FolderTask
+from ortserve.workers.ipc.load_spec import Precision
 from ortserve.workers.ipc.tensors import DATATYPES, DTYPES, Array, Tensors
 
 # Gives the entries of any model that the server knows.

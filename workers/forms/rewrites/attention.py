@@ -51,17 +51,7 @@ class AttentionBlock:
         return self.projections[0].source
 
 
-class Finder:
-    def __init__(self, graph: onnx.GraphProto) -> None:
-        self._graph = graph
-        self.constants = graphs.constants(graph)
-        self.sources = graphs.value_sources(graph)
-        self.makers = {name: node for node in graph.node for name in node.output}
-        self._readers: dict[str, list[onnx.NodeProto]] = {}
-        for node in graph.node:
-            for name in node.input if node.op_type not in graphs.SHAPE_READERS else ():
-                self._readers.setdefault(name, []).append(node)
-
+class Finder(graphs.Wiring):
     def blocks(self) -> Iterator[AttentionBlock]:
         for node in self._graph.node:
             if node.op_type == "Softmax" and (block := self._around(node)):

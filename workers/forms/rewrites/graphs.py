@@ -74,6 +74,20 @@ def value_sources(graph: onnx.GraphProto) -> dict[str, frozenset[str]]:
     return sources
 
 
+class Wiring:
+    """For each tensor: the inputs that reach it, the node that makes it, and those that read it."""
+
+    def __init__(self, graph: onnx.GraphProto) -> None:
+        self._graph = graph
+        self.constants = constants(graph)
+        self.sources = value_sources(graph)
+        self.makers = {name: node for node in graph.node for name in node.output}
+        self._readers: dict[str, list[onnx.NodeProto]] = {}
+        for node in graph.node:
+            for name in node.input if node.op_type not in SHAPE_READERS else ():
+                self._readers.setdefault(name, []).append(node)
+
+
 def needed_for(
     graph: onnx.GraphProto, names: Iterable[str]
 ) -> tuple[list[onnx.NodeProto], set[str]]:

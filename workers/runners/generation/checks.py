@@ -20,14 +20,14 @@ from ortserve.workers.runners.generation.export import LOGITS, TOKENS
 from ortserve.workers.runners.generation.memory import CpuMemory
 from ortserve.workers.runners.generation.sampler import WARM_UP
 from ortserve.workers.runners.generation.sampler_graph import SamplingRule, noise_for
-from ortserve.workers.runners.generation.spec import DecoderSpec, Example
+from ortserve.workers.runners.generation.spec import DecoderSpec, TrialSequence
 
 # An encoder's output for one row, as an OrtValue; None with no encoder.
 Encoded: TypeAlias = Any
 
 # Three sequences of these lengths. The first goes on at the very end of the context.
 _LENGTHS = 4, 1, 8
-# Steps take turns with these, so that one which leaves the last one's logits in place is seen.
+# Steps alternate between these, so that one which leaves the last one's logits in place is seen.
 _LAST_TOKENS = 30, 31
 _JUDGED_COLUMNS = 2048
 
@@ -65,14 +65,14 @@ def hold_to_export(folder: Path, spec: DecoderSpec, seen: Tensors) -> None:
             expected.append({LOGITS: seen[LOGITS][[0, 1], [one, other]]})
     try:
         trial.judge(PLAIN, actual, expected, load_spec, cpu, predicts_tokens=True)
-    except trial.Unfit as reason:
+    except trial.FailedTrial as reason:
         raise LoadError(
             "its attention or its positions are of a kind that is not supported, since steps "
             f"through a KV cache differ from the export's: {reason}"
         ) from None
 
 
-def reference(decoder: Decoder, examples: Sequence[Example]) -> Array:
+def reference(decoder: Decoder, examples: Sequence[TrialSequence]) -> Array:
     """[last token, sequence, column]: the logits that `hold_to_reference` expects."""
     decoder.resize(len(_LENGTHS))
     starts = _fill(decoder, examples)
@@ -81,30 +81,30 @@ def reference(decoder: Decoder, examples: Sequence[Example]) -> Array:
 
 def hold_to_reference(
     decoder: Decoder,
-    examples: Sequence[Example],
+    examples: Sequence[TrialSequence],
     expected: Array,
     form: Form,
     load_spec: LoadSpec,
     device: Device,
 ) -> None:
-    """Every bucket, full and part-filled, with prefill and moved rows. Raises Unfit."""
+    """Every bucket, full and part-filled, with prefill and moved rows. Raises FailedTrial."""
     starts, buckets = _fill(decoder, examples), decoder.buckets()
     # A part-filled step spoils the rows that pad it, so the largest comes first.
     counts = sorted({*buckets, *(bucket + 1 for bucket in buckets[1:])}, reverse=True)
-    for turn, count in enumerate([*counts, 1]):
-        variant = turn % len(_LAST_TOKENS)
+    for number, count in enumerate([*counts, 1]):
+        variant = number % len(_LAST_TOKENS)
         logits, shortfall = _judged_step(decoder, _LAST_TOKENS[variant], starts[:count])
         wanted = [{LOGITS: expected[variant, row % len(_LENGTHS)]} for row in range(count)]
         try:
             rows = [{LOGITS: row} for row in logits]
             trial.judge(form, rows, wanted, load_spec, device, predicts_tokens=True)
             if agreement.relative_error({LOGITS: shortfall}, {LOGITS: np.zeros_like(shortfall)}):
-                raise trial.Unfit("it does not choose the likeliest token")
-        except trial.Unfit as reason:
-            raise trial.Unfit(f"in a step of {count} sequences, {reason}") from None
+                raise trial.FailedTrial("it does not choose the likeliest token")
+        except trial.FailedTrial as reason:
+            raise trial.FailedTrial(f"in a step of {count} sequences, {reason}") from None
 
 
-def _fill(decoder: Decoder, examples: Sequence[Example]) -> list[int]:
+def _fill(decoder: Decoder, examples: Sequence[TrialSequence]) -> list[int]:
     """Gives the rows the sequences in turn. Returns each row's next position."""
     context, starts = decoder.layout.context, []
     for row, length in enumerate(_LENGTHS[: decoder.rows]):

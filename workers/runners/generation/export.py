@@ -65,16 +65,7 @@ def without_cache_branch(model: onnx.ModelProto) -> None:
         )
 
 
-class Export:
-    def __init__(self, graph: onnx.GraphProto) -> None:
-        self._graph = graph
-        self.sources = graphs.value_sources(graph)
-        self.makers = {name: node for node in graph.node for name in node.output}
-        self._readers: dict[str, list[onnx.NodeProto]] = {}
-        for node in graph.node:
-            for name in node.input if node.op_type not in graphs.SHAPE_READERS else ():
-                self._readers.setdefault(name, []).append(node)
-
+class Export(graphs.Wiring):
     def blocks(self) -> list[Block]:
         """One for each pair of cache outputs. Raises LoadError."""
         keys = [value.name for value in self._graph.output if _PRESENT_KEY.fullmatch(value.name)]
@@ -100,8 +91,8 @@ class Export:
     def unrotated(self, name: str) -> tuple[str, str, str] | None:
         """x, cos and sin, if this tensor is x * cos + concat(-x[half:], x[:half]) * sin."""
         match self._tree(name, depth=2):
-            case ("Add", ("Mul", x, cos), ("Mul", turned, sin)):
-                match self._tree(turned, depth=2):
+            case ("Add", ("Mul", x, cos), ("Mul", rotated, sin)):
+                match self._tree(rotated, depth=2):
                     case ("Concat", ("Neg", upper), ("Slice", whole, *_)) if whole == x:
                         if self._tree(upper, depth=1)[:2] == ("Slice", x):
                             return x, cos, sin

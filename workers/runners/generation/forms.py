@@ -14,7 +14,7 @@ from ortserve.workers.faults import LoadError
 from ortserve.workers.forms import rewrites
 from ortserve.workers.forms.rewrites import graphs, int8
 from ortserve.workers.forms.table import PLAIN, Form
-from ortserve.workers.forms.trial import Unfit
+from ortserve.workers.forms.trial import FailedTrial
 from ortserve.workers.ipc.cache import cached
 from ortserve.workers.ipc.load_spec import LoadSpec
 from ortserve.workers.ipc.tensors import Array, Tensors
@@ -26,7 +26,7 @@ from ortserve.workers.runners.generation.encoder import Encoder, encoder_feed
 from ortserve.workers.runners.generation.export import LOGITS
 from ortserve.workers.runners.generation.memory import CpuMemory
 from ortserve.workers.runners.generation.probe import export_feed
-from ortserve.workers.runners.generation.spec import DecoderSpec, Example
+from ortserve.workers.runners.generation.spec import DecoderSpec, TrialSequence
 from ortserve.workers.runners.generation.step_graph import LAYOUT, SOURCE_GRAPH, STEP, Options
 
 # How many next tokens of each example are judged.
@@ -137,7 +137,7 @@ class DecoderForms:
         return seen | ({step_graph.LAST_STATES: seen[head]} if head in seen else {})
 
     @cached_property
-    def examples(self) -> Sequence[Example]:
+    def examples(self) -> Sequence[TrialSequence]:
         return self._spec.examples()
 
     @cached_property
@@ -164,7 +164,7 @@ class DecoderForms:
     @contextlib.contextmanager
     def open(self, form: Form) -> Iterator[Decoder]:
         if form.precision == "fp16" and not self.on_gpu:
-            raise Unfit("a CPU does not compute in fp16")
+            raise FailedTrial("a CPU does not compute in fp16")
         way = Way(form, self.on_gpu, self.on_gpu and self._load_spec.binding)
         with contextlib.closing(self.decoder(way)) as decoder:
             _open_all(decoder, self._courses[0])

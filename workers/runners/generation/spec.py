@@ -12,7 +12,7 @@ from ortserve.workers.runners.generation.sampler_graph import TokenTable
 _PROBED_SOURCE = 7
 
 
-class Example(NamedTuple):
+class TrialSequence(NamedTuple):
     """A real input, on which forms are judged. Past its tokens it goes on greedily."""
 
     tokens: list[int]
@@ -38,7 +38,7 @@ class DecoderSpec:
     vocabulary: TokenTable
     context: int
     # Called only when a check needs them.
-    examples: Callable[[], Sequence[Example]]
+    examples: Callable[[], Sequence[TrialSequence]]
     # The tokens that end a sequence.
     ends: Collection[int]
     encoder: EncoderSpec | None = None

@@ -24,7 +24,7 @@ from ortserve.workers.runners.generation.generator import Feed, Generator, Scrip
 from ortserve.workers.runners.generation.loading import open_decoder
 from ortserve.workers.runners.generation.processors import LogitsProcessors
 from ortserve.workers.runners.generation.sampler_graph import BANNED, SamplingRule, TokenTable
-from ortserve.workers.runners.generation.spec import DecoderSpec, EncoderSpec, Example
+from ortserve.workers.runners.generation.spec import DecoderSpec, EncoderSpec, TrialSequence
 
 _LONGEST_EXAMPLE = 64
 
@@ -72,13 +72,13 @@ def open_generator(
     return Generator(decoder, decoder.encoder, script), traits, report
 
 
-def _examples(model: LanguageModel) -> list[Example]:
+def _examples(model: LanguageModel) -> list[TrialSequence]:
     tokenizer = prose.open_tokenizer(model.tokenizer, min(model.context, _LONGEST_EXAMPLE))
     pairs = zip(prose.TEXTS[::2], prose.TEXTS[1::2], strict=False)
     texts = [tokenizer.encode(" ".join(pair)).ids for pair in pairs]
     if model.source_width:
-        return [Example(model.opening, np.array(ids, np.int64)) for ids in texts]
-    return [Example(ids) for ids in texts]
+        return [TrialSequence(model.opening, np.array(ids, np.int64)) for ids in texts]
+    return [TrialSequence(ids) for ids in texts]
 
 
 def _script(

@@ -54,7 +54,7 @@ def branch(step: Step) -> list[Entry]:
     ]
 
 
-def _turns(
+def _iterated(
     step: Step, body: Body, before: Sequence[Value], state: Sequence[Value], after: Sequence[Value]
 ) -> tuple[list[Value], list[Value]]:
     """The state after any number of iterations, and the body's other outputs."""
@@ -93,7 +93,7 @@ def loop(step: Step) -> list[Entry]:
         holding(TensorProto.BOOL, (), FLAG),
     )
     start = [step.data(index) for index in carried]
-    state, (condition, *others) = _turns(step, step.node.bodies["body"], before, start, ())
+    state, (condition, *others) = _iterated(step, step.node.bodies["body"], before, start, ())
     require(not condition.varies, _ONE_PATH)
     iterations = Axis.of(sizes.fresh())
     return [*state, *(_stacked(value, 0, iterations) for value in others)]
@@ -108,7 +108,7 @@ def scan(step: Step) -> list[Entry]:
         require_fixed(value, [at])
         iterations = value.axes[at]
         slices.append(holding(value.element, with_axis(value.axes, at % value.rank), ANY))
-    state, others = _turns(step, step.node.bodies["body"], (), values[:-count], slices)
+    state, others = _iterated(step, step.node.bodies["body"], (), values[:-count], slices)
     places = attribute("scan_output_axes", [0] * len(others))
     return [
         *state,

@@ -41,9 +41,8 @@ router = APIRouter(include_in_schema=False)
 
 def is_public(head: Head) -> bool:
     """What a browser needs in order to ask for the key. It is the same on every server."""
-    document = head.route.path in (b"/", b"/docs") and b"text/html" in head.headers.get(
-        b"accept", b""
-    )
+    wants_html = b"text/html" in head.headers.get(b"accept", b"")
+    document = wants_html and head.route.path in (b"/", b"/docs")
     return head.method == b"GET" and (document or head.route.path in _PUBLIC_FILES)
 
 

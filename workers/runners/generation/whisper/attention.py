@@ -21,7 +21,7 @@ REVISION = 2
 
 
 def write_lean_encoder(load_spec: LoadSpec, device: Device, target: Path) -> None:
-    """Raises trial.Unfit unless it gives the export's own output for real speech, on the CPU."""
+    """Raises FailedTrial unless it gives the export's own output for real speech, on the CPU."""
     assert load_spec.speech_model
     model = graphs.load_whole(load_spec.path)
     del model.graph.output[1:]

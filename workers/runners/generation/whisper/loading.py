@@ -22,7 +22,7 @@ from ortserve.workers.runner import Device, Runner
 from ortserve.workers.runners.generation.encoder import Encoder
 from ortserve.workers.runners.generation.generator import Generator
 from ortserve.workers.runners.generation.loading import open_decoder
-from ortserve.workers.runners.generation.spec import DecoderSpec, EncoderSpec, Example
+from ortserve.workers.runners.generation.spec import DecoderSpec, EncoderSpec, TrialSequence
 from ortserve.workers.runners.generation.whisper.alignment import Aligner
 from ortserve.workers.runners.generation.whisper.attention import REVISION, write_lean_encoder
 from ortserve.workers.runners.generation.whisper.runner import WhisperRunner
@@ -77,9 +77,11 @@ def load(
     return WhisperRunner(generator, model), traits, timings
 
 
-def _examples(model: SpeechModel) -> list[Example]:
+def _examples(model: SpeechModel) -> list[TrialSequence]:
     prompt = [model.start, *model.instructions(model.languages.get("en", 0), Sampling())]
-    return [Example(prompt, model.spectrogram.features(sound)) for sound in speech.recordings()]
+    return [
+        TrialSequence(prompt, model.spectrogram.features(sound)) for sound in speech.recordings()
+    ]
 
 
 def _timed(encoder: Encoder, features: Array) -> float:
@@ -96,7 +98,7 @@ def _encoder_path(load_spec: LoadSpec, device: Device) -> str:
     try:
         build = partial(write_lean_encoder, load_spec, device)
         return str(cached(load_spec.path, "whisper", key, build=build))
-    except trial.Unfit as reason:
+    except trial.FailedTrial as reason:
         drop(load_spec.name, "tiled attention", str(reason))
         return load_spec.path
     except (OSError, DecodeError, onnx.checker.ValidationError, IndexError) as error:
