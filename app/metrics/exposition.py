@@ -14,7 +14,6 @@ from ortserve.app.metrics import fleet, triton
 from ortserve.app.metrics.families import counter, gauge, histogram
 from ortserve.app.metrics.ledger import OUTCOMES, RESTART_REASONS, STAGES, ModelLedger, Moment
 
-
 _LOAD = "Work offered, refusals included, over what the workers can do. Above 1, add replicas."
 
 
