@@ -45,7 +45,7 @@ class TranscriptionTask(HubRowTask, TakesRows):
     bulk = Bulk("rows", holds="audio")
     parameters: TranscriptParameters = TranscriptParameters()
     row_schemas = (record({"audio": _FILE}), _RESULT)
-    hub_schemas: ClassVar[tuple[Json, Json]] = (_FILE, _RESULT)
+    hub_schemas = (_FILE, _RESULT)
 
     @classmethod
     def openapi_paths(cls, names: Sequence[str]) -> Json:

@@ -7,9 +7,7 @@ from typing import Any, Protocol
 from ortserve.app.bulk.stored import AsTensors
 from ortserve.app.errors import Failed, Invalid, TooLarge
 from ortserve.app.formats.entry import Port
-from ortserve.app.protocol.capabilities import (
-    TakesParameters,
-)
+from ortserve.app.protocol.capabilities import TakesParameters
 from ortserve.app.task_api.task import Bulk
 from ortserve.app.tasks import all_tasks
 from ortserve.workers.ipc.tensors import Array, Tensors

@@ -13,9 +13,7 @@ from ortserve.app.formats.signature import graph_port
 from ortserve.app.inference.call import Call, open_call
 from ortserve.app.inference.client import Inference
 from ortserve.app.inference.model import Model
-from ortserve.app.protocol.capabilities import (
-    TakesRows,
-)
+from ortserve.app.protocol.capabilities import TakesRows
 from ortserve.app.settings import Settings
 from ortserve.app.supervision.local import local_inference
 from ortserve.workers.ipc.tensors import Array, Tensors

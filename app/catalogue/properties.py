@@ -8,9 +8,7 @@ from weakref import WeakKeyDictionary
 
 from ortserve.app.catalogue.migration import as_tensors, loaded_digests, revision
 from ortserve.app.inference.model import Model
-from ortserve.app.protocol.capabilities import (
-    TakesRows,
-)
+from ortserve.app.protocol.capabilities import TakesRows
 
 _KNOWN: WeakKeyDictionary[Model, dict[str, str]] = WeakKeyDictionary()
 

@@ -1,6 +1,5 @@
 """How a model's saved settings say that its tokens are chosen, with transformers' meanings."""
 
-from collections.abc import Collection
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -149,16 +148,14 @@ UNSUPPORTED = (
 )
 
 
-def foreign_keys(saved: SavedSettings, own: Collection[str] = ()) -> list[str]:
+def foreign_keys(saved: SavedSettings) -> list[str]:
     """Those that mean nothing to transformers, and so change none of its answers."""
-    return saved.others({*KEYS, *own, *_HARMLESS, *UNSUPPORTED})
+    return saved.others({*KEYS, *_HARMLESS, *UNSUPPORTED})
 
 
-def read_generation_config(
-    saved: SavedSettings, vocabulary: int, own: Collection[str] = ()
-) -> tuple[Decoding, NamedTokens]:
-    """The caller answers for the keys in `own`. Raises Unfit, which names the key."""
-    saved.check((*KEYS, *own), (*_HARMLESS, *foreign_keys(saved, own)), _NEUTRAL)
+def read_generation_config(saved: SavedSettings, vocabulary: int) -> tuple[Decoding, NamedTokens]:
+    """Raises Unfit, which names the key."""
+    saved.check(KEYS, (*_HARMLESS, *foreign_keys(saved)), _NEUTRAL)
     values = {key: value for key, value in saved.values.items() if value is not None}
     try:
         decoding, named = msgspec.convert(values, Decoding), msgspec.convert(values, NamedTokens)

@@ -44,7 +44,7 @@ class Model:
         self.time_limit = _time_limit(served)
         self.forms = Forms()
         self.all_outputs = tuple(served.signature.outputs)
-        self._plans: dict[tuple[object, ...], Plan] = {}
+        self._plans = Forms()
 
     def level(self, priority: int) -> int:
         """A client's priority on the scale that all models share, where 0 is each one's default."""
@@ -61,11 +61,11 @@ class Model:
         form: tuple[object, ...] = (wanted,)
         for name, array in inputs.items():  # Before Python 3.12, a comprehension costs a call.
             form += name, array.shape, array.dtype
-        plan = self._plans.get(form)
+        plan: Plan | None = self._plans.get(form)
         if plan is None:
-            if len(self._plans) >= _REMEMBERED:
-                self._plans.clear()
-            plan = self._plans[form] = make_plan(self.served, inputs, wanted or self.all_outputs)
+            plan = self._plans.keep(
+                form, make_plan(self.served, inputs, wanted or self.all_outputs)
+            )
         return plan
 
 

@@ -9,7 +9,7 @@ from typing import Literal, TypeAlias, cast
 
 from ortserve.app.formats.entry import ModelEntry, ServedModel
 from ortserve.app.metrics.histogram import PADDING, PREDICTION, ROWS, SECONDS, Histogram
-from ortserve.app.scheduling.core import Batch
+from ortserve.app.scheduling.work import Batch
 from ortserve.app.settings import Settings
 from ortserve.workers.ipc.messages import Tally
 from ortserve.workers.ipc.traits import DROPPED, Finding

@@ -16,6 +16,6 @@ async def send_event(request: Request, json: bytes, name: str = "") -> None:
     await request.stream.write(EVENT_STREAM, model.version_header if model else b"", data)
 
 
-async def end_events(request: Request, last: bytes = b"[DONE]") -> Reply:
-    await send_event(request, last)
+async def end_events(request: Request) -> Reply:
+    await send_event(request, b"[DONE]")
     return Reply([], EVENT_STREAM)

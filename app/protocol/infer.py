@@ -12,9 +12,7 @@ from ortserve.app.formats.entry import Port, Signature
 from ortserve.app.inference.call import Call, Parameters
 from ortserve.app.inference.model import Model
 from ortserve.app.protocol.binary import read_numbers, read_raw, read_strings
-from ortserve.app.protocol.capabilities import (
-    StreamsTensors,
-)
+from ortserve.app.protocol.capabilities import StreamsTensors
 from ortserve.app.protocol.classification import classify
 from ortserve.app.protocol.documents import Lifted, Misshapen, read_document, resolve
 from ortserve.app.protocol.envelope import ALL_PARAMETERS, ENVELOPE, Input, Output

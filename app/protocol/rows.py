@@ -10,11 +10,7 @@ import numpy as np
 
 from ortserve.app.errors import Invalid
 from ortserve.app.inference.model import Model
-from ortserve.app.protocol.capabilities import (
-    StreamsRows,
-    TakesParameters,
-    TakesRows,
-)
+from ortserve.app.protocol.capabilities import StreamsRows, TakesParameters, TakesRows
 from ortserve.app.protocol.documents import Misshapen, explain, read_document
 from ortserve.app.protocol.events import end_events, send_event
 from ortserve.app.protocol.exchange import JSON, Reply, Request

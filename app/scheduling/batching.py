@@ -22,7 +22,7 @@ _MOST_LANES_PASSED = 16
 # A deadline is safe if the whole backlog could run this many times before it.
 _AMPLE_BACKLOGS = 4
 
-_deadline, _weight, _length = attrgetter("deadline"), attrgetter("weight"), attrgetter("length")
+_weight, _length = attrgetter("weight"), attrgetter("length")
 _length_class = attrgetter("length_class")
 
 

@@ -22,8 +22,6 @@ from ortserve.app.scheduling.priorities import Priorities
 from ortserve.app.scheduling.selection import is_hopeless
 from ortserve.app.scheduling.work import Batch, Job, Policy, Refusal
 
-__all__ = ["Batch", "Job", "Policy", "Refusal", "Scheduler"]
-
 # However long the round trip, a worker holds no more batches than this.
 MOST_IN_FLIGHT = 4
 

@@ -59,21 +59,15 @@ class ControlHandler:
     async def answer(self, ingress: Ingress, request: messages.ControlRequest) -> None:
         client = ingress.client
         try:
-            reply = messages.ControlReply(
-                request.id, 200, await self._body(request.action, *request.arguments)
-            )
+            code, body = 200, await self._body(request.action, *request.arguments)
         except (UserError, RequestError) as error:
             code = error.status if isinstance(error, RequestError) else 400
-            reply = messages.ControlReply(
-                request.id, code, self._without_paths(str(error)).encode(errors="replace")
-            )
+            body = self._without_paths(str(error)).encode(errors="replace")
         except Exception:
             log.exception("answering a request for %s failed", request.action)
-            reply = messages.ControlReply(
-                request.id, 500, b"internal error; the server's log has the cause"
-            )
+            code, body = 500, b"internal error; the server's log has the cause"
         if client:
-            client.pipe.send(reply)
+            client.pipe.send(messages.ControlReply(request.id, code, body))
 
     async def moment(self) -> Moment:
         """The counts, with every request that has been answered so far."""

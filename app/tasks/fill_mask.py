@@ -1,25 +1,24 @@
 """The likeliest tokens for each mask in a text."""
 
-from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
 
 from ortserve.app.errors import Invalid
 from ortserve.app.formats.entry import ServedModel
-from ortserve.app.formats.manifest import Manifest
-from ortserve.app.formats.tokenizer_files import TOKENIZER, mask_token
+from ortserve.app.formats.tokenizer_files import mask_token
 from ortserve.app.inference.call import Call
 from ortserve.app.inference.model import Model
 from ortserve.app.protocol.capabilities import TakesRows
-from ortserve.app.protocol.schemas import INTEGER, NUMBER, STRING, Json, list_of, record
+from ortserve.app.protocol.schemas import INTEGER, NUMBER, STRING, list_of, record
 from ortserve.app.protocol.wording import quoted
 from ortserve.app.task_api import scores
-from ortserve.app.task_api.hub_task import HubRowTask, NoParameters, blaming, read_texts
-from ortserve.app.task_api.task import Bulk, Example, TaskPlan
-from ortserve.app.text.model import RESULT_BYTES, TextModel, by_size, keep
+from ortserve.app.task_api.hub_task import NoParameters, blaming
+from ortserve.app.task_api.task import Bulk, Example
+from ortserve.app.text.model import RESULT_BYTES, by_size, keep
 from ortserve.app.text.plan import TextPlanner
+from ortserve.app.text.task import TextTask
 from ortserve.workers.ipc.load_spec import Reduction
 from ortserve.workers.ipc.tensors import Array
 
@@ -58,25 +57,16 @@ class _MaskPlanner(TextPlanner):
         )
 
 
-class MaskFiller(HubRowTask, TakesRows):
-    keys = ("max_length",)
-    ingress_files = (TOKENIZER,)
+class MaskFiller(TextTask, TakesRows):
+    planner = _MaskPlanner
     bulk = Bulk("rows", holds="text")
     rows_at_once = 64
     parameters: MaskParameters = MaskParameters()
     row_schemas = (record({"text": STRING}), _FILLINGS)
-    hub_schemas: ClassVar[tuple[Json, Json]] = (
-        STRING | {"examples": ["Cows eat [MASK]."]},
-        _FILLINGS,
-    )
-
-    @classmethod
-    def plan(cls, folder: Path, graph: Path, manifest: Manifest) -> TaskPlan:
-        scores.need_outputs(graph, manifest, "logits")
-        return _MaskPlanner(folder, graph, manifest).plan()
+    hub_schemas = (STRING | {"examples": ["Cows eat [MASK]."]}, _FILLINGS)
 
     def __init__(self, served: ServedModel) -> None:
-        self.text = TextModel(served)
+        super().__init__(served)
         self._mask: int = served.entry.task_options["mask"]
         self._spelt = self.text.tokenizer.token(self._mask)
 
@@ -84,9 +74,6 @@ class MaskFiller(HubRowTask, TakesRows):
         usual = super().example(model)
         body = msgspec.json.encode({"inputs": f"Cows eat {self._spelt}."}).decode()
         return Example(usual.path, body)
-
-    def read(self, row: Any) -> str:
-        return str(read_texts(row, ("text",))[0])
 
     async def answer(self, call: Call, model: Model, inputs: dict[int | None, Any]) -> list[Any]:
         given = self.parameters.targets

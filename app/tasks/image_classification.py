@@ -1,7 +1,7 @@
 """Labels for an image."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, ClassVar
+from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 
@@ -30,7 +30,7 @@ class ImageClassifier(ImageTask):
     outputs = ("logits",)
     parameters: LabelParameters = LabelParameters()
     row_schemas = (ROW_SCHEMA, list_of(scores.LABEL_SCHEMA))
-    hub_schemas: ClassVar[tuple[Json, Json]] = (FILE_SCHEMA, list_of(scores.LABEL_SCHEMA))
+    hub_schemas = (FILE_SCHEMA, list_of(scores.LABEL_SCHEMA))
 
     @classmethod
     def plan(cls, folder: Path, graph: Path, manifest: Manifest) -> TaskPlan:

@@ -43,7 +43,7 @@ class ImageEmbedder(ImageTask, EmbedsPictures):
     keys: ClassVar[tuple[str, ...]] = ("pixel_bytes", "pooling", "normalize")
     parameters: VectorParameters = VectorParameters()
     row_schemas = (ROW_SCHEMA, record({"embedding": VECTOR}))
-    hub_schemas: ClassVar[tuple[Json, Json]] = (FILE_SCHEMA, VECTOR)
+    hub_schemas = (FILE_SCHEMA, VECTOR)
 
     @classmethod
     def plan(cls, folder: Path, graph: Path, manifest: Manifest) -> TaskPlan:

@@ -1,7 +1,7 @@
 """The objects in an image, each with its label and box, from DETR and its kin."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, ClassVar
+from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 import numpy as np
@@ -37,7 +37,7 @@ class ObjectDetector(ImageTask):
     outputs = ("logits", "pred_boxes")
     parameters: DetectionParameters = DetectionParameters()
     row_schemas = (ROW_SCHEMA, _OBJECTS)
-    hub_schemas: ClassVar[tuple[Json, Json]] = (FILE_SCHEMA, _OBJECTS)
+    hub_schemas = (FILE_SCHEMA, _OBJECTS)
 
     @classmethod
     def plan(cls, folder: Path, graph: Path, manifest: Manifest) -> TaskPlan:

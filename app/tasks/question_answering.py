@@ -7,21 +7,19 @@ an answer's scores from overlapping windows are not added up.
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from contextlib import ExitStack
-from pathlib import Path
-from typing import Annotated, Any, ClassVar, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 import numpy as np
 
 from ortserve.app.errors import Invalid
 from ortserve.app.formats.entry import ServedModel
-from ortserve.app.formats.manifest import Manifest
 from ortserve.app.inference.call import Call
 from ortserve.app.inference.model import Model
 from ortserve.app.protocol.schemas import INTEGER, NUMBER, STRING, Json, record
 from ortserve.app.task_api import scores
 from ortserve.app.task_api.hub_task import NoParameters, blaming, read_texts
-from ortserve.app.task_api.task import Bulk, TaskPlan
+from ortserve.app.task_api.task import Bulk
 from ortserve.app.text import spans
 from ortserve.app.text.model import LOCATED_BYTES, ROW_BYTES, by_size, leased
 from ortserve.app.text.tokenizer import Located, Row
@@ -71,15 +69,12 @@ class _AnswerPlanner(spans.SpanPlanner):
 
 
 class QuestionAnswerer(spans.SpanTask):
+    planner = _AnswerPlanner
+    outputs = _OUTPUTS
     bulk = Bulk("rows")
     parameters: AnswerParameters = AnswerParameters()
     row_schemas = (_QUESTION, _ANSWER)
-    hub_schemas: ClassVar[tuple[Json, Json]] = (_QUESTION | {"examples": [_EXAMPLE]}, _ANSWER)
-
-    @classmethod
-    def plan(cls, folder: Path, graph: Path, manifest: Manifest) -> TaskPlan:
-        scores.need_outputs(graph, manifest, *_OUTPUTS)
-        return _AnswerPlanner(folder, graph, manifest).plan()
+    hub_schemas = (_QUESTION | {"examples": [_EXAMPLE]}, _ANSWER)
 
     def __init__(self, served: ServedModel) -> None:
         super().__init__(served)

@@ -13,14 +13,13 @@ import numpy as np
 import orjson
 
 from ortserve.app.errors import Failed, Invalid
-from ortserve.app.formats.manifest import Manifest
 from ortserve.app.inference.call import Call
 from ortserve.app.inference.model import Model
 from ortserve.app.protocol.exchange import Reply, Request
-from ortserve.app.protocol.schemas import NUMBER, Json, list_of, path_item, record
+from ortserve.app.protocol.schemas import NUMBER, STRING, Json, list_of, path_item, record
 from ortserve.app.task_api import routes, scores
 from ortserve.app.task_api.hub_task import HUB_ENDPOINT
-from ortserve.app.task_api.task import Endpoint, Example, TaskPlan
+from ortserve.app.task_api.task import Endpoint, Example
 from ortserve.app.text import bodies
 from ortserve.app.text.plan import TextPlanner, text_settings_files
 from ortserve.app.text.sequences import TEI_PREDICT, SequenceTask, tei_predict_path
@@ -114,6 +113,8 @@ async def tei_rerank(request: Request) -> Reply:
 
 
 class Reranker(SequenceTask):
+    planner = _ScorePlanner
+    outputs = ()
     endpoints = (
         Endpoint("/v1/rerank", rerank),
         Endpoint("/v2/rerank", rerank),
@@ -123,10 +124,6 @@ class Reranker(SequenceTask):
     )
     optional = False
     keys = ("max_length", "prompts")
-
-    @classmethod
-    def plan(cls, folder: Path, graph: Path, manifest: Manifest) -> TaskPlan:
-        return _ScorePlanner(folder, graph, manifest).plan()
 
     @classmethod
     def settings_files(cls, folder: Path) -> list[Path]:
@@ -164,10 +161,9 @@ class Reranker(SequenceTask):
 
 
 def _openapi_paths(names: Sequence[str]) -> Json:
-    string = {"type": "string"}
-    documents = {"type": "array", "items": string, "maxItems": routes.MAX_TEXTS}
+    documents = list_of(STRING) | {"maxItems": routes.MAX_TEXTS}
     request = record(
-        {"query": string, "documents": documents},
+        {"query": STRING, "documents": documents},
         model={"type": "string", "description": f"One of: {', '.join(names)}"},
         top_n={"type": "integer", "minimum": 1, "description": "Return only the best so many"},
         return_documents={"type": "boolean", "default": False},
@@ -177,25 +173,20 @@ def _openapi_paths(names: Sequence[str]) -> Json:
     request["examples"] = [{"model": names[0], **_EXAMPLE}]
     result = record(
         {"index": {"type": "integer"}, "relevance_score": {"type": "number", "format": "double"}},
-        document=record({"text": string}),
+        document=record({"text": STRING}),
     )
-    reply = record(
-        {
-            "model": string,
-            "results": {"type": "array", "items": result},
-            "usage": record({"total_tokens": {"type": "integer"}}),
-        }
-    )
+    usage = record({"total_tokens": {"type": "integer"}})
+    reply = record({"model": STRING, "results": list_of(result), "usage": usage})
     summary = "Documents by relevance to a query, best first"
     tei = record(
-        {"query": string, "texts": documents},
+        {"query": STRING, "texts": documents},
         raw_scores={"type": "boolean", "default": False, "description": "Give the logits"},
         return_text={"type": "boolean", "default": False},
         **bodies.schema(),
     )
-    ranks = list_of(record({"index": {"type": "integer"}, "score": NUMBER}, text=string))
+    ranks = list_of(record({"index": {"type": "integer"}, "score": NUMBER}, text=STRING))
     return {
-        "/v1/rerank": path_item("rerank", summary, request, reply, string),
-        "/v2/rerank": path_item("rerank_v2", summary, request, reply, string),
-        "/rerank": path_item("tei_rerank", summary, tei, ranks, string),
+        "/v1/rerank": path_item("rerank", summary, request, reply, STRING),
+        "/v2/rerank": path_item("rerank_v2", summary, request, reply, STRING),
+        "/rerank": path_item("tei_rerank", summary, tei, ranks, STRING),
     }

@@ -7,7 +7,7 @@ and only they leave the worker.
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import numpy as np
 import orjson
@@ -15,20 +15,19 @@ import orjson
 from ortserve.app.errors import Invalid
 from ortserve.app.formats import text_report
 from ortserve.app.formats.entry import ServedModel
-from ortserve.app.formats.manifest import Manifest
 from ortserve.app.formats.saved import Unfit
-from ortserve.app.formats.tokenizer_files import TOKENIZER
 from ortserve.app.inference.call import Call
 from ortserve.app.inference.model import Model
 from ortserve.app.protocol.capabilities import TakesRows
 from ortserve.app.protocol.exchange import Reply, Request
 from ortserve.app.protocol.schemas import INTEGER, NUMBER, STRING, Json, list_of, path_item, record
 from ortserve.app.task_api import routes, scores
-from ortserve.app.task_api.hub_task import HUB_ENDPOINT, HubRowTask, NoParameters, read_texts
-from ortserve.app.task_api.task import Bulk, Endpoint, Example, TaskPlan
+from ortserve.app.task_api.hub_task import HUB_ENDPOINT, NoParameters
+from ortserve.app.task_api.task import Bulk, Endpoint, Example
 from ortserve.app.text import bodies
-from ortserve.app.text.model import TextModel, keep
+from ortserve.app.text.model import keep
 from ortserve.app.text.plan import TextPlanner, text_settings_files
+from ortserve.app.text.task import TextTask
 from ortserve.workers.ipc.load_spec import Reduction
 from ortserve.workers.ipc.tensors import Array
 
@@ -104,19 +103,14 @@ async def embed_sparse(request: Request) -> Reply:
     return Reply([b"[%b]" % b",".join(pieces)])
 
 
-class SparseEmbedder(HubRowTask, TakesRows):
+class SparseEmbedder(TextTask, TakesRows):
+    planner = _SparsePlanner
     endpoints = (Endpoint("/embed_sparse", embed_sparse), HUB_ENDPOINT)
     keys = ("max_length", "prompts")
-    ingress_files = (TOKENIZER,)
     bulk = Bulk("rows", holds="text")
     parameters: SparseParameters = SparseParameters()
     row_schemas = (record({"text": STRING}), _VECTOR)
-    hub_schemas: ClassVar[tuple[Json, Json]] = (STRING | {"examples": ["A text"]}, _VECTOR)
-
-    @classmethod
-    def plan(cls, folder: Path, graph: Path, manifest: Manifest) -> TaskPlan:
-        scores.need_outputs(graph, manifest, "logits")
-        return _SparsePlanner(folder, graph, manifest).plan()
+    hub_schemas = (STRING | {"examples": ["A text"]}, _VECTOR)
 
     @classmethod
     def settings_files(cls, folder: Path) -> list[Path]:
@@ -132,14 +126,11 @@ class SparseEmbedder(HubRowTask, TakesRows):
         return {"/embed_sparse": item} | super().openapi_paths(names)
 
     def __init__(self, served: ServedModel) -> None:
-        self.text = TextModel(served)
+        super().__init__(served)
         self._logarithms: int = served.entry.task_options["logarithms"]
 
     def example(self, model: Model) -> Example:
         return Example("embed_sparse", json.dumps({"model": model.name, "inputs": _EXAMPLE}))
-
-    def read(self, row: Any) -> str:
-        return str(read_texts(row, ("text",))[0])
 
     async def answer(self, call: Call, model: Model, inputs: dict[int | None, Any]) -> list[Any]:
         given = self.parameters

@@ -1,14 +1,12 @@
 """Labels for a text, or for a pair of texts."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
-from ortserve.app.formats.manifest import Manifest
 from ortserve.app.protocol.capabilities import TakesRows
 from ortserve.app.protocol.schemas import STRING, Json, record
 from ortserve.app.task_api import scores
 from ortserve.app.task_api.hub_task import HUB_ENDPOINT
-from ortserve.app.task_api.task import Bulk, TaskPlan
+from ortserve.app.task_api.task import Bulk
 from ortserve.app.text.plan import TextPlanner
 from ortserve.app.text.sequences import TEI_PREDICT, SequenceTask, tei_predict_path
 
@@ -24,15 +22,10 @@ class _Planner(TextPlanner):
 
 
 class TextClassifier(SequenceTask, TakesRows):
+    planner = _Planner
     endpoints = (HUB_ENDPOINT, TEI_PREDICT)
-    keys = ("max_length",)
     bulk = Bulk("rows", holds="text")
     row_schemas = (record({"text": STRING}, text_pair=STRING), scores.LABEL_SCHEMA)
-
-    @classmethod
-    def plan(cls, folder: Path, graph: Path, manifest: Manifest) -> TaskPlan:
-        scores.need_outputs(graph, manifest, "logits")
-        return _Planner(folder, graph, manifest).plan()
 
     @classmethod
     def openapi_paths(cls, names: Sequence[str]) -> Json:

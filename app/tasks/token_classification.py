@@ -3,21 +3,19 @@
 from collections.abc import Iterator
 from contextlib import ExitStack
 from itertools import zip_longest
-from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 import numpy as np
 
 from ortserve.app.errors import Invalid
 from ortserve.app.formats.entry import ServedModel
-from ortserve.app.formats.manifest import Manifest
 from ortserve.app.inference.call import Call
 from ortserve.app.inference.model import Model
 from ortserve.app.protocol.schemas import INTEGER, NUMBER, STRING, Json, list_of, record
 from ortserve.app.task_api import scores
-from ortserve.app.task_api.hub_task import NoParameters, blaming, read_texts
-from ortserve.app.task_api.task import Bulk, TaskPlan
+from ortserve.app.task_api.hub_task import NoParameters, blaming
+from ortserve.app.task_api.task import Bulk
 from ortserve.app.text import spans
 from ortserve.app.text.model import LOCATED_BYTES, RESULT_BYTES, ROW_BYTES, by_size, keep, leased
 from ortserve.app.text.tokenizer import Located
@@ -55,18 +53,11 @@ class _EntityPlanner(spans.SpanPlanner):
 
 
 class TokenClassifier(spans.SpanTask):
+    planner = _EntityPlanner
     bulk = Bulk("rows", holds="text")
     parameters: EntityParameters = EntityParameters()
     row_schemas = (record({"text": STRING}), _ENTITIES)
-    hub_schemas: ClassVar[tuple[Json, Json]] = (
-        STRING | {"examples": ["Ada Lovelace lived in London."]},
-        _ENTITIES,
-    )
-
-    @classmethod
-    def plan(cls, folder: Path, graph: Path, manifest: Manifest) -> TaskPlan:
-        scores.need_outputs(graph, manifest, "logits")
-        return _EntityPlanner(folder, graph, manifest).plan()
+    hub_schemas = (STRING | {"examples": ["Ada Lovelace lived in London."]}, _ENTITIES)
 
     def __init__(self, served: ServedModel) -> None:
         super().__init__(served)
@@ -74,8 +65,7 @@ class TokenClassifier(spans.SpanTask):
         self._room = self.text.max_length - self.text.template.size
 
     def read(self, row: Any) -> str:
-        (text,) = read_texts(row, ("text",))
-        spans.check_characters("text", text)
+        spans.check_characters("text", text := super().read(row))
         return str(text)
 
     async def answer(self, call: Call, model: Model, inputs: dict[int | None, Any]) -> list[Any]:

@@ -1,24 +1,24 @@
 """Labels for a whole text or pair: what text classification and reranking have in common."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 import msgspec
 import orjson
 
 from ortserve.app.errors import Invalid
 from ortserve.app.formats.entry import ServedModel
-from ortserve.app.formats.tokenizer_files import TOKENIZER
 from ortserve.app.inference.call import Call
 from ortserve.app.inference.model import Model
 from ortserve.app.protocol.exchange import Reply, Request
 from ortserve.app.protocol.schemas import STRING, Json, list_of, path_item, record
 from ortserve.app.task_api import routes
-from ortserve.app.task_api.hub_task import HubRowTask, NoParameters, read_texts
+from ortserve.app.task_api.hub_task import NoParameters, read_texts
 from ortserve.app.task_api.scores import LABEL_SCHEMA, Function, Labels
 from ortserve.app.task_api.task import Endpoint
 from ortserve.app.text import bodies
-from ortserve.app.text.model import TextModel, characters
+from ortserve.app.text.model import characters
+from ortserve.app.text.task import TextTask
 from ortserve.app.text.tokenizer import Text
 from ortserve.workers.ipc.tensors import Array
 
@@ -31,16 +31,15 @@ class Parameters(NoParameters, kw_only=True):
     truncation: bool | None = True
 
 
-class SequenceTask(HubRowTask):
-    ingress_files = (TOKENIZER,)
+class SequenceTask(TextTask):
     parameters: Parameters = Parameters()
-    hub_schemas: ClassVar[tuple[Json, Json]] = (
+    hub_schemas = (
         STRING | {"examples": ["What a fine day for sailing."]},
         list_of(list_of(LABEL_SCHEMA)),
     )
 
     def __init__(self, served: ServedModel) -> None:
-        self.text = TextModel(served)
+        super().__init__(served)
         outputs = [spec.name for spec in served.traits.outputs]
         self.output = "logits" if "logits" in outputs else outputs[0]
         self.labels = Labels(served, self.output)

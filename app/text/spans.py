@@ -3,16 +3,14 @@
 import numpy as np
 
 from ortserve.app.errors import TooLarge
-from ortserve.app.formats.entry import ServedModel
 from ortserve.app.formats.saved import Unfit
-from ortserve.app.formats.tokenizer_files import TOKENIZER
 from ortserve.app.inference.call import Call
 from ortserve.app.inference.model import Model
 from ortserve.app.protocol.capabilities import TakesRows
-from ortserve.app.task_api.hub_task import HubRowTask
 from ortserve.app.task_api.scores import check_finite
-from ortserve.app.text.model import MAX_CHARACTERS, TextModel
+from ortserve.app.text.model import MAX_CHARACTERS
 from ortserve.app.text.plan import TextPlanner
+from ortserve.app.text.task import TextTask
 from ortserve.app.text.tokenizer import Row
 from ortserve.workers.ipc.tensors import Array
 
@@ -32,13 +30,8 @@ class SpanPlanner(TextPlanner):
             raise Unfit("its tokenizer cuts long texts on the left")
 
 
-class SpanTask(HubRowTask, TakesRows):
-    keys = ("max_length",)
-    ingress_files = (TOKENIZER,)
+class SpanTask(TextTask, TakesRows):
     rows_at_once = 64
-
-    def __init__(self, served: ServedModel) -> None:
-        self.text = TextModel(served)
 
     async def run_tokens(
         self, call: Call, model: Model, rows: list[Row], outputs: tuple[str, ...]

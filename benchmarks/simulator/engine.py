@@ -6,8 +6,9 @@ from itertools import cycle
 from math import inf
 
 from benchmarks.simulator.scenario import NOISE, Scenario, Score
-from ortserve.app.scheduling.core import Batch, Job, Policy, Scheduler
+from ortserve.app.scheduling.core import Scheduler
 from ortserve.app.scheduling.costs import length_class
+from ortserve.app.scheduling.work import Batch, Job, Policy
 
 
 def simulate(scenario: Scenario, one_lane_a_batch: bool = False) -> Score:

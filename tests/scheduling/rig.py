@@ -2,7 +2,8 @@
 
 from math import inf
 
-from ortserve.app.scheduling.core import Job, Policy, Scheduler
+from ortserve.app.scheduling.core import Scheduler
+from ortserve.app.scheduling.work import Job, Policy
 
 
 def resnet(rows, length=1):

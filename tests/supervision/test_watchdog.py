@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from ortserve.app.scheduling.core import Batch, Job
+from ortserve.app.scheduling.work import Batch, Job
 from ortserve.app.supervision.dispatch.watchdog import Watchdog, patience
 from tests.scheduling.rig import Rig
 

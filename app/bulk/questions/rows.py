@@ -13,9 +13,7 @@ from ortserve.app.bulk.job import BulkJob
 from ortserve.app.bulk.numerals import parse_numeral
 from ortserve.app.bulk.scoring import Part
 from ortserve.app.errors import Failed, Invalid, UserError
-from ortserve.app.protocol.capabilities import (
-    TakesParameters,
-)
+from ortserve.app.protocol.capabilities import TakesParameters
 from ortserve.app.protocol.rows import read_parameters
 from ortserve.app.tasks import all_tasks
 from ortserve.workers.ipc.tensors import Array

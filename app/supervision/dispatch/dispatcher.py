@@ -12,7 +12,8 @@ from typing import Any
 
 from ortserve.app.formats.entry import ServedModel
 from ortserve.app.metrics.ledger import Ledger, ModelLedger, WorkerLedger
-from ortserve.app.scheduling.core import Batch, Job, Policy, Scheduler
+from ortserve.app.scheduling.core import Scheduler
+from ortserve.app.scheduling.work import Batch, Job, Policy
 from ortserve.app.supervision.dispatch.tickets import (
     Client,
     Payload,

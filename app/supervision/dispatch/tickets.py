@@ -5,8 +5,8 @@ from typing import Any, Protocol
 
 from msgspec import Struct
 
-from ortserve.app.scheduling.core import Job
 from ortserve.app.scheduling.sequences import Sequence
+from ortserve.app.scheduling.work import Job
 from ortserve.workers.ipc.messages import JobSummary
 from ortserve.workers.ipc.pipe import Pipe
 

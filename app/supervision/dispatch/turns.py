@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 
 from ortserve.app.metrics.ledger import ModelLedger, WorkerLedger
-from ortserve.app.scheduling.core import Batch, Job, Scheduler
+from ortserve.app.scheduling.core import Scheduler
 from ortserve.app.scheduling.sequences import OPENING_SECONDS, Sequence, Sequences
+from ortserve.app.scheduling.work import Batch, Job
 from ortserve.app.supervision.dispatch.tickets import Client
 from ortserve.workers.ipc.messages import (
     DecodeTurn,

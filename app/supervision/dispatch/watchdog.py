@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from math import inf
 
-from ortserve.app.scheduling.core import Batch, Scheduler
+from ortserve.app.scheduling.core import Scheduler
+from ortserve.app.scheduling.work import Batch
 
 LEAST_SECONDS = 5.0
 TIMES_PREDICTED = 10

@@ -4,7 +4,7 @@ import binascii
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, cast
+from typing import Annotated, Any, Literal, cast
 
 import msgspec
 import numpy as np
@@ -12,9 +12,7 @@ import orjson
 
 from ortserve.app.errors import Invalid
 from ortserve.app.formats.entry import ServedModel
-from ortserve.app.formats.manifest import Manifest
 from ortserve.app.formats.sentence_files import POOLED
-from ortserve.app.formats.tokenizer_files import TOKENIZER
 from ortserve.app.inference.call import Call
 from ortserve.app.inference.model import Model
 from ortserve.app.protocol.capabilities import EmbedsPictures
@@ -22,14 +20,15 @@ from ortserve.app.protocol.exchange import Reply, Request
 from ortserve.app.protocol.footprint import hold_json_of
 from ortserve.app.protocol.schemas import STRING, Json, list_of, path_item, record
 from ortserve.app.task_api import routes
-from ortserve.app.task_api.hub_task import HUB_ENDPOINT, HubTask, NoParameters
-from ortserve.app.task_api.task import Bulk, Endpoint, Example, TaskPlan
+from ortserve.app.task_api.hub_task import HUB_ENDPOINT, NoParameters
+from ortserve.app.task_api.task import Bulk, Endpoint, Example
 from ortserve.app.tasks.embeddings.inputs import read_items
 from ortserve.app.tasks.embeddings.pooling import VectorPlanner
 from ortserve.app.text import bodies
 from ortserve.app.text.feeds import TokenisedTexts
 from ortserve.app.text.model import TextModel
 from ortserve.app.text.plan import text_settings_files
+from ortserve.app.text.task import TextTask
 from ortserve.app.text.tei import TOKENIZE
 from ortserve.workers.ipc.tensors import Array
 
@@ -137,7 +136,9 @@ class EmbeddingParameters(NoParameters, kw_only=True):
     encoding_format: Literal["float"] | None = None
 
 
-class Embedder(HubTask):
+class Embedder(TextTask):
+    planner = VectorPlanner
+    outputs = ()
     endpoints = (
         EMBEDDINGS,
         Endpoint("/embed", tei_embed),
@@ -146,14 +147,9 @@ class Embedder(HubTask):
     )
     optional = False
     parameters: EmbeddingParameters = EmbeddingParameters()
-    hub_schemas: ClassVar[tuple[Json, Json]] = (STRING | {"examples": ["A text"]}, VECTOR)
+    hub_schemas = (STRING | {"examples": ["A text"]}, VECTOR)
     bulk = Bulk("texts")
     keys = ("pooling", "normalize", "max_length", "prompts")
-    ingress_files = (TOKENIZER,)
-
-    @classmethod
-    def plan(cls, folder: Path, graph: Path, manifest: Manifest) -> TaskPlan:
-        return VectorPlanner(folder, graph, manifest).plan()
 
     @classmethod
     def settings_files(cls, folder: Path) -> list[Path]:
@@ -169,7 +165,7 @@ class Embedder(HubTask):
         )
 
     def __init__(self, served: ServedModel) -> None:
-        self.text = TextModel(served)
+        super().__init__(served)
         self._refusal: str | None = served.entry.task_options.get("refusal")
         self._output: str = served.entry.task_options.get("output", "")
         self._normalize: bool = served.entry.task_options["normalize"]
@@ -268,17 +264,10 @@ def embeddings_path(names: Sequence[str], example: Json) -> Json:
     )
     request["examples"] = [{"model": names[0], **example}]
     vector = {"description": "A list of numbers, or little-endian float32 in base64"}
-    item = record({"object": {"type": "string"}, "index": {"type": "integer"}, "embedding": vector})
+    item = record({"object": STRING, "index": {"type": "integer"}, "embedding": vector})
     usage = record({"prompt_tokens": {"type": "integer"}, "total_tokens": {"type": "integer"}})
-    reply = record(
-        {
-            "object": {"type": "string"},
-            "data": {"type": "array", "items": item},
-            "model": {"type": "string"},
-            "usage": usage,
-        }
-    )
-    error = record({"message": {"type": "string"}, "type": {"type": "string"}})
+    reply = record({"object": STRING, "data": list_of(item), "model": STRING, "usage": usage})
+    error = record({"message": STRING, "type": STRING})
     summary = "One vector for each text or picture"
     return {"/v1/embeddings": path_item("embeddings", summary, request, reply, error)}
 

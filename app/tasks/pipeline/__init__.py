@@ -12,9 +12,7 @@ from ortserve.app.formats.entry import ModelEntry, ServedModel
 from ortserve.app.formats.manifest import Manifest, read_manifest
 from ortserve.app.inference.call import Call
 from ortserve.app.inference.model import Model
-from ortserve.app.protocol.capabilities import (
-    StreamsRows,
-)
+from ortserve.app.protocol.capabilities import StreamsRows
 from ortserve.app.task_api.task import Bulk, FolderTask
 from ortserve.app.tasks.pipeline.faults import contained
 from ortserve.app.tasks.pipeline.importing import import_pipeline

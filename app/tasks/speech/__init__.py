@@ -7,7 +7,7 @@ import json
 from collections import deque
 from collections.abc import AsyncGenerator, Sequence
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
@@ -88,7 +88,7 @@ class Speaker(hub_task.HubRowTask, TakesRows):
     bulk = Bulk("rows", holds="text")
     parameters: SpeechParameters = SpeechParameters()
     row_schemas = (record({"text": _TEXT}), _RESULT)
-    hub_schemas: ClassVar[tuple[Json, Json]] = (_TEXT, _RESULT)
+    hub_schemas = (_TEXT, _RESULT)
 
     @classmethod
     def plan(cls, folder: Path, graph: Path, manifest: Manifest) -> TaskPlan:

@@ -14,11 +14,7 @@ from ortserve.app.formats.entry import ModelEntry, ServedModel
 from ortserve.app.formats.manifest import FILENAME, Manifest
 from ortserve.app.inference.call import Call, Parameters
 from ortserve.app.inference.model import Model
-from ortserve.app.protocol.capabilities import (
-    Response,
-    StreamsTensors,
-    is_decoupled,
-)
+from ortserve.app.protocol.capabilities import Response, StreamsTensors, is_decoupled
 from ortserve.app.protocol.envelope import Input, Output
 from ortserve.app.protocol.infer import check_form, prepare_inputs, wanted_outputs
 from ortserve.app.protocol.ports import check_complete, from_graph

@@ -11,9 +11,7 @@ import numpy as np
 
 from ortserve.app.inference.model import Model
 from ortserve.app.ingress.http.openapi.examples import MAX_VALUES, constant, examples, value_for
-from ortserve.app.protocol.capabilities import (
-    TakesRows,
-)
+from ortserve.app.protocol.capabilities import TakesRows
 from ortserve.app.protocol.instances import row_shape
 from ortserve.app.protocol.schemas import GREY_PNG, Json
 

@@ -12,10 +12,7 @@ from ortserve.app.formats.entry import Port, Signature
 from ortserve.app.inference.model import Model
 from ortserve.app.ingress.http.openapi.operations import infer_operation
 from ortserve.app.ingress.http.openapi.schemas import ref
-from ortserve.app.protocol.capabilities import (
-    TakesRows,
-    is_decoupled,
-)
+from ortserve.app.protocol.capabilities import TakesRows, is_decoupled
 from ortserve.app.protocol.instances import bare_input, row_shape
 from ortserve.app.protocol.schemas import (
     BOOLEAN,

@@ -5,9 +5,7 @@ from urllib.parse import quote
 
 from ortserve.app.inference.model import Model
 from ortserve.app.ingress.http.openapi.examples import constant, examples, value_for
-from ortserve.app.protocol.capabilities import (
-    TakesRows,
-)
+from ortserve.app.protocol.capabilities import TakesRows
 from ortserve.app.protocol.schemas import Json
 from ortserve.app.task_api.task import Example, Task
 

@@ -13,10 +13,7 @@ from ortserve.app.errors import Invalid, NotFound, UserError
 from ortserve.app.formats.entry import ModelEntry, Port, ServedModel
 from ortserve.app.inference.call import Call
 from ortserve.app.inference.model import Model
-from ortserve.app.protocol.capabilities import (
-    Response,
-    is_decoupled,
-)
+from ortserve.app.protocol.capabilities import Response, is_decoupled
 from ortserve.app.protocol.ports import fits
 from ortserve.app.tasks.triton import (
     ConfiguredTask,
