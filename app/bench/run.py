@@ -5,7 +5,7 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from ortserve.app.bench.generator import NO_REPLY, LoadPattern, Measurement, htt
 from ortserve.app.bench.target import Target
 from ortserve.app.catalogue import Catalogue
 from ortserve.app.errors import UserError
-from ortserve.app.machine.placement import plan
+from ortserve.app.machine.placement import Seat, plan
 from ortserve.app.metrics.ledger import RECENT_SECONDS, STAGES
 from ortserve.app.settings import Settings
 from ortserve.launch import StartError, serve
@@ -215,10 +215,13 @@ def _ceiling(
 ) -> None:
     if tensors is not None and not test.is_remote:
         server = test.server
-        entry = Catalogue([test.target], server.precision).read(model)[-1]
+        catalogue = Catalogue([test.target], server.precision)
+        entry = catalogue.read(model)[-1]
         # A Triton config may reshape what clients send, so only the server can price those.
         if entry.load_spec and not entry.triton:
-            bare = _bare_rate(entry.load_spec, server, tensors, min(3.0, test.seconds))
+            generates = catalogue.has_language_models()
+            seats = plan(server.device, server.workers, None, generates=generates).workers
+            bare = _bare_rate(entry.load_spec, seats, tensors, min(3.0, test.seconds))
             share = f"{full.rate / bare:.1%}" if full.rate > bare / 1000 else "Under 0.1%"
             _line("Ceiling", f"{share} of the {bare:,.1f}/s of bare ONNX Runtime")
             return
@@ -229,11 +232,13 @@ def _ceiling(
         )
 
 
-def _bare_rate(load_spec: LoadSpec, server: Settings, request: Tensors, seconds: float) -> float:
+def _bare_rate(
+    load_spec: LoadSpec, seats: Sequence[Seat], request: Tensors, seconds: float
+) -> float:
     """With no server, on the devices and cores that its workers get, all running at once."""
     with contextlib.ExitStack() as stack:
         pipes = []
-        for seat in plan(server.device, server.workers, None).workers:
+        for seat in seats:
             task = load_spec, seat.device != "cpu", seat.cores, seat.threads, request, seconds
             errand = errands.begin("bare_rate", *task, environment=seat.environment)
             pipes.append(stack.enter_context(errand))

@@ -104,6 +104,10 @@ def _gpus() -> Iterator[Check]:
     for number, seat in enumerate(placement.workers):
         text = f"{seat.device}, cores {_spans(seat.cores)}, threads {seat.threads}"
         yield Check("ok", f"Worker {number}", text)
+    if not found.gpus:
+        seats = plan("cpu", None, None, generates=True).workers
+        text = f"with a language model: workers {len(seats)}, threads {seats[0].threads} each"
+        yield Check("ok", "Generation", text)
     yield Check(
         "ok", "HTTP workers", f"{placement.ingresses}, cores {_spans(placement.front_cores)}"
     )

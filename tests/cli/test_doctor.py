@@ -19,6 +19,7 @@ def test_a_machine_with_no_gpu_is_healthy_and_is_told_why_it_uses_the_cpu():
     assert "CUDA_VISIBLE_DEVICES='' hides every GPU" in lines["GPU"]
     assert f"allowed of {os.cpu_count()}" in lines["Cores"]
     assert "cpu, cores" in lines["Worker 0"] and "onnxruntime" in lines["ONNX Runtime"]
+    assert "with a language model: workers" in lines["Generation"]
 
 
 @without_gpu
