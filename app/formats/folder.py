@@ -8,7 +8,7 @@ from msgspec import convert
 
 from ortserve.app.errors import UserError
 from ortserve.app.formats.entry import LabelFile, ModelEntry
-from ortserve.app.formats.files import existing, visible
+from ortserve.app.formats.files import existing, inside, visible
 from ortserve.app.formats.images import image_shape
 from ortserve.app.formats.labels import read_labels
 from ortserve.app.formats.manifest import FILENAME, ModelSection, read_manifest
@@ -79,6 +79,9 @@ def watched_files(path: Path) -> list[Path]:
         for section in (manifest, *manifest.models.values()):
             models += [folder / section.file] if section.file and path.is_dir() else []
             found += [folder / name for name in (section.sample, *section.labels.values()) if name]
+            if section.samples:
+                samples = inside(folder, section.samples, "samples")
+                found += [samples, *sorted(samples.rglob("*"))]
     for model in models:
         with contextlib.suppress(UserError, OSError):
             found += [model.parent / name for name in weight_files(model)]

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from ortserve.app.catalogue.reading import read_folder
+from ortserve.app.catalogue.migration import digests
+from ortserve.app.catalogue.reading import read_folder, watched_files
 from ortserve.app.errors import UserError
 from tests import graphs
 from tests.graphs import node, tensor
@@ -57,4 +58,22 @@ def test_the_starts_of_recordings_are_normalised_and_a_broken_one_is_named(folde
     assert sound.shape == (1, 5 * RATE) and sound.std() == pytest.approx(1, abs=1e-3)
     (folder / "seen/b.wav").write_text("no sound")
     with pytest.raises(UserError, match=r"samples: .*b\.wav"):
+        prepared(folder)
+
+
+def test_samples_are_watched_and_count_for_the_digest(folder):
+    graphs.save(graphs.scale(3), folder / "model.onnx")
+    (folder / "model.yaml").write_text("samples: seen/rows.npy")
+    seen = []
+    for value in (1, 2, 1):
+        np.save(folder / "seen/rows.npy", np.full((2, 4), value, "f4"))
+        seen.append(digests(read_folder("m", folder, "int8")[0]).whole)
+    assert seen[0] == seen[2] != seen[1] and folder / "seen/rows.npy" in watched_files(folder)
+    (folder / "model.yaml").write_text("samples: seen")
+    assert folder / "seen/rows.npy" in watched_files(folder)
+
+
+def test_whisper_refuses_them_by_name(folder):
+    (folder / "model.yaml").write_text("samples: seen\ntask: transcription")
+    with pytest.raises(UserError, match="samples does not apply"):
         prepared(folder)

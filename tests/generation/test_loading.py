@@ -123,6 +123,22 @@ def test_int8_serves_only_if_next_tokens_stay_near(tmp_path, monkeypatch, name, 
     assert 0 < error < 0.2 if form == "int8" else error == 0
 
 
+@pytest.mark.parametrize("name", ["llama", "bart"])
+def test_int8_is_made_and_judged_on_the_operators_samples(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(int8, "_LEAST_WEIGHTS", 1)
+    monkeypatch.setattr(table, "LEAST_SPEEDUP", 1e-9)
+    monkeypatch.setattr(table, "MOST_DIVERGENCE", 1.0)
+    monkeypatch.setenv("ORTSERVE_CACHE", str(tmp_path / "cache"))
+    folder, files = unpack(name, tmp_path), set()
+    for count in (2, 3):
+        (folder / "own.csv").write_text("id,text\n0,a\n" + "1,Hello there\n" * (count - 1))
+        load_spec = spec_of(folder, "max_length: 256\nprecision: int8\nsamples: own.csv")
+        generator, _, report = open_generator(load_spec, None, CPU)
+        assert f"of {count} samples, int8: " in report[0].reason
+        files.add(generator.decoder.session._model_path)
+    assert len(files) == 2
+
+
 def test_a_file_whose_every_product_is_matmulnbits_generates(tmp_path):
     folder = unpack("llama", tmp_path)
     model = onnx.load(folder / "model.onnx")

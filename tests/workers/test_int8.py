@@ -13,7 +13,7 @@ from benchmarks.networks import minilm, resnet50
 from ortserve.app.catalogue.reading import read_folder
 from ortserve.app.errors import UserError
 from ortserve.workers.faults import LoadError
-from ortserve.workers.forms import graph, trial
+from ortserve.workers.forms import graph, rewrites, trial
 from ortserve.workers.forms.agreement import relative_error, worst_row_error
 from ortserve.workers.forms.rewrites import channels, convolutions, graphs, int8, rounding
 from ortserve.workers.forms.rewrites.builder import Builder
@@ -293,3 +293,48 @@ def test_a_column_of_scores_is_not_taken_for_a_first_token(tmp_path, start):
     assert traits.form == "int8" or start == "Softmax"
     got = run(runner, [{"x": x}], ["y"])[0]
     assert relative_error(got, {"y": answer(model, x)}) < 0.02
+
+
+@pytest.mark.parametrize("stored", ["quantised", "fp16"])
+def test_a_file_with_nothing_left_to_round_is_not_called_int8(encoder, stored):
+    from onnxruntime.quantization import quantize_dynamic
+
+    if stored == "fp16":
+        model = graphs.load_whole(rewrites.halved(str(encoder / "model.onnx")))
+        onnx.save(model, encoder / "model.onnx")
+    else:
+        quantize_dynamic(encoder / "model.onnx", encoder / "model.onnx", reduce_range=True)
+    _, traits, line = load(encoder)
+    assert traits.form == "plain" and line.reason.count("serve its fp32 file") == 1
+
+
+def test_an_edited_sample_is_tried_anew(tmp_path):
+    onnx.save(product(RNG(0).normal(size=(64, 64))), tmp_path / "model.onnx")
+    (tmp_path / "model.yaml").write_text("sample: in.npz")
+    files = []
+    for power in (0, 5):
+        x = np.float32(RNG(1).normal(size=(9, 64)) ** power)
+        np.savez(tmp_path / "in.npz", x=x)
+        runner, _, line = load(tmp_path)
+        files.append((runner.session._model_path, line.reason))
+    assert files[0][0] != files[1][0] and files[0][1] != files[1][1]
+
+
+def test_a_transformer_whose_convolutions_cannot_be_rounded_keeps_its_int8(tmp_path, monkeypatch):
+    def spoiled(model, *_):
+        next(each for each in model.graph.node if each.op_type == "Relu").op_type = "Neg"
+        return model
+
+    node = Builder("m")
+    tokens = node(
+        "Transpose",
+        node("Relu", node("Conv", node("Conv", node("Conv", "x", "c"), "c"), "c")),
+        perm=[0, 2, 1],
+    )
+    node("MatMul", node("Add", node("Softmax", tokens), tokens), "w", into="y")
+    weights = {"c": RNG(0).normal(size=(64, 64, 1)), "w": RNG(1).normal(size=(64, 64))}
+    onnx.save(model_of(node, ["rows", 64, 5], **weights), tmp_path / "model.onnx")
+    np.save(tmp_path / "rows.npy", np.float32(RNG(2).normal(size=(9, 64, 5))))
+    (tmp_path / "model.yaml").write_text("samples: rows.npy")
+    monkeypatch.setattr(convolutions, "quantize", spoiled)
+    assert load(tmp_path)[1].form == "int8+finer"

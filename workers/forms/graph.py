@@ -6,7 +6,7 @@ import onnx
 from msgspec.structs import replace
 
 from ortserve.workers.forms import rewrites
-from ortserve.workers.forms.inputs import real_inputs
+from ortserve.workers.forms.inputs import inputs_key, real_inputs
 from ortserve.workers.forms.rewrites import convolutions, first_token, int8
 from ortserve.workers.forms.table import Form
 from ortserve.workers.forms.trial import FailedTrial
@@ -48,7 +48,7 @@ def file_of(path: str, load_spec: LoadSpec, traits: ModelTraits) -> str:
     """The file of the form that the traits name."""
     form = Form.named(traits.form)
     if form.precision == "int8":
-        given = load_spec.samples, load_spec.declared.sample, bool(load_spec.tokenizer)
+        given = inputs_key(load_spec)
         return rewrites.rewritten(path, lambda m: _quantized(m, load_spec, traits), form, given)
     if "first-token" in form.rewrites:
         path = rewrites.rewritten(path, first_token.narrow, "first-token")
@@ -87,8 +87,14 @@ def prove(file: str, source: str, traits: ModelTraits) -> None:
 
 def _quantized(model: onnx.ModelProto, load_spec: LoadSpec, traits: ModelTraits) -> onnx.ModelProto:
     form, given = Form.named(traits.form), real_inputs(traits, load_spec)
-    convolves = convolutions.suits(model.graph)
-    if not given.sampled and not {node.op_type for node in model.graph.node} >= _ATTENTION:
+    attends = {node.op_type for node in model.graph.node} >= _ATTENTION
+    # Convolutions are the first that a transformer gives up, so that samples never cost it int8.
+    convolves = convolutions.suits(model.graph) and not (attends and form.grade)
+    if not (convolutions.suits(model.graph) or int8.suits(model.graph)):
+        raise FailedTrial(
+            "no layer of it suits int8. If it is quantised or in fp16, serve its fp32 file"
+        )
+    if not given.sampled and not attends:
         raise FailedTrial(
             "it is no transformer, so it needs real inputs: name `samples` in model.yaml"
         )

@@ -1,6 +1,7 @@
 """The inputs on which the forms of a graph are judged and timed: as real as can be had."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 from msgspec.structs import replace
@@ -11,6 +12,7 @@ from ortserve.workers.ipc.load_spec import PIXELS, TEXTS, LoadSpec
 from ortserve.workers.ipc.samples import is_mask, make_inputs, make_shapes, make_values
 from ortserve.workers.ipc.tensors import DTYPES, Array, Tensors
 from ortserve.workers.ipc.traits import ModelTraits, Padding
+from ortserve.workers.ipc.weights import file_digest, stamp
 from ortserve.workers.plain import pad
 from ortserve.workers.runner import Device
 from ortserve.workers.study.probe import example_of, read_sample, shapes_of, take_rows
@@ -50,6 +52,13 @@ def trial_inputs(traits: ModelTraits, load_spec: LoadSpec, device: Device) -> Tr
         return random
     judged = [*real.judged[:_JUDGED_ROWS], real.judged[-1], *random.judged]
     return TrialInputs("real and random inputs", judged, random.timed, real.sampled)
+
+
+def inputs_key(load_spec: LoadSpec) -> tuple[object, ...]:
+    """What decides the real inputs. A `sample` keeps its name when it is edited."""
+    sample = load_spec.declared.sample
+    content = sample and file_digest(Path(sample), stamp(Path(sample)))
+    return load_spec.samples, content, bool(load_spec.tokenizer)
 
 
 def real_inputs(traits: ModelTraits, load_spec: LoadSpec) -> TrialInputs:

@@ -19,6 +19,7 @@ from msgspec.structs import replace
 from ortserve.workers.dropped import drop
 from ortserve.workers.faults import classify, plain_words, raise_if_device_failed
 from ortserve.workers.forms import agreement, rewrites, table
+from ortserve.workers.forms.inputs import inputs_key
 from ortserve.workers.forms.table import PLAIN, Form
 from ortserve.workers.ipc.cache import cached
 from ortserve.workers.ipc.load_spec import LoadSpec
@@ -89,7 +90,7 @@ def choose(
         target.write_bytes(msgspec.json.encode(record))
 
     try:
-        key = forms, settings, machine, rewrites.REVISION, *key
+        key = forms, settings, inputs_key(load_spec), machine, rewrites.REVISION, *key
         kept = cached(path, "trials", key, build=build, name="trials.json")
         inputs, verdicts = msgspec.json.decode(kept.read_bytes(), type=tuple[str, list[Verdict]])
         reason = f"on {inputs}, " + "; ".join(map(str, verdicts))
@@ -167,8 +168,8 @@ def _try_all(
     verdicts: list[Verdict] = []
     with subject.open(PLAIN) as plain:
         for form in forms:
-            # A finer grade is only slower than one that agrees.
-            if not (form.grade and verdicts and verdicts[-1].speedup):
+            # A finer grade mends nothing but answers that differ.
+            if not (form.grade and verdicts) or verdicts[-1].finding.startswith(_DIFFERS):
                 verdicts.append(attempt(form, plain))
         # A form may have left the GPU unusable, which must not be kept as a verdict on the others.
         subject.seconds(plain)

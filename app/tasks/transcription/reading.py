@@ -20,6 +20,7 @@ from ortserve.workers.ipc.traits import Finding
 # Whisper has its own runner, and is neither studied nor extended.
 _NOT_FOR_WHISPER = {
     "sample",
+    "samples",
     "independent_rows",
     "harmless_padding",
     "labels",

@@ -26,7 +26,9 @@ _BETWEEN = ("Add", "Relu", "Clip", "MaxPool", "Concat")
 
 def suits(graph: onnx.GraphProto) -> bool:
     """A vision transformer's one convolution is too little work to be worth its error."""
-    return sum(node.op_type == "Conv" for node in graph.node) > 2
+    constants = graphs.constants(graph)
+    weights = (constants.get(node.input[1]) for node in graph.node if node.op_type == "Conv")
+    return sum(each.data_type == TensorProto.FLOAT for each in weights if each) > 2
 
 
 def quantize(model: onnx.ModelProto, feeds: Sequence[Tensors], limit: float) -> onnx.ModelProto:

@@ -48,6 +48,10 @@ class _Rows(NamedTuple):
     zero: np.uint8
 
 
+def suits(graph: onnx.GraphProto) -> bool:
+    return bool(_products(graph))
+
+
 def observe(model: onnx.ModelProto, feeds: Sequence[Tensors]) -> Tensors:
     """For each tensor that is multiplied by weights, some of its rows under these inputs."""
     names, rng = list(_products(model.graph)), np.random.default_rng(0)

@@ -55,6 +55,7 @@ class DecoderForms:
     def __init__(self, spec: DecoderSpec, load_spec: LoadSpec, device: Device) -> None:
         self._spec, self._load_spec, self._device = spec, load_spec, device
         self.on_gpu = gpu.binds(device)
+        self._form_key = rewrites.REVISION, load_spec.samples
 
     def decoder(self, way: Way) -> Decoder:
         folder, encoder = self._folder(way.form, way.on_gpu), self._encoder_path(way.form)
@@ -92,7 +93,7 @@ class DecoderForms:
             if form == PLAIN:
                 checks.hold_to_export(target.parent, spec, seen)
 
-        key = step_graph.REVISION, options, form.name, form != PLAIN and rewrites.REVISION
+        key = step_graph.REVISION, options, form.name, form != PLAIN and self._form_key
         try:
             return cached(spec.path, "step", key, build=build, name=STEP).parent
         except OSError as error:
@@ -115,7 +116,7 @@ class DecoderForms:
         def build(target: Path) -> None:
             _write_quantized(encoder.path, self._seen_by_encoder, form, target)
 
-        return str(cached(encoder.path, "encoder", form.name, rewrites.REVISION, build=build))
+        return str(cached(encoder.path, "encoder", form.name, self._form_key, build=build))
 
     @cached_property
     def _seen_by_encoder(self) -> Tensors:
@@ -156,7 +157,8 @@ class DecoderForms:
         return courses, logits, [each and each.numpy().copy() for each in encoded]
 
     def inputs(self) -> str:
-        return f"the next tokens of {len(self.examples)} examples"
+        kind = "samples" if self._load_spec.samples else "examples"
+        return f"the next tokens of {len(self.examples)} {kind}"
 
     def expected(self) -> list[Tensors]:
         return self._courses[1]

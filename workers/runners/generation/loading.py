@@ -127,7 +127,7 @@ class _DecoderLoader:
             with contextlib.closing(self._forms.on_the_cpu()) as decoder:
                 np.save(target, checks.reference(decoder, self._forms.examples))
 
-        key = REVISION, self._spec.context, self._encoder_key
+        key = REVISION, self._spec.context, self._encoder_key, self._load_spec.samples
         kept = cache.cached(self._spec.path, "reference", key, build=build, name="logits.npy")
         return np.asarray(np.load(kept))
 

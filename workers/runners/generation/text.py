@@ -7,9 +7,10 @@ from resource import RLIM_INFINITY, RLIMIT_AS, getrlimit
 
 import numpy as np
 
+from ortserve.workers.faults import LoadError
 from ortserve.workers.forms import prose
 from ortserve.workers.ipc.grammars import Grammars
-from ortserve.workers.ipc.load_spec import LanguageModel, LoadSpec
+from ortserve.workers.ipc.load_spec import TEXTS, LanguageModel, LoadSpec
 from ortserve.workers.ipc.sequence import (
     COUNT,
     FAULT,
@@ -61,7 +62,10 @@ def open_generator(
     if model.source_width:
         encoder = EncoderSpec(load_spec.path, model.context, model.source_width)
     path = load_spec.companions.get("decoder", load_spec.path)
-    table, examples = TokenTable(model.vocabulary, bans), partial(_examples, model)
+    table, examples = (
+        TokenTable(model.vocabulary, bans),
+        partial(_examples, model, load_spec.samples),
+    )
     # A CPU's rows take addresses for the whole context, and memory only as they are written.
     grows = not gpu.binds(device) and getrlimit(RLIMIT_AS)[0] == RLIM_INFINITY
     context, share = model.context if grows else model.usual_context, model.usual_context
@@ -72,10 +76,17 @@ def open_generator(
     return Generator(decoder, decoder.encoder, script), traits, report
 
 
-def _examples(model: LanguageModel) -> list[TrialSequence]:
+def _examples(model: LanguageModel, samples: str | None) -> list[TrialSequence]:
     tokenizer = prose.open_tokenizer(model.tokenizer, min(model.context, _LONGEST_EXAMPLE))
-    pairs = zip(prose.TEXTS[::2], prose.TEXTS[1::2], strict=False)
-    texts = [tokenizer.encode(" ".join(pair)).ids for pair in pairs]
+    rows = list(zip(prose.TEXTS[::2], prose.TEXTS[1::2], strict=False))
+    if samples:
+        with np.load(samples) as file:
+            own = file[TEXTS].tolist()
+        # Each takes a row of the KV cache.
+        rows = own[:: -(-len(own) // len(rows))]
+    texts = [ids for row in rows if (ids := tokenizer.encode(" ".join(row)).ids)]
+    if not texts:
+        raise LoadError("its samples hold only empty texts")
     if model.source_width:
         return [TrialSequence(model.opening, np.array(ids, np.int64)) for ids in texts]
     return [TrialSequence(ids) for ids in texts]
