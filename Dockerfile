@@ -14,17 +14,28 @@ RUN python3 -m venv /opt/uv \
 WORKDIR /src
 COPY pyproject.toml requirements.lock requirements-export.lock ./
 
-FROM installer AS cpu-libraries
-RUN /opt/uv/bin/uv pip install --requirements pyproject.toml --extra tracing
-
 FROM installer AS cuda-libraries
 RUN /opt/uv/bin/uv pip install --requirements pyproject.toml --extra tracing --extra cuda
 
-FROM installer AS export-libraries
+# On x86-64 the package asks for the GPU's ONNX Runtime, which is several times the size of the CPU's.
+FROM installer AS cpu-installer
+RUN printf '%s\n' onnxruntime-gpu cuda-bindings > gpu.txt \
+ && grep --only-matching '^onnxruntime==[^ ]*' requirements.lock > cpu.txt
+
+FROM cpu-installer AS cpu-libraries
+RUN /opt/uv/bin/uv pip install --requirements pyproject.toml --extra tracing \
+    --excludes gpu.txt --requirements cpu.txt
+# The libraries' own tests, what only a compiler reads, and Arrow's RPC framework.
+RUN find /opt/ortserve/lib -type d -name tests -prune -exec rm -r {} + \
+ && find /opt/ortserve/lib -type f -regextype egrep -regex '.*\.(a|c|cc|cpp|h|pxd|pyi|pyx)' -delete \
+ && find /opt/ortserve/lib -type f -path '*/pyarrow/*flight*' -delete
+
+FROM cpu-installer AS export-libraries
 # PyTorch only traces the model, so its build without CUDA will do.
 ARG UV_TORCH_BACKEND=cpu
 ENV UV_CONSTRAINT=/src/requirements-export.lock
-RUN /opt/uv/bin/uv pip install --requirements pyproject.toml --extra tracing --extra export
+RUN /opt/uv/bin/uv pip install --requirements pyproject.toml --extra tracing --extra export \
+    --excludes gpu.txt --requirements cpu.txt
 
 # Apart from the libraries, so that a change to the code rebuilds and uploads one small layer.
 FROM installer AS program
@@ -32,6 +43,10 @@ COPY . .
 RUN /opt/uv/bin/uv pip install --no-deps --prefix /program .
 
 FROM ${BASE_IMAGE} AS runtime
+# Debian packages to add. Most voices of /v1/audio/speech need espeak-ng, which is under the GPL.
+ARG APT_PACKAGES=
+RUN [ -z "$APT_PACKAGES" ] || { apt-get update \
+ && apt-get install --yes --no-install-recommends $APT_PACKAGES && rm -r /var/lib/apt/lists/*; }
 RUN useradd --uid 10001 --user-group --no-create-home --home-dir /cache ortserve \
  && install --directory --owner 10001 --group 0 --mode 775 /cache
 ENV PATH=/opt/ortserve/bin:$PATH \
