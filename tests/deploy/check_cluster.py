@@ -1,13 +1,12 @@
-"""The chart on a real control plane, in namespaces that enforce the restricted profile."""
+"""Every variant of the chart on a real API server. check_pods.py runs the pods."""
 
 import json
 import os
-import time
 
 import pytest
 
 from tests.deploy.chart import VARIANTS, arguments_of, helm, only, pod_of, render
-from tests.deploy.control_plane import apply, control_plane, get, kubectl, metrics_adapter
+from tests.deploy.kubernetes import apply, kubectl, pods, restricted
 from tests.deploy.programs import TOOLS, run, running
 from tests.serving import free_port, wait_until
 
@@ -36,35 +35,18 @@ def definition(kind, api):
 
 
 @pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("cluster")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("KUBECONFIG", str(folder / "kubeconfig"))
-        patch.setenv("KUBECACHEDIR", str(folder / "cache"))
-        with control_plane(folder):
-            runtime = {"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "handler": "nvidia"}
-            apply([runtime | {"metadata": {"name": "nvidia"}}])
-            apply([definition(kind, api) for kind, api in CUSTOM.items()])
-            kubectl("create", "priorityclass", "serving", "--value=1000")
-            print("\n" + json.loads(kubectl("get", "--raw=/version"))["gitVersion"])
-            yield folder
-
-
-def restricted(name):
-    """Makes a namespace, and gives the flag that selects it."""
-    labels = {f"pod-security.kubernetes.io/{mode}": "restricted" for mode in ("enforce", "warn")}
-    apply([{"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}}])
-    return f"--namespace={name}"
-
-
-def pods(namespace):
-    time.sleep(0.3)
-    return get("pods", namespace)["items"]
+def cluster():
+    runtime = {"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "handler": "nvidia"}
+    apply([runtime | {"metadata": {"name": "nvidia"}}])
+    apply([definition(kind, api) for kind, api in CUSTOM.items()])
+    kubectl("create", "priorityclass", "serving", "--value=1000")
+    print("\n" + json.loads(kubectl("get", "--raw=/version"))["gitVersion"])
 
 
 @pytest.mark.parametrize("name", VARIANTS)
 def test_a_variant_is_accepted_installed_and_upgraded_and_its_pods_admitted(cluster, name):
-    namespace, values = restricted(name), VARIANTS[name]
+    # No node fits, since most variants name images and volumes that are not here.
+    namespace, values = restricted(name), VARIANTS[name] | {"nodeSelector": {"node": "none"}}
     documents = render(values)
     apply(documents, namespace, "--dry-run=server", "--warnings-as-errors")
     workloads = sum(document["kind"] in ("Deployment", "Job") for document in documents)
@@ -72,7 +54,7 @@ def test_a_variant_is_accepted_installed_and_upgraded_and_its_pods_admitted(clus
         helm(command, "demo", namespace, values=values | {"podLabels": {"step": step}})
 
         def owners(step=step):
-            found = [pod["metadata"] for pod in pods(namespace)]
+            found = [pod["metadata"] for pod in pods(namespace).values()]
             return {p["ownerReferences"][0]["uid"] for p in found if p["labels"]["step"] == step}
 
         wait_until(lambda: len(owners()) == workloads)
@@ -99,27 +81,6 @@ def test_a_custom_resource_fits_its_operators_model(kind):
     document["spec"]["misspelt"] = 1
     with pytest.raises(AssertionError, match="Extra inputs"):
         run(*validate, input=json.dumps(document))
-
-
-def test_the_autoscaler_follows_the_load_up_and_down(cluster):
-    namespace = restricted("scaling")
-    ready = {"status": {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}}
-    mark = ("--subresource=status", "--type=merge", f"--patch={json.dumps(ready)}")
-
-    def replicas(offered):
-        """With `offered` spread over the pods."""
-        found = {pod["metadata"]["name"]: pod["status"]["phase"] for pod in pods(namespace)}
-        for name in (name for name, phase in found.items() if phase == "Pending"):
-            kubectl("patch", "pod", name, namespace, *mark)
-        adapter.loads = {name: offered / len(found) for name in found}
-        return get("deployment/demo-ortserve", namespace)["spec"]["replicas"]
-
-    with metrics_adapter(cluster) as adapter:
-        helm("install", "demo", namespace, values=VARIANTS["hpa"])
-        for offered, wanted in ((1.0, 2), (2.7, 4), (20, 5), (1.9, 3)):
-            wait_until(lambda o=offered, w=wanted: replicas(o) == w, 120)
-        helm("upgrade", "demo", namespace, values=VARIANTS["hpa"] | {"service": {"port": 81}})
-        assert replicas(1.9) == 3
 
 
 def test_the_init_containers_command_copies_a_bucket_and_refuses_an_empty_one(tmp_path):

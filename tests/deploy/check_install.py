@@ -14,22 +14,25 @@ from tests.serving import Server, free_port, wait_until
 PAGE = ROOT / "app/ingress/http/page/static"
 
 
-@pytest.fixture(params=["wheel", "git"])
+@pytest.fixture(params=["*.whl", "*.tar.gz", "git"])
 def requirement(request, tmp_path):
     if request.param == "git":
         return f"git+file://{ROOT}"
     run("git", "clone", ROOT, tmp_path / "clone")
     run(ROOT / ".venv/bin/uv", "build", tmp_path / "clone", "--out-dir", tmp_path / "dist")
-    [wheel] = (tmp_path / "dist").glob("*.whl")
-    return wheel
+    [file] = (tmp_path / "dist").glob(request.param)
+    return file
 
 
 def test_it_serves_a_model_and_the_page(requirement, tmp_path):
     venv, home, port, log = tmp_path / "venv", tmp_path / "home", free_port(), tmp_path / "log"
     run(sys.executable, "-m", "venv", venv)
     run(venv / "bin/pip", "install", "--no-compile", requirement, cwd=tmp_path)
+    [record] = venv.glob("lib/*/site-packages/ortserve-*.dist-info/RECORD")
+    installed = {line.partition("/")[0] for line in record.read_text().splitlines()}
+    assert installed == {"ortserve", record.parent.name, ".."}
     graphs.save(graphs.scale(2), home / "double.onnx")
-    # A user's own files may have the names of the installed packages.
+    # A user's own files may have the names of the package's parts.
     for name in ("app.py", "workers.py"):
         (home / name).write_text("raise SystemExit('the wrong module')")
     first = re.search(r"scripts/ortserve (.*)", (ROOT / "README.md").read_text())[1].split()

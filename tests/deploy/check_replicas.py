@@ -6,16 +6,10 @@ import re
 
 from tests import graphs
 from tests.deploy.programs import ROOT, answers, running
-from tests.deploy.traffic import traffic
+from tests.deploy.traffic import ask_double, traffic
 from tests.serving import free_port, serving, wait_until
 
 RESTARTS = 4
-
-
-def ask(client, number):
-    reply = client.post("/v1/models/double:predict", json={"instances": [[number, 1, 2, 3]]})
-    right = reply.status_code == 200 and reply.json()["predictions"] == [[2 * number, 2, 4, 6]]
-    return "right" if right else f"{reply.status_code} {reply.text}"
 
 
 def answered_by(replica):
@@ -37,7 +31,7 @@ def test_replicas_restarted_in_turn_under_load_fail_no_request(tmp_path):
         stack.enter_context(running(*command, log=tmp_path / "log", env=os.environ | addresses))
         url = f"http://{addresses['LISTEN']}"
         wait_until(lambda: answers(f"{url}/v2/health/ready"))
-        with traffic(url, ask, clients=16, pause=0.03) as seen:
+        with traffic(url, ask_double, clients=16, pause=0.03) as seen:
             for turn in range(RESTARTS):
                 wait_until(lambda: all(answered_by(replica) > 200 for replica in replicas))
                 old = replicas[turn % 2]

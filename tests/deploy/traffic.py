@@ -1,10 +1,16 @@
-"""Clients that keep asking a loopback server, and check each answer."""
+"""Clients that keep asking a server, and check each answer."""
 
 import contextlib
 import threading
 from collections import Counter
 
 import httpx
+
+
+def ask_double(client, number):
+    reply = client.post("/v1/models/double:predict", json={"instances": [[number, 1, 2, 3]]})
+    right = reply.status_code == 200 and reply.json()["predictions"] == [[2 * number, 2, 4, 6]]
+    return "right" if right else f"{reply.status_code} {reply.text}"
 
 
 @contextlib.contextmanager

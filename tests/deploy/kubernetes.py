@@ -1,19 +1,19 @@
-"""etcd, kube-apiserver and kube-controller-manager on loopback. With no kubelet, no pod runs."""
+"""Talks to the cluster that cluster/run has started."""
 
 import base64
 import contextlib
 import json
-import secrets
 import ssl
-import subprocess
 import threading
+import time
 from datetime import UTC, datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from tests.deploy.programs import run, running
-from tests.serving import free_port, wait_until
+import httpx
+from prometheus_client.parser import text_string_to_metric_families
 
-CONTROLLERS = "deployment,replicaset,job,garbagecollector,horizontalpodautoscaling,disruption"
+from tests.deploy.programs import run
+
 METRICS_API = "custom.metrics.k8s.io/v1beta2"
 
 
@@ -30,44 +30,32 @@ def apply(documents, *flags):
     return kubectl("apply", "--validate=strict", *flags, "--filename=-", input=text)
 
 
-@contextlib.contextmanager
-def control_plane(folder):
-    """Writes folder/kubeconfig, which KUBECONFIG must name."""
-    etcd, peer, port = f"http://127.0.0.1:{free_port()}", free_port(), free_port()
-    token, key = secrets.token_hex(16), folder / "accounts.key"
-    run("openssl", "genrsa", "-out", key, "2048")
-    (folder / "tokens.csv").write_text(f"{token},admin,1,system:masters\n")
-    store = [f"--listen-client-urls={etcd}", f"--advertise-client-urls={etcd}"]
-    store += [f"--listen-peer-urls=http://127.0.0.1:{peer}", f"--data-dir={folder}/etcd"]
-    api = [f"--etcd-servers={etcd}", f"--secure-port={port}", f"--cert-dir={folder}"]
-    api += ["--bind-address=127.0.0.1", "--advertise-address=127.0.0.1"]
-    api += ["--endpoint-reconciler-type=none", "--service-cluster-ip-range=10.96.0.0/24"]
-    api += [f"--token-auth-file={folder}/tokens.csv", "--authorization-mode=RBAC"]
-    api += ["--service-account-issuer=test", f"--service-account-key-file={key}"]
-    api += [f"--service-account-signing-key-file={key}"]
-    manager = [f"--kubeconfig={folder}/kubeconfig", "--secure-port=0", "--leader-elect=false"]
-    manager += [f"--controllers={CONTROLLERS}", f"--flex-volume-plugin-dir={folder}/flex"]
-    manager += ["--horizontal-pod-autoscaler-sync-period=2s"]
-    cluster = {"server": f"https://127.0.0.1:{port}", "certificate-authority": "apiserver.crt"}
-    configuration = {
-        "clusters": [{"name": "test", "cluster": cluster}],
-        "users": [{"name": "test", "user": {"token": token}}],
-        "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
-        "current-context": "test",
-    }
-    (folder / "kubeconfig").write_text(json.dumps(configuration))
-    ask = ["kubectl", "get", "--raw=/readyz"]
-    with (
-        running("etcd", *store, log=folder / "etcd.log"),
-        running("kube-apiserver", *api, log=folder / "api.log"),
-    ):
-        wait_until(lambda: subprocess.run(ask, capture_output=True).returncode == 0, 180)
-        with running("kube-controller-manager", *manager, log=folder / "manager.log"):
-            yield
+def restricted(name):
+    """Makes a namespace that enforces the restricted profile, and gives its flag."""
+    labels = {f"pod-security.kubernetes.io/{mode}": "restricted" for mode in ("enforce", "warn")}
+    apply([{"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}}])
+    return f"--namespace={name}"
+
+
+def pods(namespace):
+    """By name. It pauses, since it is polled."""
+    time.sleep(0.5)
+    return {pod["metadata"]["name"]: pod for pod in get("pods", namespace)["items"]}
+
+
+def is_ready(pod):
+    conditions = {each["type"]: each["status"] for each in pod["status"].get("conditions", [])}
+    return conditions.get("Ready") == "True" and "deletionTimestamp" not in pod["metadata"]
+
+
+def metric_of(pod, name):
+    text = httpx.get(f"http://{pod['status']['podIP']}:9090/metrics", trust_env=False).text
+    families = text_string_to_metric_families(text)
+    return sum(each.value for family in families for each in family.samples if each.name == name)
 
 
 class _Adapter(BaseHTTPRequestHandler):
-    """Stands in for prometheus-adapter: `server.loads` is ortserve_load by pod."""
+    """Stands in for Prometheus and its adapter: when asked, it reads each pod's ortserve_load."""
 
     def do_GET(self):
         path = self.path.partition("?")[0]
@@ -77,16 +65,19 @@ class _Adapter(BaseHTTPRequestHandler):
             resources = [resource | {"kind": "MetricValueList"}]
             body = {"kind": "APIResourceList", "groupVersion": METRICS_API, "resources": resources}
         elif path.endswith("/ortserve_load"):
-            items = [self._item(path.split("/")[5], *pair) for pair in self.server.loads.items()]
+            found = pods(f"--namespace={path.split('/')[5]}").values()
+            items = [self._item(pod) for pod in found if is_ready(pod)]
             body = {"kind": "MetricValueList", "apiVersion": METRICS_API, "items": items}
         self.send_response(200 if body else 404)
         self.send_header("Content-Type", "application/json")
         self.end_headers()
         self.wfile.write(json.dumps(body).encode())
 
-    def _item(self, namespace, pod, load):
+    def _item(self, pod):
+        load, metadata = metric_of(pod, "ortserve_load"), pod["metadata"]
+        self.server.loads.append(load)
         return {
-            "describedObject": {"kind": "Pod", "namespace": namespace, "name": pod},
+            "describedObject": {"kind": "Pod"} | {k: metadata[k] for k in ("namespace", "name")},
             "metric": {"name": "ortserve_load"},
             "timestamp": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
             "value": f"{round(load * 1000)}m",
@@ -106,7 +97,7 @@ def metrics_adapter(folder):
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.load_cert_chain(certificate, key)
     server = ThreadingHTTPServer(("127.0.0.1", 0), _Adapter)
-    server.socket, server.loads = context.wrap_socket(server.socket, server_side=True), {}
+    server.socket, server.loads = context.wrap_socket(server.socket, server_side=True), []
     threading.Thread(target=server.serve_forever, daemon=True).start()
     group, version = METRICS_API.split("/")
     spec = {"group": group, "version": version, "groupPriorityMinimum": 100, "versionPriority": 100}
