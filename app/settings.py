@@ -28,6 +28,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     precision: Precision = "fp32"
     # In seconds.
     deadline: float = 30.0
+    # Requests are still taken for this long after readiness has failed, so that a load balancer
+    # can notice before any is turned away.
+    shutdown_delay: float = 0.5
     # In bytes. For None, see `limits.arena_size`.
     memory: int | None = None
     max_body: int = 256 * MIB

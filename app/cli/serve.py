@@ -105,6 +105,16 @@ def serve(
         float,
         _flag("deadline-ms", "For requests that state none.", min=0.001, max=1e10, metavar="MS"),
     ] = _DEFAULT.deadline * 1e3,
+    shutdown_delay: Annotated[
+        float,
+        _flag(
+            "shutdown-delay",
+            "Go on serving this long after SIGTERM, while clients move to other replicas.",
+            min=0,
+            max=86400,
+            metavar="SECONDS",
+        ),
+    ] = _DEFAULT.shutdown_delay,
     memory: Annotated[
         int | None,
         _flag(
@@ -175,8 +185,9 @@ def serve(
 
     if memory is not None and memory < MIB:
         raise UserError(f"--memory must be at least 1MiB, not {size_text(memory)}.")
-    if deadline_ms != deadline_ms:
-        raise UserError("--deadline-ms must be a number.")
+    for flag, number in (("--deadline-ms", deadline_ms), ("--shutdown-delay", shutdown_delay)):
+        if number != number:
+            raise UserError(f"{flag} must be a number.")
     settings = Settings(
         host=host,
         port=port,
@@ -186,6 +197,7 @@ def serve(
         http_workers=http_workers,
         precision=precision,
         deadline=deadline_ms / 1e3,
+        shutdown_delay=shutdown_delay,
         memory=memory,
         max_body=max_body,
         api_keys=_keys(api_key),

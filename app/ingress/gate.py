@@ -8,7 +8,6 @@ import hmac
 import logging
 import os
 import re
-from collections.abc import Callable
 from itertools import count
 from time import monotonic
 from typing import TypeAlias
@@ -22,9 +21,6 @@ from ortserve.app.protocol.wording import quoted
 from ortserve.app.settings import MIB, Settings
 from ortserve.workers.ipc.logs import log
 
-# Requests are still taken for this long after readiness has failed, so that a load balancer can
-# notice before any is turned away.
-NOTICE_SECONDS = 0.5
 # Of a request that runs no model: it holds a few keys and a config at most.
 CONTROL_BYTES = MIB
 _REQUEST_ID = re.compile(rb"[!-~]{1,128}")
@@ -81,13 +77,11 @@ class Gate:
         deadline = now + (default or timeout)
         return Call(self.inference, now, deadline, deadline_advice, body_bytes, 0, default)
 
-    async def drain(self, is_busy: Callable[[], bool]) -> None:
-        """Returns once the transports have answered all that they took."""
+    async def give_notice(self) -> None:
+        """Returns once new requests are turned away."""
         self.closing = True
-        await asyncio.sleep(NOTICE_SECONDS)
+        await asyncio.sleep(self.settings.shutdown_delay)
         self.closed = True
-        while is_busy():
-            await asyncio.sleep(0.01)
 
 
 def read_headers(call: Call, headers: Headers) -> None:

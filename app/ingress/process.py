@@ -111,8 +111,8 @@ async def _drain(
     gate: Gate, listener: socket.socket, connections: set[Connection], grpc: "GrpcServer | None"
 ) -> None:
     await gate.inference.draining.wait()
-    draining = gate.drain(lambda: any(each.is_busy() for each in connections))
-    await asyncio.gather(draining, *([grpc.drain()] if grpc else []))
+    await gate.give_notice()
+    await asyncio.gather(_drain_http(connections), *([grpc.drain()] if grpc else []))
     turn_newcomers_away(listener)
     await asyncio.sleep(HANDSHAKE_SECONDS)
     # Inference is refused by now, so a client that never pauses is owed no more than this.
@@ -120,6 +120,13 @@ async def _drain(
     while (now := monotonic()) < last and any(
         each.is_busy() or each.would_be_reset(now) for each in connections
     ):
+        await asyncio.sleep(0.01)
+
+
+async def _drain_http(connections: set[Connection]) -> None:
+    for connection in list(connections):
+        connection.close_if_idle()
+    while any(connection.is_busy() for connection in connections):
         await asyncio.sleep(0.01)
 
 

@@ -76,7 +76,7 @@ server:
   args: []
   # The longest that downloading and loading the models may take.
   startupSeconds: 900
-  # How long a pod goes on serving while its removal reaches every proxy.
+  # How long a deleted pod goes on serving, while proxies and clients move to the others.
   preStopSeconds: 10
   # The longest deadline that clients ask for, where that is above deadlineMs.
   drainSeconds: 0

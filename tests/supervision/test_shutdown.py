@@ -1,9 +1,11 @@
 import asyncio
+import json
 import os
 import signal
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPConnection
 
 import psutil
 import pytest
@@ -153,3 +155,42 @@ def test_a_users_own_app_and_kubernetes_service_links_are_harmless(tmp_path, mon
         assert server.http.get("/v2/models/m/ready").status_code == 200
         (listening,) = psutil.Process(server.process.pid).net_connections("tcp")
         assert listening.laddr.ip == "127.0.0.1"
+
+
+WAITER = """
+import asyncio
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+async def predict(models, until: str) -> AsyncIterator[str]:
+    yield "begun"
+    while not Path(until).exists():
+        await asyncio.sleep(0.01)
+"""
+
+
+def test_clients_that_keep_their_connections_are_moved_and_never_refused(tmp_path):
+    (tmp_path / "waiter").mkdir()
+    (tmp_path / "waiter/pipeline.py").write_text(WAITER)
+
+    def ask(connection, until="."):
+        row = {"until": str(tmp_path / until)}
+        connection.request("POST", "/v1/models/waiter:predict", json.dumps({"instances": [row]}))
+        reply = connection.getresponse()
+        assert reply.status == 200
+        return reply
+
+    with serving(tmp_path / "waiter", "--shutdown-delay", 3) as server:
+        idle, short, long = (HTTPConnection("127.0.0.1", server.port, timeout=30) for _ in range(3))
+        ask(idle).read()
+        first, unfinished = ask(short, "soon"), ask(long, "late")
+        server.process.terminate()
+        wait_until(lambda: not server.is_ready())
+        (tmp_path / "soon").touch()
+        assert first.read().endswith(b"[DONE]\n\n") and not first.will_close
+        second = ask(short)
+        assert second.will_close and second.read().endswith(b"[DONE]\n\n")
+        assert idle.sock.recv(1) == b"" and server.process.poll() is None
+        (tmp_path / "late").touch()
+        assert unfinished.read().endswith(b"[DONE]\n\n")
+        assert server.process.wait(30) == 0

@@ -57,6 +57,12 @@ class GrpcFront:
         self.running: dict[Rpc, asyncio.Task[bytes | None]] = {}
         # While the server drains, replies wait here.
         self.postponed: list[Callable[[], None]] | None = None
+        # Streams take no more requests. It follows the gate, since clients hear of that later.
+        self.closed = False
+
+    def check_open(self) -> None:
+        if self.closed:
+            self.gate.check_open()
 
     def unary(self, answer: Answer, needs_key: bool = True) -> Method:
         is_open = not (needs_key and self.gate.settings.api_keys)

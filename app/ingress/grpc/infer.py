@@ -86,7 +86,7 @@ async def _infer(
     model = call.model(request.model_name, request.model_version or None)
     if part:
         part.ordered = not is_decoupled(model.task)
-        gate.check_open()
+        part.stream.front.check_open()
     gate.check_serving()
     if call.body_bytes > COUNTED_BYTES:
         call.hold(0)  # Its message counts already, and may have been one too many.
@@ -149,7 +149,7 @@ class InferStream:
     """Requests run at once. As on Triton, their responses keep their order unless decoupled."""
 
     def __init__(self, front: GrpcFront, rpc: Rpc) -> None:
-        self._front = front
+        self.front = front
         self._rpc = rpc
         self._slots = front.gate.inference.slots
         self._open: deque[_Streamed] = deque()
@@ -159,19 +159,19 @@ class InferStream:
         rpc.on_sent = self._write_ready
 
     async def serve(self) -> None:
-        gate, rpc = self._front.gate, self._rpc
+        front, rpc = self.front, self._rpc
         try:
-            while not gate.closed and (data := await rpc.read()) is not None:
+            while not front.closed and (data := await rpc.read()) is not None:
                 self._start(data)
                 del data
                 while len(self._open) >= STREAM_REQUESTS or self._takes_too_much():
                     await self._change()
             while self._open:
                 await self._change()
-            gate.check_open()
+            front.check_open()
         finally:
             left, self._open = self._open, deque()
-            self._front.open_requests -= len(left)
+            self.front.open_requests -= len(left)
             for part in left:
                 if part.last is None:
                     _hang_up(rpc, part.call)
@@ -191,14 +191,14 @@ class InferStream:
         await self._changed.wait()
 
     def _start(self, data: bytes) -> None:
-        gate, rpc = self._front.gate, self._rpc
+        gate, rpc = self.front.gate, self._rpc
         call = gate.open_call(rpc.time_remaining() or 0.0, len(data), _DEADLINE_ADVICE)
         self._open.append(part := _Streamed(self, call))
-        self._front.open_requests += 1
+        self.front.open_requests += 1
         call.run(_answer(gate, rpc, call, data, part), partial(self._ended, part))
 
     def _ended(self, part: _Streamed, reply: Pieces, error: BaseException | None) -> None:
-        front, rpc, part.last = self._front, self._rpc, b""
+        front, rpc, part.last = self.front, self._rpc, b""
         error = _recorded(front.gate, rpc, part.call, error)
         if error and (self._strict or isinstance(error, asyncio.CancelledError)):
             front.fail(rpc, error)
@@ -216,7 +216,7 @@ class InferStream:
     def _write_ready(self) -> None:
         rpc, parts = self._rpc, self._open
         while parts and parts[0].last is not None and not rpc.is_backed_up():
-            self._front.open_requests -= 1
+            self.front.open_requests -= 1
             if last := parts.popleft().last:
                 rpc.write(last)
         self._changed.set()

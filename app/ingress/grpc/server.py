@@ -12,7 +12,7 @@ from tritonclient.grpc import service_pb2 as pb
 
 from ortserve.app.certificates import Certificates
 from ortserve.app.errors import NotFound, Unavailable
-from ortserve.app.ingress.gate import CONTROL_BYTES, NOTICE_SECONDS, Gate
+from ortserve.app.ingress.gate import CONTROL_BYTES, Gate
 from ortserve.app.ingress.grpc import codec
 from ortserve.app.ingress.grpc.control import OPEN_METHODS, answer_control
 from ortserve.app.ingress.grpc.core import Core, Method, Rpc
@@ -24,6 +24,8 @@ _Health = health_pb2.HealthCheckResponse
 # Of 10 ms each. Counted in steps, since a loop that was not run has seen no calls either.
 LULL_STEPS = 10
 LONGEST_HOLD_SECONDS = 1.0
+# A stream that was opened just before the GOAWAY has this long to send its requests.
+LAST_STREAM_SECONDS = 0.5
 _OPTIONS = {
     "grpc.so_reuseport": 1,
     "grpc.max_send_message_length": -1,
@@ -72,7 +74,6 @@ class GrpcServer:
 
     async def drain(self) -> None:
         """Sends clients elsewhere with GOAWAY, and returns once all that was taken is answered."""
-        await asyncio.sleep(NOTICE_SECONDS)
         # gRPC cancels a call that crosses its GOAWAY. Replies are held back until calls have
         # stopped coming, so that a client which waits for its replies has none under way.
         front, loop = self._front, asyncio.get_running_loop()
@@ -87,7 +88,9 @@ class GrpcServer:
         postponed, front.postponed = front.postponed, None
         for finish in postponed:
             finish()
-        while front.open_requests or front.receiving or not front.gate.closed:
+        await asyncio.sleep(LAST_STREAM_SECONDS)
+        front.closed = True
+        while front.open_requests or front.receiving:
             await asyncio.sleep(0.01)
         for rpc in list(front.running):
             if rpc.method == "ModelStreamInfer":

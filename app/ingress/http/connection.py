@@ -69,6 +69,8 @@ class Connection(asyncio.BufferedProtocol):
         self._unsent = Lease(front.inference.slots)
         self._drained: asyncio.Future[None] | None = None
         self._pace: ReadingPace | None = None
+        # Whether the head of the present stream has said that the connection ends with it.
+        self._last_stream = False
         # When the present period began, and the bytes that had then been read.
         self._since = self._opened = monotonic()
         self._mark = 0
@@ -94,6 +96,12 @@ class Connection(asyncio.BufferedProtocol):
     def is_busy(self) -> bool:
         unsent = self._transport.get_write_buffer_size()
         return bool(self._work or self._request or self._waiting or unsent)
+
+    def close_if_idle(self) -> None:
+        """Its client then connects anew, and so to another replica, instead of being refused."""
+        used = self._since != self._opened
+        if used and not (self.is_busy() or self._deaf or self._target or self._unparsed):
+            self._close()
 
     def would_be_reset(self, now: float) -> bool:
         """Closing a socket to which the client then writes resets it."""
@@ -280,8 +288,11 @@ class Connection(asyncio.BufferedProtocol):
         self, request: HttpRequest, content_type: bytes, headers: bytes, data: bytes
     ) -> None:
         """Returns once the client has room for more. Its hang-up cancels the handler."""
+        head = b""
+        if not request.streaming:
+            self._last_stream = self._front.gate.closing and not self._waiting
+            head = streaming_head(request, content_type, headers, self._last_stream)
         if not self._transport.is_closing():
-            head = b"" if request.streaming else streaming_head(request, content_type, headers)
             self._transport.write(head + body_part(request, data))
         request.streaming = content_type
         if self._unsent.size:
@@ -301,7 +312,10 @@ class Connection(asyncio.BufferedProtocol):
             transport.abort()
         if reply is None or transport.is_closing():
             return
-        if self._front.gate.closing and not self._waiting:
+        gate = self._front.gate
+        # The client of a stream that began before the shutdown was told that it may ask again.
+        leaving = (self._last_stream or gate.closed) if request.streaming else gate.closing
+        if leaving and not self._waiting:
             keep_alive = False
         chunks = reply.chunks
         lines = b"%s%scontent-length: %d\r\nx-request-id: %s\r\nconnection: %s\r\n\r\n" % (

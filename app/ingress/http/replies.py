@@ -22,9 +22,10 @@ def opening(status: int, content_type: bytes) -> bytes:
     return line + b"content-type: %s\r\n" % content_type if content_type else line
 
 
-def streaming_head(request: HttpRequest, content_type: bytes, headers: bytes) -> bytes:
+def streaming_head(request: HttpRequest, content_type: bytes, headers: bytes, last: bool) -> bytes:
     """An HTTP/1.0 client, such as a proxy, knows no chunks, and reads until the connection ends."""
-    framing = b"transfer-encoding: chunked" if request.head.keep_alive else b"connection: close"
+    chunked = b"transfer-encoding: chunked" + (b"\r\nconnection: close" if last else b"")
+    framing = chunked if request.head.keep_alive else b"connection: close"
     # The second keeps nginx from holding the parts back.
     unbuffered = b"cache-control: no-cache\r\nx-accel-buffering: no"
     lines = (

@@ -72,6 +72,7 @@ spec:
             - --tls-client-ca=/tls/client-ca.crt
             {{- end }}
             - --deadline-ms={{ toJson $server.deadlineMs }}
+            - --shutdown-delay={{ int $server.preStopSeconds }}
             - --memory={{ div $memory 1048576 }}MiB
             - --log-format={{ $server.logFormat }}
             {{- range $flag, $size := dict "model-memory" $server.modelMemory "cache-size" $server.cacheSize }}
@@ -112,10 +113,6 @@ spec:
             periodSeconds: 10
             timeoutSeconds: 5
             failureThreshold: 6
-          lifecycle:
-            preStop:
-              exec:
-                command: [sleep, {{ int $server.preStopSeconds | quote }}]
           volumeMounts: {{- include "ortserve.mounts" . | nindent 12 }}
             {{- if $tls }}
             # Whole, since the kubelet never renews a file that is mounted by subPath.
