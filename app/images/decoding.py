@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, closing, contextmanager, nullcont
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps, ImageStat, UnidentifiedImageError
 
 from ortserve.app.errors import Invalid, TooLarge
 from ortserve.app.images.settings import ImageSettings
@@ -18,6 +18,8 @@ from ortserve.workers.ipc.tensors import Array
 MAX_PIXELS = 64_000_000
 # Pillow's other formats are rare, and some of them start another program.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+# A mean level of grey, above which a drawing would hardly show on white.
+_LIGHT = 223
 
 # Pillow warns of what the limit above refuses, and of flaws that it reads past.
 warnings.filterwarnings("ignore", module=r"PIL\.")
@@ -84,10 +86,20 @@ def _upright_rgb(image: Image.Image) -> Image.Image:
         return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8)).convert("RGB")
     if not image.has_transparency_data:
         return image if image.mode == "RGB" else image.convert("RGB")
-    # What nobody sees is mostly stored as black, which would swallow black ink.
-    image = image.convert("RGBA")
-    image.paste("white", mask=image.getchannel("A").point([255] + [0] * 255))
-    return image.convert("RGB")
+    return _on_a_ground(image.convert("RGBA"))
+
+
+def _on_a_ground(image: Image.Image) -> Image.Image:
+    """What nobody sees is mostly stored as black or white, which would swallow ink like it."""
+    alpha, colours = image.getchannel("A"), image.convert("RGB")
+    # Some programs write an alpha of 0 throughout, and mean none.
+    if alpha.getbbox():
+        is_light = ImageStat.Stat(colours.convert("L"), alpha).mean[0] > _LIGHT
+        # Where all has one colour, the drawing is in the alpha alone.
+        is_stencil = colours.getcolors(1) is not None
+        unseen = ImageOps.invert(alpha) if is_stencil else alpha.point([255] + [0] * 255)
+        colours.paste("black" if is_light else "white", mask=unseen)
+    return colours
 
 
 @contextmanager

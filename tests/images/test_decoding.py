@@ -80,6 +80,21 @@ def test_ink_on_a_transparent_ground_is_ink_on_white(kind):
     assert pixels.reshape(16, 3).tolist() == [[0] * 3] + [[255] * 3] * 15
 
 
+@pytest.mark.parametrize(
+    ("stored", "seen"),
+    [
+        ([(255, 255, 255, 255), (0, 0, 0, 0)], [255, 0]),
+        ([(255, 255, 255, 255), (255, 255, 255, 0)], [255, 0]),
+        ([(0, 0, 0, 255), (0, 0, 0, 55)], [0, 200]),
+        ([(10, 10, 10, 0), (90, 90, 90, 0)], [10, 90]),
+    ],
+    ids=["white ink", "white on hidden white", "drawn in alpha", "no alpha meant"],
+)
+def test_no_drawing_is_lost_with_its_alpha(stored, seen):
+    file = saved(Image.fromarray(np.array([stored], np.uint8)))
+    assert prepare_image(file, AS_IT_IS).pixels[0].tolist() == [[level] * 3 for level in seen]
+
+
 def test_memory_is_asked_for_before_any_pixel_is_decoded():
     def hold(size):
         raise TooLarge(size)
