@@ -45,3 +45,13 @@ def test_a_schema_that_could_give_no_answer_or_no_call_is_refused(grammars):
         grammar_for(grammars, {"$ref": "#"})
     with pytest.raises(Invalid, match='must be "object"'):
         grammar_for(grammars, None, Calls({"f": {"type": "string"}}, PLAIN, True, False))
+
+
+@pytest.mark.parametrize(("kind", "most"), [("integer", 2**63 - 1), ("number", 1.7e308)])
+def test_a_field_may_have_the_whole_range_of_its_type(grammars, kind, most):
+    schema = {"items": {"type": kind, "minimum": -most, "maximum": most}}
+    matcher = grammars.matcher(grammar_for(grammars, schema))
+    assert matcher.consume_tokens(grammars.tokenizer.tokenize_str("[-1234567890123, 0, 42]"))
+    assert matcher.is_accepting()
+    with pytest.raises(Invalid, match="minimum"):
+        grammar_for(grammars, {"type": kind, "minimum": most})

@@ -20,9 +20,12 @@ _OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separato
 _LEXEMES = re.compile("|".join([*map(re.escape, MARKERS), r'"[^"]*"|[:,] |[\w.:-]+|(?s:.)']))
 _CLOSABLE = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
 # llguidance's other messages name the keyword themselves.
-_KEYWORDS = {"regex": "pattern", "Pointer": "$ref"}
+_KEYWORDS = {"regex": "pattern", "Pointer": "$ref", "Failed to generate": "minimum or maximum"}
 _SUBSCHEMAS = {"items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf"}
 _NAMED_SUBSCHEMAS = {"properties", "patternProperties", "$defs", "definitions"}
+# Typed languages give a field the whole range of int64 or double, which llguidance refuses.
+_BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
+_MOST_EXACT = 2**53 - 1
 # llguidance allows the year 0, a 29 February in any year, and a 61st second. Parsers do not.
 _FOURTH = "(0[48]|[2468][048]|[13579][26])"
 _DAY = (
@@ -116,18 +119,22 @@ def _closed(parameters: Json) -> Json:
 
 
 def _json(schema: Json) -> str:
-    return "%json " + json.dumps(_with_real_dates(schema) | {"x-guidance": _OPTIONS})
+    return "%json " + json.dumps(_narrowed(schema) | {"x-guidance": _OPTIONS})
 
 
-def _with_real_dates(schema: Any) -> Any:
+def _narrowed(schema: Any) -> Any:
+    """To dates that exist, and to numbers whose bounds llguidance can spell."""
     if isinstance(schema, list):
-        return [_with_real_dates(each) for each in schema]
+        return [_narrowed(each) for each in schema]
     if not isinstance(schema, dict):
         return schema
-    made = schema | {key: _with_real_dates(schema[key]) for key in _SUBSCHEMAS & schema.keys()}
+    made = schema | {key: _narrowed(schema[key]) for key in _SUBSCHEMAS & schema.keys()}
     for key in _NAMED_SUBSCHEMAS & schema.keys():
         if isinstance(schema[key], dict):
-            made[key] = {name: _with_real_dates(each) for name, each in schema[key].items()}
+            made[key] = {name: _narrowed(each) for name, each in schema[key].items()}
+    for key, sign in _BOUNDS.items():
+        if isinstance(bound := schema.get(key), int | float) and sign * bound > _MOST_EXACT:
+            made[key] = sign * _MOST_EXACT
     patterns = _DATE_PATTERNS.get(str(schema.get("format")))
     if patterns and isinstance(others := made.get("allOf", []), list):
         made["allOf"] = [*others, *({"pattern": pattern} for pattern in patterns)]
