@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator
 
 import numpy as np
 
+from ortserve.app.errors import TooLarge
 from ortserve.app.formats.entry import Port
 from ortserve.app.protocol.documents import Text
 from ortserve.app.protocol.ports import MAX_RANK
@@ -19,6 +20,7 @@ from ortserve.app.protocol.reading import (
 )
 from ortserve.workers.ipc.tensors import Array, Shape
 
+MAX_STRINGS = 100_000
 ALL_BUT_STRUCTURE = bytes(set(range(256)) - set(b"[]{},"))
 _STEPS = bytes.maketrans(b"[{]},", b"\1\1\xff\xff\0")
 BLANK_BRACKETS = bytes.maketrans(b"[]", b"  ")
@@ -57,7 +59,17 @@ async def has_more_entries(text: Text, most: int) -> bool:
     return False
 
 
-async def _structure(text: memoryview) -> AsyncIterator[bytes]:
+async def check_strings(text: Text) -> None:
+    """For the routes that decode their texts in one piece, which holds the event loop."""
+    if len(text) <= 3 * MAX_STRINGS:
+        return
+    count = 0
+    async for piece in _structure(memoryview(text), b"{"):
+        if (count := count + piece.count(b"{") + piece.count(b"[")) > MAX_STRINGS:
+            raise TooLarge(f"the JSON holds over {MAX_STRINGS} strings, lists and objects")
+
+
+async def _structure(text: memoryview, for_string: bytes = b"") -> AsyncIterator[bytes]:
     """The brackets, braces and commas that lie outside strings, a slice at a time."""
     in_string = False
     escape = b""
@@ -69,7 +81,7 @@ async def _structure(text: memoryview) -> AsyncIterator[bytes]:
             piece = piece.replace(b"\\\\", b"").replace(b'\\"', b"")
             escape = b"\\" if piece.endswith(b"\\") else b""
             parts = piece.split(b'"')
-            piece = b"".join(parts[in_string::2])
+            piece = for_string.join(parts[in_string::2])
             in_string ^= len(parts) % 2 == 0
         yield piece.translate(None, ALL_BUT_STRUCTURE)
 

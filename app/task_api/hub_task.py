@@ -23,6 +23,7 @@ from ortserve.app.protocol.capabilities import (
 from ortserve.app.protocol.documents import explain, read_document
 from ortserve.app.protocol.exchange import Reply, Request
 from ortserve.app.protocol.multipart import is_multipart, read_row
+from ortserve.app.protocol.nesting import check_strings
 from ortserve.app.protocol.rows import read_parameters
 from ortserve.app.protocol.schemas import STRING, Json, path_item, record
 from ortserve.app.protocol.wording import clip, listed, quoted
@@ -73,6 +74,7 @@ async def _read(request: Request, task: "HubTask") -> tuple[Any, Json]:
                 return str(body, "utf-8-sig"), {}
             except UnicodeDecodeError:
                 raise Invalid("the body is not UTF-8 text") from None
+    await check_strings(body)
     try:
         fields, _ = await read_document(body, _BODY, lift=False)
     except Invalid as error:

@@ -10,6 +10,7 @@ import msgspec
 from ortserve.app.errors import Invalid
 from ortserve.app.formats.entry import ModelEntry
 from ortserve.app.protocol.documents import Misshapen, read_document
+from ortserve.app.protocol.nesting import check_strings
 from ortserve.app.protocol.wording import listed, quoted
 from ortserve.workers.ipc.logs import log
 
@@ -74,6 +75,7 @@ class BodyReader(Generic[Body]):
                 return cast(Body, self._own.decode(text))
             except (ValueError, RecursionError):
                 pass
+        await check_strings(text)
         try:
             body, _ = await read_document(text, self._strict, lift=False)
         except Misshapen as error:

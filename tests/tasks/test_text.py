@@ -164,7 +164,23 @@ def test_a_wrong_request_is_told_why(server, route, body, status, words):
 
 def test_a_flood_of_token_ids_is_refused_before_it_is_decoded(server):
     reply = server.http.post("/v1/embeddings", content=b'{"input":[%b[]]}' % (b"[]," * 6_000_000))
+    assert (reply.status_code, "over 100000 strings, lists" in reply.text) == (413, True)
+    reply = server.http.post("/v1/embeddings", content=b'{"input":[%b1]}' % (b"1," * 600_000))
     assert (reply.status_code, "only strings" in reply.text) == (413, True)
+
+
+@pytest.mark.parametrize(
+    ("path", "field"),
+    [("/v1/embeddings", "input"), ("/v1/rerank", "documents"), ("/models/marco", "inputs")],
+)
+def test_a_flood_of_strings_is_refused_before_it_is_decoded(server, path, field):
+    reply = server.http.post(path, json={field: ["a"] * 100_001})
+    assert (reply.status_code, "over 100000 strings" in reply.text) == (413, True)
+
+
+def test_quotes_and_braces_inside_a_text_are_no_flood(server):
+    reply = server.http.post("/v1/embeddings", json={"input": '{"a": ["\\"]} ' * 110_000})
+    assert reply.json()["usage"]["prompt_tokens"] == 256
 
 
 @pytest.mark.parametrize(
