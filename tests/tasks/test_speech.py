@@ -206,6 +206,12 @@ def test_espeak_takes_text_as_text_and_its_punctuation_is_put_back():
     assert spelled("break") in spelled('<break time="9s"/>')
 
 
+@pytest.mark.parametrize("letter", ["b.", "B. ", "é.", "\U0001d400."])
+def test_an_endless_abbreviation_is_spelt(letter):
+    assert len(spelled(letter * 200)) >= 200
+    assert spelled("3.5 " * 20).count("pɔɪnt") == 20
+
+
 def test_a_missing_espeak_is_named_with_how_to_install_it(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(UserError, match="apt-get install espeak-ng"):

@@ -21,6 +21,8 @@ _CLAUSE_END = re.compile(
 _MARKS = str.maketrans("…。！？，；：।؟،", "..!?,;:.?,")
 # Control characters are commands to espeak-ng, and double brackets hold phonemes.
 _AS_TEXT = dict.fromkeys((*range(32), *range(127, 160)), " ") | str.maketrans("[]", "()")
+# An abbreviation of some 30 letters with dots overruns a buffer of espeak-ng, so it gets fewer.
+_PIECE = re.compile(r"(?:(?:[^.]|\.\d)*+\.){20}|.+", re.DOTALL)
 _OTHER_LANGUAGE = re.compile(r"\([a-z0-9-]+\)")
 
 # Its words, and the mark that ends it.
@@ -61,6 +63,10 @@ def check(voice: str) -> None:
 
 
 def _sounds(words: str, voice: str) -> str:
+    return " ".join(filter(None, (_espeak(piece, voice) for piece in _PIECE.findall(words))))
+
+
+def _espeak(words: str, voice: str) -> str:
     command = ["espeak-ng", "-q", "--ipa", "-b", "1", "--stdin", "-v", voice]
     text = words.translate(_AS_TEXT).encode(errors="ignore") + b"\n"
     try:
