@@ -4,6 +4,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from ortserve.app.errors import UserError
+from ortserve.app.formats import exports
 from ortserve.app.formats.architectures import Clues, recognise
 from ortserve.app.formats.files import inside, read_json
 from ortserve.app.formats.manifest import Manifest
@@ -58,10 +59,7 @@ class Checkpoint:
         """The libraries would put a class of their own in its place, and so fool the check."""
         without_timm = task == "image-classification" and self.is_plain_resnet()
         if self.config.get("pretrained_cfg") and not (without_timm or find_spec("timm")):
-            raise UserError(
-                f"{self.name} is exported only with timm installed, beside the extra `export`: "
-                "pip install timm"
-            )
+            raise UserError(f"{self.name} is exported only with timm: {exports.how_to_add_timm()}")
         classes = self.config.section("auto_map").values
         own = [classes[kind] for kind in classes if kind.startswith("AutoModel")]
         # Language models keep the entry long after transformers has taken their code in.

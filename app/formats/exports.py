@@ -4,6 +4,7 @@ import logging
 import shlex
 import subprocess
 import sys
+from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -31,6 +32,19 @@ def how_to_install() -> str:
     if _runs_from_checkout():
         return shlex.join([str(_CHECKOUT / "scripts/setup"), "export"])
     return "in ortserve's source folder: pip install '.[export]'; or use the image's export target"
+
+
+def how_to_add_timm() -> str:
+    """It brings torchvision, which must neither replace PyTorch nor be built for another."""
+    installer = [sys.executable, "-m", "pip", "install"]
+    if _runs_from_checkout():
+        installer = [str(_CHECKOUT / ".venv/bin/uv"), "pip", "install", "--python", sys.executable]
+    if not find_spec("torch"):
+        return f"add the extra `export` ({how_to_install()}), then: {shlex.join(installer)} timm"
+    command = shlex.join([*installer, "timm", f"torch=={(release := version('torch'))}"])
+    if build := release.partition("+")[2]:
+        command += f" --extra-index-url https://download.pytorch.org/whl/{build}"
+    return command
 
 
 def _runs_from_checkout() -> bool:
