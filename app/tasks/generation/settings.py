@@ -44,6 +44,8 @@ def read_language_model(
         if (start := next((token for token in starts if token is not None), None)) is None:
             raise Unfit("config.json has no decoder_start_token_id")
         opening = [start, *named.rules().forced_first]
+        if len(opening) > 1:
+            decoding = _less_the_forced_token(decoding)
     try:
         fields = _fields(config, max_length) | {
             "tokenizer": str(folder / TOKENIZER),
@@ -78,6 +80,14 @@ def unapplied(decoding: Decoding, foreign: list[str]) -> tuple[str, ...]:
     beams = "num_beams has no effect: there is no search with beams"
     unknown = f"generation_config.json sets {', '.join(foreign)}, which transformers does not know"
     return (beams,) * ((decoding.num_beams or 1) > 1) + (unknown,) * bool(foreign)
+
+
+def _less_the_forced_token(saved: Decoding) -> Decoding:
+    """It is part of the opening here, and a new token to transformers."""
+    most, least = saved.max_new_tokens, saved.min_new_tokens
+    return msgspec.structs.replace(
+        saved, max_new_tokens=most and max(1, most - 1), min_new_tokens=least and least - 1
+    )
 
 
 def _saved(folder: Path, config: dict[str, Any]) -> SavedSettings:
