@@ -112,7 +112,9 @@ class ZeroShotClassifier(TextClassifier):
             raise Invalid("with candidate_labels, an input is one text and has no text_pair")
         hypotheses = await by_size(sum(map(len, labels)), self._hypotheses, labels)
         keep(call, len(texts) * (RESULT_BYTES * len(labels) + sum(map(len, labels))))
-        step = routes.MAX_TEXTS // len(labels)
+        # Each text is read once for each label, which must not put a batch over the limits.
+        characters = len(labels) * max(map(len, texts)) + sum(map(len, hypotheses)) or 1
+        step = max(1, min(routes.MAX_TEXTS // len(labels), routes.MAX_CHARACTERS // characters))
         for first in range(0, len(texts), step):
             pairs = [(text, each) for text in texts[first : first + step] for each in hypotheses]
             logits = await self.logits_of(call, model, pairs)

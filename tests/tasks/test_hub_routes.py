@@ -100,6 +100,12 @@ def test_labels_that_the_request_names(server):
     assert [each["score"] for each in apart] == [sigmoid(1), sigmoid(-3)]
 
 
+def test_long_texts_are_not_refused_for_the_number_of_their_labels(server):
+    asked, text = {"candidate_labels": "bad, good", "hypothesis_template": "{}"}, "met " * 300_000
+    alone = predict(server, "judge", [text], parameters=asked)
+    assert predict(server, "judge", [text] * 7, parameters=asked) == alone * 7
+
+
 def test_with_no_labels_of_the_requests_a_pair_gets_the_models_own(server):
     pair = {"text": "met", "text_pair": "bad"}
     assert predict(server, "judge", [pair])[0]["label"] == "CONTRADICTION"
@@ -363,6 +369,16 @@ def test_predict_reads_a_column_of_text(server, tmp_path):
         "'top' is not supported"
         in ortserve("predict", "mood", *given, "--parameters", '{"top": 1}').stderr
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "asked"), [("masks", {"top_k": 2}), ("judge", {"candidate_labels": ["good", "bad"]})]
+)
+def test_predict_fills_masks_and_scores_labels(server, tmp_path, name, asked):
+    texts, flags = ["Adam met ?", "? met ?"], ("--parameters", json.dumps(asked))
+    write(tmp_path, {"in.csv": "\n".join(["review", *texts])})
+    rows = run_predict(server, name, tmp_path / "in.csv", tmp_path / "out.jsonl", *flags)
+    assert [row["prediction"] for row in rows] == predict(server, name, texts, parameters=asked)
 
 
 def test_predict_reads_a_folder_of_images_and_still_arrays(server, root, tmp_path):
