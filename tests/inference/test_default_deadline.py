@@ -62,3 +62,8 @@ def test_each_answer_renews_the_default_but_not_a_stated_deadline(server):
     path, body = "/v1/models/steps:predict", {"instances": [{"steps": 40}]}
     assert server.http.post(path, json=body).json() == {"predictions": [384]}
     assert server.http.post(path, json=body, headers={"X-Deadline-Ms": "400"}).status_code == 504
+
+
+def test_a_pipeline_that_calls_models_for_ever_is_ended(server):
+    reply = server.http.post("/v1/models/steps:predict", json={"instances": [{"steps": 10**9}]})
+    assert reply.status_code == 504

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from functools import partial
+from time import monotonic
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -20,6 +21,8 @@ Caller: TypeAlias = Callable[..., Awaitable[Any]]
 
 # Pipelines that call each other in a circle end here.
 MAX_DEPTH = 16
+# Each answer renews the default deadline. A `predict` that outlasts so many is taken for endless.
+_MOST_DEADLINES = 20
 
 
 class Misuse(Exception):
@@ -43,6 +46,7 @@ class Models(Mapping[str, Caller]):
         self._depth = depth
         self._found: dict[tuple[str, str | None], Model] = {(n, None): m for n, m in own.items()}
         self._ended = False
+        self._renews_until = monotonic() + _MOST_DEADLINES * call.default_seconds
 
     def __enter__(self) -> "Models":
         return self
@@ -77,6 +81,8 @@ class Models(Mapping[str, Caller]):
     async def _run(self, name: str, version: str | None, /, *unnamed: Any, **values: Any) -> Any:
         if unnamed:
             raise Misuse(f"models[{name!r}] takes its inputs by name")
+        if monotonic() > self._renews_until:
+            self._call.default_seconds = 0.0
         while not self._ended:
             try:
                 return await self._call_model(name, self._find(name, version), values)
