@@ -31,7 +31,7 @@ from ortserve.workers.ipc.load_spec import Precision
 from ortserve.workers.ipc.tensors import Array
 
 # An address, or a file in base64. No text looks like either.
-_NO_TEXT = re.compile(r"data:[^,]{0,200};base64,|https?://\S*$|[\w+/-]{60}")
+_NO_TEXT = re.compile(r"data:[^,]{0,200};base64,|https?://\S*$|[\w+/-]{60}", re.ASCII)
 _ROW = record({}, image=FILE_SCHEMA, text=STRING) | {"examples": [{"text": "A cat on a sofa"}]}
 _RESULT = record({}, embedding=VECTOR, labels=list_of(scores.LABEL_SCHEMA))
 # These name one graph's tensors.

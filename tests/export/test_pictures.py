@@ -111,6 +111,13 @@ def test_texts_and_pictures_share_one_space_and_one_request(server, originals, n
     np.testing.assert_allclose(got, expected, atol=1e-4)
 
 
+def test_a_long_text_with_no_spaces_is_not_taken_for_base64(server):
+    text = "猫がソファで寝ている" * 7
+    reply = server.http.post("/v1/models/clip:predict", json={"instances": [{"text": text}]})
+    expected = reply.json()["predictions"][0]["embedding"]
+    np.testing.assert_allclose(embed(server, "clip", text), [expected], atol=1e-5)
+
+
 @pytest.mark.parametrize("name", ["clip", "siglip"])
 def test_a_picture_is_scored_against_any_labels(server, originals, name):
     logits = run(originals[name], [f"This is a photo of {n}." for n in LABELS]).logits_per_image[0]
