@@ -376,7 +376,7 @@ def test_predict_reads_a_column_of_text(server, tmp_path):
 )
 def test_predict_fills_masks_and_scores_labels(server, tmp_path, name, asked):
     texts, flags = ["Adam met ?", "? met ?"], ("--parameters", json.dumps(asked))
-    write(tmp_path, {"in.csv": "\n".join(["review", *texts])})
+    write(tmp_path, {"in.csv": "\n".join(["text", *texts])})
     rows = run_predict(server, name, tmp_path / "in.csv", tmp_path / "out.jsonl", *flags)
     assert [row["prediction"] for row in rows] == predict(server, name, texts, parameters=asked)
 
