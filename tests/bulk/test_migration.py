@@ -12,6 +12,7 @@ from ortserve.app.bulk.run import run
 from ortserve.app.bulk.stored import Identity, digest, receipt_path
 from tests.bulk.files import read_rows
 from tests.graphs import build, constant, node, save, tensor
+from tests.serving import serving
 from tests.tasks.hub_models import WORDS, masked
 
 TABLE = np.eye(len(WORDS), dtype=np.float32)
@@ -50,13 +51,19 @@ def check(output):
     assert read_rows(output) == [{"logits": "kept"}, {"logits": TABLE[[3, 4]].tolist()}]
 
 
-def test_its_progress_resumes(released, tmp_path):
+@pytest.mark.parametrize("remote", [False, True])
+def test_its_progress_resumes(released, tmp_path, remote):
     job, identity = released
     (folder := tmp_path / "out.jsonl.partial").mkdir()
     (folder / "rows").write_text(KEPT)
     state = {"version": 1, "identity": identity, "rows": 1, "errors": 0, "size": len(KEPT)}
     (folder / "state.json").write_text(json.dumps(state))
-    run(BulkJob(**job))
+    if remote:
+        with serving(job["model"]) as server:
+            url = str(server.http.base_url)
+            run(BulkJob(**job | {"model": "m", "url": url, "device": "auto", "workers": None}))
+    else:
+        run(BulkJob(**job))
     check(job["output"])
 
 
