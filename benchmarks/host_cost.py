@@ -120,7 +120,9 @@ def measure(pid, origin, case, seconds):
 
 @contextlib.contextmanager
 def code_from(checkout):
-    """Servers started meanwhile import `app` and `workers` from there."""
+    """Servers started meanwhile import ortserve from there."""
+    if checkout and not os.path.isdir(checkout := os.path.join(checkout, "src")):
+        raise SystemExit(f"{checkout} does not exist")
     earlier = os.environ.get("PYTHONPATH", "")
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [checkout, earlier]))
     try:
