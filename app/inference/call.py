@@ -211,6 +211,7 @@ class Call(Lifetime):
                 await asyncio.sleep(ROOM_POLL_SECONDS)
         level, timing = model.level(self.priority), (self.deadline, open_by if first else math.inf)
         message = Generate(0, model.load_id, descriptor, id(self), level, *timing)
+        message.has_source = bool(placed.source.size)
         message.prefixes = prefix_hashes(placed.prompt, sampling.tenant)
         generation = Generation(table, placed, message, partial(self._ending, model, open_by))
         try:

@@ -66,6 +66,15 @@ def test_a_turn_that_opens_a_sequence_is_awaited_until_that_sequences_deadline(r
     assert awaited() < 1
 
 
+@pytest.mark.parametrize(("has_source", "seconds"), [(False, 30), (True, 3000)])
+def test_a_long_text_to_write_does_not_excuse_a_worker_that_hangs(rig, has_source, seconds):
+    message = Generate(1, 1, b"", 1, 0, rig.now + 3000, rig.now + 30, has_source=has_source)
+    rig.turns.submit(rig.client, message, None, rig.now)
+    rig.turns.decide(rig.now)
+    (job,) = rig.scheduler.flights.oldest(0)[0].jobs
+    assert job.payload.awaited_until(job.deadline) == rig.now + seconds
+
+
 def test_a_stall_waits_only_for_what_it_would_make_late_and_came_before_it(rig):
     def may_stall(seconds=1):
         return rig.scheduler.may_stall(0, seconds, rig.now)

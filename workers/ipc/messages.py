@@ -115,6 +115,8 @@ class Generate(Message):
     open_by: float
     # The tokens that it has already.
     count: int = 0
+    # An encoder runs as it opens, in one piece, where a prompt goes in by chunks.
+    has_source: bool = False
     # A hash of each longer start of its prompt, by which it finds the worker that has cached one.
     prefixes: list[int] = []
 

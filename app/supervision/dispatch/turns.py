@@ -50,6 +50,11 @@ class _Ticket(Struct):
     # It was given up during a turn, and ends like this with that turn.
     ending: tuple[RejectionKind, str] | None = None
 
+    def opened_by(self) -> float:
+        """A default deadline grows with the text to be written, which excuses no slow prefill."""
+        message = self.message
+        return message.deadline if message.has_source else min(message.deadline, message.open_by)
+
 
 class _Model(NamedTuple):
     sequences: Sequences
@@ -73,7 +78,7 @@ class Turn(NamedTuple):
 
     def awaited_until(self, deadline: float) -> float:
         """Steps are short, but the encoder's run or the prefill of a new sequence may be long."""
-        awaited = (each.deadline for each in self.joined if not each.payload.ending)
+        awaited = (each.payload.opened_by() for each in self.joined if not each.payload.ending)
         return max(awaited, default=deadline)
 
     def overrun(self, of_model: float) -> float:
