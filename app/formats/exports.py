@@ -43,7 +43,7 @@ def how_to_add_timm() -> str:
         return f"add the extra `export` ({how_to_install()}), then: {shlex.join(installer)} timm"
     command = shlex.join([*installer, "timm", f"torch=={(release := version('torch'))}"])
     if build := release.partition("+")[2]:
-        command += f" --extra-index-url https://download.pytorch.org/whl/{build}"
+        command += f", with --extra-index-url set to PyTorch's own index of {build} builds"
     return command
 
 

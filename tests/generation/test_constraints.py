@@ -40,6 +40,13 @@ def test_only_dates_and_times_that_exist_can_be_written(grammars, form, real, un
     assert list(filter(allows, [*real, *unreal])) == real
 
 
+def test_one_key_does_not_find_the_grammar_that_another_has_compiled(grammars):
+    before = grammars._checked.cache_info().misses
+    for tenant in (b"one", b"other", b"one"):
+        grammar_for(grammars, {"const": "a secret"}, tenant=tenant)
+    assert grammars._checked.cache_info().misses == before + 2
+
+
 def test_a_schema_that_could_give_no_answer_or_no_call_is_refused(grammars):
     with pytest.raises(Invalid, match="no text fits it"):
         grammar_for(grammars, {"$ref": "#"})

@@ -50,7 +50,7 @@ def test_an_export_is_advised_only_where_it_would_begin(tmp_path, monkeypatch, c
 
 
 @pytest.mark.parametrize(
-    ("torch", "ending"), [("2.13.0", "timm torch==2.13.0"), ("2.13.0+cpu", "/whl/cpu")]
+    ("torch", "ending"), [("2.13.0", "timm torch==2.13.0"), ("2.13.0+cpu", "of cpu builds")]
 )
 def test_timm_is_advised_with_the_torchvision_of_this_pytorch(monkeypatch, torch, ending):
     monkeypatch.setattr(exports, "find_spec", bool)

@@ -75,7 +75,8 @@ def assign_completion(request: Request, writer: Writer, fields: CompletionFields
         raise Invalid("echo with logprobs needs a decoder: an encoder does not score its prompt")
     if len(prompts) * (n := _choices(writer, fields)) > MOST_CHOICES:
         raise Invalid(f"{len(prompts)} prompts with an n of {n} are over {MOST_CHOICES} choices")
-    grammar, orders = grammar_for(writer.grammars, answer_schema(fields.response_format)), []
+    schema, orders = answer_schema(fields.response_format), []
+    grammar = grammar_for(writer.grammars, schema, tenant=_tenant(request))
     for prompt in prompts:
         ids = writer.tokenise(request.call, prompt, True) if isinstance(prompt, str) else prompt
         most = fields.max_tokens
@@ -104,7 +105,7 @@ def assign_chat(
     prompt = writer.tokenise(request.call, text, add_special=False)
     schema = answer_schema(fields.response_format)
     constrained = calls and (calls.required or strict or schema is not None)
-    grammar = grammar_for(writer.grammars, schema, calls if constrained else None)
+    grammar = grammar_for(writer.grammars, schema, calls if constrained else None, _tenant(request))
     stated = filter(None, (fields.max_tokens, fields.max_completion_tokens))
     most = min(stated, default=writer.most_tokens(prompt, writer.saved))
     alternatives = (fields.top_logprobs or 0) if fields.logprobs else None
@@ -127,6 +128,12 @@ def _choices(writer: Writer, fields: Fields) -> int:
     return fields.n or min(writer.saved.num_return_sequences or 1, MOST_CHOICES)
 
 
+def _tenant(request: Request) -> bytes:
+    """No cache is shared between API keys, since its timing shows what others have sent."""
+    key = request.headers.get(b"authorization", b"").strip().partition(b" ")[2].strip()
+    return hashlib.blake2b(key, digest_size=16).digest()
+
+
 def _orders(
     request: Request,
     writer: Writer,
@@ -147,9 +154,7 @@ def _orders(
     )
     if scored := alternatives is not None:
         writer.spell(0)
-    key = request.headers.get(b"authorization", b"").strip().partition(b" ")[2].strip()
-    tenant = hashlib.blake2b(key, digest_size=16).digest()
-    first = msgspec.structs.replace(order.sampling, scored=scored, tenant=tenant)
+    first = msgspec.structs.replace(order.sampling, scored=scored, tenant=_tenant(request))
     return [
         replace(order, sampling=msgspec.structs.replace(first, seed=seed))
         for seed in range(first.seed, first.seed + _choices(writer, fields))

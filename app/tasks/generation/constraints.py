@@ -54,13 +54,17 @@ def answer_schema(asked: ResponseFormat | None) -> Json | None:
     return dict(schema)
 
 
-def grammar_for(grammars: Grammars, answer: Json | None, calls: Calls | None = None) -> str:
+def grammar_for(
+    grammars: Grammars, answer: Json | None, calls: Calls | None = None, tenant: bytes = b""
+) -> str:
     """Empty where the text is free. It blocks, and raises Invalid."""
     if answer is None and calls is None:
         return ""
     try:
         rules = _call_rules(grammars, calls, answer is not None) if calls else ["start: answer"]
         rules += [] if answer is None else [f"answer: {_json(answer)}"]
+        # Compiled grammars are kept by their text, so this comment keeps tenants apart.
+        rules.append(f"// {tenant.hex()}")
         grammars.check(grammar := "\n".join(rules), _MOST_SECONDS)
     except (ValueError, RecursionError) as error:
         # The rest quotes the grammar.
