@@ -11,6 +11,7 @@ from tests import graphs
 from tests.deploy.programs import ROOT, run, running
 from tests.serving import Server, free_port, wait_until
 
+UV = ROOT / ".venv/bin/uv"
 PAGE = ROOT / "app/ingress/http/page/static"
 
 
@@ -19,14 +20,16 @@ def requirement(request, tmp_path):
     if request.param == "git":
         return f"git+file://{ROOT}"
     run("git", "clone", ROOT, tmp_path / "clone")
-    run(ROOT / ".venv/bin/uv", "build", tmp_path / "clone", "--out-dir", tmp_path / "dist")
+    run(UV, "build", tmp_path / "clone", "--out-dir", tmp_path / "dist")
     [file] = (tmp_path / "dist").glob(request.param)
     return file
 
 
 def test_it_serves_a_model_and_the_page(requirement, tmp_path):
     venv, home, port, log = tmp_path / "venv", tmp_path / "home", free_port(), tmp_path / "log"
-    run(sys.executable, "-m", "venv", venv)
+    run(UV, "venv", "--seed", "--python", sys.executable, venv)
+    # pip takes minutes to unpack these, and still checks that they are all that is needed.
+    run(UV, "pip", "install", "--python", venv, "--requirements", ROOT / "pyproject.toml")
     run(venv / "bin/pip", "install", "--no-compile", requirement, cwd=tmp_path)
     [record] = venv.glob("lib/*/site-packages/ortserve-*.dist-info/RECORD")
     installed = {line.partition("/")[0] for line in record.read_text().splitlines()}
