@@ -107,7 +107,7 @@ def test_the_way_it_was_saved_does_not_matter(tmp_path, saved):
         ("max_rows: '3'", "max_rows should be a valid integer, but is '3'"),
         ("max_rows: 0", "max_rows should be greater than or equal to 1, but is 0"),
         ("max_rows: 010", "line 1: write 010 in plain decimal"),
-        ("precision: half", "should be 'fp32' or 'fp16', but is 'half'"),
+        ("precision: half", "should be 'fp32', 'fp16' or 'int8', but is 'half'"),
         ("devices: [gpu]", "devices[0] should be cpu, cuda or cuda:N, but is 'gpu'"),
         ("devices: cpu", "devices should be a list"),
         ("1: 2", "unknown key 1"),
@@ -215,7 +215,8 @@ def test_the_manual_has_every_key_and_valid_examples():
 def test_the_keys_keep_up_with_the_workers():
     assert set(get_args(Datatype)) == set(DTYPES)
     assert set(Declared.__struct_fields__) <= set(ModelSection.model_fields)
-    assert set(Reduction.__struct_fields__) - {"internal"} == set(ReductionSection.model_fields)
+    for_tasks = {"internal", "marked_by"}
+    assert set(Reduction.__struct_fields__) - for_tasks == set(ReductionSection.model_fields)
 
 
 def test_a_model_whose_settings_are_all_commented_out_keeps_the_defaults(tmp_path):

@@ -261,11 +261,14 @@ async def test_real_texts_keep_their_vectors_alone_and_among_others(tmp_path):
         async with server.async_client() as client:
             alone = [await embed(client, text) for text in TEXTS_UNSEEN]
             among = await asyncio.gather(*(embed(client, text) for text in TEXTS_UNSEEN * 8))
+            # These are sure to share batches, whatever the scheduler makes of separate requests.
+            listed = await client.post("/v1/embeddings", json={"input": TEXTS_UNSEEN * 8})
+            among += [np.array(each["embedding"]) for each in listed.json()["data"]]
         assert "int8: 2.00x the plain speed, relative error 0.0" in server.log()
         batches = server.http.get("/v2/models/all-MiniLM-L6-v2/stats").json()["model_stats"][0]
     assert batches["execution_count"] < batches["inference_count"]
     assert all(0.99 < a @ b < 0.99999 for a, b in zip(alone, plain, strict=True))
-    assert all(a @ b > 0.999 for a, b in zip(alone * 8, among, strict=True))
+    assert all(a @ b > 0.999 for a, b in zip(alone * 16, among, strict=True))
 
 
 @pytest.mark.parametrize("limit", [1, 0.009])

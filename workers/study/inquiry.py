@@ -178,10 +178,10 @@ class _Inquiry:
             evidence = f"declared independent, but {evidence}"
         elif disagrees:
             evidence = f"merging is turned off, but {evidence}. {_HOW_TO_MERGE}"
-        elif mixing and mixing.endswith(ONE_SCALE):
-            evidence, disagrees = f"{evidence}. {_HOW_TO_QUANTISE}", True
         elif asked and declared is None and mixing:
             evidence, disagrees = f"{evidence}. {_HOW_TO_OVERRULE}", True
+        if mixing and mixing.endswith(ONE_SCALE) and not independent:
+            evidence, disagrees = f"{evidence}. {_HOW_TO_QUANTISE}", True
         self._say(ROWS, "yes" if independent else "no", evidence, warning=disagrees)
 
     def _answer_sizes(self, example: Tensors) -> None:
