@@ -59,8 +59,9 @@ def transcribe(server):
 
 def batches_and_rows(server):
     families = text_string_to_metric_families(server.http.get("/metrics").text)
-    values = {sample.name: sample.value for family in families for sample in family.samples}
-    return np.array([values.get(f"ortserve_batch_rows_{part}", 0) for part in ("count", "sum")])
+    samples = [sample for family in families for sample in family.samples]
+    names = "ortserve_batch_rows_count", "ortserve_batch_rows_sum"
+    return np.array([sum(each.value for each in samples if each.name == name) for name in names])
 
 
 @pytest.mark.parametrize("name", PLAIN)
