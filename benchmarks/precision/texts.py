@@ -34,12 +34,12 @@ def read_texts(count):
 
 
 def read_answer(reply, labels):
-    """A vector, or the labels' scores in the model's order."""
+    """A vector, or the best label's score in that label's place."""
     body = json.loads(reply)
     if not labels:
         return body["data"][0]["embedding"]
     scores = {each["label"]: each["score"] for each in body[0]}
-    return [scores[label] for label in labels]
+    return [scores.get(label, 0) for label in labels]
 
 
 def agreement(actual, expected, labels):
