@@ -264,6 +264,9 @@ class Scheduler:
         state = self._models.get(model)
         return [placement.worker.number for placement in state.serving()] if state else []
 
+    def models_on(self, worker: int) -> int:
+        return len(self._workers[worker].placements)
+
     def may_reserve(self, worker: int) -> bool:
         """Not beside a job that must run alone, or while one waits to."""
         host = self._workers[worker]

@@ -30,10 +30,11 @@ CLIENTS, CORES = 8, len(os.sched_getaffinity(0))
 
 
 def prepared(folder, files):
+    """As the bytes that an export by ortserve takes, and as floats."""
     settings = ImageSettings.of(read_folder("m", folder, "fp32")[0])
     pixels = np.array([prepare_image(file.read_bytes(), settings).pixels for file in files])
     floats = pixels * np.float32(settings.scale) + np.float32(settings.shift)
-    return np.ascontiguousarray(floats.transpose(0, 3, 1, 2))
+    return pixels, np.ascontiguousarray(floats.transpose(0, 3, 1, 2))
 
 
 def timed(answer, rows, threads):
@@ -48,7 +49,7 @@ def served(folder, precision, rows):
     with serving(f"m={folder}", "--precision", precision, "--workers", CORES) as server:
 
         def answer(row):
-            given = InferInput(PIXEL_VALUES, [1, *row.shape], "FP32").set_data_from_numpy(row[None])
+            given = InferInput("pixels", [1, *row.shape], "UINT8").set_data_from_numpy(row[None])
             with InferenceServerClient(f"127.0.0.1:{server.port}") as client:
                 return client.infer("m", [given]).as_numpy("logits")
 
@@ -78,7 +79,7 @@ def main():
     options = parser.parse_args()
     print(describe())
     files, graph = sorted(options.pictures.iterdir()), options.folder / "model.onnx"
-    rows = prepared(options.folder, [file for n, file in enumerate(files) if n % 4])
+    pixels, rows = prepared(options.folder, [file for n, file in enumerate(files) if n % 4])
     with tempfile.TemporaryDirectory() as scratch:
         folder = shutil.copytree(options.folder, Path(scratch, "m"))
         (folder / "samples").mkdir()
@@ -86,8 +87,8 @@ def main():
             shutil.copy(file, folder / "samples")
         with (folder / "model.yaml").open("a") as manifest:
             manifest.write("samples: samples\n")
-        results = {f"ortserve {name}": served(folder, name, rows) for name in ("fp32", "int8")}
-        samples = prepared(options.folder, files[::4])
+        results = {f"ortserve {name}": served(folder, name, pixels) for name in ("fp32", "int8")}
+        samples = prepared(options.folder, files[::4])[1]
         results["ONNX Runtime's quantiser, no HTTP"] = bare(graph, samples, rows, Path(scratch))
     if options.openvino:
         results |= openvino(options.openvino, graph, rows)

@@ -52,6 +52,16 @@ def rig(monkeypatch):
     return TurnsRig()
 
 
+@pytest.mark.parametrize(("alone", "seconds"), [(False, 0.025), (True, 0.05)])
+def test_a_turn_is_longer_where_it_delays_no_other_model(rig, alone, seconds):
+    if alone:
+        rig.scheduler.displace(0, 0)
+        rig.scheduler.displace(2, 0)
+    rig.submit()
+    rig.turn()
+    assert rig.pipe.send_now.call_args.args[0].seconds == seconds
+
+
 def test_a_turn_that_opens_a_sequence_is_awaited_until_that_sequences_deadline(rig):
     def awaited():
         rig.turns.decide(rig.now)

@@ -32,6 +32,8 @@ from ortserve.workers.ipc.traits import GenerationTraits
 
 # A turn steps for this long. It is the delay of a streamed token, and of other models' batches.
 TURN_SECONDS = 0.025
+# With no other model to delay. Between turns a worker waits, which costs a quick model a fifth.
+LONE_TURN_SECONDS = 0.05
 # A model's own overrun is for its batches of tensors. A turn is a few steps.
 _OVERRUN_SECONDS = 10.0
 _MOST_FAILURES = 3
@@ -175,12 +177,13 @@ class Turns:
         if not (running := list(sequences.running.get(worker, ()))):
             return False
         turn = self._by_worker[worker] = Turn(load_id, running, joined)
-        seconds = sequences.predicted(len(joined)) + TURN_SECONDS + traits.step_seconds
+        length = LONE_TURN_SECONDS if self._core.models_on(worker) == 1 else TURN_SECONDS
+        seconds = sequences.predicted(len(joined)) + length + traits.step_seconds
         # However long its sequences may take, a turn is short.
         job = Job(load_id, 0, len(running), 1, now + seconds, turn)
         batch = self._core.reserve(worker, job, seconds, now)
         described = [(each.key, each.payload.message.descriptor) for each in running]
-        self._worker_pipes[worker].send_now(DecodeTurn(batch.id, load_id, described, TURN_SECONDS))
+        self._worker_pipes[worker].send_now(DecodeTurn(batch.id, load_id, described, length))
         return True
 
     def stepped(self, account: WorkerLedger, stepped: Stepped) -> None:

@@ -102,9 +102,12 @@ class DecoderForms:
     def _write_int8(self, form: Form, folder: Path) -> None:
         plain, seen = self._folder(PLAIN, on_gpu=False), self._seen_by_decoder
         shutil.copy(plain / LAYOUT, folder)
+        # In blocks, the output layer takes a fifth off the divergence, and adds a sixth to a step
+        # of 16 rows. Beside an encoder's work that costs little.
+        finer = step_graph.LAST_STATES if form.grade or self._spec.encoder else ""
         for name in [STEP, SOURCE_GRAPH] if self._spec.encoder else [STEP]:
             (folder / name).parent.mkdir(exist_ok=True)
-            _write_quantized(str(plain / name), seen, form, folder / name)
+            _write_quantized(str(plain / name), seen, form, folder / name, finer)
 
     def _encoder_path(self, form: Form) -> str | None:
         if not (encoder := self._spec.encoder):
@@ -184,10 +187,9 @@ class DecoderForms:
         return perf_counter() - started
 
 
-def _write_quantized(path: str, seen: Tensors, form: Form, target: Path) -> None:
+def _write_quantized(path: str, seen: Tensors, form: Form, target: Path, finer: str = "") -> None:
     model = graphs.load_whole(path)
-    # With one scale for a row, the output layer alone would cause a fifth of the divergence.
-    int8.quantize(model, seen, form.layer_error, finer=step_graph.LAST_STATES)
+    int8.quantize(model, seen, form.layer_error, finer)
     graphs.save(model, target)
 
 
