@@ -48,6 +48,14 @@ def pairs(count, words):
     return lambda: [(QUESTION, text) for text in texts(count, words)()]
 
 
+def masked(count, words):
+    return lambda: [f"{text} [MASK]." for text in texts(count, words)()]
+
+
+def premises(count, words):
+    return lambda: [(text, "This example is code.") for text in texts(count, words)()]
+
+
 def photos(count, size):
     """One of scikit-learn's photographs, by danielbuechele, under CC BY 2.0."""
     return lambda: (
@@ -111,6 +119,24 @@ FEATURES = [
     Feature(
         "qa", "distilbert/distilbert-base-cased-distilled-squad", pairs(1, 30), pairs(4, 250),
         HUB, as_json(lambda rows: {"inputs": list(map(asking, rows))}), line=asking,
+    ),
+    Feature(
+        "masks", "distilbert/distilbert-base-uncased", masked(1, 12), masked(4, 150), HUB, INPUTS,
+    ),
+    Feature(
+        "zero-shot", "facebook/bart-large-mnli", premises(1, 12), premises(2, 150), HUB,
+        as_json(lambda rows: {
+            "inputs": [row[0] for row in rows], "parameters": {"candidate_labels": ["code"]},
+        }),
+        line=None,
+    ),
+    Feature(
+        "vectors", "facebook/dinov2-small", photos(1, (640, 427)), photos(4, (4000, 2669)),
+        HUB, as_files, feed=pixels(224, 224), line=bytes,
+    ),
+    Feature(
+        "timm", "timm/resnet18.a1_in1k", photos(1, (640, 427)), photos(4, (4000, 2669)),
+        HUB, as_files, feed=pixels(224, 224), line=bytes,
     ),
     Feature(
         "images", "microsoft/resnet-50", photos(1, (640, 427)), photos(4, (4000, 2669)),
