@@ -20,6 +20,10 @@ ORTSERVE = str(Path(sys.executable).with_name("ortserve"))
 MINILM = "hf://Xenova/all-MiniLM-L6-v2"
 # There is no TLS on loopback, and loading certificates takes longer than most tests.
 _PLAIN = {"trust_env": False, "verify": False}
+# Below those that the kernel hands out by itself.
+_PORTS = iter(range(10_000, 16_000))
+# Holding a port's number for UDP tells other processes of the tests that it is taken.
+_claims = []
 
 
 def ortserve(*arguments, **options):
@@ -29,9 +33,18 @@ def ortserve(*arguments, **options):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """One that stays free until a server takes it, whatever other tests do meanwhile."""
+    for port in _PORTS:
+        with contextlib.suppress(OSError), contextlib.ExitStack() as opened:
+            claim = opened.enter_context(socket.socket(type=socket.SOCK_DGRAM))
+            claim.bind(("127.0.0.1", port))
+            with socket.socket() as probe:
+                probe.bind(("127.0.0.1", port))
+            _claims.append(opened.pop_all())
+            if len(_claims) > 64:
+                _claims.pop(0).close()
+            return port
+    raise AssertionError("no port is left")
 
 
 def wait_until(condition, seconds=60):

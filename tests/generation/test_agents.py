@@ -178,7 +178,7 @@ def test_responses_are_a_chat_in_items(client):
         result = {"type": "function_call_output", "call_id": calls[0].call_id, "output": SUNNY}
         last = client.responses.create(**asked, input=[*ASKED, *reply.output, result])
         assert (last.output_text, last.usage.output_tokens) == (ANSWER, len(ANSWER) + 1)
-    parsed = client.responses.parse(model="plain", input="Hello", text_format=Visit)
+    parsed = client.responses.parse(model="plain", input="Hello", text_format=Visit, temperature=0)
     assert isinstance(parsed.output_parsed, Visit)
     case = REFERENCES["llama"][-1]
     cut = client.responses.create(

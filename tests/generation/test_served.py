@@ -146,7 +146,11 @@ def test_a_hang_up_ends_the_work_and_frees_the_memory(server, client):
     def bytes_held():
         return sum(each["bytes_held"] for each in server.http.get("/status").json()["ingresses"])
 
+    def hang_ups():
+        return metric(server, "ortserve_requests_total", model="endless", outcome="cancelled")
+
     wait_until(lambda: not bytes_held())
+    earlier = hang_ups()
     before, workers = tokens_written(server), server.children("workers")
     try:
         with client.completions.create(**LONG, stream=True) as stream:
@@ -155,6 +159,7 @@ def test_a_hang_up_ends_the_work_and_frees_the_memory(server, client):
             for worker in workers:
                 worker.suspend()
             wait_until(bytes_held)
+        wait_until(lambda: hang_ups() > earlier)
     finally:
         for worker in workers:
             worker.resume()

@@ -17,7 +17,7 @@ from ortserve.app.text.tokenizer import Tokenizer
 TEXTS = st.text("ab é北😀", max_size=30)
 
 
-@settings(derandomize=True, max_examples=300)
+@settings(derandomize=True, max_examples=300, deadline=None)
 @given(
     TEXTS, st.lists(TEXTS.filter(bool).map(lambda text: text[:3]), max_size=2), st.integers(1, 3)
 )

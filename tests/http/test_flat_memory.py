@@ -24,6 +24,7 @@ from tests.tasks.test_speech import write_voice
 
 SIZE = 2 * MIB
 ROUNDS = 2
+LEAK = ROUNDS * SIZE // 2
 PROBE = """
 import ctypes, gc, sys
 
@@ -158,10 +159,13 @@ def frozen_worker(server):
 
 
 def growth(server, one_round):
+    """A thread may still be working for a request that has ended, so this waits for its memory."""
     one_round()
     before = in_use(server)
     for _ in range(ROUNDS):
         one_round()
+    with contextlib.suppress(AssertionError):
+        wait_until(lambda: in_use(server) - before < LEAK, 10)
     return in_use(server) - before
 
 
@@ -193,7 +197,7 @@ def test_every_route(server):
 
         tried.add(route)
         grown[path, len(grown)] = growth(server, one_round)
-    assert {case: size for case, size in grown.items() if size > ROUNDS * SIZE // 2} == {}
+    assert {case: size for case, size in grown.items() if size > LEAK} == {}
     assert tried == {endpoint.path for endpoint in all_endpoints()}
 
 
@@ -220,7 +224,7 @@ def test_inference_over_grpc(server, method, typed):
             time.sleep(0.1)
             call.cancel()
 
-    assert growth(server, one_round) < ROUNDS * SIZE // 2
+    assert growth(server, one_round) < LEAK
 
 
 def test_every_other_grpc_call_and_control_route(server):
@@ -243,7 +247,7 @@ def test_every_other_grpc_call_and_control_route(server):
                 assert server.http.post(path, content=body).status_code < 500
                 hang_up(server, path, {"content": body}, 1, 0)
 
-    assert growth(server, one_round) < ROUNDS * SIZE // 2
+    assert growth(server, one_round) < LEAK
 
 
 def test_a_stream_that_is_not_read_stays_within_the_memory(tmp_path):

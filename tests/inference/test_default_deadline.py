@@ -4,25 +4,28 @@ import numpy as np
 import pytest
 
 from tests import rpc
-from tests.graphs import build, constant, node, save, tensor
+from tests.graphs import save, scale
 from tests.serving import infer_body, outputs_of, serving
 
-# 384 times each row, by way of about a millisecond of products.
-HEAVY = build(
-    [
-        node("Unsqueeze", ["x", "last"], ["cube"]),
-        node("Mul", ["cube", "ones"], ["square"]),
-        node("MatMul", ["square", "ones"], ["product"]),
-        node("ReduceMax", ["product"], ["most"], axes=[2], keepdims=0),
-        node("ReduceMax", ["most"], ["y"], axes=[1]),
-    ],
-    [tensor("x", "FP32", ["n", 1])],
-    [tensor("y", "FP32", ["n", 1])],
-    [constant("last", [2], np.int64), constant("ones", np.ones((384, 384)))],
-)
+# A row takes at least a millisecond, and hardly more on a slow or busy machine.
+SLOW_ROWS = """
+import sys, time
+
+if "ortserve.workers" in sys.orig_argv:
+    from ortserve.workers.plain import PlainRunner
+
+    run = PlainRunner._run
+    PlainRunner._run = lambda self, feed, *rest: (
+        time.sleep(len(feed["x"]) / 1000) or run(self, feed, *rest)
+    )
+"""
 STEPS = """
 import asyncio
 import numpy as np
+from ortserve.app.tasks.pipeline import models
+
+# So that an endless one is ended sooner.
+models._MOST_DEADLINES = 7
 
 async def predict(models, steps: int) -> float:
     for _ in range(steps):
@@ -30,6 +33,8 @@ async def predict(models, steps: int) -> float:
         outputs = await models["heavy"](x=np.ones((1, 1), "f4"))
     return float(outputs["y"][0, 0])
 """
+HEAVY = scale(384, ("n", 1))
+STATED = {"X-Deadline-Ms": "1000"}
 X = np.arange(1500, dtype="f4").reshape(-1, 1)
 
 
@@ -39,7 +44,9 @@ def server(tmp_path_factory):
     save(HEAVY, root / "steps/heavy.onnx")
     (root / "steps/pipeline.py").write_text(STEPS)
     heavy = save(HEAVY, root / "heavy.onnx")
-    with serving(heavy, root / "steps", "--deadline-ms", 400, grpc=True) as server:
+    (root / "sitecustomize.py").write_text(SLOW_ROWS)
+    env = {"PYTHONPATH": str(root)}
+    with serving(heavy, root / "steps", "--deadline-ms", 1000, grpc=True, env=env) as server:
         yield server
 
 
@@ -54,14 +61,14 @@ def test_a_batch_that_takes_longer_than_the_default_is_answered_on_every_route(s
 
 def test_the_same_batch_is_refused_if_it_states_that_deadline(server):
     body, path = infer_body(x=np.tile(X, (10, 1))), "/v2/models/heavy/infer"
-    assert server.http.post(path, json=body, headers={"X-Deadline-Ms": "400"}).status_code == 429
+    assert server.http.post(path, json=body, headers=STATED).status_code == 429
     assert outputs_of(server.http.post(path, json=infer_body(x=X[:2])))["y"][1] == 384
 
 
 def test_each_answer_renews_the_default_but_not_a_stated_deadline(server):
-    path, body = "/v1/models/steps:predict", {"instances": [{"steps": 40}]}
+    path, body = "/v1/models/steps:predict", {"instances": [{"steps": 60}]}
     assert server.http.post(path, json=body).json() == {"predictions": [384]}
-    assert server.http.post(path, json=body, headers={"X-Deadline-Ms": "400"}).status_code == 504
+    assert server.http.post(path, json=body, headers=STATED).status_code == 504
 
 
 def test_a_pipeline_that_calls_models_for_ever_is_ended(server):

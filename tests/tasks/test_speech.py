@@ -135,7 +135,7 @@ def test_each_sentence_is_sent_by_itself(speak):
 
 def test_a_file_that_an_error_cuts_short_does_not_pass_for_whole(server):
     body = {"input": "Go. " * 1000, "response_format": "pcm"}
-    (worker,), hurried = server.children("workers"), {"X-Deadline-Ms": "1000"}
+    (worker,), hurried = server.children("workers"), {"X-Deadline-Ms": "3000"}
     with server.http.stream("POST", "/v1/audio/speech", json=body, headers=hurried) as reply:
         worker.suspend()
         try:

@@ -2,9 +2,11 @@ import base64
 import difflib
 import io
 import json
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from threading import Event
 from unittest.mock import Mock
 
@@ -20,6 +22,7 @@ from ortserve.app.errors import Expired
 from ortserve.app.formats.manifest import Manifest
 from ortserve.app.tasks import transcription
 from ortserve.app.tasks.transcription.reading import read_whisper
+from tests.models.layouts import entry
 from tests.serving import serving, wait_until
 from tests.speech import (
     RATE,
@@ -39,9 +42,19 @@ from tests.speech import (
 PLAIN = REFERENCES["plain"]
 
 
+def steady_voice(folder):
+    """Without its random noise, so that it says a text the same way every time."""
+    graph = Path(entry(VOICE).load_spec.path)
+    settings = json.loads(graph.with_suffix(".onnx.json").read_text())
+    settings["inference"] |= {"noise_scale": 0, "noise_w": 0}
+    (folder / "voice.onnx.json").write_text(json.dumps(settings))
+    return shutil.copy(graph, folder / "voice.onnx")
+
+
 @pytest.fixture(scope="module")
-def server():
-    with serving(WHISPER, f"voice={VOICE}", "--deadline-ms", 170_000) as server:
+def server(tmp_path_factory):
+    voice = steady_voice(tmp_path_factory.mktemp("voice"))
+    with serving(WHISPER, voice, "--deadline-ms", 170_000) as server:
         yield server
 
 
@@ -241,7 +254,6 @@ def test_whisper_reads_back_what_a_piper_voice_says(server, transcribe):
     text = "The morning train left the station. Was the farmer feeding his cows, or his horses?"
     sound = server.http.post("/v1/audio/speech", json={"input": text}).raise_for_status().content
     said, heard = words(text), words(transcribe(sound).text)
-    # The voice draws random numbers, so now and then a word is unclear.
     assert difflib.SequenceMatcher(None, said, heard).ratio() > 0.8
 
 

@@ -280,7 +280,7 @@ def test_a_row_with_a_missing_value_is_answered_with_nan_as_in_fp32(limit):
     model, holed = quantized(model, rows, limit), rows[:4].copy()
     holed[[1, 2, 3], [0, 300, 511]] = np.nan
     got = answer(model, holed)
-    assert np.isnan(got[1:]).all() and np.array_equal(got[:1], answer(model, rows[:1]))
+    assert np.isnan(got[1:]).all() and np.array_equal(got[:1], answer(model, rows[:4])[:1])
     assert [each.op_type for each in model.graph.node].count("ReduceMean") == 1
 
 

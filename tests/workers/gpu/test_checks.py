@@ -194,8 +194,8 @@ def test_the_cpu_runs_three_rows_a_shape_and_none_for_a_steady_request(rig, monk
     runner = rig.bind(padded_model(rig.path))
     assert runs == [(1, 3, length, 5) for length in (16, 8, 8, 32, 8, 8, 40, 10, 8)]
     launches = rig.note_launches(monkeypatch)
-    for _ in range(20):
-        assert_right(rig, runner, [[BatchItem(sequence(np.random.default_rng(), 4, 16), ["y"])]])
+    for rng in map(np.random.default_rng, range(20)):
+        assert_right(rig, runner, [[BatchItem(sequence(rng, 4, 16), ["y"])]])
         assert not runner.is_due()
     assert (len(runs), len(launches)) == (9, 20)
 
