@@ -44,6 +44,7 @@ def write_checked(original: Original, folder: Path, say: Callable[[str], None]) 
             raise
         except Exception as error:  # The exporters' errors have no common base.
             failures.append(f"By {way}: {summary(error)}")
+            say(f"The export by {way} failed: {summary(error)}")
         else:
             return say(f"They agree to {worst:.0e}")
     raise UserError(

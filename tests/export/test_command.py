@@ -78,7 +78,7 @@ def test_torch_export_takes_over_where_tracing_fixes_a_shape(
     monkeypatch.setattr(hf.BertForTokenClassification, "forward", with_a_plain_number)
     (tmp_path / "empty/.empty.draft").mkdir(parents=True)
     export(original, tmp_path / "empty")
-    assert "Exporting by torch.export" in capsys.readouterr().out
+    assert re.search(r"by tracing failed: \S.*\nExporting by torch.export", capsys.readouterr().out)
     assert {"model.onnx", "model.yaml", "tokenizer.json"} < {
         p.name for p in (tmp_path / "empty").iterdir()
     }
