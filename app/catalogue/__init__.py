@@ -17,8 +17,7 @@ from msgspec.structs import replace
 from ortserve.app.catalogue import buckets, reading, repository
 from ortserve.app.catalogue.identity import stamp_files
 from ortserve.app.errors import NotFound, UserError
-from ortserve.app.formats import exports, folder, hub, triton_config
-from ortserve.app.formats.checkpoints import refuse_unexportable
+from ortserve.app.formats import checkpoints, exports, folder, hub, triton_config
 from ortserve.app.formats.entry import Files, ModelEntry
 from ortserve.app.formats.files import visible
 from ortserve.app.formats.manifest import FILENAME, Manifest, read_manifest
@@ -40,7 +39,8 @@ class _Source:
     origin: str
     path: Path
     # A "directory" is a plain folder or a Triton model, by what it holds when it is read.
-    kind: Literal["file", "directory", "hub"]
+    # A "checkpoint" is a folder of PyTorch weights, whose export is served.
+    kind: Literal["file", "directory", "hub", "checkpoint"]
     # The graph in a snapshot from the Hub.
     model: Path | None = None
     # Why the argument that names it could not be used.
@@ -163,6 +163,8 @@ class Catalogue:
             if source.kind == "hub" or source.problem:
                 return str(source.path)
             watched = repository.watched_files if _is_triton(source) else reading.watched_files
+            if source.kind == "checkpoint":
+                watched = checkpoints.saved_files
             return tuple((str(path), stamp(path)) for path in watched(source.path))
         except NotFound:
             return None
@@ -241,9 +243,8 @@ class Catalogue:
             stated = name or read_manifest(path).name or path.name
             self._name(stated, _Source(target, path, "directory"))
         elif exports.has_weights(path):
-            refuse_unexportable(target, path)
-            advice = exports.advice(target, path.name)
-            raise UserError(f"{target} holds PyTorch weights, and no ONNX file. {advice}")
+            checkpoints.exported(target, path)
+            self._name(name or path.name, _Source(target, path, "checkpoint"))
         elif not allow_empty and not any(map(_holds_model, _children(path))):
             raise UserError(
                 f"{target} holds no model: no .onnx file, no {folder.PIPELINE}, "
@@ -285,6 +286,8 @@ class Catalogue:
             return [reading.read_file(name, path, precision)]
         if source.kind == "directory":
             return reading.read_folder(name, path, precision)
+        if source.kind == "checkpoint":
+            return reading.read_folder(name, checkpoints.exported(source.origin, path), precision)
         if source.model is None:
             task = reading.folder_task(path, Manifest())
             assert task

@@ -1,4 +1,4 @@
-"""The export that `serve hf://...` starts: see app/formats/exports.py."""
+"""The export that `serve` starts for a PyTorch model: see app/formats/exports.py."""
 
 import os
 import sys

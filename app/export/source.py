@@ -11,8 +11,6 @@ from ortserve.app.formats.checkpoints import Checkpoint
 from ortserve.app.formats.files import inside
 from ortserve.app.formats.saved import SavedSettings
 
-# Settings and vocabularies. A SentencePiece model is a protocol buffer, and no pickle.
-_SMALL_FILES = ("*.json", "*.jinja", "vocab.txt", "merges.txt", "*.model", "*.codes")
 _PICKLE = "pytorch_model.bin"
 
 
@@ -23,7 +21,7 @@ class Source(Checkpoint):
         if not folder.is_dir():
             self._address = _address(text, folder)
             with hub.explained(self._address):
-                folder = hub.snapshot(self._address, _SMALL_FILES)
+                folder = hub.snapshot(self._address, exports.SMALL_FILES)
         super().__init__(text, folder)
 
     def fetch_weights(self, say: Callable[[str], None]) -> None:

@@ -7,9 +7,11 @@ from ortserve.app.errors import UserError
 from ortserve.app.formats import exports
 from ortserve.app.formats.architectures import Clues, recognise
 from ortserve.app.formats.files import inside, read_json
+from ortserve.app.formats.folder import matching
 from ortserve.app.formats.manifest import Manifest
 from ortserve.app.formats.saved import SavedSettings
 from ortserve.app.formats.sentence_files import MODULES
+from ortserve.workers.ipc.weights import file_digest, stamp
 
 TASKS = (
     *("embeddings", "rerank", "text-classification", "token-classification", "question-answering"),
@@ -29,10 +31,39 @@ def refuse_unexportable(name: str, folder: Path) -> None:
         checkpoint.refuse_own_code(checkpoint.task(None))
 
 
+def exported(name: str, folder: Path) -> Path:
+    """The export of what this folder now holds, which is made unless the cache has it."""
+    refuse_unexportable(name, folder)
+    stamps = {path: stamp(path) for path in saved_files(folder)}
+    content = [(str(p.relative_to(folder)), file_digest(p, then)) for p, then in stamps.items()]
+    export = exports.place(content)
+    exports.make(export, str(folder), folder.name, name, {str(p): stamps[p] for p in stamps})
+    return export
+
+
+def saved_files(folder: Path) -> list[Path]:
+    """What an export may read. A trainer's earlier checkpoints within the folder do not count."""
+    folders = dict.fromkeys([folder, *_module_folders(str(folder), folder)])
+    patterns = (*exports.SMALL_FILES, "*.safetensors")
+    return [path for each in folders for path in matching(each, patterns) if path.is_file()]
+
+
+def _module_folders(name: str, folder: Path) -> list[Path]:
+    """The folder of each of sentence-transformers' modules."""
+    folders = []
+    for module in read_json(folder / MODULES, list):
+        kind = str(module.get("type") if isinstance(module, dict) else module)
+        if not kind.startswith("sentence_transformers."):
+            raise UserError(f"{name} needs its own code, {kind[:80]}, which is never run")
+        path = str(module.get("path") or "")
+        folders.append(inside(folder, path, f"{MODULES}: path") if path else folder)
+    return folders
+
+
 class Checkpoint:
     def __init__(self, name: str, folder: Path) -> None:
         self.name, self.folder = name, folder
-        self._modules = self._read_modules()
+        self._modules = _module_folders(name, folder)
         # The oldest sentence-transformers models keep their transformer in a subfolder.
         self.network = self._modules[0] if self._modules else self.folder
         self.config = SavedSettings(self.network / "config.json")
@@ -81,14 +112,3 @@ class Checkpoint:
         changed = saved.section("model_args").values | {"global_pool": saved.get("global_pool")}
         plain = all(value in (None, usual.get(key)) for key, value in changed.items())
         return plain and saved.get("architecture") in PLAIN_RESNETS
-
-    def _read_modules(self) -> list[Path]:
-        """The folder of each of sentence-transformers' modules."""
-        folders = []
-        for module in read_json(self.folder / MODULES, list):
-            kind = str(module.get("type") if isinstance(module, dict) else module)
-            if not kind.startswith("sentence_transformers."):
-                raise UserError(f"{self.name} needs its own code, {kind[:80]}, which is never run")
-            path = str(module.get("path") or "")
-            folders.append(inside(self.folder, path, f"{MODULES}: path") if path else self.folder)
-        return folders

@@ -1,4 +1,4 @@
-"""Has a Hub model exported into the cache, once. PyTorch stays in a process of its own."""
+"""Has a PyTorch model exported into the cache, once. PyTorch stays in a process of its own."""
 
 import logging
 import shlex
@@ -9,9 +9,13 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from ortserve.app.errors import UserError
+from ortserve.app.formats.entry import Stamps
+from ortserve.app.formats.stamps import check_unchanged
 from ortserve.workers.ipc import cache
 
 WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
+# Settings and vocabularies. A SentencePiece model is a protocol buffer, and no pickle.
+SMALL_FILES = ("*.json", "*.jinja", "vocab.txt", "merges.txt", "*.model", "*.codes")
 _CHECKOUT = Path(__file__).resolve().parents[2]
 # Part of an export's name: raise it when earlier exports should no longer be served.
 _REVISION = 1
@@ -52,33 +56,34 @@ def _runs_from_checkout() -> bool:
     return Path(sys.prefix).resolve() == (_CHECKOUT / ".venv").resolve()
 
 
-def advice(source: str, name: str) -> str:
+def _advice(source: str, name: str) -> str:
     """The commands that turn `source` into a served model."""
     folder = shlex.quote(f"{name}-onnx")
     program = "ortserve"
     if _runs_from_checkout():
         program = shlex.quote(str(_CHECKOUT / "scripts/ortserve"))
     commands = f"{program} export {shlex.quote(source)} {folder} && {program} serve {folder}"
-    if is_installed():
-        return f"Export it: {commands}"
     return f"Add the extra `export` ({how_to_install()}), then: {commands}"
 
 
-def place(repository: str, commit: str) -> Path:
-    """The folder of that commit's export, which exists only once it is whole."""
-    return cache.place("export", repository, commit, _REVISION)
+def place(*original: object) -> Path:
+    """The folder of the export of a commit or of some files. It exists only once it is whole."""
+    return cache.place("export", *original, _REVISION)
 
 
-def make(folder: Path, repository: str, commit: str, shown: str) -> None:
-    """Unless it is there already, and whole. It stays in use while this process runs."""
-    name, source = repository.partition("/")[2], f"hf://{repository}@{commit}"
+def make(folder: Path, source: str, name: str, shown: str, stamps: Stamps | None = None) -> None:
+    """Unless it is there already, and whole. It stays in use while this process runs.
+
+    `stamps` are of the files that its place was named for.
+    """
 
     def build(draft: Path) -> None:
         if not is_installed():
             problem = f"{shown} holds PyTorch weights, and no ONNX file"
-            raise UserError(f"{problem}. {advice(shown, name)}")
+            raise UserError(f"{problem}. {_advice(shown, name)}")
         log.info("%s has no ONNX file, so it is exported, once, to %s", shown, folder)
         _run(source, draft, shown)
+        check_unchanged(shown, stamps or {})
 
     cache.keep(folder, build, name)
 

@@ -104,7 +104,8 @@ def download(address: Address) -> Download:
             return Download(model.parent if is_voice else folder, model)
     if not export.is_dir():
         refuse_unexportable(str(address), folder)
-    exports.make(export, address.repository, folder.name, str(address))
+    source, name = f"{SCHEME}{address.repository}@{folder.name}", address.repository.split("/")[1]
+    exports.make(export, source, name, str(address))
     return Download(export, exported=True)
 
 

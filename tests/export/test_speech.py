@@ -54,8 +54,9 @@ def exported(tmp_path_factory):
     root, expected = tmp_path_factory.mktemp("speech"), {}
     for name, save in {"whisper": save_whisper, "wav2vec2": save_wav2vec2}.items():
         expected[name] = save(root / "originals" / name)
-        export_model(str(root / "originals" / name), root / name, None, print)
-    with serving(*(root / name for name in expected), "--deadline-ms", 60_000) as server:
+    export_model(str(root / "originals/wav2vec2"), root / "wav2vec2", None, print)
+    # The server exports Whisper by itself.
+    with serving(root / "originals/whisper", root / "wav2vec2", "--deadline-ms", 60_000) as server:
 
         def heard(name, **fields):
             form = {"files": {"file": recording(CLIP)}, "data": fields}

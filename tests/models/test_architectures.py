@@ -43,6 +43,7 @@ def test_a_folder_that_no_task_fits_is_told_why(tmp_path, config, words):
 )
 def test_an_export_is_advised_only_where_it_would_begin(tmp_path, monkeypatch, config, words):
     monkeypatch.setattr(checkpoints, "find_spec", lambda name: None)
+    monkeypatch.setattr(exports, "is_installed", lambda: False)
     (tmp_path / "model.safetensors").write_text("")
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "any"} | config))
     with pytest.raises(UserError, match=words):
