@@ -179,9 +179,8 @@ def test_an_export_counts_against_the_limit_and_a_refused_one_leaves_nothing(
             raise UserError("its answers differ")
 
     def make(repository):
-        exports.make(
-            folder := exports.place(repository, "c0"), repository, Path(repository).name, repository
-        )
+        name = repository.removeprefix("team/")
+        exports.make(folder := exports.place(repository, "c0"), repository, name, repository)
         entries.release()
         return folder
 
