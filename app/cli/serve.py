@@ -83,8 +83,10 @@ _COUNT: dict[str, Any] = {"min": 1, "max": 1024, "metavar": "N"}
 
 def serve(
     models: Models,
-    host: Annotated[str, _flag("host", "0.0.0.0 lets other machines in.")] = _DEFAULT.host,
-    port: Annotated[int, _flag("port", "The port of every route.", **_PORT)] = _DEFAULT.port,
+    host: Annotated[
+        str, _flag("host", "The address to listen on. 0.0.0.0 lets other machines in.")
+    ] = _DEFAULT.host,
+    port: Annotated[int, _flag("port", "The port for HTTP.", **_PORT)] = _DEFAULT.port,
     grpc_port: Annotated[
         int | None, _flag("grpc-port", "Also serve Triton's gRPC service here.", **_PORT)
     ] = None,
@@ -94,16 +96,27 @@ def serve(
     workers: Annotated[
         int | None,
         _flag(
-            "workers", "In total; by default one for each GPU, or by cores and models.", **_COUNT
+            "workers",
+            "Processes that run the models. By default the GPUs or cores decide.",
+            **_COUNT,
         ),
     ] = None,
     http_workers: Annotated[
-        int | None, _flag("http-workers", "Ingress processes; by default by the cores.", **_COUNT)
+        int | None,
+        _flag(
+            "http-workers", "Processes that answer clients. By default the cores decide.", **_COUNT
+        ),
     ] = None,
     precision: Annotated[Precision, _flag("precision", PRECISION_HELP)] = "fp32",
     deadline_ms: Annotated[
         float,
-        _flag("deadline-ms", "For requests that state none.", min=0.001, max=1e10, metavar="MS"),
+        _flag(
+            "deadline-ms",
+            "How long a request that states no deadline may wait for each answer of a model.",
+            min=0.001,
+            max=1e10,
+            metavar="MS",
+        ),
     ] = _DEFAULT.deadline * 1e3,
     shutdown_delay: Annotated[
         float,
@@ -119,24 +132,37 @@ def serve(
         int | None,
         _flag(
             "memory",
-            "For requests in flight; by default 2GiB or more, within a quarter of the container.",
+            "Memory for requests in flight. By default 2GiB or more, but at most a quarter "
+            "of the container's.",
             **_SIZE,
         ),
     ] = None,
     max_body: Annotated[
         int,
-        _flag("max-body", "Before and after decompression.", show_default="256MiB", **_SIZE),
+        _flag(
+            "max-body",
+            "The largest body of a request, also after decompression.",
+            show_default="256MiB",
+            **_SIZE,
+        ),
     ] = _DEFAULT.max_body,
     model_memory: Annotated[
         int | None,
-        _flag("model-memory", "For each worker's models, which then load on demand.", **_SIZE),
+        _flag(
+            "model-memory", "Memory for each worker's models, which then load on demand.", **_SIZE
+        ),
     ] = None,
     cache_size: Annotated[
         int,
-        _flag("cache-size", "For exports and rewritten models.", show_default="20GiB", **_SIZE),
+        _flag(
+            "cache-size",
+            "Disk space for exports and rewritten models.",
+            show_default="20GiB",
+            **_SIZE,
+        ),
     ] = _DEFAULT.cache_size,
     keep_going: Annotated[
-        bool, _flag("keep-going", "Start though some models cannot load.")
+        bool, _flag("keep-going", "Start even if some models cannot load.")
     ] = False,
     allow_bucket_code: Annotated[
         bool, _flag("allow-bucket-code", "Run Python code that came from a bucket.")
@@ -160,14 +186,15 @@ def serve(
         ),
     ] = None,
     tls_cert: Annotated[
-        str | None, _flag("tls-cert", "Serve TLS alone, with this PEM chain.", metavar="FILE")
+        str | None,
+        _flag("tls-cert", "Serve only TLS, with this PEM certificate chain.", metavar="FILE"),
     ] = None,
     tls_key: Annotated[
-        str | None, _flag("tls-key", "Its private key. Both may be renewed.", metavar="FILE")
+        str | None, _flag("tls-key", "The certificate's private key.", metavar="FILE")
     ] = None,
     tls_client_ca: Annotated[
         str | None,
-        _flag("tls-client-ca", "Clients need a certificate from one of these.", metavar="FILE"),
+        _flag("tls-client-ca", "Clients need a certificate from one of these CAs.", metavar="FILE"),
     ] = None,
     allow_model_control: Annotated[
         bool, _flag("allow-model-control", "Let clients load and unload the repository's models.")
@@ -178,7 +205,9 @@ def serve(
     ] = None,
     triton_metrics: Annotated[bool, _flag("triton-metrics", "Add Triton's nv_* series.")] = False,
     log_level: Annotated[LogLevel, _flag("log-level", "debug logs every request.")] = "info",
-    log_format: Annotated[LogFormat, _flag("log-format", "One line an event.")] = "text",
+    log_format: Annotated[
+        LogFormat, _flag("log-format", "How each line of the log is written.")
+    ] = "text",
 ) -> None:
     """Serve models over HTTP, and over gRPC if asked."""
     from ortserve.app.supervision import server

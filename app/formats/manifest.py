@@ -116,9 +116,9 @@ class ModelSection(Section):
     sample: Text | None = None
     """An .npz file of inputs, for a model that random inputs cannot run."""
     independent_rows: bool | None = None
-    """Whether requests may be merged and split. By default this is measured."""
+    """Whether requests may be merged and split. By default a proof decides."""
     harmless_padding: bool | None = None
-    """Whether rows of different lengths may share a batch. By default this is measured."""
+    """Whether rows of different lengths may share a batch. By default a proof decides."""
     max_rows: Count | None = None
     """The most rows in one batch."""
     labels: dict[str, Text] = {}
