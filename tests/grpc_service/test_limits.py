@@ -74,18 +74,39 @@ def test_a_call_whose_message_never_comes_is_ended(channel):
 
 
 def test_deadlines_and_hang_ups_end_the_work_and_are_counted(server, channel):
+    def held():
+        return server.http.get("/status").json()["ingresses"][0]["bytes_held"]
+
+    def queued():
+        return traps.metric(server, "ortserve_queue_depth")
+
     stub = rpc.stub(channel)
-    running = stub.ModelInfer.future(slow_request())
-    waiting = stub.ModelInfer.future(slow_request())
-    assert stub.ServerLive(rpc.pb.ServerLiveRequest()).live
-    time.sleep(0.1)
-    assert waiting.cancel()
-    wait_until(lambda: count(server, "cancelled") == 1)
+    (worker,), (ingress,) = server.children("workers"), server.children("app.ingress")
+    message = rpc.request("trap", x=X, code=np.full((1, 1), traps.FINE, "i4"))
+    wait_until(lambda: not held())
+    worker.suspend()
+    try:
+        running = stub.ModelInfer.future(message)
+        wait_until(held)
+        waiting = stub.ModelInfer.future(message)
+        wait_until(queued)
+        assert stub.ServerLive(rpc.pb.ServerLiveRequest()).live
+        assert waiting.cancel()
+        wait_until(lambda: count(server, "cancelled") == 1)
+        wait_until(lambda: not queued())
+        hurried = stub.ModelInfer.future(message, timeout=2)
+        wait_until(lambda: queued() or hurried.done())
+        # The server's deadline began later. Before it, the client's giving up is a hang-up.
+        ingress.suspend()
+        time.sleep(2.1)
+        ingress.resume()
+        wait_until(lambda: count(server, "expired") + count(server, "refused") == 1)
+    finally:
+        ingress.resume()
+        worker.resume()
     running.result()
-    code, _ = rpc.status_of(channel, "ModelInfer", slow_request(), timeout=0.1)
-    assert code in ("DEADLINE_EXCEEDED", "UNAVAILABLE")
-    wait_until(lambda: count(server, "expired") + count(server, "refused") == 1)
-    wait_until(lambda: not server.http.get("/status").json()["ingresses"][0]["bytes_held"])
+    assert hurried.code().name in ("DEADLINE_EXCEEDED", "UNAVAILABLE")
+    wait_until(lambda: not held())
 
 
 def test_a_port_in_use_stops_the_start(server, models):
