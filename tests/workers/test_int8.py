@@ -194,6 +194,21 @@ def test_convolutions_get_fixed_scales_from_a_folder_of_pictures(tmp_path):
     assert relative_error(together, alone) < 1e-5
 
 
+@pytest.mark.parametrize(("front", "floats"), [(0, 1), (0.4, 2), (0.6, 3)])
+def test_the_first_convolutions_stay_in_floats(front, floats):
+    node, value = Builder("m"), "x"
+    for _ in range(4):
+        value = node("Relu", node("Conv", value, "w"))
+    node("Conv", value, "w", into="y")
+    model = model_of(node, [1, 8, 9, 9], w=RNG(0).normal(size=(8, 8, 1, 1)) / 2)
+    x = np.float32(RNG(1).normal(size=(1, 8, 9, 9)))
+    exact, rounded = answer(model, x), convolutions.quantize(model, [{"x": x}], front)
+    stored = graphs.constants(rounded.graph)
+    layers = [each for each in rounded.graph.node if each.op_type == "Conv"]
+    assert [each.input[1] in stored for each in layers] == [n < floats for n in range(5)]
+    assert 0 < relative_error({"y": answer(rounded, x)}, {"y": exact}) < 0.05
+
+
 def test_evening_out_channels_changes_no_result():
     node, shape = Builder("m"), (4, 4, 1, 1)
     first = node("Relu", node("Conv", "x", "a"))

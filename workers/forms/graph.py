@@ -104,5 +104,5 @@ def _quantized(model: onnx.ModelProto, load_spec: LoadSpec, traits: ModelTraits)
     feeds = given.judged[::2]
     int8.quantize(model, int8.observe(model, feeds), form.layer_error)
     if convolves and given.sampled:
-        return convolutions.quantize(model, feeds, form.layer_error)
+        return convolutions.quantize(model, feeds, form.float_front)
     return model

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Collection
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -16,8 +17,17 @@ LEAST_SPEEDUP = 1.05
 _TOLERANCES = {"fp32": 1e-3, "tf32": 1e-2, "fp16": 5e-2, "int8": 0.11}
 # For int8 logits: the mean divergence in nats. A decoder's log perplexity grows by about as much.
 MOST_DIVERGENCE = 0.02
-# int8 is tried at each grade in turn. A layer stays finer if rounding moves its result by more.
-_LAYER_ERRORS = {"": 0.06, "finer": 0.03, "finest": 0.015}
+
+
+class _Grade(NamedTuple):
+    # A product stays finer if rounding moves its result by more.
+    layer_error: float
+    # The share of the convolutions, from the first on, that stay in floats.
+    float_front: float
+
+
+# int8 is tried at each in turn.
+_GRADES = {"": _Grade(0.06, 0), "finer": _Grade(0.03, 0.2), "finest": _Grade(0.015, 0.45)}
 
 
 class Form(Struct, frozen=True):
@@ -31,7 +41,7 @@ class Form(Struct, frozen=True):
         """The inverse of `name`."""
         steps = name.split("+")
         precision: Precision = "int8" if "int8" in steps else "fp16" if "fp16" in steps else "fp32"
-        grade = steps[-1] if steps[-1] in _LAYER_ERRORS else ""
+        grade = steps[-1] if steps[-1] in _GRADES else ""
         rewrites = tuple(step for step in steps if step not in ("plain", precision, grade))
         return cls(rewrites, precision, grade)
 
@@ -42,7 +52,11 @@ class Form(Struct, frozen=True):
 
     @property
     def layer_error(self) -> float:
-        return _LAYER_ERRORS[self.grade]
+        return _GRADES[self.grade].layer_error
+
+    @property
+    def float_front(self) -> float:
+        return _GRADES[self.grade].float_front
 
 
 PLAIN = Form()
@@ -54,7 +68,7 @@ def offered(rewrites: Collection[str], load_spec: LoadSpec, device: Device) -> l
     choices = [some for n in range(len(steps) + 1) for some in itertools.combinations(steps, n)]
     if load_spec.precision == "int8":
         # No rewrite has made int8 slower, and each grade takes seconds to try.
-        grades = _LAYER_ERRORS if device.kind == "cpu" else ()
+        grades = _GRADES if device.kind == "cpu" else ()
         return [Form(choices[-1], "int8", grade) for grade in grades]
     choices += [("tensorrt",)] * ("tensorrt" in rewrites)
     precisions: list[Precision] = ["fp32", "fp16"] if load_spec.precision == "fp16" else ["fp32"]

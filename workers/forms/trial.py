@@ -28,8 +28,9 @@ from ortserve.workers.ipc.traits import Finding
 from ortserve.workers.runner import Device
 
 QUESTION = "Does a faster form agree?"
+DIFFERS = "its answers differ"
 
-_LOGITS, _DIFFERS = "logits", "its answers differ"
+_LOGITS = "logits"
 _TIMED_PAIRS = 7
 # A slow model is timed for no longer, in three pairs at least.
 _TIMING_SECONDS = 2.0
@@ -100,7 +101,7 @@ def choose(
         verdicts, reason = [], f"no form could be tried: {classify(error)[1]}"
     for verdict in verdicts if device.kind == "cuda" else ():
         # On a CPU that is the model's doing. On a card it may be a fault of ours, or the driver's.
-        if verdict.finding.startswith(_DIFFERS):
+        if verdict.finding.startswith(DIFFERS):
             drop(load_spec.name, f"the form {verdict.form.name}", verdict.finding)
     winners = [verdict for verdict in verdicts if verdict.speedup >= table.LEAST_SPEEDUP]
     form = max(winners, key=lambda verdict: verdict.speedup).form if winners else PLAIN
@@ -144,7 +145,7 @@ def judge(
 
 def _require(error: float, limit: float, moved: str) -> None:
     if not error <= limit:
-        raise FailedTrial(f"{_DIFFERS}, with {moved} where {limit:g} is allowed")
+        raise FailedTrial(f"{DIFFERS}, with {moved} where {limit:g} is allowed")
 
 
 def _try_all(
@@ -169,7 +170,7 @@ def _try_all(
     with subject.open(PLAIN) as plain:
         for form in forms:
             # A finer grade mends nothing but answers that differ.
-            if not (form.grade and verdicts) or verdicts[-1].finding.startswith(_DIFFERS):
+            if not (form.grade and verdicts) or verdicts[-1].finding.startswith(DIFFERS):
                 verdicts.append(attempt(form, plain))
         # A form may have left the GPU unusable, which must not be kept as a verdict on the others.
         subject.seconds(plain)

@@ -80,7 +80,7 @@ class _OneRun:
             try:
                 runner: Runner = opener.in_its_form(prepare)[0]
             except FailedCheck as failure:
-                raise trial.FailedTrial(f"its answers differ: {failure}") from failure
+                raise trial.FailedTrial(f"{trial.DIFFERS}: {failure}") from failure
         else:
             runner = PlainRunner(forms.open_form(self._path, load_spec, traits, device), traits)
         with contextlib.closing(runner):

@@ -22,6 +22,8 @@ from ortserve.workers.reductions import standard_opset
 _LEAST_OPSET = 13
 # Left in floats between two convolutions, each would cost two conversions.
 _BETWEEN = ("Add", "Relu", "Clip", "MaxPool", "Concat")
+# A layer stays in floats if a few extreme values leave the rest of its input or result so coarse.
+_MOST_NOISE = 0.12
 
 
 def suits(graph: onnx.GraphProto) -> bool:
@@ -31,8 +33,12 @@ def suits(graph: onnx.GraphProto) -> bool:
     return sum(each.data_type == TensorProto.FLOAT for each in weights if each) > 2
 
 
-def quantize(model: onnx.ModelProto, feeds: Sequence[Tensors], limit: float) -> onnx.ModelProto:
-    """A convolution whose input or result would lose more than the limit allows stays in floats."""
+def quantize(model: onnx.ModelProto, feeds: Sequence[Tensors], front: float) -> onnx.ModelProto:
+    """The first layers stay in floats: the share `front` of them, and at least one.
+
+    They see an input's faintest details. On ResNet-50, rounding the first fifth moves the answers
+    several times as far as rounding all the rest.
+    """
     from onnxruntime.quantization import QuantType, quantize_static
 
     if standard_opset(model) < _LEAST_OPSET:
@@ -43,10 +49,11 @@ def quantize(model: onnx.ModelProto, feeds: Sequence[Tensors], limit: float) -> 
     for name, factor in channels.even_out(graph, layers, largest).items():
         if name in seen:
             seen[name] *= factor
-    noisy = {name for name, facts in seen.items() if _error(facts) > limit}
+    noisy = {name for name, facts in seen.items() if _error(facts) > _MOST_NOISE}
     # A layer in integers rounds its result too.
     noisy.update(n.input[0] for n in graph.node if n.op_type == "Relu" and n.output[0] in noisy)
-    chosen = [each for each in layers if noisy.isdisjoint([*each.node.input, *each.node.output])]
+    later = layers[max(1, round(front * len(layers))) :]
+    chosen = [each for each in later if noisy.isdisjoint([*each.node.input, *each.node.output])]
     scales = [_round(layer, seen[layer.node.input[0]][:, 2].mean(axis=0)) for layer in chosen]
     _store(graph, layers)
     overrides = {
