@@ -9,10 +9,14 @@ from msgspec.structs import replace
 from ortserve.app.catalogue.reading import read_folder
 from ortserve.workers.faults import LoadError
 from ortserve.workers.forms import table
+from ortserve.workers.forms.rewrites import int8
+from ortserve.workers.forms.rewrites.builder import Builder
+from ortserve.workers.forms.table import Form
 from ortserve.workers.ipc.sequence import CACHED, COUNT, Sampling, SequenceTensors, new_tensors
 from ortserve.workers.process.loading import load
 from ortserve.workers.runner import Device
 from ortserve.workers.runners import gpu
+from ortserve.workers.runners.generation.encoder import Encoder
 from ortserve.workers.runners.generation.sampler_graph import SamplingRule
 from tests.generation import REFERENCES, unpack
 
@@ -70,6 +74,46 @@ def test_text_is_the_same_however_sequences_join_leave_and_resume(tmp_path, devi
     seeded = Sampling(temperature=1.5, top_p=0.7, seed=5)
     alone = [texts([prompt], seeded)[0] for prompt in prompts]
     assert texts(prompts, seeded) == alone != texts(prompts, replace(seeded, seed=6))
+    runner.close()
+
+
+@pytest.mark.parametrize(
+    ("name", "precision", "mixing"),
+    [("t5", "fp32", False), ("t5", "int8", False), ("bart", "fp32", False), ("t5", "fp32", True)],
+)
+def test_sources_share_the_encoders_run_on_proof_and_are_answered_as_alone(
+    tmp_path, monkeypatch, name, precision, mixing
+):
+    monkeypatch.setenv("ORTSERVE_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(int8, "_LEAST_WEIGHTS", 1)
+    monkeypatch.setattr(table, "LEAST_SPEEDUP", 1e-9)
+    monkeypatch.setattr(table, "MOST_DIVERGENCE", 9)
+    folder = unpack(name, tmp_path)
+    if mixing:
+        model, node = onnx.load(folder / "encoder_model.onnx"), Builder("mixing")
+        output, model.graph.node[-1].output[0] = model.graph.output[0].name, "own"
+        node("Add", "own", node("CumSum", "own", 0), into=output)
+        model.graph.node.extend(node.take())
+        onnx.save(model, folder / "encoder_model.onnx")
+    load_spec = replace(spec_of(folder), precision=precision)
+    runner, traits, _ = load(load_spec, None, Device("cpu", 1))
+    assert Form.named(traits.generation.form).precision == precision
+    generator, rows, encode = runner.generator, [], Encoder.__call__
+    monkeypatch.setattr(Encoder, "__call__", lambda e, *s: rows.append(len(s)) or encode(e, *s))
+
+    def first_logits(*prompts):
+        generator.release_all_but(())
+        sequences = [sequence(load_spec, prompt) for prompt in prompts]
+        generator.open_all([(key, each, Sampling()) for key, each in enumerate(sequences)])
+        generator.advance(0)
+        return generator.decoder.logits(len(prompts))
+
+    prompts = range(3, 12), range(20, 27), range(40, 49)
+    together = first_logits(*prompts)
+    assert rows == ([1, 1, 1] if mixing else [2, 1])
+    alone = np.concatenate([first_logits(prompt) for prompt in prompts])
+    np.testing.assert_allclose(together, alone, atol=1e-4)
+    assert np.abs(alone[0] - alone[2]).max() > 1e-2
     runner.close()
 
 

@@ -203,6 +203,9 @@ def _language_model(
         traits = replace(
             traits, generation=generation, overrun_seconds=_OPENING_SECONDS, report=whole
         )
+    # With an encoder, these traits are the encoder's.
+    apart = traits.independent_rows and not traits.shared_inputs
+    generator.merges_sources = apart and not gpu.binds(device)
 
     loaded_from = stamps(load_spec.path)
 

@@ -1,6 +1,6 @@
 """Opens, steps and releases the sequences of one model, in the first rows of its KV cache."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from collections.abc import Generator as Coroutine
 from dataclasses import dataclass, field
 from math import isfinite
@@ -86,6 +86,8 @@ class Generator:
     ) -> None:
         self.decoder = decoder
         self.encode = encode
+        # The encoder's rows are proved to be independent, and it runs on a CPU.
+        self.merges_sources = False
         self._script = script
         self.sequences: dict[int, OpenSequence] = {}
         # None where one has left.
@@ -102,15 +104,23 @@ class Generator:
         """Nothing is saved, since after a failure no row can be trusted."""
         self.sequences, self._rows = {}, []
 
-    def open(self, key: int, tensors: SequenceTensors, sampling: Sampling) -> None:
-        """It goes on from the tokens that it has."""
+    def open_all(self, joining: Sequence[tuple[int, SequenceTensors, Sampling]]) -> None:
+        encoder = self.decoder.encoder if self.merges_sources else None
+        encoded = encoder.together([each[1].source for each in joining]) if encoder else {}
+        for place, each in enumerate(joining):
+            self.open(*each, encoded.get(place))
+
+    def open(
+        self, key: int, tensors: SequenceTensors, sampling: Sampling, encoded: Any = None
+    ) -> None:
+        """It goes on from the tokens that it has. `encoded` spares the encoder's run."""
         script = self._script(tensors, sampling)
         sequence = OpenSequence(key, tensors, sampling.seed, script, sampling.tenant)
         if len(self.sequences) >= self.decoder.rows:
             raise OverflowError("the KV cache has no free row")
         sequence.follow(None)
         if self._tokens_held() + len(sequence.history) <= self.decoder.capacity:
-            self._seat(sequence)
+            self._seat(sequence, encoded)
         self.sequences[key] = sequence
 
     def advance(self, seconds: float) -> float:
@@ -159,11 +169,13 @@ class Generator:
                 self._seat(sequence)
         return self._compacted()
 
-    def _seat(self, sequence: OpenSequence) -> None:
+    def _seat(self, sequence: OpenSequence, encoded: Any = None) -> None:
         if None not in self._rows:
             self._rows.append(None)
         row = self._rows.index(None)
-        self.decoder.open(row, self.encode(sequence.tensors.source) if self.encode else None)
+        if self.encode and encoded is None:
+            encoded = self.encode(sequence.tensors.source)
+        self.decoder.open(row, encoded)
         if sequence.tenant is not None and len(sequence.unfed) > LEAST_TOKENS:
             self._restore(row, sequence, sequence.tenant)
         self._rows[row] = sequence

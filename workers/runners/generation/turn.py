@@ -26,6 +26,7 @@ def take_turn(generator: Generator, step: DecodeTurn, arenas: Sequence[Arena]) -
     started, described = monotonic(), dict(step.sequences)
     try:
         generator.release_all_but(described)
+        joining = []
         for key in [key for key in described if key not in generator.sequences]:
             descriptor = _decode(described[key])
             memory = arenas[descriptor.arena].memory
@@ -33,7 +34,8 @@ def take_turn(generator: Generator, step: DecodeTurn, arenas: Sequence[Arena]) -
                 each.name: read_tensor(memory, each.datatype, each.shape, each.offset, each.size)
                 for each in descriptor.tensors
             }
-            generator.open(key, SequenceTensors(**tensors), descriptor.sampling)
+            joining.append((key, SequenceTensors(**tensors), descriptor.sampling))
+        generator.open_all(joining)
         opening = monotonic() - started
         opening += generator.advance(step.seconds)
     except BaseException:
