@@ -54,8 +54,8 @@ def answer(model, x):
     return session.run(None, {session.get_inputs()[0].name: np.float32(x)})[0]
 
 
-def quantized(model, x, limit=1.0):
-    int8.quantize(model, int8.observe(model, [{"x": np.float32(x)}]), limit)
+def quantized(model, x, limit=1.0, **options):
+    int8.quantize(model, int8.observe(model, [{"x": np.float32(x)}]), limit, **options)
     return model
 
 
@@ -94,6 +94,18 @@ def test_a_row_is_answered_the_same_beside_a_huge_one_and_is_never_clipped():
     assert (
         relative_error({"y": answer(model, positive)}, {"y": np.float32(positive @ weights)}) < 0.02
     )
+
+
+@pytest.mark.parametrize("shift", [0, 2, -1])
+def test_the_nodes_for_few_rows_give_the_same_bits_alone_and_together(shift):
+    weights, rows = RNG(0).normal(size=(64, 64)), RNG(1).normal(shift, size=(40, 64))
+    usual, lean = (quantized(product(weights), rows, few_rows=few) for few in (False, True))
+    rows[1:5] *= np.array([[1e6], [0], [-1], [np.nan]])
+    together = answer(lean, rows)
+    assert len(lean.graph.node) < len(usual.graph.node)
+    assert not together[2].any() and np.isnan(together[4]).all()
+    np.testing.assert_array_equal(together, answer(usual, rows))
+    np.testing.assert_array_equal(together[:6], [answer(lean, [row])[0] for row in rows[:6]])
 
 
 @pytest.mark.parametrize(

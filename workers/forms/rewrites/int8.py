@@ -64,13 +64,18 @@ def observe(model: onnx.ModelProto, feeds: Sequence[Tensors]) -> Tensors:
 
 
 def quantize(
-    model: onnx.ModelProto, seen: Mapping[str, Array], layer_error: float, finer: str = ""
+    model: onnx.ModelProto,
+    seen: Mapping[str, Array],
+    layer_error: float,
+    finer: str = "",
+    few_rows: bool = False,
 ) -> None:
     """`seen` is what `observe` gave. A layer that would pass `layer_error` on it stays finer.
 
-    So does the one that reads the tensor `finer`, whatever its error.
+    So does the one that reads the tensor `finer`, whatever its error. With `few_rows`, as in
+    a decode step, a node costs more than a pass over its rows, so the same sums take fewer nodes.
     """
-    graph, writer = model.graph, _Writer(model)
+    graph, writer = model.graph, _Writer(model, few_rows)
     replaced: dict[str, list[onnx.NodeProto]] = {}
     unmixed = _unmixed(graph)
     for source, products in _products(graph).items():
@@ -134,8 +139,8 @@ def _is_table(node: onnx.NodeProto, tensor: onnx.TensorProto | None) -> bool:
 
 
 class _Writer:
-    def __init__(self, model: onnx.ModelProto) -> None:
-        self._graph, self._opset = model.graph, standard_opset(model)
+    def __init__(self, model: onnx.ModelProto, few_rows: bool) -> None:
+        self._graph, self._opset, self._few_rows = model.graph, standard_opset(model), few_rows
         self._node = Builder("int8")
         self._tables: dict[str, tuple[str, str]] = {}
         graph = model.graph
@@ -194,10 +199,14 @@ class _Writer:
         return self._node("Mul", source, factors)
 
     def _rounded_rows(self, source: str, zero: int) -> _Rows:
-        """Two reductions take less time than Abs and one."""
         node, step, point = self._node, 1 / (255 - zero), np.uint8(zero)
-        highest, lowest = (self._reduced(each, source) for each in ("ReduceMax", "ReduceMin"))
-        scales = node("Max", highest, node("Mul", lowest, (zero - 255) / zero), rounding.TINY)
+        mirror = (zero - 255) / zero
+        if self._few_rows:
+            # A row of zeros gets some bytes, whose product its scale of 0 takes back to zeros.
+            scales = self._reduced("ReduceMax", node("LeakyRelu", source, alpha=mirror))
+        else:
+            highest, lowest = (self._reduced(each, source) for each in ("ReduceMax", "ReduceMin"))
+            scales = node("Max", highest, node("Mul", lowest, mirror), rounding.TINY)
         values = node("QuantizeLinear", node("Div", source, scales), step, point, domain=CONTRIB)
         return _Rows(values, scales, step, point)
 
@@ -207,10 +216,14 @@ class _Writer:
         return self._node(how, source, axes=[-1])
 
     def _by_row(self, rows: _Rows, weights: Array) -> str:
-        values, columns = map(self._stored, rounding.by_column(weights))
-        inputs = rows.values, values, rows.step, columns, rows.zero
+        values, columns = rounding.by_column(weights)
+        scale: str | float = rows.step
+        if self._few_rows:
+            # The operator multiplies its result by a scale that has axes, even of a single row.
+            scale, columns = rows.scales, columns * np.float32(rows.step)
+        inputs = rows.values, self._stored(values), scale, self._stored(columns), rows.zero
         product = self._node("MatMulIntegerToFloat", *inputs, domain=CONTRIB)
-        return self._node("Mul", product, rows.scales)
+        return product if self._few_rows else self._node("Mul", product, rows.scales)
 
     def _by_block(self, source: str, weights: Array) -> str:
         """The operator rounds each block of each row by itself."""

@@ -107,7 +107,7 @@ class DecoderForms:
         finer = step_graph.LAST_STATES if form.grade or self._spec.encoder else ""
         for name in [STEP, SOURCE_GRAPH] if self._spec.encoder else [STEP]:
             (folder / name).parent.mkdir(exist_ok=True)
-            _write_quantized(str(plain / name), seen, form, folder / name, finer)
+            _write_quantized(str(plain / name), seen, form, folder / name, finer, name == STEP)
 
     def _encoder_path(self, form: Form) -> str | None:
         if not (encoder := self._spec.encoder):
@@ -187,9 +187,11 @@ class DecoderForms:
         return perf_counter() - started
 
 
-def _write_quantized(path: str, seen: Tensors, form: Form, target: Path, finer: str = "") -> None:
+def _write_quantized(
+    path: str, seen: Tensors, form: Form, target: Path, finer: str = "", few_rows: bool = False
+) -> None:
     model = graphs.load_whole(path)
-    int8.quantize(model, seen, form.layer_error, finer)
+    int8.quantize(model, seen, form.layer_error, finer, few_rows)
     graphs.save(model, target)
 
 

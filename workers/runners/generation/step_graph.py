@@ -41,7 +41,7 @@ from ortserve.workers.runners.generation.probe import Sizes, TensorProbe
 from ortserve.workers.runners.generation.products import join_products
 
 # Part of the cache's key: raise it with any change to what is written.
-REVISION = 10
+REVISION = 11
 STEP, SOURCE_GRAPH, LAYOUT = "step.onnx", "source/model.onnx", "layout.json"
 # What the output layer reads.
 LAST_STATES = "last_states"
