@@ -108,6 +108,17 @@ def test_the_nodes_for_few_rows_give_the_same_bits_alone_and_together(shift):
     np.testing.assert_array_equal(together[:6], [answer(lean, [row])[0] for row in rows[:6]])
 
 
+@pytest.mark.parametrize("rest", [0, 1e-9])
+def test_a_channel_that_was_silent_in_the_samples_may_be_loud_in_a_request(rest):
+    weights, rows = RNG(0).normal(size=(256, 64)), np.abs(RNG(1).normal(size=(65, 256)))
+    rows[:, :2] *= 30
+    weights[:2] /= 30
+    rows[1:, 64:] *= rest
+    assert rounding.cheapest(np.float32(rows[1:]), [np.float32(weights)], 1).smoothing is not None
+    model, exact = quantized(product(weights), rows[1:]), np.float32(rows[:1] @ weights)
+    assert relative_error({"y": answer(model, rows[:1])}, {"y": exact}) < 0.05
+
+
 @pytest.mark.parametrize(
     ("limit", "operator"), [(1, "MatMulIntegerToFloat"), (0.009, "MatMulNBits"), (1e-4, "MatMul")]
 )

@@ -20,7 +20,7 @@ from ortserve.workers.ipc.cache import cached
 from ortserve.workers.ipc.traits import ModelTraits
 
 # Raise it whenever a rewrite changes, so that files made by the old one are left alone.
-REVISION = 8
+REVISION = 9
 # Given their axes as an input, these stop ONNX Runtime's symbolic inference, and its fusions too.
 _UNINFERRED = {
     *("ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceSumSquare"),

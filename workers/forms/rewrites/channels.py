@@ -49,7 +49,7 @@ def even_out(
             continue
         sizes = np.max([largest[name] for name in names if name in largest], axis=0)
         weights = np.sqrt(np.mean([_weight_shares(layer) for layer in readers], axis=0))
-        factor = np.sqrt(_floored(weights, 1 / 4) / _floored(sizes, 1 / 2))
+        factor = np.sqrt(rounding.floored(weights, 1 / 4) / rounding.floored(sizes, 1 / 2))
         factor = np.asarray(factor / np.median(factor), np.float32)
         for layer in (making[name] for name in names if name in making):
             layer.weights, layer.bias = (layer.weights.T * factor).T, layer.bias * factor
@@ -78,8 +78,3 @@ def _weight_shares(layer: Convolution) -> Array:
     sizes = np.abs(layer.by_group(layer.weights)).max(axis=3)
     shares = sizes / (sizes.max(axis=2, keepdims=True) + rounding.TINY)
     return np.asarray((shares**2).mean(axis=1).ravel())
-
-
-def _floored(sizes: Array, share: float) -> Array:
-    """A channel that the samples leave quiet may be loud on other inputs."""
-    return np.asarray(np.maximum(sizes, max(np.median(sizes) * share, sizes.max() / 1e3, 1e-9)))

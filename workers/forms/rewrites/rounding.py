@@ -64,6 +64,15 @@ def cheapest(rows: Array, matrices: list[Array], limit: float) -> Rounding:
     return next((each for each in blocks if error(each) <= limit), Rounding("float"))
 
 
+def floored(sizes: Array, share: float = 1) -> Array:
+    """A channel that the samples leave quiet may be loud on other inputs.
+
+    After a ReLU most can be silent, so the floor is a share of the median of the rest.
+    """
+    heard = sizes[sizes >= sizes.max() / 1e3]
+    return np.asarray(np.maximum(sizes, np.median(heard) * share + TINY))
+
+
 def _largest(array: Array, axis: int) -> Array:
     return np.asarray(np.maximum(array.max(axis, initial=0), -array.min(axis, initial=0)))
 
@@ -81,9 +90,7 @@ def _best_zero(rows: Array) -> int:
 def _smoothing(rows: Array, matrices: list[Array]) -> Array:
     """Shares each channel's size evenly between the inputs and the weights."""
     scaled = np.abs(rows) / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), TINY)
-    inputs = scaled.max(axis=0)
-    # A channel that these rows leave quiet may be loud in others.
-    inputs = np.maximum(inputs, np.median(inputs) + TINY)
+    inputs = floored(scaled.max(axis=0))
     weights = np.max([_largest(each, 1) for each in matrices], axis=0)
     factors: Array = np.sqrt(np.maximum(weights, weights.mean() / 100 + TINY) / inputs)
     return np.asarray(factors / np.median(factors), np.float32)
