@@ -31,11 +31,12 @@ RUN find /opt/ortserve/lib -type d -name tests -prune -exec rm -r {} + \
  && find /opt/ortserve/lib -type f -path '*/pyarrow/*flight*' -delete
 
 FROM cpu-installer AS export-libraries
-# PyTorch only traces the model, so its build without CUDA will do.
-ARG UV_TORCH_BACKEND=cpu
+# PyTorch only traces the model, so its build without CUDA will do. That comes from PyTorch's own
+# index; left empty, this takes PyPI's build, which is several GB larger.
+ARG TORCH_FROM=--torch-backend=cpu
 ENV UV_CONSTRAINT=/src/requirements-export.lock
 RUN /opt/uv/bin/uv pip install --requirements pyproject.toml --extra tracing --extra export \
-    --excludes gpu.txt --requirements cpu.txt
+    --excludes gpu.txt --requirements cpu.txt $TORCH_FROM
 
 # Apart from the libraries, so that a change to the code rebuilds and uploads one small layer.
 FROM installer AS program

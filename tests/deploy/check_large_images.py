@@ -26,6 +26,7 @@ def test_the_export_image_exports_a_model():
         run(*inside, "python", "-c", TINY_BERT)
         run(*inside, "ortserve", "export", "/tmp/bert", "/tmp/exported")
         assert list(root_of(container).glob("tmp/exported/**/*.onnx"))
+        assert run(*inside, "espeak-ng", "-q", "--ipa", "boat").strip().startswith("b")
 
 
 def test_the_cuda_image_loads_its_libraries_and_does_not_serve_without_a_gpu():

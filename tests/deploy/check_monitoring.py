@@ -21,7 +21,7 @@ def metrics_port():
 
 @pytest.fixture(scope="module")
 def server(metrics_port):
-    flags = ("--api-key=sesame", f"--metrics-port={metrics_port}")
+    flags = ("--api-key=sesame", "--model-memory=2GiB", f"--metrics-port={metrics_port}")
     with serving(f"minilm={MINILM}", *flags) as server:
         yield server
 
