@@ -61,7 +61,7 @@ def served(request, tmp_path_factory):
     paths["texts"] = write_export("roberta", folder)
     (folder / "unbound/model.yaml").write_text("binding: false\n")
     models = [f"{name}={path.parent}" for name, path in paths.items()]
-    environment = DryGpu(folder).environment if dry else {}
+    environment = DryGpu(folder, forms_win=1).environment if dry else {}
     with serving(*models, "--device", "cuda", "--max-body", "64MiB", env=environment) as server:
         yield Served(server, paths, computes=not dry)
 
