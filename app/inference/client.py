@@ -20,7 +20,6 @@ from ortserve.app.inference.sequences import Generations
 from ortserve.app.inference.slots import Slots
 from ortserve.app.inference.tally import Accounts, OpenCall
 from ortserve.workers.ipc import messages
-from ortserve.workers.ipc.arena import Arena
 from ortserve.workers.ipc.heap import return_freed_memory
 from ortserve.workers.ipc.pipe import Pipe
 
@@ -31,13 +30,13 @@ class Inference:
     def __init__(
         self,
         index: int,
-        arena: Arena,
+        slots: Slots,
         fd_socket: socket.socket,
         prepare: Callable[[ServedModel], Any],
     ) -> None:
         self.pipe = Pipe[messages.ToIngress](messages.ToIngress, self._receive)
         self.index = index
-        self.slots = Slots(arena)
+        self.slots = slots
         self.jobs = Jobs(index, self.slots, fd_socket, self.pipe)
         self.groups = Groups(self.slots, self.jobs, self.pipe)
         self.generations = Generations(index, self.pipe)

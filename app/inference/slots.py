@@ -3,9 +3,13 @@
 A slot is an array, and is free again when nothing refers to it or to a view of it. The table of
 pending jobs refers to it for as long as a worker may, and a reply for as long as it is being
 written, so no order of disconnects, deadlines and retries can free one that is in use.
+
+Pages stay resident after their slot is freed, which spares the next request their faults. They go
+back to the kernel when leases need their share of the memory, or when they have long been unused.
 """
 
 import gc
+import math
 import threading
 from bisect import bisect
 from collections import deque
@@ -20,6 +24,11 @@ from ortserve.workers.ipc.arena import ALIGNMENT, Arena, aligned
 from ortserve.workers.ipc.tensors import Array
 
 _BYTE = np.dtype(np.uint8)
+# Pages are given back in stretches of this size, which is that of a huge page.
+STRETCH = 2 * MIB
+UNUSED_SECONDS = 5.0
+# Giving back holds the event loop, so unused pages go this many bytes at a time.
+_SWEPT_BYTES = 64 * MIB
 
 
 class Slot(np.ndarray[tuple[int], np.dtype[np.uint8]]):
@@ -50,8 +59,10 @@ class Lease:
     def resize(self, size: int) -> None:
         if size != self.size:
             with self._slots.lock:
-                self._slots.outside += size - self.size
-                self.size = size
+                growth, self.size = size - self.size, size
+                self._slots.outside += growth
+                if growth > 0:
+                    self._slots.fit_pages()
 
     def release(self, *_: object) -> None:
         self.resize(0)
@@ -71,7 +82,8 @@ class Full(Refused):
 class Slots:
     """First fit from the lowest address, so that the same few pages are used again and again."""
 
-    def __init__(self, arena: Arena) -> None:
+    def __init__(self, arena: Arena, *, locked: bool = True) -> None:
+        """Pages that a GPU may have `locked` are never given back: it would go on using them."""
         self.arena = arena
         # Large requests leave a share of the arena, so that they cannot shut small ones out.
         self.largest = arena.size - arena.size // 16
@@ -83,6 +95,10 @@ class Slots:
         self._edges = [0, arena.size]
         self._released: deque[tuple[int, int]] = deque()
         self._next_collection = 0.0
+        # The pages below this are kept, so that small requests need no accounts of them.
+        self._kept = arena.size if locked else arena.size // 16 // STRETCH * STRETCH
+        # By its start, when each resident stretch above that was last given to a slot.
+        self._resident: dict[int, float] = {}
 
     def held(self) -> int:
         if self._released:
@@ -105,10 +121,36 @@ class Slots:
                 offset = self._take(size)
         if offset is None:
             raise self.full()
+        if offset + size > self._kept:
+            starts = range(max(self._kept, offset - offset % STRETCH), offset + size, STRETCH)
+            with self.lock:
+                self._resident.update(dict.fromkeys(starts, monotonic()))
+                self.fit_pages()
         slot = Slot((size,), _BYTE, self.arena.memory, offset)
         slot.offset = offset
         slot.released = self._released
         return slot
+
+    def fit_pages(self) -> None:
+        """Gives back free pages until those that are resident and the leases fit together."""
+        excess = self._kept + len(self._resident) * STRETCH + self.outside - self.arena.size
+        if excess > 0 and self._resident:
+            self._give_back(excess, math.inf)
+
+    def sweep(self, now: float) -> None:
+        self._give_back(_SWEPT_BYTES, now - UNUSED_SECONDS)
+
+    def _give_back(self, size: int, used_before: float) -> None:
+        with self.lock:
+            self._reclaim()
+            for start in sorted(self._resident, reverse=True):
+                index, end = bisect(self._edges, start), min(start + STRETCH, self.arena.size)
+                is_free = index % 2 and self._edges[index] >= end
+                if is_free and self._resident[start] < used_before:
+                    del self._resident[start]
+                    self.arena.discard(start, end - start)
+                    if (size := size - STRETCH) <= 0:
+                        return
 
     def check_size(self, size: int) -> None:
         if size > self.largest:

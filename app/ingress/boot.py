@@ -11,5 +11,7 @@ class IngressBoot(Boot, kw_only=True):
     fd_socket: int
     listener: int
     settings: Settings
+    # A GPU's worker page-locks what it uses of the arena.
+    arena_is_locked: bool
     # It takes a dead one's place in a server that is already serving.
     replacement: bool = False

@@ -17,6 +17,7 @@ import uvloop
 
 from ortserve.app.certificates import Certificates
 from ortserve.app.inference.client import Inference
+from ortserve.app.inference.slots import Slots
 from ortserve.app.ingress.boot import IngressBoot
 from ortserve.app.ingress.gate import Gate
 from ortserve.app.ingress.http.backlog import turn_newcomers_away
@@ -45,9 +46,8 @@ def run(boot: IngressBoot) -> None:
 
 async def _serve(boot: IngressBoot) -> None:
     settings = boot.settings
-    inference = Inference(
-        boot.index, Arena(boot.arena), socket.socket(fileno=boot.fd_socket), prepare
-    )
+    slots = Slots(Arena(boot.arena), locked=boot.arena_is_locked)
+    inference = Inference(boot.index, slots, socket.socket(fileno=boot.fd_socket), prepare)
     application = create_app(gate := Gate(settings, inference))
     front = Front(gate, application)
     connections: set[Connection] = set()
@@ -87,7 +87,7 @@ async def _serve(boot: IngressBoot) -> None:
             accept(),
             inference.pipe.closed.wait(),
             _drain(gate, listener, connections, grpc),
-            _sweep(connections),
+            _sweep(connections, slots),
             *([certificates.follow(announce=boot.index == 0)] if certificates else []),
         )
     ]
@@ -130,12 +130,13 @@ async def _drain_http(connections: set[Connection]) -> None:
         await asyncio.sleep(0.01)
 
 
-async def _sweep(connections: set[Connection]) -> None:
+async def _sweep(connections: set[Connection], slots: Slots) -> None:
     while True:
         await asyncio.sleep(1)
         now = monotonic()
         for connection in list(connections):
             connection.check(now)
+        slots.sweep(now)
 
 
 def _leave() -> NoReturn:

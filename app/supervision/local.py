@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Sequence
 
 from ortserve.app.catalogue import Catalogue
 from ortserve.app.inference.client import Inference
+from ortserve.app.inference.slots import Slots
 from ortserve.app.machine.placement import plan
 from ortserve.app.settings import Settings
 from ortserve.app.supervision.service import Service
@@ -22,7 +23,7 @@ async def local_inference(models: Sequence[str], settings: Settings) -> AsyncIte
     placement = plan(settings.device, settings.workers, http_workers=1, generates=generates)
     service = Service(catalogue, settings, placement)
     (ingress,) = service.ingresses
-    inference = Inference(0, Arena(ingress.arena), ingress.fd_receiver, prepare)
+    inference = Inference(0, Slots(Arena(ingress.arena)), ingress.fd_receiver, prepare)
     pipe = Pipe[FromIngress](FromIngress, ingress.receive)
     ours, theirs = multiprocessing.Pipe()
     await pipe.open(ours)

@@ -83,7 +83,7 @@ class Service:
         self._spawn(self._check())
         starts = [asyncio.ensure_future(self._start_worker(worker)) for worker in self.workers]
         for ingress, listener in zip(self.ingresses, listeners, strict=False):
-            await ingress.start(self._settings, listener, self._placement.front_cores)
+            await ingress.start(self._settings, listener, self._placement)
         await all_or_none(starts)
         for worker in self.workers:
             self._spawn(worker.supervise(self._restart_worker, self._worker_changed))
@@ -175,7 +175,7 @@ class Service:
     async def _restart_ingress(self, ingress: Ingress) -> None:
         await self.loaded_models.refresh_ingresses()
         listener = self._listeners[ingress.index]
-        await ingress.start(self._settings, listener, self._placement.front_cores)
+        await ingress.start(self._settings, listener, self._placement)
         ingress.send(self._readiness)
         errors = await self._publisher.first([ingress], self.loaded_models.listings())
         self._spawn(self.loaded_models.withdraw_all(errors))

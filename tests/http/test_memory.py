@@ -14,7 +14,7 @@ from ortserve.app.machine.limits import arena_size
 from ortserve.app.settings import GIB, MIB, Settings
 from ortserve.workers.ipc.cgroups import memory_limit
 from tests.graphs import build, node, save, scale, tensor
-from tests.serving import serving
+from tests.serving import serving, wait_until
 
 SHARE = 32 * MIB
 
@@ -125,3 +125,10 @@ def test_a_stated_memory_that_ulimit_forbids_is_one_message(monkeypatch, kind, w
     assert arena_size(Settings(memory=GIB), 2) == GIB // 2
     with pytest.raises(UserError, match=re.escape(f"--memory is 8 GiB, and {words}")):
         arena_size(Settings(memory=8 * GIB), 2)
+
+
+def test_an_idle_server_gives_back_the_pages_of_a_large_request(server):
+    status = Path("/proc", str(server.children("app.ingress")[0].pid), "status")
+    request = in_binary("INT64", MIB, bytes(8 * MIB))
+    assert server.http.post("/v2/models/numbers/infer", **request).status_code == 200
+    wait_until(lambda: int(re.search(r"RssShmem:\s*(\d+)", status.read_text())[1]) <= 4096)

@@ -1,4 +1,5 @@
 import os
+from time import monotonic
 
 import numpy as np
 import pytest
@@ -6,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ortserve.app.errors import Refused, TooLarge
-from ortserve.app.inference.slots import Slots
+from ortserve.app.inference.slots import UNUSED_SECONDS, Lease, Slots
+from ortserve.app.settings import MIB
 from ortserve.workers.ipc.arena import Arena, create_memory
 
 
@@ -66,3 +68,41 @@ def test_slots_never_overlap_and_all_memory_comes_back(steps):
         assert all((np.asarray(slot) == mark).all() for mark, slot in live)
     live.clear()
     assert slots.allocate(slots.largest).offset == 0
+
+
+@pytest.fixture
+def descriptor():
+    yield (descriptor := create_memory(64 * MIB))
+    os.close(descriptor)
+
+
+def resident(descriptor):
+    return os.fstat(descriptor).st_blocks * 512
+
+
+def filled(slots, size):
+    (slot := slots.allocate(size))[:] = 7
+    return slot
+
+
+@pytest.mark.parametrize("locked", [False, True])
+def test_unused_pages_go_back_unless_a_gpu_may_have_locked_them(descriptor, locked):
+    slots, before = Slots(Arena(descriptor), locked=locked), monotonic()
+    first, middle, last = (filled(slots, size) for size in (9 * MIB + 64, 40 * MIB, 64))
+    del middle
+    slots.sweep(before + UNUSED_SECONDS)
+    assert resident(descriptor) > 49 * MIB
+    slots.sweep(monotonic() + UNUSED_SECONDS + 1)
+    assert resident(descriptor) > 49 * MIB if locked else resident(descriptor) <= 12 * MIB
+    assert first.min() == last.min() == 7
+
+
+def test_resident_pages_and_leases_fit_the_memory_together(descriptor):
+    slots = Slots(Arena(descriptor), locked=False)
+    kept = filled(slots, 10 * MIB)
+    filled(slots, 45 * MIB)
+    with Lease(slots, 4 * MIB):
+        assert resident(descriptor) >= 55 * MIB
+    with Lease(slots, 40 * MIB):
+        assert resident(descriptor) <= 24 * MIB
+        assert kept.min() == filled(slots, 8 * MIB).min() == 7

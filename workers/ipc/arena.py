@@ -4,6 +4,7 @@ An arena has no name in any file system, so the size of /dev/shm does not matter
 outlives a crash. Its pages cost memory only once they are touched.
 """
 
+import contextlib
 import mmap
 import os
 import tempfile
@@ -56,3 +57,8 @@ class Arena:
         self.memory = mmap.mmap(descriptor, 0)
         self.size = len(self.memory)
         self.address: int = np.frombuffer(self.memory, np.uint8).ctypes.data
+
+    def discard(self, start: int, size: int) -> None:
+        """Frees these pages in every process. They then read as zeros."""
+        with contextlib.suppress(AttributeError, OSError):  # Only Linux itself can.
+            self.memory.madvise(mmap.MADV_REMOVE, start, size)

@@ -9,6 +9,7 @@ from math import inf
 from time import monotonic
 
 from ortserve.app.ingress.boot import IngressBoot
+from ortserve.app.machine.placement import ProcessPlan
 from ortserve.app.settings import Settings
 from ortserve.app.supervision.dispatch.dispatcher import Dispatcher
 from ortserve.app.supervision.dispatch.tickets import Client
@@ -53,18 +54,19 @@ class Ingress:
             self.client.pipe.send(message)
 
     async def start(
-        self, settings: Settings, listener: socket.socket, cores: tuple[int, ...]
+        self, settings: Settings, listener: socket.socket, placement: ProcessPlan
     ) -> None:
         boot = IngressBoot(
             name=f"ingress {self.index}",
             parent=os.getpid(),
-            cores=cores,
+            cores=placement.front_cores,
             logs=settings.logs,
             index=self.index,
             arena=self.arena,
             fd_socket=self.fd_receiver.fileno(),
             listener=listener.fileno(),
             settings=settings,
+            arena_is_locked=any(seat.device != "cpu" for seat in placement.workers),
             replacement=self.child is not None,
         )
         child = Child[messages.FromIngress](messages.FromIngress, self.receive)
