@@ -34,6 +34,8 @@ from ortserve.workers.ipc.tensors import Tensors
 
 # Larger copies would hold up other requests, so they leave the event loop.
 THREAD_BYTES = 4 * MIB
+# Each is encoded on its own.
+THREAD_STRINGS = 10_000
 ROOM_POLL_SECONDS = 0.005
 # A part that alone runs the device out of memory is cut in two, at most this many times over.
 MOST_HALVINGS = 6
@@ -231,9 +233,10 @@ class Call(Lifetime):
     ) -> list[Tensors]:
         """In slots of its own, which it may wait for, and in as many parts as its rows need."""
         slots = self.inference.slots
-        staged = [
-            StagedInputs(slots, model, model.plan(feed, wanted, halvings), feed) for feed in feeds
-        ]
+        plans = [model.plan(feed, wanted, halvings) for feed in feeds]
+        staging = map(partial(StagedInputs, slots, model), plans, feeds)
+        strings = sum(a.size for feed in feeds for a in feed.values() if a.dtype.hasobject)
+        staged = await asyncio.to_thread(list, staging) if strings > THREAD_STRINGS else [*staging]
         await self._fill(staged)
         submission = await self._submit(model, staged)
         if (rejection := submission.rejection) and rejection.kind == "lengthy":

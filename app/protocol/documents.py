@@ -8,16 +8,16 @@ import asyncio
 import codecs
 import contextlib
 import re
-from typing import TypeAlias, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import msgspec
 from msgspec.json import Decoder
 
 from ortserve.app.errors import Invalid, TooLarge
+from ortserve.app.protocol.scanning import Text, bare_slices, count_bytes, made_strict
 from ortserve.app.protocol.wording import clip, near
 
 T = TypeVar("T")
-Text: TypeAlias = bytes | memoryview | msgspec.Raw
 # The long arrays of numbers that were lifted out of a body, by the text that stands in for each.
 Lifted: TypeAlias = dict[bytes, memoryview]
 
@@ -31,13 +31,10 @@ _STOPS = (b'"', b"{", b"}", b"/")
 # The quote can only close a key, since nothing else may stand before one that opens a string.
 _ARRAY_START = re.compile(rb'[^\\\s,:\[{]"\s*:\s*(\[)')
 _ARRAY_END = re.compile(rb'\]\s*(?:,\s*"|\})')
-_STRING = rb'"(?:[^"\\]++|\\.)*+"?'
-_COMMENT = re.compile(rb"(" + _STRING + rb")|//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
-_WORD = re.compile(_STRING + rb"|NaN|Infinity", re.DOTALL)
-_MASKS = {b"NaN": b"0e0", b"Infinity": b"0e000000"}
 _LONE_SURROGATE = re.compile(
     rb"\\ud[89ab]..(?!\\ud[c-f])|(?<!\\ud[89ab]..)\\ud[c-f]", re.IGNORECASE
 )
+_BLANK = re.compile(rb"\s*+")
 _OFFSET = re.compile(r" \(byte (\d+)\)$")
 # What Python's `str`, word processors and shells make of JSON.
 _HABITS = {
@@ -50,27 +47,63 @@ class Misshapen(Invalid):
     """Valid JSON, but not the document that the route takes."""
 
 
+class Counted(NamedTuple):
+    """A limit on what is decoded in one piece, and the characters that mark one such thing."""
+
+    most: int
+    name: str
+    marks: bytes
+
+
+KEYS = Counted(150_000, "keys", b":")
+# For a document whose texts are all decoded at once.
+STRINGS = Counted(100_000, "strings, lists and objects", b'"[{')
+# For one whose large parts stay Raw, to be cut up later.
+NOTHING = Counted(0, "", b"")
+
+
 async def read_document(
-    body: bytes | memoryview, decoder: Decoder[T], *, lift: bool = True
+    body: bytes | memoryview, decoder: Decoder[T], counted: Counted = KEYS, *, lift: bool = True
 ) -> tuple[T, Lifted]:
-    """Pass each `Raw` field of the result through `resolve`, unless `lift` is off."""
+    """Pass each `Raw` field of the result through `resolve`, unless `lift` is off.
+
+    The comments in a writable body are overwritten with blanks.
+    """
     lifted: Lifted = {}
-    short = body
+    short, checked = body, True
     if len(body) > 2 * _BLOCK:
         stretches = await _stretches(memoryview(body))
         if lift:
             short = _lift_arrays(memoryview(body), stretches, lifted)
-    try:
-        return decoder.decode(short), lifted
-    except (ValueError, RecursionError):
-        pass
-    if len(body) <= _BLOCK:
-        return _read_leniently(body, decoder), lifted
+        checked = await _check_count(short, counted)
+    if checked:
+        try:
+            return decoder.decode(short), lifted
+        except (ValueError, RecursionError):
+            pass
     if lifted:
         # A fault is left for the whole body to show, so that its line and column are right.
         with contextlib.suppress(Invalid):
-            return await asyncio.to_thread(_read_leniently, short, decoder), lifted
-    return await asyncio.to_thread(_read_leniently, body, decoder), {}
+            return await _read_leniently(short, decoder, counted), lifted
+    return await _read_leniently(body, decoder, counted), {}
+
+
+async def _check_count(text: bytes | memoryview, counted: Counted) -> bool:
+    """False where it met a comment, whose quotes could hide the rest."""
+    if not 0 < counted.most < len(text):
+        return True
+    if sum(await count_bytes(text, counted.marks)) <= counted.most:
+        return True
+    halves = 0
+    async for piece in bare_slices(text):
+        before, comment, _ = piece.partition(b"/")
+        # A string has two quotes.
+        halves += sum(before.count(mark) * (1 if mark == ord('"') else 2) for mark in counted.marks)
+        if halves > 2 * counted.most:
+            raise TooLarge(f"the JSON holds over {counted.most} {counted.name}")
+        if comment:
+            return False
+    return True
 
 
 def resolve(text: Text, lifted: Lifted) -> Text:
@@ -85,16 +118,18 @@ def explain(error: Exception, text: Text) -> str:
         return "the JSON is not UTF-8"
     if isinstance(error, msgspec.ValidationError):
         return clip(str(error), 300)
-    if _LONE_SURROGATE.search(text):
+    found = _OFFSET.search(str(error))
+    stop = int(found[1]) if found else len(text)
+    if (half := _LONE_SURROGATE.search(text, max(stop - 24, 0), stop + 24)) and half.start() < stop:
         return "the JSON escapes half of a surrogate pair, which is no character"
     if str(error) == "Input data was truncated":
         return "not valid JSON: it ends early; a closing bracket or quote is missing"
     reason = "not valid JSON: " + str(error).removeprefix("JSON is malformed: ")
-    if not (found := _OFFSET.search(reason)):
+    if not found:
         return reason
     # For this fault alone, the parser has already stepped over the character.
-    offset = int(found[1]) - ("trailing characters" in reason)
-    return reason[: found.start()] + _place(bytes(text), offset)
+    offset = stop - ("trailing characters" in reason)
+    return reason.removesuffix(found[0]) + _place(bytes(memoryview(text)[: stop + 24]), offset)
 
 
 def _place(text: bytes, offset: int) -> str:
@@ -108,25 +143,22 @@ def _place(text: bytes, offset: int) -> str:
     return place
 
 
-def _read_leniently(body: bytes | memoryview, decoder: Decoder[T]) -> T:
-    text = saved = bytes(body).removeprefix(codecs.BOM_UTF8)
-    if not text.strip():
+async def _read_leniently(body: bytes | memoryview, decoder: Decoder[T], counted: Counted) -> T:
+    saved = memoryview(body)[3 if body[:3] == codecs.BOM_UTF8 else 0 :]
+    if _BLANK.fullmatch(saved):
         raise Invalid("the body is empty, where JSON was expected")
-    if b"\0" in text[:4]:
+    if 0 in saved[:4]:
         raise Invalid("the body is not JSON in UTF-8; it may be UTF-16 or binary data")
-    if b"//" in text or b"/*" in text:
-        text = _COMMENT.sub(lambda match: match[1] or b" " * len(match[0]), text)
-    masked = bytearray(text)
-    if b"NaN" in text or b"Infinity" in text:
-        masked[:] = _WORD.sub(lambda match: _MASKS.get(match[0], match[0]), text)
-    try:
-        document = decoder.decode(masked)
-    except (ValueError, RecursionError) as error:
-        kind = Misshapen if isinstance(error, msgspec.ValidationError) else Invalid
-        raise kind(explain(error, saved)) from None
-    # Raw fields view this buffer, so the words are now back in them.
-    masked[:] = text
-    return document
+    text = memoryview(bytearray(saved)) if saved.readonly else saved
+    # Raw fields view this buffer, so they get the words back.
+    async with made_strict(text):
+        await _check_count(text, counted)
+        try:
+            return decoder.decode(text)
+        except (ValueError, RecursionError) as error:
+            fault = error.with_traceback(None)
+    kind = Misshapen if isinstance(fault, msgspec.ValidationError) else Invalid
+    raise kind(explain(fault, saved))
 
 
 def _lift_arrays(

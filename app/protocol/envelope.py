@@ -1,10 +1,15 @@
 """The JSON of an inference request. Unknown fields are ignored, and null means absent."""
 
-from typing import Annotated, Any
+from collections.abc import Awaitable
+from typing import Annotated
 
 from msgspec import Meta, Raw, Struct
 from msgspec.json import Decoder
 
+from ortserve.app.errors import Invalid
+from ortserve.app.protocol.documents import Lifted, Misshapen, explain, read_document, resolve
+
+_MAX_SHAPE_BYTES = 1 << 18
 _INT64 = (1 << 63) - 1
 Count = Annotated[int, Meta(ge=0, le=_INT64)]
 # A negative size is refused later, where the tensor can be named.
@@ -13,7 +18,7 @@ Size = Annotated[int, Meta(ge=-_INT64, le=_INT64)]
 
 class InputParameters(Struct, gc=False):
     binary_data_size: Count | None = None
-    shared_memory_region: Any = None
+    shared_memory_region: str | None = None
 
 
 class Input(Struct, gc=False):
@@ -27,7 +32,7 @@ class Input(Struct, gc=False):
 class OutputParameters(Struct, gc=False):
     binary_data: bool | None = None
     classification: Count | None = None
-    shared_memory_region: Any = None
+    shared_memory_region: str | None = None
 
 
 class Output(Struct, gc=False):
@@ -54,5 +59,33 @@ class AllParameters(Struct):
     parameters: dict[str, str | bool | Size | float] | None = None
 
 
-ENVELOPE = Decoder(Envelope)
+class _LongInput(Input, gc=False):
+    shape: Raw  # type: ignore[assignment]
+
+
+class _LongEnvelope(Envelope, gc=False):
+    inputs: list[_LongInput]  # type: ignore[assignment]
+
+
+_ENVELOPE, _LONG_ENVELOPE = Decoder(Envelope), Decoder(_LongEnvelope)
+_SHAPE = Decoder(tuple[Size, ...])
 ALL_PARAMETERS = Decoder(AllParameters)
+
+
+def read_envelope(head: bytes | memoryview) -> Awaitable[tuple[Envelope, Lifted]]:
+    return read_document(head, _ENVELOPE) if len(head) <= _MAX_SHAPE_BYTES else _read_long(head)
+
+
+async def _read_long(head: bytes | memoryview) -> tuple[Envelope, Lifted]:
+    """Its shapes are measured first, since each of their numbers becomes an object."""
+    envelope, lifted = await read_document(head, _LONG_ENVELOPE)
+    size = 0
+    for index, tensor in enumerate(envelope.inputs):
+        text = resolve(tensor.shape, lifted)
+        if (size := size + len(text)) > _MAX_SHAPE_BYTES:
+            raise Invalid(f"the inputs' shapes may take at most {_MAX_SHAPE_BYTES} bytes")
+        try:
+            tensor.shape = _SHAPE.decode(text)  # type: ignore[assignment]
+        except ValueError as error:
+            raise Misshapen(f"inputs[{index}].shape: {explain(error, text)}") from None
+    return envelope, lifted

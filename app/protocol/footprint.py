@@ -4,14 +4,11 @@
 sixty. The figures are those of CPython on 64 bits.
 """
 
-import asyncio
 import re
-
-import numpy as np
 
 from ortserve.app.formats.entry import Signature
 from ortserve.app.inference.call import Call
-from ortserve.app.protocol.documents import Text
+from ortserve.app.protocol.scanning import Text, count_bytes
 from ortserve.app.protocol.writing import write_values
 from ortserve.workers.ipc.tensors import DTYPES, Tensors
 
@@ -21,7 +18,6 @@ COUNTED_BYTES = 32 * 1024
 _NUMBER, _STRING, _LIST, _DICT = 40, 64, 72, 200
 # An element of a BYTES tensor is also encoded again, for the worker.
 _ELEMENT = 160
-_SLICE_BYTES = 1 << 19
 _SAMPLE_VALUES = 512
 _JSON_START = re.compile(rb"(?:\xef\xbb\xbf)?\s*[{\[]")
 
@@ -29,14 +25,16 @@ _JSON_START = re.compile(rb"(?:\xef\xbb\xbf)?\s*[{\[]")
 async def hold_objects(call: Call, text: Text) -> None:
     """For JSON that becomes Python objects. Any other text is left uncounted."""
     if len(text) > COUNTED_BYTES and _JSON_START.match(text):
-        commas, quotes, lists, dicts = await _count(text, b',"[{')
+        commas, quotes, lists, dicts, *wide = await count_bytes(text, b',"[{\\\xf0')
         objects = _NUMBER * commas + _STRING * quotes // 2 + _LIST * lists + _DICT * dicts
-        call.hold(len(text) + objects)
+        # A string is made by way of a copy. One emoji gives each of its characters four bytes,
+        # and an escape may be one.
+        call.hold((5 if any(wide) else 2) * len(text) + objects)
 
 
 async def hold_tensors(call: Call, text: Text, signature: Signature, copies: int = 0) -> None:
     """For JSON that becomes these inputs, and of which the reader makes `copies` on the way."""
-    commas, quotes, dicts = await _count(text, b',"{')
+    commas, quotes, dicts = await count_bytes(text, b',"{')
     dtypes = [DTYPES[port.datatype] for port in signature.inputs.values()]
     widest = max((dtype.itemsize for dtype in dtypes), default=0)
     copies += 2 * any(dtype.hasobject for dtype in dtypes)
@@ -55,14 +53,3 @@ def hold_json_of(call: Call, outputs: Tensors) -> None:
         if array.nbytes > COUNTED_BYTES:
             sample = array.flat[:: max(1, array.size // _SAMPLE_VALUES) | 1]
             call.hold(len(write_values(sample)) * array.size // len(sample))
-
-
-async def _count(text: Text, characters: bytes) -> list[int]:
-    whole, counts = np.frombuffer(text, np.uint8), [0] * len(characters)
-    for start in range(0, len(whole), _SLICE_BYTES):
-        if start:
-            await asyncio.sleep(0)
-        piece = whole[start : start + _SLICE_BYTES]
-        for index, character in enumerate(characters):
-            counts[index] += int(np.count_nonzero(piece == character))
-    return counts

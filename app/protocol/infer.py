@@ -15,7 +15,7 @@ from ortserve.app.protocol.binary import read_numbers, read_raw, read_strings
 from ortserve.app.protocol.capabilities import StreamsTensors
 from ortserve.app.protocol.classification import classify
 from ortserve.app.protocol.documents import Lifted, Misshapen, read_document, resolve
-from ortserve.app.protocol.envelope import ALL_PARAMETERS, ENVELOPE, Input, Output
+from ortserve.app.protocol.envelope import ALL_PARAMETERS, Input, Output, read_envelope
 from ortserve.app.protocol.exchange import BINARY, Reply, Request
 from ortserve.app.protocol.footprint import COUNTED_BYTES, hold_json_of, hold_tensors
 from ortserve.app.protocol.ports import (
@@ -60,7 +60,7 @@ async def infer(request: Request) -> Reply:
             await hold_tensors(call, head, signature)
         # No value is parsed yet, so a refusal is still cheap, and it knows the timeout.
         try:
-            envelope, lifted = await read_document(head, ENVELOPE)
+            envelope, lifted = await read_envelope(head)
         except Invalid as error:
             raise _advised(error, model, head if length is None else b"") from None
         if parameters := envelope.parameters:

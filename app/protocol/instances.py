@@ -15,9 +15,10 @@ from msgspec import Raw
 
 from ortserve.app.errors import Invalid, TooLarge
 from ortserve.app.formats.entry import Port, Signature
-from ortserve.app.protocol.documents import Lifted, Text, read_document, resolve
+from ortserve.app.protocol.documents import KEYS, NOTHING, Lifted, read_document, resolve
 from ortserve.app.protocol.nesting import has_more_entries, read_nested
 from ortserve.app.protocol.ports import MAX_RANK, check_complete, fits, to_graph, unknown_input
+from ortserve.app.protocol.scanning import SLICE_BYTES, Text, separators
 from ortserve.app.protocol.wording import listed, quoted, shown
 from ortserve.workers.ipc.tensors import Array, Shape, Tensors
 
@@ -30,6 +31,7 @@ ROWS_AT_ONCE = 256
 
 _OPENING = re.compile(rb"\[\s*(.)")
 _LINE_AND_COLUMN = re.compile(r" \(line \d+, column \d+\)")
+_INDEX = re.compile(r"(?<=`\$\[)\d+")
 _VALUES = msgspec.json.Decoder(list[Raw])
 _OBJECTS = msgspec.json.Decoder(list[dict[str, Raw]])
 
@@ -97,13 +99,28 @@ async def split_rows(text: Text) -> list[Raw]:
 
 
 async def _split(text: Text, decoder: msgspec.json.Decoder[list[Row]]) -> list[Row]:
-    if await has_more_entries(text, MAX_INSTANCES):
-        raise TooLarge(f"a request may hold at most {MAX_INSTANCES} instances of this kind")
-    try:
-        rows, _ = await read_document(memoryview(text), decoder, lift=False)
-    except Invalid as error:
-        # A line and column would count from the start of the array, and not of the body.
-        raise Invalid(f"instances: {_LINE_AND_COLUMN.sub('', str(error))}") from None
+    """A long array is decoded a run of rows at a time."""
+    view, cuts, count = memoryview(text), [0], 1
+    if len(view) > SLICE_BYTES and view[0] == ord("["):
+        async for commas in separators(view):
+            if (count := count + len(commas)) > MAX_INSTANCES:
+                raise TooLarge(f"a request may hold at most {MAX_INSTANCES} instances of this kind")
+            cuts.append(int(commas[-1]))
+    rows: list[Row] = []
+    for start, end in zip(cuts, [*cuts[1:], len(view) - 1], strict=True):
+        run = b"".join((b"[", view[start + 1 : end], b"]")) if count > 1 else view
+        try:
+            counted = KEYS if decoder is _OBJECTS else NOTHING
+            more, _ = await read_document(run, decoder, counted, lift=False)
+        except Invalid as error:
+            # A line, a column and an index would count from the start of the run.
+            reason = _INDEX.sub(lambda index: str(len(rows) + int(index[0])), str(error), 1)
+            raise Invalid(f"instances: {_LINE_AND_COLUMN.sub('', reason)}") from None
+        rows.extend(more)
+        if count > 1:
+            await asyncio.sleep(0)
+    if count > 1 and len(rows) != count:
+        raise Invalid("instances: not valid JSON: a stray comma")
     return rows
 
 

@@ -1,41 +1,56 @@
 """How files arrive: as the parts of a multipart form, or in base64."""
 
 import base64
-import json
+import io
 import math
+import re
 from typing import Any, cast
 
 from ortserve.app.errors import Invalid
+from ortserve.app.protocol.exchange import Request
+from ortserve.app.protocol.footprint import COUNTED_BYTES
+from ortserve.app.protocol.reading import read_plain
 from ortserve.app.protocol.schemas import Json
 from ortserve.app.protocol.wording import quoted
 
 _MAX_PARTS = 1024
 _SLICE_BYTES = 1 << 18
+# The most bytes of Python objects that a byte of JSON becomes, as in `[[]],`.
+_GROWTH = 40
+_CONTAINER = re.compile(rb"(?:\xef\xbb\xbf)?\s*+[{\[]")
 _URL_SAFE = str.maketrans("-_", "+/", " \t\r\n=")
 
 
 def from_base64(text: str) -> bytes:
     """Either alphabet, wrapped or not, padded or not. Raises ValueError."""
-    try:
-        return base64.b64decode(text, validate=True)
-    except ValueError:
-        bare = text.translate(_URL_SAFE)
-        return base64.b64decode(bare + "=" * (-len(bare) % 4), validate=True)
+    decoded, bare = io.BytesIO(), ""
+    # In slices, so that from a thread it does not keep the GIL.
+    for start in range(0, len(text), _SLICE_BYTES):
+        bare += text[start : start + _SLICE_BYTES].translate(_URL_SAFE)
+        whole = len(bare) & -4
+        decoded.write(base64.b64decode(bare[:whole], validate=True))
+        bare = bare[whole:]
+    decoded.write(base64.b64decode(bare + "=" * (-len(bare) % 4), validate=True))
+    return decoded.getvalue()
 
 
 def is_multipart(content_type: bytes) -> bool:
     return content_type[:19].lower() == b"multipart/form-data"
 
 
-def read_row(content_type: bytes, body: bytes | memoryview, schema: Json) -> tuple[Json, Json]:
+def read_row(request: Request, schema: Json) -> tuple[Json, Json]:
     """A form as the row of this JSON Schema, and as the fields that the schema lacks."""
     properties = schema.get("properties", {})
     files = [name for name, each in properties.items() if _allows(each, "format", "byte")]
     fields: dict[str, list[bytes]] = {}
-    for name, value in read_parts(content_type, body, _MAX_PARTS):
+    for name, value in read_parts(request.headers[b"content-type"], request.body, _MAX_PARTS):
         # The name that most clients give an upload.
         is_the_file = name == "file" and name not in properties and len(files) == 1
-        fields.setdefault(files[0] if is_the_file else name.removesuffix("[]"), []).append(value)
+        name = files[0] if is_the_file else name.removesuffix("[]")
+        fields.setdefault(name, []).append(value)
+        is_text = _allows(properties.get(name, {}), "type", "string")
+        if len(value) > COUNTED_BYTES and not is_text and _CONTAINER.match(value):
+            request.call.hold(_GROWTH * len(value))
     row: Json = {}
     others: Json = {}
     for name, values in fields.items():
@@ -62,7 +77,7 @@ def _field(name: str, values: list[bytes], schema: Json) -> Any:
     except UnicodeDecodeError:
         raise Invalid(f"the form's {quoted(name)} is not UTF-8 text, and takes no file") from None
     try:
-        return text if _allows(schema, "type", "string") else json.loads(text)
+        return text if _allows(schema, "type", "string") else read_plain(text.encode())
     except (ValueError, RecursionError):
         return text
 
@@ -92,8 +107,7 @@ def read_parts(content_type: bytes, body: bytes | memoryview, most: int) -> list
         keep(field.field_name, field.value or b"")
 
     def on_file(file: File) -> None:
-        file.file_object.seek(0)
-        keep(file.field_name, file.file_object.read())
+        keep(file.field_name, cast(io.BytesIO, file.file_object).getvalue())
         file.close()
 
     def on_end() -> None:

@@ -1,28 +1,15 @@
 """Reads a nested JSON array as a tensor, taking the shape from its brackets and commas."""
 
-import asyncio
 import functools
 import math
-from collections.abc import AsyncIterator
 
-import numpy as np
-
-from ortserve.app.errors import TooLarge
 from ortserve.app.formats.entry import Port
-from ortserve.app.protocol.documents import Text
 from ortserve.app.protocol.ports import MAX_RANK
-from ortserve.app.protocol.reading import (
-    SHORT_BYTES,
-    SLICE_BYTES,
-    read_flat,
-    read_long_values,
-    read_values,
-)
+from ortserve.app.protocol.reading import SHORT_BYTES, read_flat, read_long_values, read_values
+from ortserve.app.protocol.scanning import Text, bare_slices, separators
 from ortserve.workers.ipc.tensors import Array, Shape
 
-MAX_STRINGS = 100_000
 ALL_BUT_STRUCTURE = bytes(set(range(256)) - set(b"[]{},"))
-_STEPS = bytes.maketrans(b"[{]},", b"\1\1\xff\xff\0")
 BLANK_BRACKETS = bytes.maketrans(b"[]", b"  ")
 
 
@@ -40,7 +27,8 @@ async def read_nested(text: Text, port: Port) -> Array | None:
             if (values := read_flat(flat, port.datatype)) is not None and len(values):
                 return values.reshape(shape)
     values = await read_long_values(view, port.name, port.datatype)
-    shape = _shape(b"".join([piece async for piece in _structure(view)]), len(values))
+    pieces = [piece.translate(None, ALL_BUT_STRUCTURE) async for piece in bare_slices(view)]
+    shape = _shape(b"".join(pieces), len(values))
     return None if shape is None else values.reshape(shape)
 
 
@@ -48,42 +36,10 @@ async def has_more_entries(text: Text, most: int) -> bool:
     """Whether a JSON array is longer than `most`, found with no object for each entry."""
     if len(text) <= 2 * most:
         return False
-    depth = commas = 0
-    async for piece in _structure(memoryview(text)):
-        if piece:
-            depths = depth + np.frombuffer(piece.translate(_STEPS), np.int8).cumsum()
-            commas += int(np.count_nonzero(depths[np.frombuffer(piece, np.uint8) == ord(",")] == 1))
-            depth = depths[-1]
-        if commas >= most:
-            return True
-    return False
-
-
-async def check_strings(text: Text) -> None:
-    """For the routes that decode their texts in one piece, which holds the event loop."""
-    if len(text) <= 3 * MAX_STRINGS:
-        return
-    count = 0
-    async for piece in _structure(memoryview(text), b"{"):
-        if (count := count + piece.count(b"{") + piece.count(b"[")) > MAX_STRINGS:
-            raise TooLarge(f"the JSON holds over {MAX_STRINGS} strings, lists and objects")
-
-
-async def _structure(text: memoryview, for_string: bytes = b"") -> AsyncIterator[bytes]:
-    """The brackets, braces and commas that lie outside strings, a slice at a time."""
-    in_string = False
-    escape = b""
-    for start in range(0, len(text), SLICE_BYTES):
-        if start:
-            await asyncio.sleep(0)
-        piece = escape + text[start : start + SLICE_BYTES]
-        if in_string or b'"' in piece:
-            piece = piece.replace(b"\\\\", b"").replace(b'\\"', b"")
-            escape = b"\\" if piece.endswith(b"\\") else b""
-            parts = piece.split(b'"')
-            piece = for_string.join(parts[in_string::2])
-            in_string ^= len(parts) % 2 == 0
-        yield piece.translate(None, ALL_BUT_STRUCTURE)
+    async for commas in separators(text):
+        if (most := most - len(commas)) <= 0:
+            break
+    return most <= 0
 
 
 def _shape(structure: bytes, count: int) -> Shape | None:

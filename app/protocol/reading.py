@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import json.scanner
 import math
 import struct
 from collections.abc import Callable, Iterator
@@ -12,15 +13,20 @@ import numpy as np
 import simdjson
 
 from ortserve.app.errors import Invalid
-from ortserve.app.protocol.documents import TOO_DEEP, Text, explain
+from ortserve.app.protocol.documents import TOO_DEEP, explain
+from ortserve.app.protocol.scanning import (
+    SLICE_BYTES,
+    Text,
+    has_numbers_throughout,
+    without_strings,
+)
 from ortserve.app.protocol.wording import clip, near, quoted
 from ortserve.workers.ipc.tensors import DTYPES, Array, Shape
 
-# About a third of a millisecond of parsing, after which other requests may run.
-SLICE_BYTES = 1 << 17
 # Below this, a list of Python numbers is cheaper than NumPy's fixed cost for a range check.
 SHORT_BYTES = 768
 _MAX_DEPTH = 1000
+_LONG_BYTES = 1 << 21
 
 _FLOATS = {"FP16", "FP32", "FP64", "BF16"}
 _LIMITS = {
@@ -113,7 +119,7 @@ async def read_long_values(text: Text, name: str, datatype: str, most: float = m
 def _slices(text: memoryview, name: str, strings: bool = False) -> Iterator[bytes]:
     """Cuts at commas, and closes and reopens the brackets, so that each slice is JSON itself."""
     start = depth = 0
-    blank = _without_strings if strings else bytes
+    blank = without_strings if strings else bytes
     while start <= len(text):
         size = SLICE_BYTES
         while b"," not in (piece := blank(text[start : start + size])) and len(piece) == size:
@@ -134,13 +140,6 @@ def _slices(text: memoryview, name: str, strings: bool = False) -> Iterator[byte
             raise Invalid(f"input {quoted(name)}: not valid JSON: a stray comma or bracket")
         yield b"".join((b"[" * opened, text[start : start + len(piece)], b"]" * depth))
         start += len(piece) + 1
-
-
-def _without_strings(text: memoryview) -> bytes:
-    """As long as it was, with zeros for all that lies between quotes."""
-    parts = bytes(text).replace(b"\\\\", b"__").replace(b'\\"', b"__").split(b'"')
-    parts[1::2] = map(bytes, map(len, parts[1::2]))
-    return b'"'.join(parts)
 
 
 def _read_numbers(text: bytes, datatype: str) -> Array | None:
@@ -195,8 +194,10 @@ def _read_one_by_one(text: Text, name: str, datatype: str) -> Array:
 
 def read_plain(text: Text) -> Any:
     """As Python objects, NaN and Infinity included. Raises what `explain` can put in words."""
+    # In a thread, the scanner in C lets go of the GIL only in the hooks for numbers.
+    quick = len(text) < _LONG_BYTES or has_numbers_throughout(text)
     try:
-        return _PLAIN.decode(str(text, "utf-8"))
+        return (_PLAIN if quick else _INTERRUPTIBLE).decode(str(text, "utf-8"))
     except json.JSONDecodeError as error:
         # Its position would count from the start of `text`, and not of the body.
         raise ValueError(f"{error.msg} {near(bytes(text), error.pos)}") from None
@@ -215,6 +216,8 @@ def _finite(number: str) -> float:
 
 
 _PLAIN = json.JSONDecoder(parse_float=_finite, parse_int=_whole)
+_INTERRUPTIBLE: Any = json.JSONDecoder(parse_float=_finite, parse_int=_whole)
+_INTERRUPTIBLE.scan_once = json.scanner.py_make_scanner(_INTERRUPTIBLE)  # type: ignore[attr-defined]
 
 
 def _flattened(nested: list[Any]) -> list[Any]:

@@ -11,7 +11,7 @@ import numpy as np
 from ortserve.app.errors import Invalid
 from ortserve.app.inference.model import Model
 from ortserve.app.protocol.capabilities import StreamsRows, TakesParameters, TakesRows
-from ortserve.app.protocol.documents import Misshapen, explain, read_document
+from ortserve.app.protocol.documents import NOTHING, Misshapen, explain, read_document
 from ortserve.app.protocol.events import end_events, send_event
 from ortserve.app.protocol.exchange import JSON, Reply, Request
 from ortserve.app.protocol.footprint import COUNTED_BYTES, hold_json_of, hold_objects, hold_tensors
@@ -19,7 +19,8 @@ from ortserve.app.protocol.instances import RowFeed, read_instances, split_rows
 from ortserve.app.protocol.multipart import is_multipart, read_row
 from ortserve.app.protocol.nesting import ALL_BUT_STRUCTURE, BLANK_BRACKETS
 from ortserve.app.protocol.predictions import write_predictions
-from ortserve.app.protocol.reading import MISFITS, SHORT_BYTES, SLICE_BYTES, packer, read_plain
+from ortserve.app.protocol.reading import MISFITS, SHORT_BYTES, packer, read_plain
+from ortserve.app.protocol.scanning import SLICE_BYTES
 from ortserve.workers.ipc.tensors import DATATYPES, Tensors
 
 
@@ -50,7 +51,7 @@ async def predict(request: Request) -> Reply:
     if len(request.body) > COUNTED_BYTES:
         await hold_tensors(call, request.body, signature, copies=1)
     try:
-        body, lifted = await read_document(request.body, _BODY)
+        body, lifted = await read_document(request.body, _BODY, NOTHING)
     except Misshapen as error:
         tensors = f'/v2/models/{model.name}/infer takes {{"inputs": [TENSOR, ...]}}'
         raise Invalid(f"{error}; {_FORM}, and {tensors}") from None
@@ -105,20 +106,19 @@ def _keep_form(model: Model, structure: bytes, feeds: list[RowFeed]) -> None:
 async def _predict_with_task(request: Request, model: Model) -> Reply | None:
     """None where the rows are tensors."""
     task: TakesRows = model.task
-    if is_multipart(content_type := request.headers.get(b"content-type", b"")):
-        schema = task.row_schemas[0]
-        row, others = await asyncio.to_thread(read_row, content_type, request.body, schema)
+    if is_multipart(request.headers.get(b"content-type", b"")):
+        row, others = await asyncio.to_thread(read_row, request, task.row_schemas[0])
         if isinstance(task, TakesParameters):
             return await _answer(request, model, task.with_parameters(others), [row])
         return await _answer(request, model, task, [row | others])
     try:
-        body, _ = await read_document(request.body, _ROWS_BODY, lift=False)
+        body, _ = await read_document(request.body, _ROWS_BODY, NOTHING, lift=False)
     except Misshapen as error:
         raise Invalid(f"{error}; {_FORM}") from None
     if model.entry.load_spec and _are_tensors(body.instances, model):
         return None
-    cells = await split_rows(body.instances) if len(body.instances) > SLICE_BYTES else None
     await hold_objects(request.call, body.instances)
+    cells = await split_rows(body.instances) if len(body.instances) > SLICE_BYTES else None
     try:
         if cells is None:
             rows = read_plain(body.instances)

@@ -20,10 +20,9 @@ from ortserve.app.protocol.capabilities import (
     TakesParameters,
     TakesRows,
 )
-from ortserve.app.protocol.documents import explain, read_document
+from ortserve.app.protocol.documents import STRINGS, explain, read_document
 from ortserve.app.protocol.exchange import Reply, Request
 from ortserve.app.protocol.multipart import is_multipart, read_row
-from ortserve.app.protocol.nesting import check_strings
 from ortserve.app.protocol.rows import read_parameters
 from ortserve.app.protocol.schemas import STRING, Json, path_item, record
 from ortserve.app.protocol.wording import clip, listed, quoted
@@ -63,20 +62,19 @@ async def answer_inputs(request: Request) -> Reply:
 async def _read(request: Request, task: "HubTask") -> tuple[Any, Json]:
     content_type, body = request.headers.get(b"content-type", b"").lower(), request.body
     if is_multipart(content_type) and isinstance(task, TakesRows):
-        given = request.headers[b"content-type"]
-        return await asyncio.to_thread(read_row, given, body, task.row_schemas[0])
+        return await asyncio.to_thread(read_row, request, task.row_schemas[0])
     if not _JSON_START.match(body) and len(body):
         # No such file starts as JSON does. Text may be broken JSON, so its type must say.
         if task.bulk.holds in ("image", "audio"):
             return body, {}
         if content_type.startswith(b"text/plain"):
+            request.call.hold(4 * len(body))  # A character may take four bytes.
             try:
                 return str(body, "utf-8-sig"), {}
             except UnicodeDecodeError:
                 raise Invalid("the body is not UTF-8 text") from None
-    await check_strings(body)
     try:
-        fields, _ = await read_document(body, _BODY, lift=False)
+        fields, _ = await read_document(body, _BODY, STRINGS, lift=False)
     except Invalid as error:
         raise Invalid(f"{error}; {_FORM}") from None
     if (text := fields.pop("inputs", None)) is None:

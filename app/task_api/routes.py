@@ -3,6 +3,7 @@
 from ortserve.app.errors import Invalid, NotFound, TooLarge
 from ortserve.app.inference.call import Call
 from ortserve.app.inference.model import Model
+from ortserve.app.protocol.scanning import has_more_characters
 
 MAX_TEXTS = 2048
 # This bounds the time that one request can take.
@@ -16,6 +17,15 @@ def check_size(field: str, texts: int, characters: int) -> None:
         raise TooLarge(
             f"the request has {characters} characters to tokenise, and the limit is "
             f"{MAX_CHARACTERS}"
+        )
+
+
+async def check_characters(body: bytes | memoryview) -> None:
+    """Refuses JSON that is far past the limit, before it is decoded."""
+    # Its keys and other fields are counted too.
+    if await has_more_characters(body, MAX_CHARACTERS + 4_000_000):
+        raise TooLarge(
+            f"the request has too many characters to tokenise, and the limit is {MAX_CHARACTERS}"
         )
 
 

@@ -9,9 +9,9 @@ import msgspec
 
 from ortserve.app.errors import Invalid
 from ortserve.app.formats.entry import ModelEntry
-from ortserve.app.protocol.documents import Misshapen, read_document
-from ortserve.app.protocol.nesting import check_strings
+from ortserve.app.protocol.documents import STRINGS, Misshapen, read_document
 from ortserve.app.protocol.wording import listed, quoted
+from ortserve.app.task_api.routes import check_characters
 from ortserve.workers.ipc.logs import log
 
 _UNKNOWN = re.compile(r"unknown field `(.*)`$", re.DOTALL)
@@ -68,18 +68,19 @@ class BodyReader(Generic[Body]):
         self._own = msgspec.json.Decoder(own)
         self._warned: set[str] = set()
 
-    async def read(self, text: bytes | memoryview) -> Body:
+    async def read(self, text: bytes | memoryview, *, may_hold_files: bool = False) -> Body:
         # A short body of known fields alone needs no search for the foreign ones.
         if len(text) <= _SHORT_BYTES:
             try:
                 return cast(Body, self._own.decode(text))
             except (ValueError, RecursionError):
                 pass
-        await check_strings(text)
+        if not may_hold_files:
+            await check_characters(text)
         try:
-            body, _ = await read_document(text, self._strict, lift=False)
+            body, _ = await read_document(text, self._strict, STRINGS, lift=False)
         except Misshapen as error:
-            body, _ = await read_document(text, self._lenient, lift=False)
+            body, _ = await read_document(text, self._lenient, STRINGS, lift=False)
             self._warn(str(error))
         for name, (neutral, instead) in self._foreign.items():
             if (value := getattr(body, name)) is not _ABSENT and not _is_among(value, neutral):

@@ -49,7 +49,8 @@ def tiny_slices():
     with (
         mock.patch("ortserve.app.protocol.documents._BLOCK", 20),
         mock.patch("ortserve.app.protocol.reading.SLICE_BYTES", 12),
-        mock.patch("ortserve.app.protocol.nesting.SLICE_BYTES", 3),
+        mock.patch("ortserve.app.protocol.scanning.SLICE_BYTES", 3),
+        mock.patch("ortserve.app.protocol.instances.SLICE_BYTES", 3),
         mock.patch("ortserve.app.protocol.nesting.SHORT_BYTES", 0),
         mock.patch("ortserve.app.protocol.infer.SHORT_BYTES", 0),
         mock.patch("ortserve.app.protocol.rows.SHORT_BYTES", 0),

@@ -233,3 +233,10 @@ def test_the_openapi_document_describes_requests_replies_and_errors(server, rout
     for body, status in ((request["examples"][0], "200"), ({}, "400")):
         schema = operation["responses"][status]["content"]["application/json"]["schema"]
         jsonschema.validate(server.http.post(route, json=body).json(), schema)
+
+
+@pytest.mark.parametrize("letter", ["a", "é"])
+def test_a_text_far_past_the_limit_is_refused_before_it_is_decoded(server, letter):
+    # A parser would have found that it never ends.
+    reply = server.http.post("/v1/embeddings", content='{"input":"' + letter * 21_000_000)
+    assert (reply.status_code, "too many characters" in reply.text) == (413, True)

@@ -67,7 +67,10 @@ _EXAMPLE = {"input": ["A first text", "and a second"]}
 
 async def embeddings(request: Request) -> Reply:
     call = request.call
-    body = await _READER.read(request.body)
+    pictures = len(request.body) > routes.MAX_CHARACTERS and any(
+        task in _OF_PICTURES for task in call.inference.directory.tasks().values()
+    )
+    body = await _READER.read(request.body, may_hold_files=pictures)
     # A request that names no model means the one for texts, if there is one.
     for_texts = not body.model and Embedder.name in call.inference.directory.tasks().values()
     model = routes.choose_model(call, Embedder.name, body.model, *() if for_texts else _OF_PICTURES)

@@ -8,7 +8,7 @@ import msgspec
 
 from ortserve.app.errors import Invalid, TooLarge
 from ortserve.app.protocol.documents import explain
-from ortserve.app.protocol.reading import SLICE_BYTES
+from ortserve.app.protocol.scanning import SLICE_BYTES
 from ortserve.app.task_api import routes
 
 _TEXTS = msgspec.json.Decoder(str | list[str])

@@ -8,8 +8,7 @@ from msgspec import Meta, Raw, Struct
 
 from ortserve.app.errors import Invalid, PromptTooLong
 from ortserve.app.formats.generation_config import Count, Factor, NGram, Penalty, Share, Stops
-from ortserve.app.protocol.documents import Misshapen, explain, read_document
-from ortserve.app.protocol.nesting import check_strings
+from ortserve.app.protocol.documents import STRINGS, Misshapen, explain, read_document
 from ortserve.app.protocol.schemas import Json
 from ortserve.workers.ipc.sequence import MOST_LIKELIEST
 
@@ -182,9 +181,8 @@ class OpenAiBodyReader(Generic[Body]):
                 f"the prompt is too long: the body has {len(text)} bytes, "
                 f"and may have {MOST_BODY_BYTES}"
             )
-        await check_strings(text)
         try:
-            body, _ = await read_document(text, self._decoder, lift=False)
+            body, _ = await read_document(text, self._decoder, STRINGS, lift=False)
         except Misshapen as error:
             if "unknown field" not in str(error):
                 raise
