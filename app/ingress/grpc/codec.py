@@ -1,9 +1,9 @@
 """ModelInferRequest to tensors, and tensors to the bytes of a ModelInferResponse."""
 
-import contextlib
+import asyncio
 import math
-from collections.abc import Sequence
 from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from ortserve.app.errors import Invalid, TooLarge
 from ortserve.app.formats.entry import Port
 from ortserve.app.inference.call import Call, Parameters
 from ortserve.app.inference.model import Model
+from ortserve.app.ingress.grpc.wire import Parted, field_start, part_request, slices_of_contents
 from ortserve.app.protocol.binary import read_numbers, read_strings
 from ortserve.app.protocol.envelope import Input, Output, OutputParameters
 from ortserve.app.protocol.footprint import COUNTED_BYTES, hold_strings
@@ -47,15 +48,13 @@ _PARAMETER_FIELDS = {
     float: "double_param",
     str: "string_param",
 }
-_RAW_INPUT = pb.ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER
-_MOST_FIELDS = 4096
 # A number of one byte on the wire takes eight once it is parsed.
 _PARSED_BYTES = 8
 _RAW_OUTPUT = pb.ModelInferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER
 _STREAMED_RESPONSE = pb.ModelStreamInferResponse.INFER_RESPONSE_FIELD_NUMBER
 
 
-def parse(kind: Any, data: bytes, most: float = math.inf) -> Any:
+def parse(kind: Any, data: bytes | memoryview, most: float = math.inf) -> Any:
     if len(data) > most:
         raise TooLarge(f"the message is over this method's limit, {size_text(most)}")
     try:
@@ -64,38 +63,14 @@ def parse(kind: Any, data: bytes, most: float = math.inf) -> Any:
         raise Invalid(f"the message is not a valid {kind.DESCRIPTOR.name}") from None
 
 
-def parse_infer(call: Call, data: bytes) -> tuple[Any, Sequence[bytes | memoryview]]:
-    """A ModelInferRequest, and its raw contents. Large ones are views, which cost no copy."""
-    blobs: list[memoryview] = []
-    if len(data) > COUNTED_BYTES:
-        with contextlib.suppress(ValueError, IndexError):
-            data, blobs = _without_raw_contents(memoryview(data))
-        call.hold(_PARSED_BYTES * len(data))
-    request = parse(pb.ModelInferRequest, data)
-    return request, blobs or request.raw_input_contents
-
-
-def _without_raw_contents(data: memoryview) -> tuple[bytes, list[memoryview]]:
-    """Each of the message's own fields is a tag of one byte, a length, and so many bytes."""
-    others: list[memoryview] = []
-    blobs: list[memoryview] = []
-    end = 0
-    for _ in range(_MOST_FIELDS):
-        if end == len(data):
-            return b"".join(others), blobs
-        start, tag, length = end, data[end], 0
-        for shift in range(0, 35, 7):
-            end += 1
-            length |= (data[end] & 127) << shift
-            if data[end] < 128:
-                break
-        if tag & 0x87 != 2 or data[end] > 127 or (end := end + 1 + length) > len(data):
-            break
-        if tag >> 3 == _RAW_INPUT:
-            blobs.append(data[end - length : end])
-        else:
-            others.append(data[start:end])
-    raise ValueError("it is for protobuf to read or to refuse")
+def parse_infer(call: Call, data: bytes) -> tuple[Any, Parted | None]:
+    """A ModelInferRequest. A large one's values are left where they are, and given beside it."""
+    if len(data) <= COUNTED_BYTES:
+        return parse(pb.ModelInferRequest, data), None
+    parted = part_request(memoryview(data))
+    if (size := sum(map(len, parted.rest))) > COUNTED_BYTES:
+        call.hold(_PARSED_BYTES * size)
+    return parse(pb.ModelInferRequest, b"".join(parted.rest)), parted
 
 
 def read_parameters(given: Any) -> Parameters:
@@ -120,14 +95,13 @@ def read_wanted(request: Any, model: Model) -> Wanted:
         if output.parameters:
             given = read_parameters(output.parameters)
             top, region = whole_number(given, "classification"), given.get("shared_memory_region")
-            asked = OutputParameters(None, top, region)
+            asked = OutputParameters(None, top, None if region is None else str(region))
         outputs.append(Output(output.name, asked))
     return wanted_outputs(outputs, True, model.signature)
 
 
-async def read_inputs(
-    call: Call, request: Any, blobs: Sequence[bytes | memoryview], model: Model
-) -> Tensors:
+async def read_inputs(call: Call, request: Any, parted: Parted | None, model: Model) -> Tensors:
+    blobs = parted.raw if parted else request.raw_input_contents
     tensors, raw = request.inputs, len(blobs)
     if raw and raw != len(tensors):
         raise Invalid(f"raw_input_contents has {raw} entries, for {len(tensors)} inputs")
@@ -140,9 +114,17 @@ async def read_inputs(
         port, count, _ = known
         if "shared_memory_region" in tensor.parameters:
             raise Invalid(f"input {quoted(name)} {NO_SHARED_MEMORY}")
-        if not raw:
-            values = await _read_typed(call, tensor.contents, port, count)
-        elif tensor.HasField("contents") and tensor.contents.ListFields():
+        if not raw and parted:
+            values = await _read_long_typed(call, parted.typed[index], port, count)
+        elif not raw:
+            values = _read_typed(tensor.contents, port)
+            if datatype == "BYTES":
+                values = await read_strings(call, memoryview(pack_strings(values)), port, count)
+        elif (
+            parted.typed[index]
+            if parted
+            else tensor.HasField("contents") and tensor.contents.ListFields()
+        ):
             raise Invalid(f"input {quoted(name)} has contents, and so has raw_input_contents")
         elif datatype == "BYTES":
             values = await read_strings(call, memoryview(blobs[index]), port, count)
@@ -159,7 +141,30 @@ async def read_inputs(
     return inputs
 
 
-async def _read_typed(call: Call, contents: Any, port: Port, count: int) -> Array:
+async def _read_long_typed(call: Call, contents: list[memoryview], port: Port, count: int) -> Array:
+    """A slice at a time, after each of which other requests may run."""
+    size, strings = sum(map(len, contents)), port.datatype == "BYTES"
+    # A value takes at least a byte, and a string two.
+    room, dtype = min(count, size // (1 + strings)), DTYPES[port.datatype]
+    if strings:
+        hold_strings(call, size + 2 * room, room)
+    else:
+        call.hold(room * dtype.itemsize)
+    values, packed, end = np.empty(0 if strings else room, dtype), bytearray(), 0
+    for piece in chain.from_iterable(map(slices_of_contents, contents)):
+        part = _read_typed(parse(pb.InferTensorContents, piece), port)
+        if (end := end + len(part)) > room:
+            raise Invalid(f"input {quoted(port.name)} has more values than its shape holds")
+        if strings:
+            packed += pack_strings(part)
+        else:
+            values[end - len(part) : end] = part
+        await asyncio.sleep(0)
+    return await read_strings(call, memoryview(packed), port, count) if strings else values[:end]
+
+
+def _read_typed(contents: Any, port: Port) -> Array:
+    """Strings are left as bytes."""
     field, carrier = _CONTENTS.get(port.datatype, ("raw_input_contents", ""))
     for given, _ in contents.ListFields():
         if given.name != field:
@@ -171,11 +176,7 @@ async def _read_typed(call: Call, contents: Any, port: Port, count: int) -> Arra
     if not carrier:
         return np.empty(0, dtype)
     if port.datatype == "BYTES":
-        hold_strings(call, contents.ByteSize(), len(contents.bytes_contents))
-        packed = pack_strings(np.array(contents.bytes_contents[:], object))
-        return await read_strings(call, memoryview(packed), port, count)
-    if (size := len(getattr(contents, field)) * 8) > COUNTED_BYTES:
-        call.hold(size)
+        return np.array(contents.bytes_contents[:], object)
     carried = np.array(getattr(contents, field), carrier)
     values = carried.astype(dtype, copy=False)
     if values is not carried and (unfit := carried[values != carried]).size:
@@ -196,7 +197,7 @@ async def write_response(
             array = await shown_output(array, name, top, signature)
         forms.append((name, array.dtype, array.shape))
         blob = await write_binary(array)
-        pieces += _field_start(_RAW_OUTPUT, len(blob)), blob
+        pieces += field_start(_RAW_OUTPUT, len(blob)), blob
     head = _about(model.name, model.version, tuple(forms))
     if id or parameters:
         own = pb.ModelInferResponse(id=id)
@@ -207,7 +208,7 @@ async def write_response(
 
 
 def streamed(response: list[bytes | memoryview]) -> bytes:
-    return b"".join((_field_start(_STREAMED_RESPONSE, sum(map(len, response))), *response))
+    return b"".join((field_start(_STREAMED_RESPONSE, sum(map(len, response))), *response))
 
 
 def streamed_error(text: str, id: str) -> bytes:
@@ -224,13 +225,3 @@ def _about(name: str, version: str, forms: tuple[tuple[str, np.dtype[Any], Shape
         response.outputs.add(name=output, datatype=DATATYPES[dtype], shape=shape)
     data: bytes = response.SerializeToString()
     return data
-
-
-@lru_cache(4096)
-def _field_start(number: int, length: int) -> bytes:
-    """The tag and the length of a field of bytes."""
-    start = [number << 3 | 2]
-    while length > 127:
-        start.append(length & 127 | 128)
-        length >>= 7
-    return bytes([*start, length])

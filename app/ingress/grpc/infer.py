@@ -16,6 +16,7 @@ from ortserve.app.ingress.gate import Gate, log_answer, read_headers
 from ortserve.app.ingress.grpc import codec
 from ortserve.app.ingress.grpc.core import Rpc
 from ortserve.app.ingress.grpc.front import GrpcFront, status_code
+from ortserve.app.ingress.grpc.wire import Parted
 from ortserve.app.protocol.capabilities import is_decoupled
 from ortserve.app.protocol.footprint import COUNTED_BYTES
 from ortserve.app.protocol.infer import check_has_tensors, prepare_inputs
@@ -71,17 +72,17 @@ async def _answer(gate: Gate, rpc: Rpc, call: Call, data: bytes, part: _Streamed
     """One request's response. A decoupled model's have been sent instead."""
     lease = Lease(gate.inference.slots, len(data)) if len(data) > COUNTED_BYTES else None
     try:
-        request, blobs = codec.parse_infer(call, data)
+        request, parted = codec.parse_infer(call, data)
         call.id = request.id
         read_headers(call, rpc.headers)
-        return await call.when_loaded(partial(_infer, gate, call, request, blobs, part))
+        return await call.when_loaded(partial(_infer, gate, call, request, parted, part))
     finally:
         if lease:
             lease.release()
 
 
 async def _infer(
-    gate: Gate, call: Call, request: Any, blobs: Any, part: _Streamed | None
+    gate: Gate, call: Call, request: Any, parted: Parted | None, part: _Streamed | None
 ) -> Pieces:
     model = call.model(request.model_name, request.model_version or None)
     if part:
@@ -99,7 +100,7 @@ async def _infer(
         call.priority = codec.whole_number(given, "priority") or call.priority
     call.refuse_if_hopeless(model)
     wanted = codec.read_wanted(request, model)
-    inputs = await codec.read_inputs(call, request, blobs, model)
+    inputs = await codec.read_inputs(call, request, parted, model)
     rows = prepare_inputs(inputs, model)
     reply: Pieces = []
     if part and is_decoupled(model.task):
