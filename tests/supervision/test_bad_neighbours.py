@@ -7,7 +7,7 @@ import onnxruntime
 
 from ortserve.app.catalogue import Catalogue
 from tests.serving import MINILM, infer_body, outputs_of, serving
-from tests.traps import metric
+from tests.traps import metric, until
 
 NAME = "all-MiniLM-L6-v2"
 VOCABULARY = 30522
@@ -27,9 +27,13 @@ async def test_bad_requests_get_400_and_all_others_equal_plain_onnx_runtime():
     with serving(MINILM, "--deadline-ms", 600_000) as server:
         async with server.async_client() as client:
             path = f"/v2/models/{NAME}/infer"
-            responses = await asyncio.gather(
-                *(client.post(path, json=infer_body(**each)) for each in feeds)
-            )
+            # So that they meet in the queue, however slowly they come.
+            (worker,) = server.children("workers")
+            worker.suspend()
+            asking = asyncio.gather(*(client.post(path, json=infer_body(**each)) for each in feeds))
+            await until(lambda: metric(server, "ortserve_queue_depth") >= 20)
+            worker.resume()
+            responses = await asking
         assert metric(server, "ortserve_requests_total", outcome="ok") == 54
         assert metric(server, "ortserve_requests_total", outcome="invalid") == 6
         assert metric(server, "ortserve_batch_rows_count") < 54

@@ -104,6 +104,7 @@ def test_a_part_that_fails_or_hangs_ends_no_other():
     assert "ZeroDivisionError" in text and not good
 
 
+@pytest.mark.timeout(400)
 def test_the_gpu_script_runs_to_its_last_figure_on_the_host_api():
     script = Path(__file__).parents[3] / "scripts/gpu"
     environment = os.environ | {"PYTHON": sys.executable, "CUDA_VISIBLE_DEVICES": ""}
