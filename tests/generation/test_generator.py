@@ -117,6 +117,23 @@ def test_sources_share_the_encoders_run_on_proof_and_are_answered_as_alone(
     runner.close()
 
 
+def test_a_prefill_gives_the_first_token_and_starves_no_running_sequence(tmp_path, monkeypatch):
+    load_spec, case = spec_of(unpack("llama", tmp_path)), REFERENCES["llama"][1]
+    runner, _, _ = load(load_spec, None, Device("cpu", 1))
+    generator, running = runner.generator, sequence(load_spec, case["prompt_tokens"])
+    generator.open(0, running, Sampling())
+    with monkeypatch.context() as patched:
+        patched.setattr(generator.decoder, "step", None)
+        generator.advance(0)
+    for key in range(1, 6):
+        assert written(running) == case["tokens"][:key]
+        generator.open(key, brief := sequence(load_spec, case["prompt_tokens"], 1), Sampling())
+        generator.advance(0)
+        assert written(brief) == case["tokens"][:1]
+        generator.release_all_but([0])
+    runner.close()
+
+
 @pytest.mark.parametrize("by_moving", [False, True])
 def test_a_row_that_held_nan_spoils_no_later_sequence(tmp_path, device, by_moving):
     runner, traits, _ = load(spec_of(unpack("t5", tmp_path)), None, device)

@@ -58,6 +58,8 @@ def hold_to_export(folder: Path, spec: DecoderSpec, seen: Tensors) -> None:
             decoder.open(row, None if source is None else ort.OrtValue.ortvalue_from_numpy(source))
         decoder.feed(0, first[:4], 0)
         decoder.feed(0, first[4:7], 4)
+        actual.append({LOGITS: decoder.logits(1)})
+        expected.append({LOGITS: seen[LOGITS][:1, 6]})
         decoder.feed(1, second[:2], 0)
         for one, other in zip(range(7, len(first)), range(2, len(second)), strict=False):
             step(decoder, [first[one], second[other]], [one, other])

@@ -173,7 +173,16 @@ class Decoder:
             host[TOKENS][count:rows] = host[STARTS][count:rows] = 0
         self._buffers.upload()
         self._launch(self.session, rows)
-        launch = partial(self._launch, rows=rows)
+        return self.choose(rules, noise, edits)
+
+    def choose(
+        self,
+        rules: Sequence[SamplingRule],
+        noise: Callable[[int, int], Array],
+        edits: Sequence[Edits] = (),
+    ) -> list[list[float]]:
+        """From the logits of the last step. A feed leaves those of its last token in row 0."""
+        launch = partial(self._launch, rows=self.bucket(len(rules)))
         return self.sampler.choose(self._buffers, launch, rules, noise, edits)
 
     def bucket(self, count: int) -> int:
@@ -184,7 +193,7 @@ class Decoder:
         return sorted({self.bucket(count) for count in range(1, self.rows + 1)}, reverse=True)
 
     def logits(self, count: int) -> Array:
-        """Of the last step."""
+        """Of the last step or feed."""
         return self._buffers.download(LOGITS, np.empty((count, self.vocabulary.size), np.float32))
 
     def _launch(self, session: Any, rows: int) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from collections.abc import Generator as Coroutine
 from dataclasses import dataclass, field
+from functools import partial
 from math import isfinite
 from time import monotonic
 from typing import Any, NamedTuple, TypeAlias
@@ -133,9 +134,10 @@ class Generator:
         while rows and not any(each.finished for each in rows):
             started = monotonic()
             self.decoder.make_room([len(each.history) for each in rows])
-            self._prefill(rows, end)
+            answered = self._prefill(rows, end)
             prefilling += monotonic() - started
-            self._decode_step(rows)
+            if len(answered) < len(rows):
+                self._decode_step(rows, idle=answered)
             if monotonic() > end or any(each.tensors.state[COUNT] for each in silent):
                 break
             if self._tokens_held() > self.decoder.capacity:
@@ -212,36 +214,61 @@ class Generator:
                 rows[hole] = last
         return [each for each in rows if each]
 
-    def _prefill(self, rows: list[OpenSequence], end: float) -> None:
-        """A short prompt goes in whole, and a long one by chunks, between the others' steps."""
-        allowed = CHUNK
+    def _prefill(self, rows: list[OpenSequence], end: float) -> list[OpenSequence]:
+        """A short prompt goes in whole, and a long one by chunks, between the others' steps.
+
+        On a CPU its last chunk also gives the next token. Returns the sequences that got one.
+        """
+        allowed, answered = CHUNK, []
         for row, sequence in enumerate(rows):
             while len(sequence.unfed) > _MOST_STEPPED and (allowed > 0 or monotonic() < end):
-                size = min(CHUNK, len(sequence.unfed) - 1)
-                chunk, sequence.unfed = sequence.unfed[:size], sequence.unfed[size:]
-                self.decoder.feed(row, chunk, sequence.position)
-                sequence.position += size
+                # A GPU's logits are held to the CPU's only for its decode steps.
+                size = min(CHUNK, len(sequence.unfed) - self.decoder.bucketed)
+                self.decoder.feed(row, sequence.unfed[:size], sequence.position)
                 allowed -= size
+                if size == len(sequence.unfed):
+                    self._choose_after_feed(sequence)
+                    answered.append(sequence)
+                    break
+                sequence.position, sequence.unfed = sequence.position + size, sequence.unfed[size:]
+        return answered
 
-    def _decode_step(self, rows: list[OpenSequence]) -> None:
-        side = self.decoder.vocabulary.side
+    def _choose_after_feed(self, sequence: OpenSequence) -> None:
+        sequence.position += len(sequence.unfed) - 1
+        sequence.unfed = sequence.unfed[-1:]
+        noise = partial(self._noise, [sequence])
+        (choice,) = self.decoder.choose([sequence.rule], noise, [sequence.edits])
+        self._take(sequence, choice, 0)
+
+    def _decode_step(self, rows: list[OpenSequence], idle: list[OpenSequence]) -> None:
+        """What it writes for an idle row lies past the row's tokens, and is written again."""
+        last = self.decoder.layout.context - 1
+        choosing = [len(each.unfed) == 1 and each not in idle for each in rows]
         choices = self.decoder.step(
             [each.unfed[0] for each in rows],
-            [each.position for each in rows],
-            [each.rule if len(each.unfed) == 1 else _ANY for each in rows],
-            lambda row, race: noise_for(rows[row].seed, rows[row].position, race, side),
-            [each.edits if len(each.unfed) == 1 else NO_EDITS for each in rows],
+            [min(each.position, last) for each in rows],
+            [each.rule if chooses else _ANY for each, chooses in zip(rows, choosing, strict=True)],
+            partial(self._noise, rows),
+            [each.edits if c else NO_EDITS for each, c in zip(rows, choosing, strict=True)],
         )
-        for row, (token, own, watched, checksum, _) in enumerate(choices):
-            sequence = rows[row]
-            sequence.position += 1
-            if not isfinite(checksum):
-                sequence.tensors.state[FAULT], sequence.finished = NOT_FINITE, True
-                sequence.tenant = None
-            elif len(sequence.unfed) > 1:
-                sequence.unfed = sequence.unfed[1:]
-            else:
-                if sequence.rule.scored:
-                    kept = sequence.tensors.likeliest[int(sequence.tensors.state[COUNT])]
-                    kept[:] = self.decoder.sampler.likeliest[row, :, : kept.shape[1]]
-                sequence.follow(Choice(int(token), own, watched))
+        for row, sequence in enumerate(rows):
+            if sequence not in idle:
+                self._take(sequence, choices[row], row)
+
+    def _noise(self, rows: list[OpenSequence], row: int, race: int) -> Array:
+        return noise_for(rows[row].seed, rows[row].position, race, self.decoder.vocabulary.side)
+
+    def _take(self, sequence: OpenSequence, choice: list[float], row: int) -> None:
+        """Its first unfed token has gone in, and this is what the sampler's row chose after it."""
+        token, own, watched, checksum, _ = choice
+        sequence.position += 1
+        if not isfinite(checksum):
+            sequence.tensors.state[FAULT], sequence.finished = NOT_FINITE, True
+            sequence.tenant = None
+        elif len(sequence.unfed) > 1:
+            sequence.unfed = sequence.unfed[1:]
+        else:
+            if sequence.rule.scored:
+                kept = sequence.tensors.likeliest[int(sequence.tensors.state[COUNT])]
+                kept[:] = self.decoder.sampler.likeliest[row, :, : kept.shape[1]]
+            sequence.follow(Choice(int(token), own, watched))
