@@ -33,6 +33,7 @@ from tests.serving import ortserve, serving
 
 WAYS = ("route", "v2", "grpc", "predict")
 SIZES = ("small", "large")
+LONG_SECONDS = 0.25
 
 
 def run_command(*arguments):
@@ -52,13 +53,14 @@ def folder_of(feature, models):
     return folder
 
 
-def timed(work, seconds, pid=None):
+def timed(work, seconds, pid=None, warm=False):
     """The median seconds of `work` after a first use, and the mean CPU of the server's front."""
 
     def front():
         return sum(s for role, s in cpu_by_role(pid).items() if role != "worker") if pid else 0.0
 
-    work()
+    if not warm:
+        work()
     before, times = front(), []
     while not times or sum(times) < seconds:
         started = time.perf_counter()
@@ -114,7 +116,7 @@ def predict_seconds(feature, model, rows, repeats, flags):
             (source := Path(scratch, "in.jsonl")).write_text("\n".join(map(json.dumps, lines)))
         files = "--input", source, "--output", Path(scratch, "out.jsonl")
         said = run_command("predict", model, *files, *flags)
-    return len(rows) / float(re.findall(r"([\d,.]+) rows/s", said)[-1].replace(",", ""))
+    return float(re.findall(r" rows in ([\d.]+) s", said)[-1]) / repeats
 
 
 def show(feature, size, way, bare, seconds, front=None):
@@ -138,10 +140,10 @@ def measure(feature, options):
             reply = ways["route"]()
             work = feature.bare(feature, folder, rows, reply[:1] == b"{" and json.loads(reply))
             bare = bares[size] = timed(work, options.seconds)[0]
+            # The model has had its first use, and beside a long run a way's own is nothing.
+            timing = options.seconds, server.process.pid, bare > LONG_SECONDS
             for way in (way for way in options.ways if way in ways):
-                show(
-                    feature, size, way, bare, *timed(ways[way], options.seconds, server.process.pid)
-                )
+                show(feature, size, way, bare, *timed(ways[way], *timing))
     for size, rows in requests.items() if feature.line and "predict" in options.ways else ():
         repeats = max(2, min(math.ceil(2 * options.seconds / bares[size]), 200_000 // len(rows)))
         seconds = predict_seconds(feature, model, rows, repeats, flags)
