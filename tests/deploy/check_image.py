@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import ssl
 from pathlib import Path
@@ -13,26 +14,34 @@ import pytest
 
 from tests import graphs
 from tests.deploy.containers import container_of, megabytes_of, root_of
-from tests.deploy.programs import answers, run, running
+from tests.deploy.programs import ROOT, answers, run, running
 from tests.serving import MINILM, Server, free_port, wait_until
 
 IMAGE = "localhost/ortserve:cpu"
 USER = 10001
 X = np.array([[1, 2, 3, 4]], np.float32)
 CERTIFICATES = "/etc/ssl/certs/ca-certificates.crt"
-# The server trusts whom this machine trusts.
-TRUST = ["--volume", f"{ssl.get_default_verify_paths().cafile or CERTIFICATES}:{CERTIFICATES}:ro"]
 
 
 @pytest.fixture(scope="module")
 def container():
-    with container_of("cpu") as name:
+    with container_of(IMAGE) as name:
         graphs.save(graphs.scale(2), root_of(name) / "models/double.onnx")
         yield name
 
 
 def configuration():
     return json.loads(run("buildah", "inspect", "--type=image", IMAGE))["Docker"]["config"]
+
+
+def online(port):
+    """`buildah run`, for a server on loopback that trusts whom this machine trusts."""
+    trusted = ssl.get_default_verify_paths().cafile or CERTIFICATES
+    variables = {name: os.environ[name] for name in os.environ if "HF_HUB_" in name}
+    variables |= dict.fromkeys(("SSL_CERT_FILE", "PIP_CERT"), CERTIFICATES)
+    variables |= {"ORTSERVE_HOST": "127.0.0.1", "ORTSERVE_PORT": port}
+    flags = (f"--env={name}={value}" for name, value in variables.items())
+    return ["buildah", "run", f"--volume={trusted}:{CERTIFICATES}:ro", *flags]
 
 
 def files_in(root):
@@ -63,9 +72,7 @@ def test_what_is_imported_only_on_demand_is_still_there(container):
 
 def test_it_answers_as_its_own_user_and_writes_only_to_tmp_and_the_cache(container, tmp_path):
     root, port, log, image = root_of(container), free_port(), tmp_path / "log", configuration()
-    inside = ["buildah", "run", *TRUST, f"--env=SSL_CERT_FILE={CERTIFICATES}"]
-    inside += [f"--env={name}={os.environ[name]}" for name in os.environ if "HF_HUB_" in name]
-    inside += ["--env=ORTSERVE_HOST=127.0.0.1", f"--env=ORTSERVE_PORT={port}", container, "--"]
+    inside = [*online(port), container, "--"]
     run(*inside, "true")
     before = files_in(root)
     serve = [*image["Entrypoint"], "serve", "/models/double.onnx", f"minilm={MINILM}"]
@@ -105,6 +112,20 @@ def test_it_serves_and_drains_as_pid_1_with_a_read_only_root_and_a_small_shm(con
         assert launcher.wait(60) == 0, server.log()
     assert "shutting down once every request is answered" in server.log()
     assert not answers(f"{server.url}/v2/health/live")
+
+
+def test_the_readmes_commands_work_in_a_clone_on_a_machine_with_only_python(tmp_path):
+    serve, ask, _ = re.findall(r"```sh\n(.*?)\n```", (ROOT / "README.md").read_text(), re.S)
+    port, log = free_port(), tmp_path / "log"
+    with container_of("localhost/base") as bare:
+        run("git", "clone", "--quiet", ROOT, root_of(bare) / "clone")
+        inside = [*online(port), "--workingdir=/clone", bare, "--"]
+        with running(*inside, *serve.split(), log=log) as launcher:
+            _, process = ready_server(launcher, port, log)
+            reply = run("sh", "-c", ask.replace(":8000", f":{port}"))
+            process.terminate()
+            assert launcher.wait(60) == 0
+    assert len(json.loads(reply)["data"][0]["embedding"]) == 384
 
 
 def infer_binary(url, x):

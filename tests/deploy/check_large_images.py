@@ -21,7 +21,7 @@ print(onnxruntime.get_available_providers(), open("/proc/self/maps").read())
 
 
 def test_the_export_image_exports_a_model():
-    with container_of("export") as container:
+    with container_of("localhost/ortserve:export") as container:
         inside = ("buildah", "run", container, "--")
         run(*inside, "python", "-c", TINY_BERT)
         run(*inside, "ortserve", "export", "/tmp/bert", "/tmp/exported")
@@ -30,7 +30,7 @@ def test_the_export_image_exports_a_model():
 
 
 def test_the_cuda_image_loads_its_libraries_and_does_not_serve_without_a_gpu():
-    with container_of("cuda") as container:
+    with container_of("localhost/ortserve:cuda") as container:
         inside = ("buildah", "run", container, "--")
         loaded = run(*inside, "python", "-c", LOAD_CUDA)
         assert all(part in loaded for part in ("CUDAExecutionProvider", "libcublas", "libcudnn"))

@@ -7,10 +7,10 @@ from tests.deploy.programs import run
 
 
 @contextlib.contextmanager
-def container_of(target):
-    name = run("buildah", "from", "--pull-never", f"localhost/ortserve:{target}").strip()
+def container_of(image):
+    name = run("buildah", "from", "--pull-never", image).strip()
     try:
-        print(f"\n{target}: {megabytes_of(name)} MB unpacked")
+        print(f"\n{image}: {megabytes_of(name)} MB unpacked")
         yield name
     finally:
         run("buildah", "rm", name)
