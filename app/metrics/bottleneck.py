@@ -38,9 +38,11 @@ class Signs:
     on_gpus: bool = False
     # The share of the time in which they computed; None where that cannot be told.
     gpu_busy: float | None = None
-    # The workers' busiest second, and whether requests were refused or late in the last one.
+    # The workers' busiest second, and whether requests were refused or late in the last two.
     peak_busy: float = 0.0
     shedding: bool = True
+    # Whether most of those would have been in time but for the amount of other work.
+    crowded: bool = False
     # Requests in the queues now.
     waiting: int = 0
     # Whether any is queued or running now.
@@ -106,10 +108,10 @@ def diagnose(signs: Signs) -> Bottleneck:
             "Add GPUs or replicas, or try --precision: int8 on a CPU, fp16 on a GPU.",
         )
     # As an overload begins or ends, the workers' share of the last seconds still says little.
-    was_full = signs.peak_busy > SATURATED
-    if was_full and signs.shed_share > 0.01 and signs.load <= 1 and not signs.shedding:
-        return _burst_over(signs)
-    overloaded = signs.load > 1 and (was_full or signs.waiting > 0)
+    crowded = signs.shed_share > 0.01 and (signs.crowded or signs.peak_busy > SATURATED)
+    if crowded and signs.load <= 1:
+        return _overload_begins(signs) if signs.shedding else _burst_over(signs)
+    overloaded = signs.load > 1 and (crowded or signs.waiting > 0)
     if signs.shed_share > (0.01 if signs.load > 1 else 0.1) and not overloaded:
         return Bottleneck(
             "deadline",
@@ -151,6 +153,15 @@ def _after_a_burst(signs: Signs, busy: str) -> Bottleneck | None:
     if not signs.waiting and (was_full or (signs.shed_share > 0.01 and signs.worker_busy > 0.1)):
         return _burst_over(signs)
     return None
+
+
+def _overload_begins(signs: Signs) -> Bottleneck:
+    return Bottleneck(
+        "backlog",
+        f"Work has come faster than it could be done: {signs.shed_share:.0%} of requests are "
+        "refused or late.",
+        "If that lasts, add GPUs or replicas. The load is a mean over three seconds.",
+    )
 
 
 def _burst_over(signs: Signs) -> Bottleneck:

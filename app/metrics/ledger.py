@@ -2,7 +2,7 @@
 
 import pickle
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from time import process_time, time
 from typing import Literal, TypeAlias, cast
@@ -21,12 +21,18 @@ RESTART_REASONS = ("crash", "hang", "device", "start")
 RECENT_SECONDS = 5
 
 
+def shed(outcomes: Mapping[str, int]) -> int:
+    return outcomes.get("refused", 0) + outcomes.get("expired", 0)
+
+
 @dataclass
 class Activity:
     """What all models together did in one second."""
 
     started: float = 0.0
     outcomes: Counter[str] = field(default_factory=Counter)
+    # Of those that were refused or late, how many for the amount of other work.
+    crowded_out: int = 0
     # By `fine_steps`.
     latency: Counter[int] = field(default_factory=Counter)
     # By model and status.
@@ -167,7 +173,7 @@ class Ledger:
             lines += worker.dropped.get(served.load_id, ())
         return list(dict.fromkeys(lines))
 
-    def record_tally(self, ingress: int, tally: Tally) -> None:
+    def record_tally(self, ingress: int, tally: Tally, crowded: bool) -> None:
         self.ingresses[ingress] = IngressLedger(
             tally.cpu_seconds, tally.connections, tally.bytes_held, *tally.grpc
         )
@@ -187,6 +193,7 @@ class Ledger:
             for stage, (counts, seconds) in ended.seconds.items():
                 model.seconds[stage].add(counts, seconds)
             activity.outcomes.update(ended.outcomes)
+            activity.crowded_out += shed(ended.outcomes) if crowded else 0
             activity.latency.update(ended.latency)
             for stage in STAGES:
                 activity.stage_seconds[stage] += ended.seconds[stage][1]

@@ -12,7 +12,16 @@ from typing import Any
 from ortserve.app.machine import gpus
 from ortserve.app.metrics.bottleneck import RecentErrors, Signs, diagnose
 from ortserve.app.metrics.histogram import fine_quantile
-from ortserve.app.metrics.ledger import OUTCOMES, STAGES, Activity, ModelRow, Moment, Queue, Totals
+from ortserve.app.metrics.ledger import (
+    OUTCOMES,
+    STAGES,
+    Activity,
+    ModelRow,
+    Moment,
+    Queue,
+    Totals,
+    shed,
+)
 from ortserve.workers.ipc.traits import DROPPED, Finding
 
 # The workers' own account of the device counts if it covers this much of their busy time.
@@ -55,7 +64,7 @@ def describe(moment: Moment, without_paths: Callable[[str], str]) -> dict[str, A
     signs = Signs(
         requests_per_second=outcomes.total() / span,
         load=moment.load,
-        shed_share=(outcomes["refused"] + outcomes["expired"]) / max(1, outcomes.total()),
+        shed_share=shed(outcomes) / max(1, outcomes.total()),
         worker_busy=sum(busy) / len(busy),
         padding_share=(totals.padding_seconds - before.padding_seconds) / (span * sum(busy) or 1),
         ingress_cpu=max(ingress_cpu.values(), default=0.0),
@@ -64,7 +73,8 @@ def describe(moment: Moment, without_paths: Callable[[str], str]) -> dict[str, A
         on_gpus=bool(devices),
         gpu_busy=_gpu_busy(cards, len(devices), before, totals, span) if devices else None,
         peak_busy=_peak_busy(window),
-        shedding=any(window[-1].outcomes[each] for each in ("refused", "expired")),
+        shedding=any(shed(activity.outcomes) for activity in window[-2:]),
+        crowded=2 * sum(activity.crowded_out for activity in window) > shed(outcomes),
         waiting=sum(queue.depth for queue in moment.queues.values()),
         pending=any(queue.pending for queue in moment.queues.values()),
         error_share=sum(each.count for each in errors) / max(1, outcomes.total()),

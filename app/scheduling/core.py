@@ -24,6 +24,8 @@ from ortserve.app.scheduling.work import Batch, Job, Policy, Refusal
 
 # However long the round trip, a worker holds no more batches than this.
 MOST_IN_FLIGHT = 4
+# The ingresses report their refusals later than they happen.
+_CAUSE_SECONDS = 10.0
 
 
 class Scheduler:
@@ -38,6 +40,8 @@ class Scheduler:
         self._retries: deque[list[Job]] = deque()
         self._expired: list[Job] = []
         self._offered = OfferedWork()
+        # Until then, requests that are refused or late are put down to the amount of other work.
+        self.crowded_until = -inf
         self._priorities = Priorities()
         self._orders = count()
         self._changed = False
@@ -163,6 +167,7 @@ class Scheduler:
         price /= members
         model.mean_price += (price - model.mean_price) / 32.0 if model.mean_price else price
         if refusal and may_refuse:
+            self._note_cause(lanes.backlog, alone, timeout, now)
             return refusal
         if mixed:
             self._priorities.record(priority, sum(job.work for job in jobs), timeout, now)
@@ -194,6 +199,13 @@ class Scheduler:
             price += rows * quote.price + self._request_seconds
             alone += rows * quote.alone
         return price, alone
+
+    def _note_cause(self, backlog: float, alone: float, timeout: float, now: float) -> None:
+        """Of a refusal: the amount of other work, or a deadline that leaves no time to wait."""
+        crowded = alone <= timeout and (
+            backlog > 1.5 * alone or self._offered.per_second(now, 1.0) > len(self._workers)
+        )
+        self.crowded_until = now + _CAUSE_SECONDS if crowded else -inf
 
     def offer_unseen(self, model: int, count: int, now: float) -> None:
         """Count requests that were refused undecoded, at the price of a recent one."""

@@ -19,10 +19,10 @@ class OfferedWork:
             self._step_end, self._work = now + _STEP_SECONDS, 0.0
         self._work += work
 
-    def per_second(self, now: float) -> float:
-        start = now - _WINDOW_SECONDS
+    def per_second(self, now: float, seconds: float = _WINDOW_SECONDS) -> float:
+        start = now - seconds
         steps = [*self._steps, (self._step_end, self._work)]
         inside = (
             work * min(1.0, (end - start) / _STEP_SECONDS) for end, work in steps if end > start
         )
-        return sum(inside) / _WINDOW_SECONDS
+        return sum(inside) / seconds

@@ -47,7 +47,7 @@ class ControlHandler:
         self._flushes: dict[tuple[int, int], asyncio.Future[None]] = {}
 
     def take_tally(self, ingress: Ingress, tally: messages.Tally) -> None:
-        self._ledger.record_tally(ingress.index, tally)
+        self._ledger.record_tally(ingress.index, tally, monotonic() < self._core.crowded_until)
         for ended in tally.ended:
             record = self._loaded_models.records.get(ended.model)
             for model in record.served if record and ended.unseen else ():

@@ -21,6 +21,12 @@ async def predict(models, seconds: float) -> float:
     await asyncio.sleep(seconds)
     return 1 / seconds
 """
+NARROW = "max_batch_size: 1 dynamic_batching { default_queue_policy { max_queue_size: 40 } }"
+KEEP_HEADLINES = """(headline) => {
+    const seen = [];
+    new MutationObserver(() => seen.push(headline.textContent)).observe(headline, { childList: 1 });
+    return seen;
+}"""
 
 
 @pytest.fixture(scope="module")
@@ -34,6 +40,8 @@ def root(tmp_path_factory):
     for name in ("aging", "broken"):
         save(scale(2), root / name / "3/model.onnx")
     (root / "broken/3/model.onnx").write_text("not a model")
+    save(scale(2), root / "narrow/1/model.onnx")
+    (root / "narrow/config.pbtxt").write_text(NARROW)
     return root
 
 
@@ -127,9 +135,12 @@ def test_a_form_keeps_its_text_until_a_reload_changes_the_request(page, server, 
     row.locator("summary").click()
     row.get_by_label("JSON").fill("typed")
     row.locator("summary").click()
-    with page.expect_response("**/page/example*"):
+    with page.expect_response("**/page/example*") as asked:
         row.locator("summary").click()
-    page.wait_for_timeout(100)
+    asked.value.finished()
+    # The page has read that answer by the time that it has made two more polls.
+    for _ in range(2):
+        page.wait_for_event("response", lambda reply: reply.url.endswith("/status"))
     expect(row.get_by_label("JSON")).to_have_value("typed")
     for width in (2, 4):
         (root / "aging/3/model.onnx").unlink()
@@ -173,17 +184,43 @@ def test_residency_and_grpc_have_their_figures(page, server):
     expect(page.locator("#gpus")).to_be_hidden()
 
 
+def post_without_waiting(server, clients, model, **inputs):
+    body = json.dumps(infer_body(**inputs))
+    head = f"POST /v2/models/{model}/infer HTTP/1.1\r\nContent-Length: {len(body)}\r\n"
+    client = clients.enter_context(socket.create_connection(("127.0.0.1", server.port)))
+    client.sendall(f"{head}X-Deadline-Ms: 600000\r\n\r\n{body}".encode())
+
+
+def test_neither_end_of_an_overload_is_put_down_to_the_deadline(page, server):
+    """A frozen worker holds the first moment still: a full queue, and figures that show none."""
+    x, headline = np.ones((1, 4), "f4"), page.locator("#bottleneck")
+    server.infer("narrow", x=x)
+    expect(headline).to_have_text("No bottleneck: idle")
+    seen = headline.evaluate_handle(KEEP_HEADLINES)
+    (worker,) = server.children("workers")
+    with contextlib.ExitStack() as clients:
+
+        def send(count=2):
+            for _ in range(count):
+                post_without_waiting(server, clients, "narrow", x=x)
+
+        worker.suspend()
+        clients.callback(worker.resume)
+        send(50)
+        keep_sending(page, send, "#verdict", r"(?s)backlog.*% of requests are refused or late")
+    expect(headline).to_have_text("No bottleneck: idle")
+    assert "Bottleneck: backlog" in seen.json_value()
+    assert "Bottleneck: deadline" not in seen.json_value()
+
+
 def test_after_a_burst_the_headline_agrees_with_the_load_beside_it(page, server):
     def inputs(code):
         return {"x": np.ones((1, 4), "f4"), "code": np.full((1, 1), code, "i4")}
 
     server.infer("trap", **inputs(traps.FINE))
-    body = json.dumps(infer_body(**inputs(traps.SLOW // 3))).encode()
-    head = b"POST /v2/models/trap/infer HTTP/1.1\r\nContent-Length: %d\r\n\r\n" % len(body)
     with contextlib.ExitStack() as clients:
         for _ in range(80):
-            client = clients.enter_context(socket.create_connection(("127.0.0.1", server.port)))
-            client.sendall(head + body)
+            post_without_waiting(server, clients, "trap", **inputs(traps.SLOW // 3))
             page.wait_for_timeout(5)
         keep_sending(page, list, "#verdict", r"(?s)the queue still holds \d+.*0\.0\d load")
     expect(page.locator("#explanation")).not_to_contain_text("the queue still holds")

@@ -5,6 +5,7 @@ import pytest
 from ortserve.app.metrics.bottleneck import RecentErrors, Signs, diagnose
 
 LIGHT = Signs(100, 0.2, 0, 0.3, 0, 0.1, 0.05, queueing=False)
+CROWD_GONE = {"crowded": True, "shedding": False}
 FAILING = RecentErrors("m", 500, 9, "it broke")
 FULL_ON_A_GPU = {"worker_busy": 0.88, "queueing": True, "ingress_cpu": 0.85, "on_gpus": True}
 
@@ -37,6 +38,9 @@ FULL_ON_A_GPU = {"worker_busy": 0.88, "queueing": True, "ingress_cpu": 0.85, "on
         ({"shed_share": 0.5, "load": 3, "waiting": 9}, "backlog"),
         ({"shed_share": 0.5, "load": 1.5, "peak_busy": 1}, "backlog"),
         ({"shed_share": 0.5, "load": 0.6, "peak_busy": 1, "shedding": False}, "burst over"),
+        # Its first and last second, of which the load and the workers' share show nothing.
+        ({"shed_share": 0.5, "load": 0.1, "worker_busy": 0.04, "crowded": True}, "backlog"),
+        ({"shed_share": 0.5, "load": 0, "worker_busy": 0.07} | CROWD_GONE, "burst over"),
         (FULL_ON_A_GPU | {"gpu_busy": 0.85}, "device"),
         (FULL_ON_A_GPU | {"gpu_busy": 0.34}, "worker CPU"),
         (FULL_ON_A_GPU | {"gpu_busy": 0.34, "padding_share": 0.5}, "worker CPU"),
