@@ -1,6 +1,8 @@
 """`ortserve cache`."""
 
 from collections import defaultdict
+from collections.abc import Container
+from pathlib import PurePath
 from typing import Annotated
 
 import typer
@@ -38,9 +40,8 @@ def clean(
 ) -> None:
     """Delete what no running server uses. It is made again when it is next needed."""
     by_model, freed = _by_model(), 0
-    for name in set(models or ()) - by_model.keys():
-        raise UserError(f"the cache holds nothing for {name!r}: see `ortserve cache list`")
-    for name in dict.fromkeys(models or by_model):
+    names = [_listed_name(given, by_model) for given in models or ()]
+    for name in dict.fromkeys(names or by_model):
         try:
             gone = [e for e in by_model[name] if cache.delete(e.path, even_in_use=everything)]
         except OSError as error:
@@ -51,8 +52,18 @@ def clean(
     typer.echo(f"Freed {size_text(freed)}.")
 
 
+def _listed_name(given: str, listed: Container[str]) -> str:
+    """Users also know a model by the address or folder that they serve."""
+    for name in (given, PurePath(given).name):
+        if name in listed:
+            return name
+    raise UserError(f"the cache holds nothing for {given!r}: see `ortserve cache list`")
+
+
 def _by_model() -> dict[str, list[cache.CacheEntry]]:
     found = defaultdict(list)
     for entry in cache.entries():
-        found[entry.model or "(unnamed)"].append(entry)
+        # A model's parts, such as a pipeline's own graphs, are named MODEL/PART. A bucket is not.
+        owner = entry.model if "://" in entry.model else entry.model.partition("/")[0]
+        found[owner or "(unnamed)"].append(entry)
     return dict(found)

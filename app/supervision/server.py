@@ -108,6 +108,8 @@ async def _run(
         await first_of(service.start(listeners), stop.wait(), service.broken.wait())
         if service.started:
             _log_ready(service, settings, placement, listeners[0].getsockname()[1])
+            # The limit may be lower than last time. Only now is it known which entries are in use.
+            await asyncio.to_thread(cache.trim)
             await first_of(stop.wait(), service.broken.wait())
             log.info("shutting down once every request is answered")
             await first_of(service.drain(), service.broken.wait())

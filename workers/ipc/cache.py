@@ -55,23 +55,30 @@ def cached(
     have a stable `repr`, and cover everything but the model that the result depends on.
     """
     source, before = Path(source_path), stamps(source_path)
+    origin = _entry_of(source)
 
     def build_in(draft: Path) -> None:
         build(draft / name)
         # It would be kept under the old content's name, and served for that ever after.
         if stamps(source) != before:
             raise OSError(f"{source.name} changed while it was being read")
-        if is_own(source):
+        if origin:
             from ortserve.workers.ipc.sharing import share_weights
 
             share_weights(draft, source)
 
-    return keep(place(content_digest(source), key_parts), build_in, model or source.stem) / name
+    # An export and all that follows from it are listed as one, whatever name it is served under.
+    listed_as = (origin and checksums.model_of(origin)) or model or source.stem
+    return keep(place(content_digest(source), key_parts), build_in, listed_as) / name
 
 
 def is_own(path: Path) -> bool:
     """Whether the file is an entry's, and so never changes."""
-    return any(above.match(_OWN[0]) and above.parent == folder() for above in path.parents)
+    return _entry_of(path) is not None
+
+
+def _entry_of(path: Path) -> Path | None:
+    return next((up for up in path.parents if up.match(_OWN[0]) and up.parent == folder()), None)
 
 
 def place(*key: object) -> Path:
@@ -90,7 +97,7 @@ def keep(entry: Path, build: Callable[[Path], None], model: str) -> Path:
         _in_use[entry] = os.open(entry, os.O_RDONLY)
         fcntl.flock(_in_use[entry], fcntl.LOCK_SH)
     if built:
-        _trim()
+        trim()
     return entry
 
 
@@ -177,7 +184,8 @@ def _build(entry: Path, build: Callable[[Path], None], model: str) -> None:
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def _trim() -> None:
+def trim() -> None:
+    """Deletes what is beyond the limit."""
     counted = entries(_OWN)
     excess = sum(entry.size for entry in counted) - limit
     for entry in counted:
