@@ -10,6 +10,7 @@ import jsonschema
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+from huggingface_hub import InferenceClient
 from PIL import Image
 
 from ortserve.app.errors import UserError
@@ -277,6 +278,9 @@ def test_text_embeddings_inferences_health_info_and_tokens(server):
     assert (vectors["model_id"], vectors["max_input_length"]) == ("vectors", 16)
     assert vectors["model_type"] == {"embedding": {"pooling": "mean"}}
     assert mood["model_type"]["classifier"]["label2id"] == {"sad": 0, "glad": 1}
+    client = InferenceClient(f"{server.url}/models/mood", provider="hf-inference", token="-")
+    assert client.health_check() and client.get_endpoint_info() == mood
+    assert not client.health_check(f"{server.url}/models/absent")
     (tokens,) = post(server, "/tokenize", {"model": "names", "inputs": "é Adam"})
     assert [tuple(token.values()) for token in tokens] == [
         (2, "[CLS]", True, None, None),

@@ -118,6 +118,12 @@ async def text_model_info(gate: Gated, model: str | None = None) -> Response:
     return _json(await tei.info(gate.inference, model))
 
 
+# Hugging Face's client adds /info or /health to the address of its model.
+@router.get("/models/{name}/info")
+async def named_text_model_info(name: str, gate: Gated) -> Response:
+    return await text_model_info(gate, name)
+
+
 @router.get("/v2")
 @router.get("/v2/")
 async def server_metadata(gate: Gated) -> Response:
@@ -137,6 +143,7 @@ async def model_metadata(model: Named, gate: Gated) -> Response:
     return _json(await gate.control.metadata(*model))
 
 
+@router.get("/models/{name}/health")
 @router.get("/v2/models/{name}/ready")
 @router.get("/v2/models/{name}/versions/{version}/ready")
 async def model_ready(model: Named, gate: Gated) -> Response:
