@@ -1,5 +1,6 @@
 """What the rest of the server asks of a task. docs/design.md shows how to add one."""
 
+import json
 from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -102,6 +103,10 @@ class Example(Struct, frozen=True):
     # The file for a reply that is no text.
     saved_as: str | None = None
     note: str = ""
+
+    def with_parameters(self, **parameters: object) -> "Example":
+        body = json.loads(self.body or "{}") | {"parameters": parameters}
+        return replace(self, body=json.dumps(body))
 
 
 class Task:

@@ -1,5 +1,6 @@
 """The likeliest tokens for each mask in a text."""
 
+import json
 from typing import Annotated, Any
 
 import msgspec
@@ -69,11 +70,11 @@ class MaskFiller(TextTask, TakesRows):
         super().__init__(served)
         self._mask: int = served.entry.task_options["mask"]
         self._spelt = self.text.tokenizer.token(self._mask)
+        self._sentence = f"Cows eat {self._spelt}."
+        self.row_schemas = (record({"text": STRING | {"examples": [self._sentence]}}), _FILLINGS)
 
     def example(self, model: Model) -> Example:
-        usual = super().example(model)
-        body = msgspec.json.encode({"inputs": f"Cows eat {self._spelt}."}).decode()
-        return Example(usual.path, body)
+        return Example(super().example(model).path, json.dumps({"inputs": self._sentence}))
 
     async def answer(self, call: Call, model: Model, inputs: dict[int | None, Any]) -> list[Any]:
         given = self.parameters.targets

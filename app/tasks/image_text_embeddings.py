@@ -24,7 +24,7 @@ from ortserve.app.inference.model import Model
 from ortserve.app.protocol.schemas import STRING, Json, list_of, record
 from ortserve.app.task_api import routes, scores
 from ortserve.app.task_api.hub_task import read_texts
-from ortserve.app.task_api.task import FolderTask, Task
+from ortserve.app.task_api.task import Example, FolderTask, Task
 from ortserve.app.tasks.embeddings import VECTOR, Embedder, unit
 from ortserve.app.tasks.image_embeddings import ImageEmbedder, VectorParameters
 from ortserve.workers.ipc.load_spec import Precision
@@ -94,6 +94,12 @@ class ImageTextEmbedder(ImageEmbedder, FolderTask):
         super().__init__(served)
         self._logit_scale: float | None = served.entry.task_options["logit_scale"]
         self._logit_bias: float | None = served.entry.task_options["logit_bias"]
+
+    def example(self, model: Model) -> Example:
+        usual = super().example(model)
+        if self._logit_scale is None:
+            return usual
+        return usual.with_parameters(candidate_labels=["a person", "an animal", "a building"])
 
     def read(self, row: Any) -> Any:
         if isinstance(row, dict):

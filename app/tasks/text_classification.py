@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 
+from ortserve.app.inference.model import Model
 from ortserve.app.protocol.capabilities import TakesRows
 from ortserve.app.protocol.schemas import STRING, Json, record
 from ortserve.app.task_api import scores
 from ortserve.app.task_api.hub_task import HUB_ENDPOINT
-from ortserve.app.task_api.task import Bulk
+from ortserve.app.task_api.task import Bulk, Example
 from ortserve.app.text.plan import TextPlanner
 from ortserve.app.text.sequences import TEI_PREDICT, SequenceTask, tei_predict_path
 
@@ -30,3 +31,6 @@ class TextClassifier(SequenceTask, TakesRows):
     @classmethod
     def openapi_paths(cls, names: Sequence[str]) -> Json:
         return super().openapi_paths(names) | tei_predict_path()
+
+    def example(self, model: Model) -> Example:
+        return super().example(model).with_parameters(top_k=5)

@@ -15,7 +15,7 @@ from ortserve.app.inference.model import Model
 from ortserve.app.protocol.schemas import INTEGER, NUMBER, STRING, Json, list_of, record
 from ortserve.app.task_api import scores
 from ortserve.app.task_api.hub_task import NoParameters, blaming
-from ortserve.app.task_api.task import Bulk
+from ortserve.app.task_api.task import Bulk, Example
 from ortserve.app.text import spans
 from ortserve.app.text.model import LOCATED_BYTES, RESULT_BYTES, ROW_BYTES, by_size, keep, leased
 from ortserve.app.text.tokenizer import Located
@@ -58,6 +58,10 @@ class TokenClassifier(spans.SpanTask):
     parameters: EntityParameters = EntityParameters()
     row_schemas = (record({"text": STRING}), _ENTITIES)
     hub_schemas = (STRING | {"examples": ["Ada Lovelace lived in London."]}, _ENTITIES)
+
+    def example(self, model: Model) -> Example:
+        """Whole names, where the default gives each piece of a word."""
+        return super().example(model).with_parameters(aggregation_strategy="first")
 
     def __init__(self, served: ServedModel) -> None:
         super().__init__(served)

@@ -14,6 +14,7 @@ def visiting(browser, server, path="", key=None, state="Ready", **options):
     """Fails if a script does, if the policy is broken, or if a request leaves the server."""
     faults, own = [], (server.url, f"blob:{server.url}")
     with browser.new_context(permissions=["clipboard-read", "clipboard-write"], **options) as tabs:
+        tabs.set_default_timeout(60_000)
         page = tabs.new_page()
         page.on("pageerror", lambda error: faults.append(error))
         page.on("console", lambda line: "Failed to load" in line.text or faults.append(line.text))

@@ -11,16 +11,18 @@ from urllib.parse import quote
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import ExifTags, Image
 from playwright.sync_api import expect
 
 from tests.generation import unpack
 from tests.graphs import save, scale
 from tests.http.browsing import PHONE, is_as_wide_as_a_phone, unlock, visiting
 from tests.images.files import saved
+from tests.models.layouts import write
 from tests.serving import MINILM, serving
 from tests.speech import RECORDINGS, WHISPER, encode
 from tests.tasks import hub_models
+from tests.tasks.test_speech import write_voice
 from tests.traps import metric
 
 # Markup for the page, and quotes and substitutions for the shell. A name holds no slash.
@@ -32,6 +34,8 @@ from typing import Literal
 async def predict(models, data: bytes, how: Literal["it's", "b"], sizes: list[int], n: int = 4):
     return [len(data), how, sizes, n]
 """
+ECHO = "async def predict(models, model: str):\n    return model"
+PLAY = "async (player) => { await player.play(); return player.duration; }"
 SPEECH = RECORDINGS / "go-forward.ogg"
 
 
@@ -46,6 +50,13 @@ def root(tmp_path_factory):
     hub_models.counter(root / "more/ranker", "fit", good=[1], bad=[-1])
     hub_models.reader(root / "more/reader")
     hub_models.names(root / "more/names")
+    hub_models.masked(root / "more/masks")
+    hub_models.counter(
+        root / "more/judge", "neutral", "entailment", "contradiction", good=[0, 1, 0]
+    )
+    hub_models.detector(root / "more/finder")
+    write_voice(root / "voices")
+    write(root / "more/echo", {"pipeline.py": ECHO})
     for version, scores in ((1, [0, 1]), (2, [1, 0])):
         hub_models.counter(root / f"repository/fickle/{version}", "sad", "glad", good=scores)
     (root / "repository/fickle/model.yaml").write_text("traffic: {1: 100, 2: 0}")
@@ -64,6 +75,7 @@ def server(root):
     models += [root / "repository", f"it's $text@FILE@={MINILM}", f"speech={WHISPER}"]
     models += [
         *(root / "more").iterdir(),
+        root / "voices/held.onnx",
         Path(__file__).parents[1] / "triton/repositories/arithmetic",
     ]
     with serving(*models, "--api-key", KEY, "--deadline-ms", 100_000, "--triton-metrics") as server:
@@ -126,13 +138,13 @@ def test_a_tensor_too_large_to_show_is_filled_by_the_command(page, tmp_path):
 def test_a_pipelines_request_follows_its_annotations(page, tmp_path):
     _, reply = run_copied(page, "sizespipeline", tmp_path)
     assert reply["predictions"] == [[SPEECH.stat().st_size, "it's", [1], 4]]
-    expect(opened(page, "sizes/own")).to_contain_text("Only the pipeline sizes calls this model.")
+    expect(opened(page, "sizes/own")).to_contain_text("a part of sizes, which alone calls it")
 
 
 def test_text_and_speech_models_show_their_own_routes(page, tmp_path):
     _, reply = run_copied(page, "it's $text", tmp_path)
     assert reply["model"] == "it's $text@FILE@" and len(reply["data"][1]["embedding"]) == 384
-    _, reply = run_copied(page, "speech", tmp_path)
+    _, reply = run_copied(page, "speechtranscription", tmp_path)
     assert "forward" in reply["text"].lower()
 
 
@@ -158,7 +170,7 @@ def test_a_model_can_be_tried_with_a_text_an_image_or_a_recording(page):
     assert json.loads(tried(page, "colours", image=blue)[1])[0]["label"] == "blue"
     status, words = tried(page, "colours", image=SPEECH)
     assert status == 400 and "image" in words
-    assert "forward" in tried(page, "speech", recording=SPEECH)[1].lower()
+    assert "forward" in tried(page, "speechtranscription", recording=SPEECH)[1].lower()
 
 
 def test_a_model_can_be_tried_with_tensors(page):
@@ -174,33 +186,62 @@ def test_a_versions_row_calls_that_version_whatever_the_traffic(page, tmp_path, 
     assert json.loads(tried(page, name, inputs="good")[1])[0][0]["label"] == label
     output = opened(page, name).locator("output")
     expect(output).to_contain_text(f"from version {version}")
-    expect(output.locator(".bars")).to_have_text(f"{label} 0.731")
+    expect(output.locator(".bars")).to_have_text(re.compile(rf"^{label} 0.731\w+ 0.269$"))
     assert f"X-Model-Version: {version}" in run_copied(page, name, tmp_path)[0]
 
 
 def test_every_entity_is_shown_in_its_text(page):
-    _, reply = tried(page, "namestoken", inputs="😀 " + "met ada " * 25)
+    _, reply = tried(page, "namestoken", inputs="😀 " + "met adam " * 25)
     assert len(json.loads(reply)) == 25 and len(reply.splitlines()) == 27
-    expect(opened(page, "namestoken").locator("mark")).to_have_text(["adaB-PER"] * 25)
+    expect(opened(page, "namestoken").locator("mark")).to_have_text(["adamPER"] * 25)
 
 
-def test_boxes_are_drawn_on_their_picture(page):
-    box = {"xmin": 16, "ymin": 8, "xmax": 48, "ymax": 24}
-    white = saved(Image.new("RGB", (64, 32), "white"))
-    found = [{"score": 0.9, "label": "cat", "box": box}]
-    page.route("**/models/colours", lambda route: route.fulfill(json=found), times=1)
-    tried(page, "colours", image={"name": "w.png", "mimeType": "image/png", "buffer": white})
+@pytest.mark.parametrize(("orientation", "width", "height"), [(1, 640, 320), (6, 640, 1280)])
+def test_boxes_are_drawn_on_their_picture_as_it_is_seen(page, orientation, width, height):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    white = saved(Image.new("RGB", (64, 32), "white"), "JPEG", exif=exif)
+    tried(page, "finder", image={"name": "w.jpg", "mimeType": "image/jpeg", "buffer": white})
     read = "(c, [x, y]) => [...c.getContext('2d').getImageData(x, y, 1, 1).data]"
-    canvas = opened(page, "colours").locator("canvas")
-    assert canvas.evaluate(read, [480, 200]) == [0x24, 0x57, 0xD6, 255]
+    canvas = opened(page, "finder").locator("canvas")
+    for x, y in ((1, 2), (3, 2), (2, 3)):
+        assert canvas.evaluate(read, [x * width / 4, y * height / 4]) == [0x24, 0x57, 0xD6, 255]
+    assert canvas.evaluate(read, [width / 2, height / 2]) == [255] * 4
+
+
+def test_any_number_of_labels_or_documents_is_typed_and_shown_as_bars(page):
+    labels = [f"l{n}" for n in range(14)]
+    tried(page, "judge", inputs="good", candidate_labels="\n".join(labels) + "\n\n")
+    bars = opened(page, "judge").locator(".bars > :nth-child(3n + 1)")
+    assert sorted(map(str.strip, bars.all_text_contents())) == sorted(labels)
+    tried(page, "ranker", query="who", documents="bad\n<b>\ngood")
+    expect(opened(page, "ranker").locator(".bars")).to_have_text("good 0.731<b> 0.500bad 0.269")
+
+
+def test_a_masks_fillings_are_bars_and_an_answer_is_marked_in_its_context(page):
+    tried(page, "masks", inputs="ada ?")
+    expect(opened(page, "masks").locator(".bars")).to_have_text(re.compile(r"^good 0.387bad 0.142"))
+    tried(page, "reader", question="who", context="😀 <b> met Ada")
+    expect(opened(page, "reader").locator(".entities")).to_have_text("😀 <b> met Ada1.000")
+    expect(opened(page, "reader").locator("mark")).to_have_text("Ada1.000")
+
+
+def test_a_voice_is_played(page):
+    form = opened(page, "held").locator("form")
+    form.locator("button").click()
+    assert form.locator("audio").evaluate(PLAY) > 1
+
+
+def test_a_pipelines_parameter_may_be_called_model(page):
+    assert json.loads(tried(page, "echo", model="mine")[1]) == {"predictions": ["mine"]}
 
 
 def test_a_cut_answer_and_a_silent_recording_are_said_to_be_so(page):
     tried(page, "llama", content="Hello", max_tokens="1")
     expect(opened(page, "llama").locator("output")).to_contain_text("reached max_tokens")
     silence = {"name": "s.wav", "mimeType": "audio/wav", "buffer": encode(np.zeros(16000))}
-    tried(page, "speech", recording=silence)
-    expect(opened(page, "speech").locator("output")).to_contain_text("held no speech")
+    tried(page, "speechtranscription", recording=silence)
+    expect(opened(page, "speechtranscription").locator("output")).to_contain_text("held no speech")
 
 
 def test_a_mistyped_number_or_key_is_named(page):
@@ -259,22 +300,27 @@ def test_every_example_in_the_document_answers_200(server):
 
 
 def test_rows_of_the_api_page_open_and_send_what_they_show(browser, server):
-    """One of each kind for which the document has no example to print."""
-    chosen = "/v1/models/photo:predict", "/v2/models/speech/infer", "/v1/audio/transcriptions"
+    """One of each kind for which the document has no example to print, and a sound."""
+    chosen = "/v1/audio/speech", "/v1/audio/transcriptions", "/v2/models/speech/infer"
     with visiting(browser, server, key=KEY) as page:
         page.get_by_role("link", name="API").click()
-        for path in chosen:
+        # The photograph comes last, since its answer slows every later step.
+        for path in (*chosen, "/v1/models/photo:predict"):
             row = page.locator(".opblock", has=page.locator(f'[data-path="{path}"]'))
             row.locator(".opblock-summary-control").click()
             row.locator(".try-out__btn").wait_for()
             # What froze the tab was an element for each value.
             assert row.locator("*").count() < 2000
             row.locator(".try-out__btn").click()
-            if "audio" in path:
+            if "transcriptions" in path:
                 row.locator("input[type=file]").set_input_files(SPEECH)
+            else:
+                expect(row.locator("textarea")).not_to_have_value("")
             with page.expect_response(lambda reply: reply.request.method == "POST") as answered:
                 row.locator(".execute").click()
             assert answered.value.status == 200, (path, answered.value.text())
+            if path == "/v1/audio/speech":
+                assert row.locator("audio").evaluate(PLAY) > 1
             if "photo" in path:
                 answer = row.locator(".live-responses-table")
                 expect(answer).to_contain_text("more characters")

@@ -121,3 +121,26 @@ def colours(folder, manifest="", **settings):
         "preprocessor_config.json": {"size": 4, **settings},
     }
     return write(folder, files | ({"model.yaml": manifest} if manifest else {}))
+
+
+def detector(folder):
+    """Every picture has a cat in its middle, half as wide and as high as itself."""
+    nodes = [
+        node("ReduceMean", ["pixel_values"], ["means"], axes=[2, 3], keepdims=0),
+        node("MatMul", ["means", "zeros"], ["flat"]),
+        node("Unsqueeze", ["flat", "last"], ["nothing"]),
+        node("Add", ["nothing", "cat"], ["logits"]),
+        node("Add", ["nothing", "middle"], ["pred_boxes"]),
+    ]
+    constants = [constant("zeros", [[0]] * 3), constant("last", [2], np.int64)]
+    constants += [constant("cat", [9, 0]), constant("middle", [0.5] * 4)]
+    inputs = [tensor("pixel_values", "FP32", ["batch", 3, "height", "width"])]
+    outputs = [tensor("logits", "FP32", ["batch", 1, 2])]
+    outputs += [tensor("pred_boxes", "FP32", ["batch", 1, 4])]
+    config = {"architectures": ["DetrForObjectDetection"], "model_type": "detr"}
+    files = {
+        "model.onnx": build(nodes, inputs, outputs, constants),
+        "config.json": config | {"id2label": {0: "cat"}},
+        "preprocessor_config.json": {"size": {"height": 8, "width": 8}},
+    }
+    return write(folder, files)

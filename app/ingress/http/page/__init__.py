@@ -20,12 +20,11 @@ _PUBLIC_FILES = frozenset(
 )
 _POLICY = (
     "default-src 'none'; script-src 'self'; connect-src 'self'; base-uri 'none'; "
-    "form-action 'none'; frame-ancestors 'none'"
+    "media-src blob:; form-action 'none'; frame-ancestors 'none'"
 )
 _HEADERS = {
     # With Trusted Types and no policy, the browser refuses every way of turning text into markup.
     "Content-Security-Policy": f"{_POLICY}; style-src 'self'; img-src 'self'; "
-    "media-src blob:; "
     "require-trusted-types-for 'script'; trusted-types 'none'",
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",

@@ -45,6 +45,18 @@ const shortenedText = () => ({
   },
 });
 
+// Its player would fetch the address anew, with a GET and no key.
+const playedSound = () => ({
+  wrapComponents: {
+    responseBody: (Usual, { React }) => (props) => {
+      const sound = props.contentType?.startsWith("audio/") && props.content;
+      const url = React.useMemo(() => sound && URL.createObjectURL(sound), [sound]);
+      React.useEffect(() => () => URL.revokeObjectURL(url), [url]);
+      return React.createElement(Usual, { ...props, url: url || props.url });
+    },
+  },
+});
+
 const repeatedExamples = () => ({
   afterLoad() {
     const usual = this.fn.getSampleSchema;
@@ -64,7 +76,7 @@ try {
     spec,
     dom_id: "#swagger",
     deepLinking: true,
-    plugins: [repeatedExamples, shortenedText],
+    plugins: [repeatedExamples, shortenedText, playedSound],
     syntaxHighlight: false,
     defaultModelsExpandDepth: -1,
     // It would otherwise send the document's address to an online validator.

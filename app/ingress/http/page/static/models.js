@@ -55,7 +55,7 @@ async function showExample(row, model) {
     row.example.replaceChildren(make("p", "quiet", words));
   };
   if (!model.task) return;
-  if (model.pipeline) return tell(`Only the pipeline ${model.pipeline} calls this model.`);
+  if (model.pipeline) return tell(`This is a part of ${model.pipeline}, which alone calls it.`);
   const version = row.versioned ? { version: model.version } : {};
   const example = await ask(`page/example?${new URLSearchParams({ model: model.name, ...version })}`, LOAD_SECONDS).catch(() => null);
   if (!example) return row.shown || tell("The server gave no example. Close this row and open it to ask again.");

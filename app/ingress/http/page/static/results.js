@@ -22,9 +22,12 @@ function compact(value, indent = "") {
   return `${listed ? "[" : "{"}\n${lines.join(",\n")}\n${indent}${listed ? "]" : "}"}`;
 }
 
+// SigLIP and rerankers may give every label less than a thousandth.
+const figure = (score) => (score && Math.abs(score) < 1e-3 ? score.toExponential(1) : score.toFixed(3));
+
 function bars(results) {
   const chart = make("div", "bars");
-  drawBars(chart, results.map(({ label, score }) => ({ label, share: Math.max(0, Math.min(1, score)), text: score.toFixed(3) })));
+  drawBars(chart, results.map(({ label, score }) => ({ label, share: Math.max(0, Math.min(1, score)), text: figure(score) })));
   return chart;
 }
 
@@ -58,12 +61,15 @@ async function boxed(results, file) {
   return canvas;
 }
 
-async function drawn(reply, { text, file }) {
+async function drawn(reply, { inputs, context, documents }) {
+  if (reply.answer && context) return [marked([{ ...reply, entity: figure(reply.score) }], context)];
+  if (reply.results && documents) return [bars(reply.results.map(({ index, relevance_score: score }) => ({ label: documents[index], score })))];
   const results = Array.isArray(reply) && reply.length === 1 && Array.isArray(reply[0]) ? reply[0] : reply;
   if (!Array.isArray(results) || !isRecord(results[0])) return [];
   // A browser cannot draw every format that the server reads.
-  if ("box" in results[0]) return file ? boxed(results, file).then((canvas) => [canvas], () => []) : [];
-  if ("word" in results[0]) return text ? [marked(results, text)] : [];
+  if ("box" in results[0]) return boxed(results, inputs).then((canvas) => [canvas], () => []);
+  if ("word" in results[0]) return [marked(results, inputs)];
+  if ("token_str" in results[0]) return [bars(results.map(({ token_str: label, score }) => ({ label, score })))];
   return "label" in results[0] ? [bars(results)] : [];
 }
 
@@ -72,9 +78,9 @@ function remarks(reply) {
   return reply.text === "" ? ["The recording held no speech."] : [];
 }
 
-// `sent` has the request's first `text` and its `file`, where it had them.
+// `sent` has the request's texts and files, by the name of their field.
 export async function shown(body, sent) {
-  const plain = (text) => make("pre", "", text.length > MOST_CHARACTERS ? `${text.slice(0, MOST_CHARACTERS)}\n... and ${text.length - MOST_CHARACTERS} more characters` : text);
+  const plain = (text, kind = "data") => make("pre", kind, text.length > MOST_CHARACTERS ? `${text.slice(0, MOST_CHARACTERS)}\n... and ${text.length - MOST_CHARACTERS} more characters` : text);
   let reply;
   try {
     // A browser would round a long integer, and cannot read NaN or a stream of events.
@@ -86,5 +92,5 @@ export async function shown(body, sent) {
   const [choice] = reply.choices ?? [];
   const said = reply.error?.message ?? reply.error ?? reply.text ?? choice?.text ?? choice?.message?.content;
   const notes = remarks(reply).map((words) => make("p", "warn toned", words));
-  return [...notes, ...(await drawn(reply, sent)), plain(typeof said === "string" ? said : compact(reply))];
+  return [...notes, ...(await drawn(reply, sent)), typeof said === "string" ? plain(said, "") : plain(compact(reply))];
 }

@@ -32,16 +32,20 @@ function base64(file) {
   });
 }
 
+// Labels or documents, of which the user may want more or fewer. Equal ones are a made-up tensor or files.
+const areLines = (value) => Array.isArray(value) && value.length > 1 && value.every((each) => typeof each === "string") && value[0] !== value[1];
+
 // Each value that can be changed: what holds it, under which key, and its name.
-function leaves(holder, name) {
+function leaves(holder, fixed, name) {
   return Object.entries(holder).flatMap(([key, value]) => {
     const label = Array.isArray(holder) ? name : key;
-    if (value !== null && typeof value === "object") return leaves(value, label);
-    return FIXED.includes(key) ? [] : [{ holder, key, label, value }];
+    if (value !== null && typeof value === "object" && !areLines(value)) return leaves(value, fixed, label);
+    return fixed.includes(key) ? [] : [{ holder, key, label, value }];
   });
 }
 
 // Each of these three gives the form's labels, and a function that makes the request's body.
+// `values` also notes in `sent` what each field held, on which the answer is then drawn.
 
 function recording({ form }) {
   const [label, input] = field("recording", "input", { type: "file", accept: "audio/*,video/*", required: true });
@@ -56,13 +60,16 @@ function values(body, found, placeholder) {
   const fields = found.map(({ label, value }) => {
     if (value === placeholder) return field(label === "inputs" ? "image" : label, "input", { type: "file", required: true });
     if (typeof value === "string") return field(label, "textarea", { value });
+    if (areLines(value)) return field(`${label}, one on each line`, "textarea", { value: value.join("\n"), required: true });
     return field(label, "input", { value: JSON.stringify(value), required: true });
   });
-  return [fields.map(([label]) => label), async () => {
+  return [fields.map(([label]) => label), async (sent) => {
     for (const [index, { holder, key, label, value }] of found.entries()) {
       const input = fields[index][1];
       if (input.files) holder[key] = await base64(input.files[0]);
+      else if (areLines(value)) holder[key] = input.value.split("\n").filter((line) => line.trim());
       else holder[key] = typeof value === "string" ? input.value : exactly(label, input.value);
+      sent[label] = input.files?.[0] ?? holder[key];
     }
     return JSON.stringify(body);
   }];
@@ -93,8 +100,9 @@ function filledOut(text) {
 function fieldsOf(example) {
   if (example.form) return recording(example);
   const body = JSON.parse(example.body);
-  const found = leaves(body);
-  const plain = !example.repeat && found.length <= MOST_FIELDS && found.some(({ value }) => typeof value === "string");
+  // In a row, those words are the names of a pipeline's own parameters.
+  const found = leaves(body, body.instances ? [] : FIXED);
+  const plain = !example.repeat && found.length <= MOST_FIELDS && found.some(({ value }) => typeof value === "string" || areLines(value));
   return plain ? values(body, found, example.placeholder ?? undefined) : json(example);
 }
 
@@ -113,8 +121,8 @@ export function trial(example) {
     URL.revokeObjectURL(output.querySelector("audio")?.src);
     output.replaceChildren("Waiting for the answer");
     try {
-      const body = await makeBody();
-      const sent = { text: form.querySelector("textarea")?.value, file: form.querySelector("[type=file]")?.files[0] };
+      const sent = {};
+      const body = await makeBody(sent);
       const headers = {
         ...authorization(),
         ...(!example.form && { "Content-Type": "application/json" }),
