@@ -162,9 +162,8 @@ class Catalogue:
             source = self._find(name)
             if source.kind == "hub" or source.problem:
                 return str(source.path)
-            watched = repository.watched_files if _is_triton(source) else reading.watched_files
-            if source.kind == "checkpoint":
-                watched = checkpoints.saved_files
+            own = checkpoints.saved_files if source.kind == "checkpoint" else reading.watched_files
+            watched = repository.watched_files if _is_triton(source) else own
             return tuple((str(path), stamp(path)) for path in watched(source.path))
         except NotFound:
             return None
