@@ -10,6 +10,7 @@ import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 
 from ortserve.app.errors import Invalid, TooLarge
 from ortserve.app.protocol import instances
@@ -18,10 +19,15 @@ from ortserve.app.protocol.exchange import Request
 from ortserve.app.protocol.multipart import from_base64, read_row
 from ortserve.app.protocol.reading import read_plain
 from ortserve.app.protocol.scanning import has_more_characters
+from tests.graphs import build, node, tensor
 from tests.http.test_flat_memory import as_form
+from tests.images.files import saved
+from tests.models.layouts import write
 from tests.protocol.echo import Echo, body_of
 from tests.protocol.fuzzing import tiny_slices
 from tests.protocol.test_fuzz import seeded
+from tests.serving import serving
+from tests.tasks import hub_models
 
 RAW = msgspec.json.Decoder(list[msgspec.Raw])
 values = st.sampled_from(["NaN", "-Infinity", "1"]) | st.lists(
@@ -94,3 +100,15 @@ def test_the_json_in_a_form_is_counted_before_it_is_parsed():
     headers = {b"content-type": form["headers"]["content-type"].encode()}
     read_row(Request("", None, headers, form["content"], call, None), {})
     assert call.hold.call_args.args[0] >= 50_000 * 64
+
+
+def test_pictures_to_embed_are_not_held_to_the_limit_on_characters(tmp_path):
+    folder = hub_models.colours(tmp_path / "eyes", "task: image-embeddings")
+    nodes = [node("ReduceMean", ["pixel_values"], ["pooler_output"], axes=[2, 3], keepdims=0)]
+    pixels = tensor("pixel_values", "FP32", ["batch", 3, "height", "width"])
+    graph = build(nodes, [pixels], [tensor("pooler_output", "FP32", ["batch", 3])])
+    file = saved(Image.new("RGB", (9, 7), "red")).ljust(16_000_000, b"\0")
+    body = {"input": "data:image/png;base64," + base64.b64encode(file).decode(), "normalize": False}
+    with serving(write(folder, {"model.onnx": graph})) as server:
+        reply = server.http.post("/v1/embeddings", json=body)
+    assert reply.json()["data"][0]["embedding"] == pytest.approx([1, -1, -1])
