@@ -24,7 +24,7 @@ def visiting(browser, server, path="", key=None, state="Ready", **options):
             unlock(page, key)
         expect(page.locator("#state")).to_have_text(state)
         yield page
-    assert not faults
+    assert not faults, faults
 
 
 def unlock(page, key):

@@ -1,6 +1,7 @@
 """The live page in headless Chromium, against a real server; and the manual's list of metrics."""
 
 import base64
+import io
 import json
 import os
 import re
@@ -202,11 +203,12 @@ def test_boxes_are_drawn_on_their_picture_as_it_is_seen(page, orientation, width
     exif[ExifTags.Base.Orientation] = orientation
     white = saved(Image.new("RGB", (64, 32), "white"), "JPEG", exif=exif)
     tried(page, "finder", image={"name": "w.jpg", "mimeType": "image/jpeg", "buffer": white})
-    read = "(c, [x, y]) => [...c.getContext('2d').getImageData(x, y, 1, 1).data]"
-    canvas = opened(page, "finder").locator("canvas")
+    address = opened(page, "finder").locator("canvas").evaluate("(canvas) => canvas.toDataURL()")
+    drawn = Image.open(io.BytesIO(base64.b64decode(address.partition(",")[2]))).convert("RGB")
+    assert drawn.size == (width, height)
     for x, y in ((1, 2), (3, 2), (2, 3)):
-        assert canvas.evaluate(read, [x * width / 4, y * height / 4]) == [0x24, 0x57, 0xD6, 255]
-    assert canvas.evaluate(read, [width / 2, height / 2]) == [255] * 4
+        assert drawn.getpixel((x * width // 4, y * height // 4)) == (0x24, 0x57, 0xD6)
+    assert drawn.getpixel((width // 2, height // 2)) == (255, 255, 255)
 
 
 def test_any_number_of_labels_or_documents_is_typed_and_shown_as_bars(page):
