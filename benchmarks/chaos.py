@@ -41,6 +41,7 @@ TABLE_MIB, MINILM_MIB = 16, 120
 RELOADED = ("split", "split", "masked", *streams.LANGUAGE_MODELS, streams.COUNTER.name)
 # The server's own deadline is 30 s, so a reply that takes longer than this is a hang.
 HANG_SECONDS = 40
+SETTLING_READINGS = 40
 _LEVEL = "{:.1f} MiB, {} descriptors, {} bytes of slots held; {} faults so far"
 
 
@@ -252,7 +253,7 @@ async def run_round(server, manifest, cases, rng, seconds, report):
         watching.cancel()
 
 
-def level(server):
+def level(server, earlier):
     """Of the processes that live through the whole run; workers are replaced too often to leak."""
     for worker in server.children("workers"):
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -262,7 +263,18 @@ def level(server):
     for helper in server.children("workers.process.study_helper"):
         with contextlib.suppress(psutil.NoSuchProcess):
             helper.kill()
-    time.sleep(0.5)
+    # Connections close, and abandoned work ends, some time after the last client has left.
+    readings = []
+    for _ in range(SETTLING_READINGS):
+        time.sleep(0.5)
+        readings.append(read_level(server))
+        _, descriptors, _ = earlier[0] if earlier else readings[-1]
+        if [each[1:] for each in readings[-3:]] == [(descriptors, 0)] * 3:
+            break
+    return readings[-1]
+
+
+def read_level(server):
     held = sum(each["bytes_held"] for each in server.http.get("/status").json()["ingresses"])
     lasting = [psutil.Process(server.process.pid), *server.children("app.ingress")]
     memory = sum(process.memory_info().rss for process in lasting) / 2**20
@@ -292,7 +304,7 @@ def run(seconds, seed, minilm, all_resident=False):
             manifest = Path(folder, "split/model.yaml")
             for _ in range(rounds):
                 asyncio.run(run_round(server, manifest, cases, rng, seconds / rounds, report))
-                report.levels.append(level(server))
+                report.levels.append(level(server, report.levels))
                 print(_LEVEL.format(*report.levels[-1], len(report.faults)), flush=True)
             report.counts["evictions"] = int(traps.metric(server, "ortserve_model_evictions_total"))
             if (at := (log := server.log()).find("Traceback")) >= 0:
