@@ -134,8 +134,10 @@ async def _sweep(connections: set[Connection], slots: Slots) -> None:
     while True:
         await asyncio.sleep(1)
         now = monotonic()
-        for connection in list(connections):
-            connection.check(now)
+        unchecked = list(connections)
+        # A loop's variable would keep the last connection after it has closed.
+        while unchecked:
+            unchecked.pop().check(now)
         slots.sweep(now)
 
 

@@ -1,6 +1,9 @@
 """A large message is parsed in slices, and gives what protobuf would."""
 
 import asyncio
+import contextlib
+import types
+import weakref
 from unittest import mock
 
 import numpy as np
@@ -8,6 +11,7 @@ import pytest
 
 from ortserve.app.errors import Invalid, TooLarge
 from ortserve.app.ingress.grpc import codec
+from ortserve.app.ingress.grpc.front import GrpcFront
 from ortserve.app.ingress.grpc.wire import field_start
 from ortserve.workers.ipc.tensors import DTYPES
 from tests import rpc
@@ -70,3 +74,24 @@ def test_miscounted_contents_are_refused(stated, words):
 def test_floods_and_damage_are_refused(data, kind, words):
     with pytest.raises(kind, match=words):
         read(data)
+
+
+def test_the_sweep_for_stalled_calls_keeps_none_that_has_ended():
+    class Unhurried:
+        unsent_bytes = 0
+
+        def is_backed_up(self):
+            return False
+
+    @types.coroutine
+    def sleep(_):
+        yield
+
+    front = GrpcFront(None)
+    front.running[Unhurried()] = None
+    seen = weakref.ref(*front.running)
+    with mock.patch("asyncio.sleep", sleep), contextlib.closing(front.end_stalled()) as sweeping:
+        for _ in range(2):
+            sweeping.send(None)
+        front.running.clear()
+        assert seen() is None

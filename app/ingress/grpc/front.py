@@ -101,19 +101,23 @@ class GrpcFront:
         """One sweep a second, which spares each call a timer."""
         while True:
             await asyncio.sleep(1)
-            now = monotonic()
-            for rpc, since in list(self.receiving.items()):
-                patient = rpc.time_remaining() is not None and not self.gate.closed
-                if now - since > (most := LONGEST_UPLOAD_SECONDS if patient else STALL_SECONDS):
-                    del self.receiving[rpc]
-                    advice = "a call with a later deadline gets until then"
-                    self.fail(
-                        rpc, TimedOut(f"the message was not complete after {most:.0f} s; {advice}")
-                    )
-            for rpc in list(self.running):
-                allowed = STALL_SECONDS + rpc.unsent_bytes / MIB
-                if rpc.is_backed_up() and now - rpc.sending_since > allowed:
-                    self.fail(rpc, TimedOut("the client has stopped reading its responses"))
+            self._sweep()
+
+    def _sweep(self) -> None:
+        """Apart from the endless loop, whose variables would keep a call and its messages."""
+        now = monotonic()
+        for rpc, since in list(self.receiving.items()):
+            patient = rpc.time_remaining() is not None and not self.gate.closed
+            if now - since > (most := LONGEST_UPLOAD_SECONDS if patient else STALL_SECONDS):
+                del self.receiving[rpc]
+                advice = "a call with a later deadline gets until then"
+                self.fail(
+                    rpc, TimedOut(f"the message was not complete after {most:.0f} s; {advice}")
+                )
+        for rpc in list(self.running):
+            allowed = STALL_SECONDS + rpc.unsent_bytes / MIB
+            if rpc.is_backed_up() and now - rpc.sending_since > allowed:
+                self.fail(rpc, TimedOut("the client has stopped reading its responses"))
 
     def _has_key(self, rpc: Rpc) -> bool:
         try:
