@@ -31,11 +31,11 @@ def table(outcome):
 
 def summary(outcomes):
     """The highest rate of each kind of server."""
-    kinds = (OURS.name, FASTAPI.name, "LitServe", "mosec", "Triton")
+    kinds = (OURS.name, "FastAPI", "LitServe", "mosec", "Triton")
     lines = ["| Requests a second | " + " | ".join(kinds) + " |", "|---|" + "--:|" * len(kinds)]
     for outcome in outcomes.values():
         rates = (
-            [each["rate"] for name, each in outcome.figures.items() if name.startswith(kind)]
+            [each["rate"] for name, each in outcome.figures.items() if kind in name]
             for kind in kinds
         )
         cells = (_number(max(each)) if each else "" for each in rates)
