@@ -19,12 +19,12 @@ _NUMBER, _STRING, _LIST, _DICT = 40, 64, 72, 200
 # An element of a BYTES tensor is also encoded again, for the worker.
 _ELEMENT = 160
 _SAMPLE_VALUES = 512
-_JSON_START = re.compile(rb"(?:\xef\xbb\xbf)?\s*[{\[]")
+JSON_START = re.compile(rb"(?:\xef\xbb\xbf)?\s*+[{\[]")
 
 
 async def hold_objects(call: Call, text: Text) -> None:
     """For JSON that becomes Python objects. Any other text is left uncounted."""
-    if len(text) > COUNTED_BYTES and _JSON_START.match(text):
+    if len(text) > COUNTED_BYTES and JSON_START.match(text):
         commas, quotes, lists, dicts, *wide = await count_bytes(text, b',"[{\\\xf0')
         objects = _NUMBER * commas + _STRING * quotes // 2 + _LIST * lists + _DICT * dicts
         # A string is made by way of a copy. One emoji gives each of its characters four bytes,

@@ -3,12 +3,11 @@
 import base64
 import io
 import math
-import re
 from typing import Any, cast
 
 from ortserve.app.errors import Invalid
 from ortserve.app.protocol.exchange import Request
-from ortserve.app.protocol.footprint import COUNTED_BYTES
+from ortserve.app.protocol.footprint import COUNTED_BYTES, JSON_START
 from ortserve.app.protocol.reading import read_plain
 from ortserve.app.protocol.schemas import Json
 from ortserve.app.protocol.wording import quoted
@@ -17,7 +16,6 @@ _MAX_PARTS = 1024
 _SLICE_BYTES = 1 << 18
 # The most bytes of Python objects that a byte of JSON becomes, as in `[[]],`.
 _GROWTH = 40
-_CONTAINER = re.compile(rb"(?:\xef\xbb\xbf)?\s*+[{\[]")
 _URL_SAFE = str.maketrans("-_", "+/", " \t\r\n=")
 
 
@@ -49,7 +47,7 @@ def read_row(request: Request, schema: Json) -> tuple[Json, Json]:
         name = files[0] if is_the_file else name.removesuffix("[]")
         fields.setdefault(name, []).append(value)
         is_text = _allows(properties.get(name, {}), "type", "string")
-        if len(value) > COUNTED_BYTES and not is_text and _CONTAINER.match(value):
+        if len(value) > COUNTED_BYTES and not is_text and JSON_START.match(value):
             request.call.hold(_GROWTH * len(value))
     row: Json = {}
     others: Json = {}
